@@ -9,13 +9,16 @@ compile: false  # torch.compile each decoder block
 activation_checkpointing: false  # Recompute each block in the backward pass, to save memory
 
 # Data
-train_file: null  # A JSON Lines file, a glob, a list of those, or a _target_ that yields rows
-eval_file: null  # The same, for evaluation
+train_file: null  # A file, folder, glob, s3:// or hf: address, a list of those, or a _target_ that yields rows
+train_weights: null  # How often an epoch holds each item of train_file: [2,0.5]; null is once
 columns:  # Field names, where the rows' own are not recognised
   prompt: null  # The field that holds the prompt
   completion: null  # The field that holds the reply
 chat_template: null  # A Jinja file or the template's text; null takes the tokenizer's
-max_seq_length: 2048  # Tokens in a row; longer examples are cut
+train_on: replies  # Where the loss falls in a conversation: replies, last_reply or all
+max_seq_length: 2048  # Tokens in a row
+too_long: truncate  # A longer conversation: truncate, drop or error. Plain text is always split
+bad_rows: error  # A row that cannot be read: error, or skip to count it and go on
 packing: true  # Fill each row with several examples, which do not see each other
 shuffle: true  # A new order in each epoch
 cache_dir: null  # Where tokenised data and downloads are kept; null is ~/.cache/pipetune
@@ -52,12 +55,29 @@ max_skipped_steps: 20  # Stop after this many non-finite steps in a row
 seed: 42  # Decides the data order, dropout and random weights
 deterministic: false  # Use only deterministic GPU kernels
 
+# Evaluation
+eval_file: null  # Like train_file, or named sets: {maths: a.jsonl, chat: b.jsonl}
+eval_fraction: 0.0  # Or hold out this share of train_file
+eval_steps: 0  # Evaluate every N steps; with 0, only at the end
+eval_samples: 0  # Generate and log this many answers from each set
+eval_metrics: []  # Scores of generated answers: exact_match, bleu
+eval_max_answers: null  # Score only this many answers of each set; null scores all
+answer_pattern: null  # A regular expression that picks what exact_match compares; null takes the whole answer
+generation:  # For evaluation and `pipetune generate`
+  max_new_tokens: 256  # The longest answer
+  temperature: 0.0  # 0 takes the likeliest token; more than 0 samples
+  top_p: 1.0  # Sample from the likeliest tokens that add up to this probability
+  top_k: 0  # Sample from this many of the likeliest tokens; 0 is all
+  batch_size: 16  # Prompts in a micro-batch
+
 # Saving
 output_dir: null  # The run's folder, on each host's own disk
 save_steps: 0  # Save every N steps; 0 is off
 save_seconds: 1800  # Save when this long has passed since the last save; 0 is off
 save_total_limit: null  # Keep this many checkpoints, on disk and on S3; null keeps all
-save_best: false  # Save and keep the checkpoint with the lowest eval_loss
+save_best: false  # Save and keep the checkpoint with the best best_metric
+best_metric: eval_loss  # Any figure of an evaluation row, such as eval_bleu or eval_maths_loss
+best_direction: auto  # min or max; auto is min for a loss or a perplexity, else max
 save_blocking: false  # Write while training waits, with no copy in host memory
 resume: auto  # auto (the newest checkpoint), a checkpoint's path or s3:// address, or null to start over
 aws_output_bucket: null  # s3://bucket/prefix that mirrors checkpoints, final/, the config and the metrics
@@ -67,12 +87,13 @@ stall_seconds: 1800  # End the job when no rank makes progress for this long; 0 
 spot_notice: false  # Save and stop when EC2 announces that a spot instance will be taken
 
 # Watching
-logging_steps: 1  # Steps between lines off a terminal, and between rows sent to wandb
-eval_steps: 0  # Evaluate every N steps; with 0, only at the end
+logging_steps: 1  # Steps between lines off a terminal, and between rows sent to wandb and TensorBoard
 exp_name: null  # The wandb run's name
 exp_notes: null  # The wandb run's notes
 wandb:  # Weights & Biases
   project: null  # The project to log to; null is off
+tensorboard: false  # Write TensorBoard events to output_dir/tensorboard; needs pipetune[tensorboard]
+peak_tflops: null  # One device's peak rate, for MFU; null looks the GPU up
 
 # Own code, by _target_ (docs/hooks.md)
 get_layers: null  # Changes the list of pipeline layers

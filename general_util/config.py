@@ -1,5 +1,6 @@
 """The typed settings of a run. Their defaults and meanings are in conf/config.yaml."""
 
+import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
@@ -15,6 +16,8 @@ Hook = dict[str, Any]
 """A mapping with `_target_`, the dotted name of the user's function or class, and its keyword arguments."""
 Sources = Text | list[Text] | Hook
 
+SET_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]*")
+
 
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True, frozen=True, protected_namespaces=())
@@ -23,6 +26,14 @@ class Section(BaseModel):
 class Columns(Section):
     prompt: Text | None
     completion: Text | None
+
+
+class Generation(Section):
+    max_new_tokens: Positive
+    temperature: Amount
+    top_p: Annotated[float, Field(gt=0, le=1)]
+    top_k: Count
+    batch_size: Positive
 
 
 class Wandb(Section):
@@ -39,10 +50,13 @@ class Config(Section):
     activation_checkpointing: bool
 
     train_file: Sources | None
-    eval_file: Sources | None
+    train_weights: list[Amount] | None
     columns: Columns
     chat_template: Text | None
+    train_on: Literal["replies", "last_reply", "all"]
     max_seq_length: Annotated[int, Field(ge=2)]
+    too_long: Literal["truncate", "drop", "error"]
+    bad_rows: Literal["error", "skip"]
     packing: bool
     shuffle: bool
     cache_dir: Text | None
@@ -76,11 +90,22 @@ class Config(Section):
     seed: Annotated[int, Field(ge=0, lt=2**63)]
     deterministic: bool
 
+    eval_file: Sources | None
+    eval_fraction: Fraction
+    eval_steps: Count
+    eval_samples: Count
+    eval_metrics: list[Literal["exact_match", "bleu"]]
+    eval_max_answers: Positive | None
+    answer_pattern: Text | None
+    generation: Generation
+
     output_dir: Text | None
     save_steps: Count
     save_seconds: Amount
     save_total_limit: Positive | None
     save_best: bool
+    best_metric: Text
+    best_direction: Literal["auto", "min", "max"]
     save_blocking: bool
     resume: Text | None
     aws_output_bucket: Text | None
@@ -89,10 +114,11 @@ class Config(Section):
     spot_notice: bool
 
     logging_steps: Positive
-    eval_steps: Count
     exp_name: Text | None
     exp_notes: str | None
     wandb: Wandb
+    tensorboard: bool
+    peak_tflops: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None
 
     get_layers: Hook | None
     pp_loss_fn: Hook | None
@@ -110,13 +136,44 @@ class Config(Section):
             raise ValueError("offload_optimizer=true needs ZeRO: remove zero_stage=0")
         if self.zero_stage == 0 and self.precision == "fp16":
             raise ValueError("precision=fp16 gives wrong gradients without ZeRO: remove zero_stage=0")
-        if self.eval_file is None and (self.save_best or self.eval_steps):
-            raise ValueError(f"{'save_best' if self.save_best else 'eval_steps'} needs an eval_file")
         if self.aws_output_bucket and not self.aws_output_bucket.startswith("s3://"):
             raise ValueError("aws_output_bucket must look like s3://bucket/prefix")
         if self.output_dir and "://" in self.output_dir:
             raise ValueError("output_dir is a local folder; aws_output_bucket=s3://bucket/prefix mirrors it")
         return self
+
+    @model_validator(mode="after")
+    def _check_data(self) -> Self:
+        if self.train_weights is not None:
+            sources = len(self.train_file) if isinstance(self.train_file, list) else 1
+            if len(self.train_weights) != sources:
+                raise ValueError(f"train_weights needs a number for each of the {sources} item(s) of train_file")
+            if not any(self.train_weights):
+                raise ValueError("train_weights needs a number above 0")
+        if self.eval_file is not None and self.eval_fraction:
+            raise ValueError("set eval_file or eval_fraction, not both")
+        for key in ("save_best", "eval_steps", "eval_samples", "eval_metrics"):
+            if getattr(self, key) and self.eval_file is None and not self.eval_fraction:
+                raise ValueError(f"{key} needs an eval_file or an eval_fraction")
+        if self.has_named_eval_sets:
+            for name, sources_of_set in self.eval_sets.items():
+                _check_eval_set(name, sources_of_set)
+        try:
+            re.compile(self.answer_pattern or "")
+        except re.error as error:
+            raise ValueError(f"answer_pattern is not a regular expression: {error}") from error
+        return self
+
+    @property
+    def has_named_eval_sets(self) -> bool:
+        return isinstance(self.eval_file, dict) and "_target_" not in self.eval_file
+
+    @property
+    def eval_sets(self) -> dict[str, Any]:
+        """The sources of each set by its name. A lone set's name is "", and a held-out set's sources are None."""
+        if isinstance(self.eval_file, dict) and self.has_named_eval_sets:
+            return self.eval_file
+        return {"": self.eval_file} if self.eval_file or self.eval_fraction else {}
 
     def require(self, key: str) -> Any:
         """The value of a key that has no default and that the caller cannot do without."""
@@ -124,3 +181,12 @@ class Config(Section):
         if value is None:
             raise UserError(f"{key} is not set. Add {key}=... to the command.")
         return value
+
+
+def _check_eval_set(name: str, sources: Any) -> None:
+    if not SET_NAME.fullmatch(name):
+        raise ValueError(f"eval_file names a set {name!r}. A name has letters, digits, _ and -; a hook has a _target_")
+    items = sources if isinstance(sources, list) else [sources]
+    is_hook = isinstance(sources, dict) and "_target_" in sources
+    if not is_hook and not (items and all(isinstance(item, str) and item for item in items)):
+        raise ValueError(f"eval_file.{name} must be a path, a list of paths or a _target_, but is given as {sources!r}")
