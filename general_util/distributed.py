@@ -66,6 +66,8 @@ class World:
         """For each rank, a name that only the ranks of its host share."""
         self.channel = Channel()
         """For the main thread."""
+        self.task = vitals.task
+        """The JSON value that `launch` was given for the ranks, or None."""
         self._vitals = vitals
 
     def new_channel(self) -> Channel:
@@ -87,6 +89,11 @@ class World:
     def begin(self) -> None:
         """output_dir now records where training starts, so a restart goes on from there whatever `resume` says."""
         self._vitals.on_begin()
+
+    def deliver(self, result: Any) -> None:
+        """Rank 0 hands a JSON value to the command that started the job. On other ranks this does nothing."""
+        if self.rank == 0:
+            self._vitals.on_result(result)
 
     def stop_request(self) -> str | None:
         """Why this rank was asked to stop, if it was. The training loop makes the ranks agree."""

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 
 class Phase:
@@ -33,3 +34,5 @@ class Vitals:
         self.interruptible = Phase()
         self.stop_request: str | None = None
         self.on_begin: Callable[[], None] = lambda: None
+        self.task: Any = None
+        self.on_result: Callable[[Any], None] = lambda value: None

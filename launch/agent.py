@@ -10,6 +10,7 @@ import os
 import pty
 import queue
 import secrets
+import shutil
 import signal
 import socket
 import struct
@@ -24,6 +25,7 @@ from typing import Any
 
 import psutil
 
+from ..general_util.errors import EXIT_FAILED
 from . import inspection, link, spot
 from .link import Link, Message, deliver, encode, in_background
 from .place import AGENT_VARIABLE, HOST_VARIABLE, LISTENER_VARIABLE
@@ -55,6 +57,8 @@ class Agent:
         self._streams: list[int] = []
         self._relays: list[threading.Thread] = []
         self._stop_reason: str | None = None
+        self._task_logs: str | None = None
+        self._failed = False
 
     def run(self) -> None:
         writer = in_background(self._write, os.dup(1))
@@ -71,7 +75,11 @@ class Agent:
                 if psutil.wait_procs(descendants, _DRAIN_SECONDS)[1]:
                     break  # stuck in the kernel, and already doomed
         self._drain()
-        self._send("exited", trouble=self._describe_trouble())
+        trouble = self._describe_trouble()
+        if self._task_logs and not (trouble or self._failed):
+            shutil.rmtree(self._task_logs, ignore_errors=True)
+            self._task_logs = None
+        self._send("exited", trouble=trouble, logs=self._task_logs)
         self._outbox.put(b"")
         writer.join(_DRAIN_SECONDS)
 
@@ -110,6 +118,7 @@ class Agent:
             rank.connected = False
         else:
             rank.gave_verdict |= message["kind"] == "verdict"
+            self._failed |= message["kind"] == "verdict" and message["verdict"]["status"] == EXIT_FAILED
             self._send(**message)
 
     def _check(self) -> None:
@@ -137,12 +146,14 @@ class Agent:
 
     def _start(self, order: Message) -> None:
         self._slots = order["slots"][self._job["index"]]
-        self._streams = [self._open_stream(number, order["terminals"][number - 1]) for number in (1, 2)]
+        self._streams = list(map(self._open_stream, order["streams"], order["terminals"]))
+        if order["task"] is not None:  # output_dir may belong to a run that is training
+            self._task_logs = tempfile.mkdtemp(prefix="pipetune-job-")
         address = f"pipetune-{secrets.token_hex(16)}"
         listener = socket.socket(socket.AF_UNIX)
         listener.bind("\0" + address)
         listener.listen(4096)
-        in_background(self._accept, listener, order["settings"])
+        in_background(self._accept, listener, {"settings": order["settings"], "task": order["task"]})
         os.environ.update(order["environment"] | {AGENT_VARIABLE: address, HOST_VARIABLE: self._job["name"]})
         os.environ["DS_ACCELERATOR"] = "cuda" if self._gpus else "cpu"
         # -P keeps the user's folder, which may hold a `data` or a `pipetune`, from hiding installed modules.
@@ -197,7 +208,7 @@ class Agent:
         self._relays.append(in_background(relay))
         return writer
 
-    def _accept(self, listener: socket.socket, settings: dict[str, Any]) -> None:
+    def _accept(self, listener: socket.socket, orders: Message) -> None:
         while True:
             connection = listener.accept()[0]
             _, user, _ = struct.unpack("iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
@@ -207,7 +218,7 @@ class Agent:
             with contextlib.suppress(OSError):  # only ranks reach the user's screen, not the launcher
                 socket.send_fds(connection, [b"\n"], self._streams)
             rank = _Rank(Link(connection))
-            rank.link.send("settings", settings=settings)
+            rank.link.send("settings", logs=self._task_logs, **orders)
             self._post(rank, "connected")
             rank.link.listen(functools.partial(lambda rank, message: self._events.put((rank, message)), rank))
 

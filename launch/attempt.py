@@ -7,9 +7,9 @@ import queue
 import secrets
 import shutil
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
-from typing import Self
+from typing import Any, Self
 
 from ..general_util.config import Config
 from ..general_util.errors import EXIT_FAILED, EXIT_STOPPED, EXIT_USER_ERROR, UserError
@@ -113,16 +113,19 @@ class Attempt:
         _refuse(problems + [_cannot_start(one) for one, answer in answers.items() if answer["kind"] == "closed"])
         return [answers[remote] for remote in remotes]
 
-    def run(self, module: str) -> Verdict:
-        terminals = [os.isatty(1), os.isatty(2)]
+    def run(self, module: str, task: Any = None, receive: Callable[[Any], object] = print) -> Verdict:
+        streams = [1, 2] if task is None else [2, 2]  # where the ranks' stdout and stderr lead
+        terminals = [os.isatty(number) for number in streams]
         screen = {"COLUMNS": str(shutil.get_terminal_size().columns), "TERM": os.environ.get("TERM", "dumb")}
         for remote, master in zip(self._remotes, self._masters, strict=True):
             remote.send(
                 "start",
                 module=module,
                 settings=self._config.model_dump(),
+                task=task,
                 slots=self._slots,
                 master=master,
+                streams=streams,
                 terminals=terminals,
                 environment=screen if any(terminals) else {},
             )
@@ -138,7 +141,10 @@ class Attempt:
             with contextlib.suppress(queue.Empty):
                 remote, message = self._events.get(timeout=_TICK)
                 self.began |= message["kind"] == "began"
-                ending.hear(remote, message)
+                if message["kind"] == "result":
+                    receive(message["value"])
+                else:
+                    ending.hear(remote, message)
             if not ending.keep_waiting():
                 break
         return ending.verdict(asked_to_stop=told)
@@ -153,6 +159,7 @@ class _Ending:
         self._agreed: Verdict | None = None
         self._own: list[Verdict] = []
         self._troubles: list[str] = []
+        self._logs: list[str] = []
         self._since: float | None = None
 
     def hear(self, remote: Remote, message: Message) -> None:
@@ -164,6 +171,7 @@ class _Ending:
         elif kind == "exited":
             self._exited.add(remote)
             self._troubles += [message["trouble"]] if message["trouble"] else []
+            self._logs += [f"{message['logs']} on {remote.name}"] if message.get("logs") else []
         elif kind == "closed":
             self.open.discard(remote)
             if remote not in self._exited:
@@ -182,6 +190,12 @@ class _Ending:
         return overdue < _CLOSE_SECONDS
 
     def verdict(self, asked_to_stop: bool) -> Verdict:
+        cause = self._cause(asked_to_stop)
+        if not self._logs:
+            return cause
+        return replace(cause, message=f"{cause.message}\nThis job's logs are in {', '.join(self._logs)}.")
+
+    def _cause(self, asked_to_stop: bool) -> Verdict:
         if self._agreed:
             return self._agreed
         by_status = {verdict.status: verdict for verdict in reversed(self._own)}

@@ -33,10 +33,13 @@ def in_background(function: Callable[..., object], *arguments: Any) -> threading
 
 def lines_of(read: Callable[[int], bytes]) -> Iterable[bytes]:
     # Not a buffered file, whose lock a background thread would still hold when the interpreter exits.
-    rest = b""
+    begun: list[bytes] = []  # joined only once, as a line may be long
     while chunk := read(2**16):
-        *lines, rest = (rest + chunk).split(b"\n")
-        yield from lines
+        *ends, rest = chunk.split(b"\n")
+        for end in ends:
+            yield b"".join([*begun, end])
+            begun.clear()
+        begun.append(rest)
 
 
 def deliver(read: Callable[[int], bytes], receive: Receiver) -> None:

@@ -70,8 +70,8 @@ def _join_and_work(work: Work, argv: Sequence[str] | Config, place: Place, watch
     try:
         config = _read_config(argv, watcher)
         stall_seconds = config.stall_seconds
-        if config.output_dir:
-            console.capture_output(config.output_dir)
+        if folder := watcher.task_logs or config.output_dir:
+            console.capture_output(folder)
         watcher.watch(config)
     except UserError as error:
         if place.size == 1:

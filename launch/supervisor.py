@@ -1,8 +1,10 @@
 """Running a job on this host or on a hostfile's, and starting it again after a fault."""
 
+import json
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing
+from typing import Any
 
 from ..general_util.config import Config
 from ..general_util.console import forgiving_stream
@@ -16,12 +18,22 @@ TRAINER = "pipetune.trainer_pipe"
 _PAUSE_SECONDS = 3
 
 
-def launch(config: Config, options: Options, module: str = TRAINER) -> int:
+def launch(
+    config: Config,
+    options: Options,
+    module: str = TRAINER,
+    task: Any = None,
+    receive: Callable[[Any], object] | None = None,
+) -> int:
     """Run `python -m module`, which calls `run_rank`, as every rank. Shows how the job ended, and returns its status.
 
     The ranks get `config` from the supervisor, not from their command line.
+
+    A `task` is a JSON value that the ranks find in `world.task`. A job with one has nothing to save: it leaves
+    output_dir to whatever trains there, speaks only on stderr, and ends at once when asked to stop. What its ranks
+    give to `world.deliver` goes to `receive`, or else to stdout as JSON Lines.
     """
-    with Requests(config.output_dir) as requests, forgiving_stream(2) as errors:
+    with Requests(config.output_dir if task is None else None) as requests, forgiving_stream(2) as errors:
 
         def tell(text: str) -> None:
             errors.write("\r\x1b[K" * errors.isatty() + text + "\n")  # over what is left of a progress bar
@@ -30,7 +42,7 @@ def launch(config: Config, options: Options, module: str = TRAINER) -> int:
         while True:
             patience = options.restart_wait if restarts else None
             with closing(_checked_attempt(config, options, requests, patience, tell)) as attempt:
-                verdict = attempt.run(module)
+                verdict = attempt.run(module, task, receive or _print_line)
             if verdict.message:
                 tell(verdict.text)
             if not verdict.worth_retrying or restarts == options.max_restarts or requests.stop_reason():
@@ -40,6 +52,10 @@ def launch(config: Config, options: Options, module: str = TRAINER) -> int:
             restarts += 1
             tell(f"Restart {restarts} of {options.max_restarts}.")
             requests.pause(_PAUSE_SECONDS)
+
+
+def _print_line(result: Any) -> None:
+    print(json.dumps(result), flush=True)
 
 
 def _checked_attempt(

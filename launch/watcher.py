@@ -2,6 +2,7 @@
 
 import contextlib
 import faulthandler
+import json
 import os
 import queue
 import socket
@@ -30,6 +31,8 @@ _FROZEN_MARGIN = 10
 class Watcher:
     def __init__(self, place: Place, console: Console) -> None:
         self.vitals = Vitals()
+        self.task_logs: str | None = None
+        """Where a job with a task keeps its logs, in place of output_dir."""
         self._working = False
         self._place, self._console = place, console
         self._events: queue.SimpleQueue[tuple[str, Message]] = queue.SimpleQueue()
@@ -49,9 +52,11 @@ class Watcher:
         self._outcome: Verdict | None = None
         self._reported: tuple[int, bool, bool] | None = None
         hear_signals(lambda number: self._post("signal", number=number), self._note_signal)
+        self.vitals.on_result = lambda value: print(json.dumps(value), file=console.terminal, flush=True)
         if address := os.environ.pop(AGENT_VARIABLE, None):
             self._agent = agent = _reach_agent(address)
             self.vitals.on_begin = lambda: agent.send("began")
+            self.vitals.on_result = lambda value: agent.send("result", value=value)
             self._agent.listen(lambda message: self._events.put(("agent", message)))
         in_background(self._run)
 
@@ -62,7 +67,7 @@ class Watcher:
 
     def watch(self, config: Config) -> None:
         self._stall_seconds = config.stall_seconds
-        if config.output_dir:
+        if config.output_dir and self.vitals.task is None:
             self._stop_file = StopFile(config.output_dir)
         if config.spot_notice and self._place.local_rank == 0:
             reason = f"an EC2 spot notice for {self._place.host}"
@@ -139,7 +144,7 @@ class Watcher:
         elif message["kind"] == "stop":
             self.vitals.stop_request = self.vitals.stop_request or message["reason"]
             self._stop_announced = True
-            if self._working and not self.vitals.interruptible:
+            if not self._has_nothing_to_save():
                 self._console.say(f"Asked to stop by {message['reason']}: finishing this step, then saving.")
         elif message["kind"] == "stalled":
             self._dump_stacks()
@@ -148,6 +153,7 @@ class Watcher:
 
     def _hear_agent(self, message: Message) -> None:
         if message["kind"] == "settings":
+            self.vitals.task, self.task_logs = message["task"], message["logs"]
             self._settings.put(message["settings"])
         elif message["kind"] == "stop":
             self._ask_to_stop(message["reason"])
@@ -158,10 +164,9 @@ class Watcher:
         vitals = self.vitals
         if self._stop_file and self._stop_file.requested():
             self._ask_to_stop(StopFile.REASON)
-        if vitals.stop_request and (vitals.interruptible or not self._working):
-            self._fail(
-                Verdict(EXIT_STOPPED, f"Stopped by {vitals.stop_request} before training began.", self._preempted)
-            )
+        if vitals.stop_request and self._has_nothing_to_save():
+            when = " before training began" * (vitals.task is None)
+            self._fail(Verdict(EXIT_STOPPED, f"Stopped by {vitals.stop_request}{when}.", self._preempted))
         state = (vitals.progress, self._working, bool(vitals.patient))
         if self._hub and state != self._reported:
             self._reported = state
@@ -171,6 +176,9 @@ class Watcher:
             self._dump_stacks()
             self._end_without_hub(hub.stalled(f"rank 0 on {self._hosts[0]} is frozen"))
         self._reset_frozen_timer()
+
+    def _has_nothing_to_save(self) -> bool:
+        return bool(self.vitals.interruptible) or not self._working or self.vitals.task is not None
 
     def _reset_frozen_timer(self) -> None:
         """It goes off only if native code keeps the interpreter's lock, so that this thread cannot run either."""

@@ -65,7 +65,7 @@ if __name__ == "__main__":
     if sys.argv[1:2] == ["supervise"]:
         from pipetune.launch import cli, supervisor
 
-        supervisor.launch.__defaults__ = ("support.idle",)
+        supervisor.launch.__defaults__ = ("support.idle", *supervisor.launch.__defaults__[1:])
         sys.exit(cli.main(["train", "model_name_or_path=unused", "train_file=unused", *sys.argv[2:]]))
     from pipetune.launch.rank import run_rank
 
