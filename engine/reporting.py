@@ -1,5 +1,6 @@
 """Rank 0's account of a run: the config, metrics.jsonl, wandb and the progress bar. Other ranks report nothing."""
 
+import json
 from collections.abc import Callable
 from pathlib import Path
 from types import TracebackType
@@ -66,6 +67,12 @@ class Reporter:
         self.say(f"step {row['step']}: eval_loss {row['eval_loss']:.4f}")
         if self._wandb:
             self._wandb.log(row)
+
+    def samples(self, step: int, samples: list[dict[str, str]]) -> None:
+        """Each has set, prompt, reference and answer."""
+        if self._active:
+            with (self._folder / "samples.jsonl").open("a") as file:
+                file.writelines(json.dumps({"step": step, **sample}) + "\n" for sample in samples)
 
     def save_pause(self, step: int, seconds: float) -> None:
         if self._active:

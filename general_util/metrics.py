@@ -14,6 +14,10 @@ from .files import write_atomically
 Row = dict[str, Any]
 
 
+def memory_key(stage: int) -> str:
+    return f"memory_gib_stage_{stage}"
+
+
 class MetricsFile:
     def __init__(self, folder: Path) -> None:
         self._path = folder / "metrics.jsonl"

@@ -1,0 +1,49 @@
+"""What GPUs can do, by their makers' data sheets."""
+
+import re
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """Rates are dense (without sparsity), in TFLOP/s. Memory is the size that the GPU is sold as."""
+
+    name: str
+    pattern: str  # of the name that the driver gives
+    memory_gb: int
+    fp32: float
+    tf32: float | None  # None before Ampere, which also brought bf16
+    half: float  # fp16 or bf16 products, summed in fp32
+
+    def peak_tflops(self, precision: str, tf32: bool = False) -> float:
+        """`tf32` says whether torch may use that format for fp32 products."""
+        if precision != "fp32":
+            return self.half
+        return self.tf32 if tf32 and self.tf32 else self.fp32
+
+
+GPUS = (
+    Gpu("T4", r"\bT4G?\b", 16, 8.1, None, 65),
+    Gpu("V100 16GB", r"\bV100-SXM2-16GB$", 16, 15.7, None, 125),
+    Gpu("V100 32GB", r"\bV100-SXM2-32GB$", 32, 15.7, None, 125),
+    Gpu("V100 PCIe 16GB", r"\bV100-PCIE-16GB$", 16, 14, None, 112),
+    Gpu("V100 PCIe 32GB", r"\bV100-PCIE-32GB$", 32, 14, None, 112),
+    Gpu("A10G", r"\bA10G$", 24, 35, 35, 70),
+    Gpu("L4", r"\bL4$", 24, 30.3, 60, 121),
+    Gpu("L40S", r"\bL40S$", 48, 91.6, 183, 362),
+    Gpu("A100 40GB", r"\bA100\b.*\b40GB\b", 40, 19.5, 156, 312),
+    Gpu("A100 80GB", r"\bA100\b.*\b80GB\b", 80, 19.5, 156, 312),
+    Gpu("H100", r"\bH100 (80GB HBM3|SXM.*)$", 80, 67, 494.5, 989),
+    Gpu("H100 PCIe", r"\bH100 PCIe$", 80, 51, 378, 756),
+    Gpu("H100 NVL", r"\bH100 NVL$", 94, 60, 417.5, 835.5),
+    Gpu("H200", r"\bH200$", 141, 67, 494.5, 989),
+    Gpu("H200 NVL", r"\bH200 NVL$", 141, 60, 417.5, 835.5),
+    Gpu("B200", r"\bB200$", 180, 75, 1125, 2250),
+)
+
+
+def find_gpu(device_name: str) -> Gpu | None:
+    """By the name that torch or nvidia-smi gives. A MIG slice has only a part of its GPU's rate, so it is unknown."""
+    if "MIG" in device_name:
+        return None
+    return next((gpu for gpu in GPUS if re.search(gpu.pattern, device_name.strip(), re.IGNORECASE)), None)
