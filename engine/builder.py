@@ -16,7 +16,7 @@ from ..models.naming import EMBEDDING
 from ..models.source import ModelSource
 from ..models.specs import ModelLayers
 from . import internals
-from .layout import Grid
+from .layout import Grid, Layout
 from .optimizer import build_optimizer, group_parameters
 from .pipeline import Engine, FoldedEngine, Tie
 from .planning import Plan
@@ -42,15 +42,8 @@ def build_engine(config: Config, source: ModelSource, plan: Plan, world: World, 
             rounded.append(name)
         return tensor.to(dtype)
 
-    # NCCL connects a group at its first use, which needs every rank. DualPipeV's first use has only two.
-    torch.distributed.all_reduce(torch.zeros(1, device=world.device))
-    loss = HeadLoss(load_hook("pp_loss_fn", config.pp_loss_fn) if config.pp_loss_fn else None)
     layers = ModelLayers(source, config, plan.arithmetic.kernel, world.device, read)
-    if grid.folded:
-        stage: Stage = FoldedStage(layers, plan.layout, loss, grid.rows_per_micro_batch * config.max_seq_length)
-    else:
-        stage = Stage(layers, plan.layout, loss)
-    stage.register_forward_hook(lambda *_: world.progress())
+    stage = build_stage(config, layers, plan.layout, world)
     _check_parameters(stage, layers.parameters, world)
     tie = _tie(layers.parameters, grid, world) if source.tied and grid.head_stage else None
 
@@ -74,6 +67,19 @@ def build_engine(config: Config, source: ModelSource, plan: Plan, world: World, 
     if world.device.type == "cpu":
         keep_freed_memory()
     return engine
+
+
+def build_stage(config: Config, layers: ModelLayers, layout: Layout, world: World) -> Stage:
+    """Collective. Reads this rank's weights."""
+    # NCCL connects a group at its first use, which needs every rank. A message between stages has only two.
+    torch.distributed.all_reduce(torch.zeros(1, device=world.device))
+    loss = HeadLoss(load_hook("pp_loss_fn", config.pp_loss_fn) if config.pp_loss_fn else None)
+    if layout.grid.folded:
+        stage: Stage = FoldedStage(layers, layout, loss, layout.grid.rows_per_micro_batch * config.max_seq_length)
+    else:
+        stage = Stage(layers, layout, loss)
+    stage.register_forward_hook(lambda *_: world.progress())
+    return stage
 
 
 def _check_parameters(stage: Stage, parameters: dict[str, nn.Parameter], world: World) -> None:

@@ -114,8 +114,10 @@ def plan_grid(config: Config, source: ModelSource, hosts: list[str], global_batc
     return whole if config.span_hosts == "replicas" else grid
 
 
-def plan_layout(config: Config, source: ModelSource, grid: Grid, data: Summary) -> Layout:
-    costs = Costs.of(source, data.tokens, data.supervised_tokens, data.squared_lengths, config.activation_checkpointing)
+def plan_layout(config: Config, source: ModelSource, grid: Grid, data: Summary | None) -> Layout:
+    """Without data, every token counts as one that needs logits, as in generation."""
+    sizes = (data.tokens, data.supervised_tokens, data.squared_lengths) if data else (1, 1, 1)
+    costs = Costs.of(source, *sizes, config.activation_checkpointing)
     if config.partition != "auto":
         return Layout(grid, config.partition, costs)
     return Layout(grid, (folded_partition if grid.folded else straight_partition)(costs, grid.stages), costs)

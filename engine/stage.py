@@ -1,5 +1,6 @@
 """The `PipelineModule` that holds one rank's layers."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -26,6 +27,10 @@ class Stage(GivenEdges, PipelineModule):
         super().__init__(layers.specs, topology=topology, loss_fn=loss, dynamic_shape=not grid.folded, **options)
         self.stand_ins = nn.ParameterList()
 
+    def pieces(self) -> list[list[Callable[[Pair], Pair]]]:
+        """The built layers of each of this stage's pieces, in the order of `Layout.ranges`."""
+        return [self.forward_funcs]
+
     def add_stand_in(self, dtype: torch.dtype, device: torch.device) -> nn.Parameter:
         """A parameter with a zero gradient, for an empty group: ZeRO hangs unless all stages have all groups."""
         parameter = nn.Parameter(torch.zeros(2 * torch.distributed.get_world_size(), dtype=dtype, device=device))
@@ -47,6 +52,9 @@ class FoldedStage(DualPipeVModule, Stage):
     def __init__(self, layers: ModelLayers, layout: Layout, loss: HeadLoss, sent_length: int) -> None:
         super().__init__(layers, layout, loss)
         self.sent_length = sent_length
+
+    def pieces(self) -> list[list[Callable[[Pair], Pair]]]:
+        return self.phase_funcs
 
     def forward(self, inputs: Pair) -> Pair:
         length = int((inputs[1] != PADDING).sum())
