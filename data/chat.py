@@ -9,8 +9,10 @@ from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from datetime import datetime
+from functools import lru_cache
 from typing import Any
 
+from .messages import TOOL_ROLES
 from .shapes import Conversation, Message
 from .sources import BadRow
 
@@ -18,6 +20,12 @@ Span = tuple[int, int]
 
 # Tokens that followed the calendar would stop a run from resuming tomorrow. This is Llama 3's own fallback date.
 TEMPLATE_DATE = datetime(2024, 7, 26)
+MAX_FRAMES = 256
+MAX_FRAME_MESSAGES = 128
+
+
+class Unskippable(BadRow):
+    """The tokenizer, the template or a setting is the cause, so bad_rows=skip does not apply."""
 
 
 @dataclass(frozen=True)
@@ -48,16 +56,18 @@ class ChatTemplate:
         self._variables = variables
         self._control = re.compile(any_of(control_tokens))
         self._end_token = re.compile(rf"\s*(?:{self._control.pattern})")
-        self._opening, self._closing = self._probe()
+        try:
+            self._opening, self._closing = self._probe()
+        except BadRow as problem:
+            raise Unskippable(str(problem)) from problem
+        self._frame = lru_cache(MAX_FRAMES)(self._make_frame)
 
     def render(self, conversation: Conversation) -> Rendered:
         text = self._render(conversation.messages, conversation.tools)
-        mark = "PIPETUNEREPLY"
-        while mark in text:
-            mark += "X"
-        spans = self._find_together(conversation, text, mark) or [
-            self._find_alone(conversation, index, text, mark) for index in conversation.trained
-        ]
+        if not conversation.trained:
+            return Rendered(text, [], altered=not _says_all(text, conversation))
+        framed = self._find_in_frame(conversation, text)
+        spans = framed or self._find_by_placeholders(conversation, text)
         replies = [(start, self._end_of_turn(text, end)) for start, end in spans]
         # The last reply's end may lie inside its end token, where a tool call ends with another token than text does.
         start, end = replies[-1]
@@ -67,7 +77,7 @@ class ChatTemplate:
         unended = ends is None and conversation.trained[-1] == len(conversation.messages) - 1
         if unended:
             replies[-1] = (start, len(text))
-        return Rendered(text, replies, unended, altered=not _says_all(text, conversation))
+        return Rendered(text, replies, unended, altered=not framed and not _says_all(text, conversation))
 
     def _render(self, messages: list[Message], tools: Any = None, generation_prompt: bool = False) -> str:
         from transformers.utils.chat_template_utils import render_jinja_template
@@ -97,6 +107,39 @@ class ChatTemplate:
             opening = ""  # the template has no generation prompt, so this is the reply's header
         end_token = self._control.search(after)
         return opening, after[: end_token.end()] if end_token else after.rstrip()
+
+    def _make_frame(self, roles: tuple[str, ...]) -> list[str] | None:
+        """The text around the messages, if the template shows each once and in order."""
+        messages = [{"role": role, "content": f"PIPETUNE{index}MESSAGE"} for index, role in enumerate(roles)]
+        try:
+            pieces = re.split(r"PIPETUNE(\d+)MESSAGE", self._render(messages))
+        except BadRow:  # the template reads the messages, so rows take the longer way
+            return None
+        return pieces[::2] if pieces[1::2] == [str(index) for index in range(len(roles))] else None
+
+    def _find_in_frame(self, conversation: Conversation, text: str) -> list[Span] | None:
+        """Most rows are their messages set in a frame that the roles decide, which saves the second rendering."""
+        messages = conversation.messages
+        if conversation.tools or len(messages) > MAX_FRAME_MESSAGES or any(len(message) > 2 for message in messages):
+            return None
+        frame = self._frame(tuple(message["role"] for message in messages))
+        if frame is None or not text.startswith(frame[0]):
+            return None
+        spans, start = [], len(frame[0])
+        for message, following in zip(messages, frame[1:], strict=True):
+            if not text.startswith(message["content"] + following, start):
+                return None
+            spans.append((self._start_of_turn(text, start), start + len(message["content"])))
+            start += len(message["content"]) + len(following)
+        return [spans[index] for index in conversation.trained] if start == len(text) else None
+
+    def _find_by_placeholders(self, conversation: Conversation, text: str) -> list[Span]:
+        mark = "PIPETUNEREPLY"
+        while mark in text:
+            mark += "X"
+        return self._find_together(conversation, text, mark) or [
+            self._find_alone(conversation, index, text, mark) for index in conversation.trained
+        ]
 
     def _with_placeholders(self, conversation: Conversation, replies: Sequence[int], mark: str) -> list[str]:
         """The text around the replies."""
@@ -152,14 +195,14 @@ def _says_all(text: str, conversation: Conversation) -> bool:
     functions = [*(conversation.tools or [])]
     position = 0
     for message in conversation.messages:
-        functions += message.get("tool_calls", [])
-        if message["role"] not in ("system", "user", "assistant"):
-            continue  # templates quote a tool's result in their own ways
+        functions += [*message.get("tool_calls", []), message.get("function_call") or {}]
         content = message["content"].strip()
+        if message["role"] in TOOL_ROLES:  # templates quote a tool's result in their own ways, but keep its words
+            content = max(re.findall("[A-Za-z0-9]+", content), key=len, default="")
         # Searching on from the last message keeps a long conversation linear; a system message may have moved.
         if (found := text.find(content, position)) >= 0:
             position = found
         elif content not in text:
             return False
-    described = (function.get("function", function) for function in functions)
+    described = (function.get("function", function) for function in functions if isinstance(function, dict))
     return all(str(function.get("name", "")) in text for function in described if isinstance(function, dict))

@@ -2,9 +2,7 @@
 
 import hashlib
 import json
-import re
-from bisect import bisect_left, bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from itertools import pairwise
@@ -15,16 +13,18 @@ from tokenizers import Tokenizer
 
 from ..general_util.config import Config
 from ..general_util.errors import UserError
-from .chat import ChatTemplate, Rendered, any_of
-from .shapes import IGNORE, Conversation, Fields, Text, Tokens, normalise
+from .chat import Span, Unskippable
+from .notes import MAX_REMARKS as MAX_REMARKS
+from .notes import UNUSED_FIELD as UNUSED_FIELD
+from .notes import Tally as Tally
+from .shapes import IGNORE, Conversation, Fields, Instances, Text, Tokens, normalise
 from .sources import BadRow, Source, parse_row
+from .tokenising import NO_ANSWER, Labelled
+from .tokenising import Example as Example
+from .tokenising import TextEncoder as TextEncoder
 
 TOKEN = np.dtype("<i4")
 DIGEST_BYTES = 8
-MAX_REMARKS = 64  # rows that each have fields of their own must not fill the memory
-UNUSED_FIELD = "unused field "
-
-Example = tuple[list[int], list[int]]
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,9 @@ class Settings:
     completion_column: str | None
     max_length: int
     vocab_size: int
+    train_on: str = "replies"
+    too_long: str = "truncate"
+    bad_rows: str = "error"
 
     @classmethod
     def of(cls, config: Config, tokenizer: Any, vocab_size: int) -> "Settings":
@@ -60,33 +63,14 @@ class Settings:
             completion_column=config.columns.completion,
             max_length=config.max_seq_length,
             vocab_size=vocab_size,
+            train_on=config.train_on,
+            too_long=config.too_long,
+            bad_rows=config.bad_rows,
         )
 
     @cached_property
     def digest(self) -> str:
         return hashlib.sha256(json.dumps(asdict(self), sort_keys=True, default=str).encode()).hexdigest()
-
-
-@dataclass
-class Tally:
-    supervised: int = 0
-    end_token_ids: list[int] = field(default_factory=list)
-    remarks: dict[str, list[int]] = field(default_factory=dict)  # kind -> [rows, the first one's line]
-
-    def remark(self, kind: str, line: int, rows: int = 1) -> None:
-        if kind in self.remarks or len(self.remarks) < MAX_REMARKS or not kind.startswith(UNUSED_FIELD):
-            self.remarks.setdefault(kind, [0, line])[0] += rows
-
-    def ends_with(self, token: int) -> None:
-        if token not in self.end_token_ids:
-            self.end_token_ids.append(token)
-
-    def add(self, later: "Tally") -> None:
-        self.supervised += later.supervised
-        for token in later.end_token_ids:
-            self.ends_with(token)
-        for kind, (rows, line) in later.remarks.items():
-            self.remark(kind, line, rows)
 
 
 @dataclass
@@ -97,13 +81,25 @@ class Encoded:
     lengths: list[int] = field(default_factory=list)
     digests: bytearray = field(default_factory=bytearray)
     tally: Tally = field(default_factory=Tally)
+    # Of each example, (start, end): `input_ids[:start]` is the prompt and `input_ids[start:end]` the reference answer.
+    answers: list[Span] = field(default_factory=list)
+    # Of each example, a digest of its ids before any cut, which all pieces of a text share.
+    origins: bytearray = field(default_factory=bytearray)
 
-    def append(self, input_ids: list[int], labels: list[int], supervised: int) -> None:
+    def append(
+        self, input_ids: list[int], labels: list[int], supervised: int, answer: Span = NO_ANSWER, origin: bytes = b""
+    ) -> None:
         content = np.array(input_ids + labels, dtype=TOKEN).tobytes()
         self.tokens += content
         self.lengths.append(len(input_ids))
-        self.digests += hashlib.sha256(content).digest()[:DIGEST_BYTES]
+        self.answers.append(answer)
+        self.digests += _digest(content)
+        self.origins += origin or _digest(content[: len(content) // 2])
         self.tally.supervised += supervised
+
+
+def _digest(content: bytes) -> bytes:
+    return hashlib.sha256(content).digest()[:DIGEST_BYTES]
 
 
 def check_vocabulary(input_ids: Sequence[int], labels: Sequence[int], vocab_size: int) -> None:
@@ -119,143 +115,92 @@ class Encoder:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
 
-    def encode(self, source: Source, lines: Sequence[tuple[int, str]]) -> Encoded:
+    def encode(self, source: Source, lines: Sequence[tuple[int, Any]]) -> Encoded:
+        """`lines` are a source's numbered rows, as `parse_row` takes them."""
         encoded = Encoded()
         for number, line in lines:
-            remarks: set[str] = set()
             try:
-                fields = Fields(parse_row(line))
-                row = normalise(fields, self._settings.prompt_column, self._settings.completion_column)
-                remarks.update(UNUSED_FIELD + repr(name) for name in fields.unused)
-                for input_ids, labels in self._examples(row, remarks, encoded.tally):
-                    # Nothing predicts an example's first token.
-                    if supervised := len(labels[1:]) - labels[1:].count(IGNORE):
-                        encoded.append(input_ids, labels, supervised)
-                    elif "cut" in remarks:
-                        remarks = remarks - {"cut"} | {"cut away"}
-                    else:
-                        remarks.add("no target")
+                self._add_row(parse_row(line), number, encoded)
             except BadRow as problem:
-                raise UserError(f"{source.place(number)}: {problem}") from problem
-            for kind in sorted(remarks):
-                encoded.tally.remark(kind, number)
+                if isinstance(problem, Unskippable):
+                    raise UserError(f"{source.place(number)}: {problem}") from problem
+                if self._settings.bad_rows != "skip":
+                    raise UserError(f"{source.place(number)}: {problem} To skip such rows: bad_rows=skip.") from problem
+                encoded.tally.skip(number, str(problem))
         return encoded
 
-    def _examples(self, row: Conversation | Text | Tokens, remarks: set[str], tally: Tally) -> Iterator[Example]:
-        limit = self._settings.max_length
+    def _add_row(self, values: dict[str, Any], number: int, encoded: Encoded) -> None:
+        fields, tally = Fields(values), encoded.tally
+        row = normalise(fields, self._settings.prompt_column, self._settings.completion_column)
+        parts: Sequence[Conversation | Text | Tokens] = row.conversations if isinstance(row, Instances) else [row]
+        # All parts first: a row that turns out bad must leave nothing behind.
+        results = [self._examples(part, tally) for part in parts] or [([], {"no target"}, b"")]
+        tally.count(row.shape)
+        for name, value in fields.unused.items():
+            if value != "":
+                tally.remark(UNUSED_FIELD + repr(name), number)
+        for examples, remarks, origin in results:
+            for input_ids, labels, answer in examples:
+                # Nothing predicts an example's first token.
+                if supervised := len(labels[1:]) - labels[1:].count(IGNORE):
+                    has_prompt = 0 < answer[0] < answer[1]
+                    encoded.append(input_ids, labels, supervised, answer if has_prompt else NO_ANSWER, origin)
+                elif "cut" in remarks:
+                    remarks = remarks - {"cut"} | {"cut away"}
+                else:
+                    remarks.add("no target")
+            for kind in sorted(remarks):
+                tally.remark(kind, number)
+
+    def _examples(self, row: Conversation | Text | Tokens, tally: Tally) -> tuple[list[Labelled], set[str], bytes]:
+        """What fits of the row, the remarks on it and, if it was too long, the digest of all its ids."""
+        remarks: set[str] = set()
         if isinstance(row, Tokens):
-            input_ids, labels = row.input_ids, row.labels
-            if row.had_padding:
-                remarks.add("padded")
-            if any(label not in (IGNORE, token) for token, label in zip(input_ids, labels, strict=True)):
-                remarks.add("other labels")
+            whole = _as_given(row, remarks)
         elif isinstance(row, Text):
-            input_ids, labels = self._text_encoder.text(row.text, remarks)
+            whole = Labelled(*self._text_encoder.text(row.text, remarks))
         else:
-            input_ids, labels = self._text_encoder.conversation(row, remarks, tally)
-        check_vocabulary(input_ids, labels, self._settings.vocab_size)
-        if len(input_ids) <= limit:
-            yield input_ids, labels
-        elif isinstance(row, Text):
-            remarks.add("split")
-            bounds = [*range(0, len(input_ids), limit), len(input_ids)]
-            if bounds[-1] - bounds[-2] == 1:  # alone in a piece, the end token would not be learned
-                bounds[-2] -= 1
-            yield from ((input_ids[start:end], labels[start:end]) for start, end in pairwise(bounds))
-        else:
-            remarks.add("cut")
-            yield input_ids[:limit], labels[:limit]
+            whole = self._text_encoder.with_answer(row, remarks, tally)
+        # Labels that were made here are among the ids.
+        check_vocabulary(whole.input_ids, whole.labels if isinstance(row, Tokens) else (), self._settings.vocab_size)
+        limit = self._settings.max_length
+        if len(whole.input_ids) <= limit:
+            return [whole], remarks, b""
+        origin = _digest(np.array(whole.input_ids, dtype=TOKEN).tobytes())
+        if isinstance(row, Text):
+            return _split(whole, limit), remarks | {"split"}, origin
+        if self._settings.too_long == "error":
+            raise Unskippable(
+                f"{len(whole.input_ids):,} tokens, more than max_seq_length={limit}. "
+                "Raise that, or set too_long to truncate or drop."
+            )
+        if self._settings.too_long == "drop":
+            return [], {"too long"}, origin
+        answer = whole.answer if whole.answer[1] <= limit else NO_ANSWER
+        return [Labelled(whole.input_ids[:limit], whole.labels[:limit], answer)], remarks | {"cut"}, origin
 
     @cached_property
-    def _text_encoder(self) -> "TextEncoder":
+    def _text_encoder(self) -> TextEncoder:
         return TextEncoder(self._settings)
 
 
-class TextEncoder:
-    def __init__(self, settings: Settings) -> None:
-        if settings.tokenizer is None:
-            raise BadRow("text needs a tokenizer.json, which model_name_or_path lacks. Add one, or give input_ids.")
-        self._settings = settings
-        self._tokenizer = Tokenizer.from_str(settings.tokenizer)
-        self._tokenizer.encode_special_tokens = settings.split_special_tokens
-        probe = self._tokenizer.encode("a")
-        self._start_ids = probe.ids[: probe.special_tokens_mask.index(0)] if 0 in probe.special_tokens_mask else []
-        self._tokenizer.post_processor = None  # it would trim spaces off the offsets
-        added = self._tokenizer.get_added_tokens_decoder()
-        self._control = {index: token.content for index, token in added.items() if token.content.strip()}
-        self._special_text = re.compile(any_of(token.content for token in added.values() if token.special))
-        self._templates: dict[str, ChatTemplate] = {}
-
-    def text(self, text: str, remarks: set[str]) -> Example:
-        if not text:
-            return [], []
-        if self._special_text.search(text):
-            remarks.add("special text")
-        input_ids = self._tokenizer.encode(text, add_special_tokens=False).ids
-        input_ids = self._missing_start(input_ids) + input_ids
-        if input_ids[-1:] != [self._eos]:
-            input_ids.append(self._eos)
-        return input_ids, input_ids
-
-    def conversation(self, conversation: Conversation, remarks: set[str], tally: Tally) -> Example:
-        if not conversation.trained:
-            return [], []
-        template = self._settings.tool_template if conversation.tools else self._settings.template
-        rendered = self._template(template).render(conversation) if template else _joined(conversation)
-        encoding = self._tokenizer.encode(rendered.text, add_special_tokens=False)
-        input_ids, offsets = encoding.ids, encoding.offsets
-        labels = [IGNORE] * len(input_ids)
-        for start, end in rendered.replies:
-            first = bisect_right(offsets, start, key=lambda offset: offset[1])
-            last = bisect_left(offsets, end, key=lambda offset: offset[0])
-            labels[first:last] = input_ids[first:last]
-            if template and first < last and input_ids[last - 1] in self._control:
-                tally.ends_with(input_ids[last - 1])
-        if not template:
-            start_ids = self._missing_start(input_ids)
-            input_ids, labels = start_ids + input_ids, [IGNORE] * len(start_ids) + labels
-        if rendered.unended:
-            tally.ends_with(self._eos)
-            if labels[-1:] != [self._eos]:
-                input_ids, labels = [*input_ids, self._eos], [*labels, self._eos]
-        messages = conversation.messages
-        findings = {
-            "joined": not template,
-            "unended": template and rendered.unended,
-            "altered": rendered.altered,
-            "dated": template and "strftime_now" in template,
-            "special text": any(self._special_text.search(message["content"]) for message in messages),
-            "empty prompt": any(_is_empty(message) for message in messages if message["role"] == "user"),
-            "empty reply": any(_is_empty(messages[index]) for index in conversation.trained),
-        }
-        remarks.update(kind for kind, found in findings.items() if found)
-        return input_ids, labels
-
-    def _template(self, source: str) -> ChatTemplate:
-        if source not in self._templates:
-            self._templates[source] = ChatTemplate(source, self._settings.special_tokens, [*self._control.values()])
-        return self._templates[source]
-
-    def _missing_start(self, input_ids: list[int]) -> list[int]:
-        """The tokenizer's start token, unless the text spells it out."""
-        return [] if input_ids[: len(self._start_ids)] == self._start_ids else self._start_ids
-
-    @cached_property
-    def _eos(self) -> int:
-        token = self._settings.special_tokens.get("eos_token")
-        index = None if token is None else self._tokenizer.token_to_id(str(token))
-        if index is None:
-            raise BadRow("the tokenizer has no eos_token to end it with. Name one in tokenizer_config.json.")
-        return index
+def _as_given(row: Tokens, remarks: set[str]) -> Labelled:
+    """The answer of token ids is their last stretch of labels."""
+    input_ids, labels = row.input_ids, row.labels
+    if row.had_padding:
+        remarks.add("padded")
+    if labels is input_ids:
+        return Labelled(input_ids, labels)
+    if any(label not in (IGNORE, token) for token, label in zip(input_ids, labels, strict=True)):
+        remarks.add("other labels")
+        return Labelled(input_ids, labels)
+    end = next((index for index in range(len(labels), 0, -1) if labels[index - 1] != IGNORE), 0)
+    start = next((index for index in range(end, 0, -1) if labels[index - 1] == IGNORE), 0)
+    return Labelled(input_ids, labels, (start, end))
 
 
-def _is_empty(message: dict[str, Any]) -> bool:
-    return not message["content"].strip() and "tool_calls" not in message
-
-
-def _joined(conversation: Conversation) -> Rendered:
-    if conversation.needs_template:
-        raise BadRow("a conversation needs a chat template, and the tokenizer has none. Set chat_template.")
-    *context, reply = (message["content"] for message in conversation.messages)
-    prompt = "".join(context)
-    return Rendered(prompt + reply, [(len(prompt), len(prompt + reply))] if reply else [], unended=True)
+def _split(whole: Labelled, limit: int) -> list[Labelled]:
+    bounds = [*range(0, len(whole.input_ids), limit), len(whole.input_ids)]
+    if bounds[-1] - bounds[-2] == 1:  # alone in a piece, the end token would not be learned
+        bounds[-2] -= 1
+    return [Labelled(whole.input_ids[start:end], whole.labels[start:end]) for start, end in pairwise(bounds)]

@@ -1,17 +1,31 @@
-"""Recognising a row's shape, and turning it into a conversation, a text or token ids."""
+"""Recognising a row's shape, and turning it into conversations, a text or token ids."""
 
-import json
 from dataclasses import dataclass
 from typing import Any
 
-from .sources import BadRow, Decimal
+from .fields import Fields as Fields
+from .fields import as_objects, as_text, from_cell
+from .messages import ROLES as ROLES
+from .messages import Message as Message
+from .messages import Turn as Turn
+from .messages import as_function, plain_turn, read_turns
+from .sources import BadRow
 
 IGNORE = -100
-Message = dict[str, Any]
 
-ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
 # Tried in this order, and before `text`. A new shape goes after `text`, so that no row changes its meaning.
 EXCHANGES = (("prompt", "completion"), ("instruction", "output"), ("question", "answer"), ("prompt", "response"))
+SHAREGPT_FIELDS = ("conversations", "conversation")
+LATER_EXCHANGES = (
+    ("inputs", "targets"),
+    ("instruction", "response"),
+    ("question", "response"),
+    ("query", "response"),
+    ("problem", "solution"),
+    ("input", "output"),
+    ("input", "target"),
+)
+FAMILIAR_NAMES = {("instruction", "output"): "Alpaca", ("inputs", "targets"): "FLAN"}
 
 
 @dataclass(frozen=True)
@@ -20,11 +34,22 @@ class Conversation:
     trained: list[int]  # which messages take the loss
     tools: list[dict[str, Any]] | None
     needs_template: bool  # a prompt and its reply can simply be joined; a chat cannot
+    muted: tuple[int, ...] = ()  # replies with the weight 0
+    shape: str = "messages"
+
+
+@dataclass(frozen=True)
+class Instances:
+    """One instruction with several inputs and outputs, each of which is an example."""
+
+    conversations: list[Conversation]
+    shape: str = "Alpaca with instances"
 
 
 @dataclass(frozen=True)
 class Text:
     text: str
+    shape: str = "text"
 
 
 @dataclass(frozen=True)
@@ -32,58 +57,60 @@ class Tokens:
     input_ids: list[int]
     labels: list[int]
     had_padding: bool
+    shape: str = "token ids"
 
 
-class Fields:
-    """An object's fields by name, in any case. A null is a missing field, as tables of mixed rows write it."""
-
-    def __init__(self, values: dict[str, Any]) -> None:
-        self.names = list(values)
-        self.unused = {name: value for name, value in values.items() if value is not None}
-        self._spellings: dict[str, list[str]] = {}
-        for name in self.unused:
-            self._spellings.setdefault(name.strip().lower(), []).append(name)
-        self._values = dict(self.unused)
-
-    def __contains__(self, name: str) -> bool:
-        return name.strip().lower() in self._spellings
-
-    def take(self, name: str) -> Any:
-        if name not in self._values:
-            spellings = self._spellings.get(name.strip().lower())
-            if spellings is None:
-                return None
-            if len(spellings) > 1:
-                raise BadRow(f"the fields {spellings[0]!r} and {spellings[1]!r} could both be {name!r}. Rename one.")
-            name = spellings[0]
-        self.unused.pop(name, None)
-        return self._values[name]
-
-    def describe(self) -> str:
-        return ", ".join(repr(name) + ("" if name in self._values else " (null)") for name in self.names[:20]) or "none"
-
-
-def normalise(fields: Fields, prompt: str | None, completion: str | None) -> Conversation | Text | Tokens:
+def normalise(fields: Fields, prompt: str | None, completion: str | None) -> Conversation | Instances | Text | Tokens:
     """`prompt` and `completion` are the `columns.*` settings."""
     if prompt or completion:
+        pairs = EXCHANGES + LATER_EXCHANGES
         return _exchange(
             fields,
-            _column(fields, "prompt", prompt, [pair[0] for pair in EXCHANGES]),
-            _column(fields, "completion", completion, [pair[1] for pair in EXCHANGES]),
+            _column(fields, "prompt", prompt, [pair[0] for pair in pairs if pair[0] != completion]),
+            _column(fields, "completion", completion, [pair[1] for pair in pairs if pair[1] != prompt]),
         )
-    if "input_ids" in fields:
+    # In a table of mixed shapes every row has every field, so empty cells decide nothing.
+    if fields.filled("input_ids"):
         return _tokens(fields)
-    if "messages" in fields:
-        return _conversation(fields, _turns(fields.take("messages"), "messages"), needs_template=True)
+    if fields.filled("messages"):
+        return _conversation(fields, read_turns(fields.take("messages"), "messages"), True, "messages")
+    if pair := _filled_pair(fields, EXCHANGES):
+        return _exchange(fields, *pair)
+    if fields.filled("text"):
+        return Text(as_text(fields.take("text"), "text"))
+    for name in SHAREGPT_FIELDS:
+        if fields.filled(name):
+            return _conversation(fields, read_turns(fields.take(name), name), True, "ShareGPT", later=True)
+    if "instruction" in fields and fields.filled("instances"):
+        return _instances(fields)
+    if pair := _filled_pair(fields, LATER_EXCHANGES):
+        return _exchange(fields, *pair, later=True)
+    return _empty_row(fields)
+
+
+def _filled_pair(fields: Fields, pairs: tuple[tuple[str, str], ...]) -> tuple[str, str] | None:
+    for prompt, reply in pairs:
+        if (fields.filled(reply) and prompt in fields) or (fields.filled(prompt) and reply in fields):
+            return prompt, reply
+    return None
+
+
+def _empty_row(fields: Fields) -> Conversation | Text:
     for pair in EXCHANGES:
         if pair[0] in fields and pair[1] in fields:
             return _exchange(fields, *pair)
     if "text" in fields:
-        return Text(_text(fields.take("text"), "text"))
-    pairs = ", ".join(" and ".join(pair) for pair in EXCHANGES)
+        return Text(fields.take("text"))
+    for pair in LATER_EXCHANGES:
+        if pair[0] in fields and pair[1] in fields:
+            return _exchange(fields, *pair)
+    for name in ("input_ids", "messages", *SHAREGPT_FIELDS, "instances"):
+        if name in fields and not fields.filled(name):
+            raise BadRow(f"{name} is empty. Fill it in, or remove the row.")
+    pairs = ", ".join(" and ".join(pair) for pair in (*EXCHANGES, LATER_EXCHANGES[0]))
     raise BadRow(
-        f"its fields are {fields.describe()}, but a row needs one of: messages, {pairs}, text, input_ids. "
-        "For other names, set columns.prompt and columns.completion."
+        f"its fields are {fields.describe()}, but a row needs one of: messages, conversations, {pairs}, text, "
+        "input_ids. For other names, set columns.prompt and columns.completion."
     )
 
 
@@ -95,121 +122,99 @@ def _column(fields: Fields, key: str, chosen: str | None, usual: list[str]) -> s
     raise BadRow(f"{problem}, and the row's fields are {fields.describe()}. Set it to one that has a value.")
 
 
-def _text(value: Any, name: str) -> str:
-    if isinstance(value, str):
-        return value
-    if isinstance(value, Decimal):
-        return value.spelling
-    if isinstance(value, int):
-        return json.dumps(value)
-    raise BadRow(f"{name} must be text or a number, not {json.dumps(value)[:60]}.")
-
-
-Turn = tuple[Message, bool]  # and whether it takes the loss
-
-
-def _exchange(fields: Fields, prompt_name: str, completion_name: str) -> Conversation:
+def _exchange(fields: Fields, prompt_name: str, completion_name: str, later: bool = False) -> Conversation:
+    pair = (prompt_name, completion_name)
     prompt, completion = fields.take(prompt_name), fields.take(completion_name)
     turns = _history(fields.take("history"))
     needs_template = bool(turns) or isinstance(prompt, list) or isinstance(completion, list)
     if isinstance(prompt, list):
-        turns += [(message, False) for message, _ in _turns(prompt, prompt_name)]
+        turns += [turn._replace(takes_loss=False) for turn in read_turns(prompt, prompt_name)]
     else:
-        prompt = _text(prompt, prompt_name)
+        prompt = as_text(prompt, prompt_name)
         if prompt_name.lower() == "instruction" and completion_name.lower() != "input" and "input" in fields:
-            prompt = "\n\n".join(filter(None, [prompt, _text(fields.take("input"), "input")]))
-        turns.append(({"role": "user", "content": prompt}, False))
+            prompt = _with_input(prompt, fields.take("input"))
+        if later and prompt_name == "instruction":
+            prompt = _with_input(prompt, fields.take("context"))  # Dolly's name for the input
+        turns.append(plain_turn("user", prompt))
     if isinstance(completion, list):
-        turns += _turns(completion, completion_name)
+        turns += read_turns(completion, completion_name)
     else:
-        turns.append(({"role": "assistant", "content": _text(completion, completion_name)}, True))
-    return _conversation(fields, turns, needs_template)
+        turns.append(plain_turn("assistant", as_text(completion, completion_name)))
+    return _conversation(fields, turns, needs_template, FAMILIAR_NAMES.get(pair) or "/".join(pair), later)
+
+
+def _with_input(instruction: str, given: Any) -> str:
+    return "\n\n".join(filter(None, [instruction, "" if given is None else as_text(given, "input")]))
+
+
+def _instances(fields: Fields) -> Instances:
+    instruction = as_text(fields.take("instruction"), "instruction")
+    history = _history(fields.take("history"))
+    conversations = []
+    for index, values in enumerate(as_objects(fields.take("instances"), "instances", '{"input": "", "output": "4"}')):
+        instance = Fields(values)
+        if "output" not in instance:
+            raise BadRow(f"instances[{index}] needs an output; its fields are {instance.describe()}.")
+        turns = [
+            *history,
+            plain_turn("user", _with_input(instruction, instance.take("input"))),
+            plain_turn("assistant", as_text(instance.take("output"), f"instances[{index}].output")),
+        ]
+        conversations.append(_conversation(fields, turns, bool(history), Instances.shape, later=True))
+        fields.unused.update({f"instances.{name}": value for name, value in instance.unused.items()})
+    return Instances(conversations)
 
 
 def _history(pairs: Any) -> list[Turn]:
-    if not pairs:
+    if not pairs or not (pairs := from_cell(pairs, "history")):
         return []
+    if isinstance(pairs, list) and all(isinstance(message, dict) for message in pairs):
+        return read_turns(pairs, "history")
     if not isinstance(pairs, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
         raise BadRow("history must be a list of [prompt, reply] pairs.")
     return [
-        ({"role": role, "content": _text(content, "history")}, role == "assistant")
+        plain_turn(role, as_text(content, "history"))
         for pair in pairs
         for role, content in zip(("user", "assistant"), pair, strict=True)
     ]
 
 
-def _conversation(fields: Fields, turns: list[Turn], needs_template: bool) -> Conversation:
-    if "system" in fields and (system := _text(fields.take("system"), "system")):
-        opening = {"role": "system", "content": system}
-        if not turns or turns[0][0]["role"] != "system":
-            turns = [(opening, False), *turns]
-        elif turns[0][0]["content"] != system:
+def _conversation(
+    fields: Fields, turns: list[Turn], needs_template: bool, shape: str, later: bool = False
+) -> Conversation:
+    """`later` shapes come after `text`. They may use fields that the earlier ones are bound to leave alone."""
+    system = fields.take_first("system", "system_prompt") if later else fields.take("system")
+    if system is not None and (system := as_text(system, "system")):
+        if not turns or turns[0].message["role"] != "system":
+            turns = [plain_turn("system", system), *turns]
+        elif turns[0].message["content"] != system:
             raise BadRow("the system field differs from the system message. Keep one.")
-    tools = _decoded(fields.take("tools") or [], "tools")
-    if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
-        raise BadRow("tools must be a list of objects.")
-    trained = [index for index, (_, takes_loss) in enumerate(turns) if takes_loss]
-    return Conversation([message for message, _ in turns], trained, tools or None, needs_template or bool(tools))
-
-
-def _turns(messages: Any, name: str) -> list[Turn]:
-    messages = _decoded(messages, name)
-    if not isinstance(messages, list) or not all(isinstance(message, dict) for message in messages):
-        raise BadRow(f'{name} must be a list of objects such as {{"role": "user", "content": "Hello"}}.')
-    return [_turn(Fields(message), f"{name}[{index}]") for index, message in enumerate(messages)]
-
-
-def _turn(fields: Fields, name: str) -> Turn:
-    role, content, calls, weight = (fields.take(key) for key in ("role", "content", "tool_calls", "weight"))
-    if role is None or (content is None and not calls):
-        raise BadRow(f"{name} needs a role and a content; its fields are {fields.describe()}.")
-    if str(role).strip().lower() not in ROLES:
-        raise BadRow(f"{name} has the role {role!r}. Use one of: {', '.join(ROLES)}.")
-    if weight not in (None, 0, 1):
-        raise BadRow(f"{name} has the weight {weight!r}. Use 0 or 1.")
-    message = {"role": role.strip().lower(), "content": _content(content, f"{name}.content"), **fields.unused}
-    if calls:
-        if not isinstance(calls, list) or not all(isinstance(call, dict) for call in calls):
-            raise BadRow(f"{name}.tool_calls must be a list of objects.")
-        for call in calls:
-            function = call.get("function", call)
-            # OpenAI keeps the arguments as a JSON string, which a template's `tojson` would encode again.
-            if isinstance(function, dict) and "arguments" in function:
-                function["arguments"] = _decoded(function["arguments"] or {}, f"{name}: a tool call's arguments")
-        message["tool_calls"] = calls
-    return message, message["role"] == "assistant" and weight != 0
-
-
-def _content(content: Any, name: str) -> str:
-    if not isinstance(content, list):
-        return "" if content is None else _text(content, name)
-    if not all(isinstance(part, dict) and part.get("type") == "text" and "text" in part for part in content):
-        raise BadRow(f'{name} may hold only parts such as {{"type": "text", "text": "Hello"}}.')
-    return "".join(_text(part["text"], name) for part in content)
-
-
-def _decoded(value: Any, name: str) -> Any:
-    if not isinstance(value, str):
-        return value
-    try:
-        decoded = json.loads(value)
-        json.dumps(decoded, ensure_ascii=False).encode()
-    except (ValueError, RecursionError) as error:
-        raise BadRow(f"{name} is text that is not valid JSON: {value[:60]!r}.") from error
-    return decoded
+    older_calls = any(turn.older_call for turn in turns)
+    given = fields.take_first("tools", "functions") if older_calls else fields.take("tools")
+    tools = as_objects(given, "tools", '{"type": "function", "function": {"name": "add"}}') if given else []
+    if later or older_calls:
+        tools = [as_function(tool) for tool in tools]
+    return Conversation(
+        messages=[turn.message for turn in turns],
+        trained=[index for index, turn in enumerate(turns) if turn.takes_loss],
+        tools=tools or None,
+        needs_template=needs_template or bool(tools),
+        muted=tuple(index for index, turn in enumerate(turns) if turn.muted),
+        shape=shape,
+    )
 
 
 def _tokens(fields: Fields) -> Tokens:
     input_ids = _integers(fields, "input_ids")
-    labels = _integers(fields, "labels", len(input_ids)) if "labels" in fields else input_ids
-    if "attention_mask" not in fields or all(real := _integers(fields, "attention_mask", len(input_ids))):
+    labels = _integers(fields, "labels", len(input_ids)) if fields.filled("labels") else input_ids
+    if not fields.filled("attention_mask") or all(real := _integers(fields, "attention_mask", len(input_ids))):
         return Tokens(input_ids, labels, had_padding=False)
     kept = [index for index, flag in enumerate(real) if flag]
     return Tokens([input_ids[index] for index in kept], [labels[index] for index in kept], had_padding=True)
 
 
 def _integers(fields: Fields, name: str, length: int | None = None) -> list[int]:
-    values = fields.take(name)
+    values = from_cell(fields.take(name), name)
     if not isinstance(values, list) or not set(map(type, values)) <= {int}:
         raise BadRow(f"{name} must be a flat list of whole numbers.")
     if length is not None and len(values) != length:
