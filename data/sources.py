@@ -48,12 +48,21 @@ class Source:
     path: Path
     name: str  # as the user knows it
     unit: str = "line"
+    reading: str = "jsonl"  # all beyond the bytes that decides how they are read
+    notes: tuple[str, ...] = ()  # what was passed over or chosen for the user
 
     def place(self, number: int) -> str:
         return f"{self.name}, {self.unit} {number}"
 
 
-def find_sources(key: str, patterns: str | Sequence[str]) -> list[Source]:
+RawRow = str | BadRow
+
+
+def read_rows(source: Source) -> Iterator[tuple[int, RawRow]]:
+    return read_lines(source)
+
+
+def find_sources(key: str, patterns: str | Sequence[str], cache_dir: str | None = None) -> list[Source]:
     """The files in the order given, with a glob's matches sorted by name."""
     names = [patterns] if isinstance(patterns, str) else patterns
     if not names:
@@ -124,7 +133,9 @@ _DECODER = json.JSONDecoder(
 )
 
 
-def parse_row(line: str) -> dict[str, Any]:
+def parse_row(line: RawRow) -> dict[str, Any]:
+    if isinstance(line, BadRow):
+        raise line
     if not _is_unicode(line):
         raise BadRow("not valid UTF-8. Save the file as UTF-8.")
     if line.startswith("["):
