@@ -113,9 +113,9 @@ class S3Folder:
             if not item["Key"].endswith("/")  # the console's stand-ins for folders
         }
 
-    def versions(self) -> dict[str, tuple[int, str]]:
-        """The size and the ETag of every file. The ETag changes when the content does."""
-        items = self._pages("list_objects_v2", "Contents", Prefix=self.prefix)
+    def versions(self, start: str = "") -> dict[str, tuple[int, str]]:
+        """The size and the ETag of every file whose name starts so. The ETag changes when the content does."""
+        items = self._pages("list_objects_v2", "Contents", Prefix=self.prefix + start)
         return {item["Key"].removeprefix(self.prefix): (item["Size"], item["ETag"]) for item in items}
 
     def read_part(self, name: str, start: int, count: int) -> bytes:
@@ -160,10 +160,12 @@ class S3Folder:
         names = sorted(set(names))
         if not names:
             return
-        sizes = self.list()
         for name in names:
             if not stays_inside(name):
                 raise UserError(f"The name {name!r} in {self} points outside its folder.")
+        # Not the whole folder, which may be a bucket of millions of objects.
+        sizes = {name: size for name, (size, _) in self.versions(os.path.commonprefix(names)).items()}
+        for name in names:
             if name not in sizes:
                 raise UserError(f"{self}/{name} does not exist.")
         with self._trying("download from"):
