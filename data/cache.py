@@ -1,6 +1,6 @@
 """The token cache: for each data file, one file that is named by all that decides its content.
 
-An entry holds the examples (int32 ids, then labels), their lengths, a digest of each, a JSON record, and that record's
+An entry holds the examples (int32 ids, then labels), a table with a line for each, a JSON record, and that record's
 size. It appears whole or not at all.
 """
 
@@ -20,11 +20,18 @@ import numpy as np
 from filelock import FileLock
 
 from ..general_util.errors import PipetuneError, UserError
+from .contents import Stamp, content_digest
 from .encoding import DIGEST_BYTES, TOKEN, Encoded, Settings, Tally
+from .shapes import IGNORE
 from .sources import Source
 from .workers import Pool, worker_count
 
 SIZE_BYTES = 8
+HASH = np.dtype(f"<u{DIGEST_BYTES}")
+TABLE = np.dtype([("length", TOKEN), ("supervised", TOKEN), ("answer", TOKEN, 2), ("digest", HASH), ("origin", HASH)])
+LIBRARIES = ("tokenizers", "transformers", "jinja2", "pyarrow")
+# Every other module of this package counts towards the key, so that a new one cannot be forgotten.
+AFTER_THE_CACHE = ("dataset", "dummy", "loader", "mixing", "packing", "preview")
 
 
 @dataclass(frozen=True)
@@ -50,67 +57,81 @@ class Entry:
             entry = cls(path, record["examples"], record["tokens"], Tally(**record["tally"]))
         except (OSError, ValueError, OverflowError, KeyError, TypeError):
             return None
-        return entry if start == entry._token_bytes + entry.examples * (TOKEN.itemsize + DIGEST_BYTES) else None
+        return entry if start == entry._token_bytes + entry.examples * TABLE.itemsize else None
+
+    def table(self) -> np.ndarray:
+        return np.fromfile(self.path, TABLE, self.examples, offset=self._token_bytes)
 
     def lengths(self) -> np.ndarray:
-        return np.fromfile(self.path, TOKEN, self.examples, offset=self._token_bytes)
+        return self.table()["length"]
 
     def digests(self) -> bytes:
-        start = self._token_bytes + self.examples * TOKEN.itemsize
-        return np.fromfile(self.path, np.uint8, self.examples * DIGEST_BYTES, offset=start).tobytes()
+        return self.table()["digest"].tobytes()
 
     def map_tokens(self) -> np.ndarray:
         return np.memmap(self.path, TOKEN, "r", shape=(2 * self.tokens,))
 
 
+@dataclass(frozen=True)
+class _Version:
+    """A source, as it was when its key was made."""
+
+    source: Source
+    content: str
+    stamp: Stamp
+
+    @classmethod
+    def of(cls, source: Source, folder: Path) -> "_Version":
+        try:
+            return cls(source, *content_digest(source.path, folder.with_name("hashes")))
+        except OSError as error:
+            raise UserError(f"Cannot read {source.name}: {error.strerror}.") from error
+
+    def key(self, settings: Settings) -> str:
+        parts = [_code_digest(), settings.digest, self.source.reading, self.content]
+        return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:40]
+
+    def check_unchanged(self, folder: Path) -> None:
+        now = self.of(self.source, folder)
+        if (now.content, now.stamp.modified) != (self.content, self.stamp.modified):
+            raise PipetuneError(f"{self.source.name} changed while it was read. Run again once it is complete.")
+
+
 def cached_entries(folder: Path, sources: list[Source], settings: Settings, num_workers: int | None) -> list[Entry]:
     """Tokenise the sources that the cache lacks. Of several processes that ask at once, one does the work."""
-    stamps = [_stamp(source) for source in sources]
-    paths = [folder / f"{_key(source, settings)}.tokens" for source in sources]
+    versions = [_Version.of(source, folder) for source in sources]
+    paths = [folder / f"{each.key(settings)}.tokens" for each in versions]
     found = [Entry.open(path) for path in paths]
-    missing_bytes = sum(size for (size, _), entry in zip(stamps, found, strict=True) if entry is None)
+    missing_bytes = sum(each.stamp.size for each, entry in zip(versions, found, strict=True) if entry is None)
+    partials = [] if all(found) else list(folder.glob("*.partial"))  # once: there may be thousands of files
     with Pool(settings, worker_count(num_workers, missing_bytes)) as pool:
         return [
-            entry or _build(path, source, stamp, pool)
-            for entry, path, source, stamp in zip(found, paths, sources, stamps, strict=True)
+            entry or _build(path, each, pool, partials)
+            for entry, path, each in zip(found, paths, versions, strict=True)
         ]
-
-
-def _stamp(source: Source) -> tuple[int, int]:
-    try:
-        with source.path.open("rb") as file:
-            status = os.fstat(file.fileno())
-    except OSError as error:
-        raise UserError(f"Cannot read {source.name}: {error.strerror}.") from error
-    return status.st_size, status.st_mtime_ns
 
 
 @cache
 def _code_digest() -> str:
     """Another release of this code or of its libraries may tokenise or check rows differently."""
-    digest = hashlib.sha256(" ".join(version(name) for name in ("tokenizers", "transformers", "jinja2")).encode())
-    for name in ("sources", "shapes", "chat", "encoding", "cache"):
-        digest.update(Path(__file__).with_name(f"{name}.py").read_bytes())
+    digest = hashlib.sha256(" ".join(map(version, LIBRARIES)).encode())
+    for module in sorted(Path(__file__).parent.rglob("*.py")):
+        if module.stem not in AFTER_THE_CACHE:
+            digest.update(module.read_bytes())
     return digest.hexdigest()
 
 
-def _key(source: Source, settings: Settings) -> str:
-    with source.path.open("rb") as file:
-        content = hashlib.file_digest(file, "sha256").hexdigest()
-    return hashlib.sha256(f"{_code_digest()} {settings.digest} {content}".encode()).hexdigest()[:40]
-
-
-def _build(path: Path, source: Source, stamp: tuple[int, int], pool: Pool) -> Entry:
+def _build(path: Path, wanted: _Version, pool: Pool, partials: list[Path]) -> Entry:
     with FileLock(path.with_suffix(".lock")):
         if entry := Entry.open(path):
             return entry
-        for abandoned in path.parent.glob(f"{path.stem}.*.partial"):
-            abandoned.unlink(missing_ok=True)
+        for abandoned in partials:
+            if abandoned.name.startswith(path.stem):
+                abandoned.unlink(missing_ok=True)
         partial = path.with_suffix(f".{uuid.uuid4().hex[:8]}.partial")
         try:
-            examples, tokens, tally = _write(partial, pool.encode(source))
-            if _stamp(source) != stamp:
-                raise PipetuneError(f"{source.name} changed while it was read. Run again once it is complete.")
+            examples, tokens, tally = _write(partial, pool.encode(wanted.source))
+            wanted.check_unchanged(path.parent)
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
@@ -119,23 +140,31 @@ def _build(path: Path, source: Source, stamp: tuple[int, int], pool: Pool) -> En
 
 def _write(path: Path, batches: Iterable[Encoded]) -> tuple[int, int, Tally]:
     examples, tokens, tally = 0, 0, Tally()
-    with (
-        path.open("wb") as file,
-        tempfile.TemporaryFile(dir=path.parent) as lengths,
-        tempfile.TemporaryFile(dir=path.parent) as digests,
-    ):
+    with path.open("wb") as file, tempfile.TemporaryFile(dir=path.parent) as table:
         for batch in batches:
-            file.write(batch.tokens)
-            lengths.write(np.array(batch.lengths, dtype=TOKEN).tobytes())
-            digests.write(batch.digests)
+            if batch.lengths:
+                file.write(batch.tokens)
+                table.write(_table(batch).tobytes())
             examples += len(batch.lengths)
             tokens += sum(batch.lengths)
             tally.add(batch.tally)
-        for section in (lengths, digests):
-            section.seek(0)
-            shutil.copyfileobj(section, file)
+        table.seek(0)
+        shutil.copyfileobj(table, file)
         record = json.dumps({"examples": examples, "tokens": tokens, "tally": asdict(tally)}).encode()
         file.write(record + len(record).to_bytes(SIZE_BYTES, "little"))
         file.flush()
         os.fsync(file.fileno())
     return examples, tokens, tally
+
+
+def _table(batch: Encoded) -> np.ndarray:
+    table = np.empty(len(batch.lengths), TABLE)
+    table["length"] = lengths = np.array(batch.lengths)
+    # An example's labels end where the next example starts, and nothing predicts its first token.
+    ends = 2 * np.cumsum(lengths)
+    counted = np.cumsum(np.frombuffer(batch.tokens, TOKEN) != IGNORE)
+    table["supervised"] = counted[ends - 1] - counted[ends - lengths]
+    table["answer"] = batch.answers
+    table["digest"] = np.frombuffer(batch.digests, HASH)
+    table["origin"] = np.frombuffer(batch.origins, HASH)
+    return table

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any, Literal
 
@@ -16,8 +17,10 @@ from ..general_util.errors import UserError
 from ..general_util.files import cache_root
 from ..general_util.hooks import load_hook
 from .cache import Entry, cached_entries
-from .chat import TEMPLATE_DATE
-from .encoding import UNUSED_FIELD, Settings
+from .encoding import Settings
+from .mixing import held_out, weighted
+from .notes import NOTES as NOTES
+from .notes import count_shapes, describe
 from .packing import Packing
 from .randomness import seeded
 from .sources import Source, find_sources, spool
@@ -25,26 +28,14 @@ from .sources import Source, find_sources, spool
 Key = Literal["train_file", "eval_file"]
 
 MAX_MAPPED_FILES = 128  # each map holds a file descriptor
-NOTES = {
-    "cut": "truncated to max_seq_length={limit}",
-    "cut away": "dropped, with no token to train on within max_seq_length={limit}",
-    "no target": "dropped, with no token to train on",
-    "split": "split into pieces of at most max_seq_length={limit}",
-    "padded": "stripped of the padding that attention_mask marks",
-    "other labels": "with labels that differ from input_ids; if they are shifted, undo that: training shifts them",
-    "empty prompt": "with an empty prompt",
-    "empty reply": "with an empty reply, which teaches the model to say nothing",
-    "special text": "with the text of a special token, which is read as that token",
-    "joined": "joined as prompt + reply + end token, because the tokenizer has no chat template",
-    "unended": "given the tokenizer's end token, because the chat template ends the last reply with none",
-    "altered": "with a message or tool that the chat template changes or leaves out",
-    "dated": f"rendered as on {TEMPLATE_DATE:%d %b %Y}, so that the chat template gives the same tokens every day",
-}
+MAX_FILES_NAMED = 20
 
 
 @dataclass(frozen=True)
 class Summary:
-    fingerprint: str  # of the examples' tokens and labels, in file order; the seed and the packing are not in it
+    """The counts are those of an epoch, with train_weights applied."""
+
+    fingerprint: str  # of the examples' tokens and labels, in file order; the packing and the order are not in it
     examples: int
     rows: int
     tokens: int
@@ -52,32 +43,61 @@ class Summary:
     squared_lengths: int
     end_token_ids: tuple[int, ...]
     notes: tuple[str, ...]
+    shapes: str = ""  # with the number of rows that were read in each: "ShareGPT (500), text (2)"
+
+
+@dataclass(frozen=True)
+class Part:
+    """What one item of train_file, or of an evaluation set, adds to an epoch."""
+
+    name: str
+    files: int
+    weight: float
+    available: int  # examples, before the weight
+    span: range  # of the data set's indices
 
 
 class PackedDataset:
-    def __init__(self, entries: list[Entry], notes: list[str], config: Config, vocab_size: int, shuffle: bool) -> None:
-        self.max_seq_length = config.max_seq_length
-        self.vocab_size = vocab_size
-        self.lengths = np.concatenate([entry.lengths() for entry in entries], dtype=np.int64)
-        self._starts = np.concatenate([[0], np.cumsum(self.lengths)])
-        self._first_examples = np.cumsum([0] + [entry.examples for entry in entries])
+    def __init__(
+        self,
+        entries: list[Entry],
+        notes: list[str],
+        config: Config,
+        vocab_size: int,
+        shuffle: bool,
+        chosen: np.ndarray | None = None,
+        parts: Sequence[Part] = (),
+    ) -> None:
+        """`chosen` picks from the entries' examples, counted through all of them, and may repeat. None takes all."""
+        self.max_seq_length, self.vocab_size, self.parts = config.max_seq_length, vocab_size, parts
+        table = _table(entries)
+        picks = slice(None) if chosen is None else chosen
+        self.lengths = table["length"][picks].astype(np.int64)
+        self.supervised = table["supervised"][picks].copy()
+        self._answers = table["answer"][picks].copy()
+        self._starts = (np.cumsum(table["length"], dtype=np.int64) - table["length"])[picks]
+        fingerprint = hashlib.sha256(table["digest"][picks].tobytes()).hexdigest()
+        del table  # packing needs the memory
+
+        self._entry_starts = np.cumsum([0] + [entry.tokens for entry in entries])
+        used = np.flatnonzero(np.bincount(self._entry_of(self._starts))).tolist()
         self._mapped = lru_cache(MAX_MAPPED_FILES)(lambda number: entries[number].map_tokens())
-        for number in range(min(len(entries), MAX_MAPPED_FILES)):
+        for number in used[:MAX_MAPPED_FILES]:
             self._mapped(number)  # now, so that the run survives a cleared cache
-        packing = Packing(self.lengths, self.max_seq_length, pack=config.packing, seed=config.seed if shuffle else None)
+        seed, plans = config.seed if shuffle else None, cache_root(config.cache_dir) / "plans"
+        packing = Packing(self.lengths, self.max_seq_length, pack=config.packing, seed=seed, folder=plans)
         self._rows = lru_cache(1)(packing.rows)
-        fingerprint = hashlib.sha256()
-        for entry in entries:
-            fingerprint.update(entry.digests())
+        shapes = count_shapes(entry.tally for entry in entries)
         self.summary = Summary(
-            fingerprint=fingerprint.hexdigest(),
+            fingerprint=fingerprint,
             examples=len(self.lengths),
             rows=len(packing),
-            tokens=int(self._starts[-1]),
-            supervised_tokens=sum(entry.tally.supervised for entry in entries),
+            tokens=int(self.lengths.sum()),
+            supervised_tokens=int(self.supervised.sum()),
             squared_lengths=int(self.lengths @ self.lengths),
-            end_token_ids=tuple(sorted({token for entry in entries for token in entry.tally.end_token_ids})),
+            end_token_ids=tuple(sorted({token for number in used for token in entries[number].tally.end_token_ids})),
             notes=tuple(notes),
+            shapes=", ".join(f"{shape} ({rows:,})" for shape, rows in shapes.items()),
         )
 
     def rows(self, epoch: int) -> Sequence[Sequence[int]]:
@@ -88,25 +108,119 @@ class PackedDataset:
         """Labels are not shifted, and are -100 where there is no loss."""
         if not 0 <= index < len(self.lengths):
             raise IndexError(index)
-        number = int(np.searchsorted(self._first_examples, index, side="right")) - 1
-        start = 2 * (self._starts[index] - self._starts[self._first_examples[number]])
+        number = int(self._entry_of(self._starts[index]))
+        start = 2 * (self._starts[index] - self._entry_starts[number])
         input_ids, labels = self._mapped(number)[start : start + 2 * self.lengths[index]].reshape(2, -1).tolist()
         return {"input_ids": input_ids, "labels": labels}
 
+    def answer(self, index: int) -> tuple[list[int], list[int]] | None:
+        """The prompt of the last reply, and that reply with its end token. None for plain text or a cut reply."""
+        if not 0 <= index < len(self.lengths):
+            raise IndexError(index)
+        start, end = self._answers[index].tolist()
+        if not end:
+            return None
+        input_ids = self.example(index)["input_ids"]
+        return input_ids[:start], input_ids[start:end]
 
-def open_dataset(key: Key, config: Config, tokenizer: Any, vocab_size: int) -> PackedDataset:
-    """Not collective: every caller gets the same rows, and those on one host build the cache once."""
+    def _entry_of(self, token: np.ndarray) -> np.ndarray:
+        return np.searchsorted(self._entry_starts, token, side="right") - 1
+
+
+def _table(entries: list[Entry]) -> np.ndarray:
+    return entries[0].table() if len(entries) == 1 else np.concatenate([entry.table() for entry in entries])
+
+
+@dataclass(frozen=True)
+class _Item:
+    name: str
+    sources: list[Source]
+
+
+def set_label(key: Key, config: Config, name: str = "") -> str:
+    """What messages call a set."""
+    if key == "eval_file" and config.eval_fraction:
+        return "eval_fraction"
+    return f"{key}.{name}" if name else key
+
+
+def open_dataset(key: Key, config: Config, tokenizer: Any, vocab_size: int, name: str = "") -> PackedDataset:
+    """Not collective: every caller gets the same rows, and those on one host build the cache once.
+
+    `name` is a key of `config.eval_sets`. With eval_fraction, "eval_file" gives the examples that "train_file" lacks.
+    """
+    training = key == "train_file"
+    from_train_file = training or bool(config.eval_fraction)
+    label = "train_file" if from_train_file else set_label(key, config, name)
     settings = Settings.of(config, tokenizer, vocab_size)
     folder = cache_root(config.cache_dir) / "tokens"
     with _cache_errors(folder):
         folder.mkdir(parents=True, exist_ok=True)
-    with _sources(key, config, tokenizer, folder) as sources, _cache_errors(folder):
+    with _items(label, None if from_train_file else name, config, tokenizer, folder) as items, _cache_errors(folder):
+        sources = [source for item in items for source in item.sources]
         entries = cached_entries(folder, sources, settings, config.num_workers)
-    notes = _notes(key, sources, entries, config.max_seq_length)
-    entries = [entry for entry in entries if entry.examples]
-    if not entries:
-        raise UserError("\n".join([f"{key} has no example to train on. Check its rows and max_seq_length.", *notes]))
-    return PackedDataset(entries, notes, config, vocab_size, shuffle=config.shuffle and key == "train_file")
+    notes = _notes(label, sources, entries, config.max_seq_length)
+    if not any(entry.examples for entry in entries):
+        raise UserError("\n".join([f"{label} has no example to train on. Check its rows and max_seq_length.", *notes]))
+
+    kept = np.ones(sum(entry.examples for entry in entries), dtype=bool)
+    if config.eval_fraction:
+        held = _held_out(entries, config.eval_fraction)
+        kept = ~held if training else held
+        if not training:  # the other notes are train_file's
+            notes = [f"eval_fraction: {held.sum():,} of train_file's {len(held):,} examples are held out"]
+    weights = config.train_weights if training else None
+    chosen, parts = _mix(items, entries, kept, weights, config.seed)
+    if weights:
+        notes += map(_weight_note, parts)
+    if not len(chosen):
+        raise UserError("\n".join(["train_weights leaves no example to train on. Raise a weight.", *notes]))
+    return PackedDataset(entries, notes, config, vocab_size, config.shuffle and training, chosen, parts)
+
+
+def _notes(label: str, sources: list[Source], entries: list[Entry], limit: int) -> list[str]:
+    of_sources = dict.fromkeys(note for source in sources for note in source.notes)
+    notes = [f"{label}: {note}" for note in _at_most(list(of_sources), "more notes on its files")]
+    notes += describe(label, sources, [entry.tally for entry in entries], limit)
+    if empty := [source.name for source, entry in zip(sources, entries, strict=True) if not entry.examples]:
+        notes.append(f"{label}: no examples in {', '.join(_at_most(empty, 'more files'))}")
+    return notes
+
+
+def _at_most(texts: list[str], others: str) -> list[str]:
+    hidden = len(texts) - MAX_FILES_NAMED
+    return texts if hidden < 2 else [*texts[:MAX_FILES_NAMED], f"and {hidden:,} {others}"]
+
+
+def _held_out(entries: list[Entry], fraction: float) -> np.ndarray:
+    table = _table(entries)
+    held = held_out(table["origin"], table["digest"], fraction)
+    if held.all() or not held.any():
+        how_many, remedy = ("all", "Lower") if held.all() else ("none", "Raise")
+        raise UserError(
+            f"eval_fraction={fraction:g} holds out {how_many} of train_file's {len(held):,} example(s). Each is held "
+            f"out with that chance, together with its duplicates and pieces. {remedy} it, or set eval_file instead."
+        )
+    return held
+
+
+def _mix(
+    items: list[_Item], entries: list[Entry], kept: np.ndarray, weights: list[float] | None, seed: int
+) -> tuple[np.ndarray, list[Part]]:
+    entry_bounds = [0, *accumulate(entry.examples for entry in entries)]
+    item_bounds = [entry_bounds[files] for files in (0, *accumulate(len(item.sources) for item in items))]
+    picks, parts, count = [], [], 0
+    for number, (item, (start, end)) in enumerate(zip(items, pairwise(item_bounds), strict=True)):
+        weight = weights[number] if weights else 1.0
+        available = start + np.flatnonzero(kept[start:end])
+        picks.append(weighted(available, weight, seed, number))
+        parts.append(Part(item.name, len(item.sources), weight, len(available), range(count, count + len(picks[-1]))))
+        count += len(picks[-1])
+    return np.concatenate(picks), parts
+
+
+def _weight_note(part: Part) -> str:
+    return f"train_weights: {part.name} gives {part.available:,} x {part.weight:g} = {len(part.span):,} to an epoch"
 
 
 @contextmanager
@@ -120,39 +234,32 @@ def _cache_errors(folder: Path) -> Iterator[None]:
 
 
 @contextmanager
-def _sources(key: Key, config: Config, tokenizer: Any, folder: Path) -> Iterator[list[Source]]:
-    reader = config.read_tensor_train if key == "train_file" else None
-    value = config.train_file if reader is not None else config.require(key)
+def _items(label: str, eval_set: str | None, config: Config, tokenizer: Any, folder: Path) -> Iterator[list[_Item]]:
+    """Those of the evaluation set with this name, or with None those of train_file."""
+    reader = config.read_tensor_train if eval_set is None else None
+    if eval_set is None:
+        value = config.train_file if reader is not None else config.require("train_file")
+    else:
+        value = config.eval_sets[eval_set] if config.has_named_eval_sets else config.require("eval_file")
     if reader is None and not isinstance(value, dict):
         assert value is not None
-        yield find_sources(key, value)
+        patterns = [value] if isinstance(value, str) else value
+        if not patterns:
+            raise UserError(f"{label} is an empty list. Name at least one file.")
+        yield [_Item(pattern, find_sources(label, pattern, config.cache_dir)) for pattern in patterns]
         return
+    if reader is not None and len(config.train_weights or ()) > 1:
+        raise UserError(
+            "train_weights cannot tell the items of train_file apart, because read_tensor_train reads them as one. "
+            "Mix them in the hook, and remove train_weights."
+        )
     with _cache_errors(folder):
         scratch = tempfile.TemporaryDirectory(dir=folder)
     with scratch:
-        source = Source(Path(scratch.name) / "rows.jsonl", key if reader is None else "read_tensor_train", "row")
-        with seeded(config.seed, key):  # a hook that samples must give every rank the same rows
-            rows = load_hook(key, value)() if isinstance(value, dict) else value
+        source = Source(Path(scratch.name) / "rows.jsonl", label if reader is None else "read_tensor_train", "row")
+        with seeded(config.seed, label):  # a hook that samples must give every rank the same rows
+            rows = load_hook(label, value)() if isinstance(value, dict) else value
             if reader is not None:
                 rows = load_hook("read_tensor_train", reader)(rows, tokenizer)
             spool(rows, source)
-        yield [source]
-
-
-def _notes(key: Key, sources: list[Source], entries: list[Entry], limit: int) -> list[str]:
-    counts: dict[str, int] = {}
-    firsts: dict[str, str] = {}
-    for source, entry in zip(sources, entries, strict=True):
-        for kind, (rows, line) in entry.tally.remarks.items():
-            counts[kind] = counts.get(kind, 0) + rows
-            firsts.setdefault(kind, source.place(line))
-    notes = [
-        f"{key}: {counts[kind]:,} example{'s' * (counts[kind] > 1)} {text.format(limit=limit)} (first: {firsts[kind]})"
-        for kind, text in NOTES.items()
-        if kind in counts
-    ]
-    if unused := sorted(kind.removeprefix(UNUSED_FIELD) for kind in counts if kind.startswith(UNUSED_FIELD)):
-        notes.append(f"{key}: fields that are not used: {', '.join(unused)}")
-    if empty := [source.name for source, entry in zip(sources, entries, strict=True) if not entry.examples]:
-        notes.append(f"{key}: no examples in {', '.join(empty)}")
-    return notes
+        yield [_Item(source.name, [source])]

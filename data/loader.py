@@ -13,6 +13,8 @@ from .randomness import seeded
 from .shapes import IGNORE
 from .sources import BadRow
 
+DEFAULT_GLOBAL_BATCH_SIZE = 16
+
 Example = dict[str, list[int]]
 Collator = Callable[[list[Example]], Any]
 

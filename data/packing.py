@@ -7,21 +7,34 @@ and shuffles the rows, so examples get new neighbours while the number of rows s
 """
 
 import hashlib
+import io
 from array import array
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import overload
+from zipfile import BadZipFile
 
 import numpy as np
 
+from ..general_util.files import write_atomically
+
 PAIRS_TRIED = 32
+MIN_EXAMPLES_OF_A_KEPT_PLAN = 50_000
 
 
 def permutation(count: int, seed: int, purpose: str) -> np.ndarray:
     """A random order from SHAKE-128, whose stream, unlike NumPy's, is fixed by a standard."""
     keys = np.frombuffer(hashlib.shake_128(f"{seed}/{purpose}".encode()).digest(8 * count), dtype="<u8")
-    return np.argsort(keys, kind="stable")
+    order = np.argsort(keys)  # much faster than a stable sort, and the same unless two keys are equal
+    return order if np.diff(keys[order]).all() else np.argsort(keys, kind="stable")
+
+
+def _by_length(lengths: np.ndarray) -> np.ndarray:
+    # NumPy sorts 16 bits or fewer in linear time.
+    return np.argsort(lengths.astype(np.min_scalar_type(lengths.max())), kind="stable")
 
 
 class Rows(Sequence[list[int]]):
@@ -44,17 +57,38 @@ class Rows(Sequence[list[int]]):
 
 
 class Packing:
-    def __init__(self, lengths: np.ndarray, capacity: int, *, pack: bool, seed: int | None) -> None:
-        """With `seed=None` nothing is random."""
+    def __init__(
+        self, lengths: np.ndarray, capacity: int, *, pack: bool, seed: int | None, folder: Path | None = None
+    ) -> None:
+        """With `seed=None` nothing is random. `folder` keeps the plans that take long to make."""
         self._lengths, self._seed, self._pack = lengths, seed, pack
         if pack:
-            places, self._bounds = _plan(lengths[self._order(len(lengths), "plan")].tolist(), capacity)
-            self._places_by_length = np.argsort(places, kind="stable")
+            slow = len(lengths) >= MIN_EXAMPLES_OF_A_KEPT_PLAN
+            places, self._bounds = self._kept_plan(capacity, folder) if folder and slow else self._new_plan(capacity)
+            self._places_by_length = _by_length(places)
         else:
             self._bounds = np.arange(len(lengths) + 1)
 
     def __len__(self) -> int:
         return len(self._bounds) - 1
+
+    def _new_plan(self, capacity: int) -> tuple[np.ndarray, np.ndarray]:
+        return _plan(self._lengths[self._order(len(self._lengths), "plan")].tolist(), capacity)
+
+    def _kept_plan(self, capacity: int, folder: Path) -> tuple[np.ndarray, np.ndarray]:
+        key = hashlib.sha256(Path(__file__).read_bytes() + f"{capacity} {self._seed} ".encode())
+        key.update(self._lengths.astype("<i4").tobytes())
+        path = folder / f"{key.hexdigest()[:40]}.npz"
+        # A zip file has checksums, so a damaged plan is made again.
+        with suppress(OSError, ValueError, KeyError, EOFError, BadZipFile), np.load(path) as kept:
+            return kept["places"], kept["bounds"]
+        places, bounds = self._new_plan(capacity)
+        content = io.BytesIO()
+        np.savez(content, places=places.astype("<i4"), bounds=bounds)
+        with suppress(OSError):  # a read-only cache only costs time
+            folder.mkdir(exist_ok=True)
+            write_atomically(path, content.getvalue())
+        return places, bounds
 
     def _order(self, count: int, purpose: str) -> np.ndarray:
         return np.arange(count) if self._seed is None else permutation(count, self._seed, purpose)
@@ -65,7 +99,7 @@ class Packing:
         if not self._pack:
             return Rows(examples, starts, ends)
         dealt = np.empty_like(examples)
-        dealt[self._places_by_length] = examples[np.argsort(self._lengths[examples], kind="stable")]
+        dealt[self._places_by_length] = examples[_by_length(self._lengths[examples])]
         if self._seed is None:
             order = np.argsort(np.minimum.reduceat(dealt, starts))
         else:

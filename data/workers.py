@@ -12,18 +12,21 @@ import subprocess
 import sys
 from collections import deque
 from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from queue import SimpleQueue
 from typing import Any, Self
 
 from ..general_util.errors import PipetuneError, UserError
 from .encoding import Encoded, Encoder, Settings
-from .sources import Source, read_lines
+from .sources import RawRow, Source, read_rows
 
 BATCH_CHARACTERS = 1 << 17
+BATCHES_PER_WORKER = 2
 BYTES_PER_WORKER = 8 << 20  # less is tokenised before a worker has started
 MAX_AUTOMATIC_WORKERS = 32
 
-Lines = list[tuple[int, str]]
+Lines = list[tuple[int, RawRow]]
 
 
 def worker_count(requested: int | None, data_bytes: int) -> int:
@@ -33,12 +36,12 @@ def worker_count(requested: int | None, data_bytes: int) -> int:
     return count if count > 1 else 0
 
 
-def _batches(lines: Iterable[tuple[int, str]]) -> Iterator[Lines]:
+def _batches(lines: Iterable[tuple[int, RawRow]]) -> Iterator[Lines]:
     batch: Lines = []
     size = 0
     for line in lines:
         batch.append(line)
-        size += len(line[1])
+        size += len(str(line[1]))
         if size >= BATCH_CHARACTERS:
             yield batch
             batch, size = [], 0
@@ -79,8 +82,10 @@ class _Worker:
             f"A tokenising process ended with status {self._process.wait()}. If memory ran out, lower num_workers."
         )
 
-    def close(self) -> None:
+    def kill(self) -> None:
         self._process.kill()
+
+    def close(self) -> None:
         self._process.wait()
         self._replies.close()
         with suppress(BrokenPipeError):
@@ -88,36 +93,50 @@ class _Worker:
 
 
 class Pool:
-    """Encodes files in order. Each worker holds one batch at a time, so memory does not grow with the data."""
+    """Encodes files in order. Only a few batches are under way, so memory does not grow with the data.
+
+    A thread talks to each worker, and hands it the next batch as soon as it is done, whatever the others are doing.
+    """
 
     def __init__(self, settings: Settings, size: int) -> None:
         self._settings = settings
         self._size = size
         self._encoder = Encoder(settings)
         self._workers: list[_Worker] = []
+        self._idle = SimpleQueue[_Worker]()
+        self._threads = ThreadPoolExecutor(max(1, size))
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         for worker in self._workers:
+            worker.kill()  # which frees its thread
+        self._threads.shutdown(cancel_futures=True)
+        for worker in self._workers:
             worker.close()
 
     def encode(self, source: Source) -> Iterator[Encoded]:
-        batches = _batches(read_lines(source))
+        batches = _batches(read_rows(source))
         if not self._size:
             yield from (self._encoder.encode(source, batch) for batch in batches)
             return
         self._start()
-        idle, busy = list(self._workers), deque[_Worker]()
+        under_way = deque[Future[Encoded]]()
         for batch in batches:
-            if not idle:
-                yield busy[0].receive()
-                idle.append(busy.popleft())
-            busy.append(idle.pop())
-            busy[-1].send((source, batch))
-        for worker in busy:
-            yield worker.receive()
+            under_way.append(self._threads.submit(self._ask, source, batch))
+            if len(under_way) > BATCHES_PER_WORKER * self._size:
+                yield under_way.popleft().result()
+        while under_way:
+            yield under_way.popleft().result()
+
+    def _ask(self, source: Source, batch: Lines) -> Encoded:
+        worker = self._idle.get()
+        try:
+            worker.send((source, batch))
+            return worker.receive()
+        finally:
+            self._idle.put(worker)
 
     def _start(self) -> None:
         if not self._workers:
@@ -125,6 +144,7 @@ class Pool:
                 self._workers.append(_Worker())
             for worker in self._workers:
                 worker.send(self._settings)
+                self._idle.put(worker)
 
 
 def _serve() -> None:

@@ -13,10 +13,14 @@ from ..general_util.errors import UserError
 from ..models.source import ModelSource
 from .layout import Layout
 
+# The fingerprint covers their effect. They are stored, unless they have these values, so that a refusal can name them.
+SELECTING = {"train_weights": None, "eval_fraction": 0.0, "train_on": "replies", "too_long": "truncate"}
+
 
 def describe_data(config: Config, summary: Summary) -> dict[str, Any]:
     """All that decides the rows and their order."""
     settings = {key: getattr(config, key) for key in ("max_seq_length", "packing", "shuffle", "seed")}
+    settings |= {key: getattr(config, key) for key, usual in SELECTING.items() if getattr(config, key) != usual}
     return settings | {"examples": summary.examples, "rows": summary.rows, "fingerprint": summary.fingerprint}
 
 
@@ -40,8 +44,10 @@ def check_model(stored: dict[str, Any], ours: dict[str, Any], where: str) -> Non
 
 
 def check_data(stored: dict[str, Any], ours: dict[str, Any], where: str) -> None:
-    changes = _changes(stored, {key: value for key, value in ours.items() if key != "fingerprint"})
+    changes = _changes(stored, {key: value for key, value in ours.items() if key not in (*SELECTING, "fingerprint")})
     if changes or stored["fingerprint"] != ours["fingerprint"]:
+        selecting = _changes(SELECTING | stored, {key: ours.get(key, usual) for key, usual in SELECTING.items()})
+        changes = "; ".join(filter(None, [selecting, changes]))
         detail = changes or "train_file, the tokenizer or the chat template has changed"
         raise _refusal(where, "was trained on other data, or in another order", detail)
 

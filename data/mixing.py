@@ -1,0 +1,40 @@
+"""Which examples are held out, and how often an epoch holds each of the others.
+
+Checkpoints store a position in the result, so it must never change: a test pins it.
+"""
+
+import math
+
+import numpy as np
+
+from ..general_util.errors import UserError
+from .packing import permutation
+
+MAX_EXAMPLES = 10**9  # in an epoch, after weighting
+
+
+def held_out(origins: np.ndarray, digests: np.ndarray, fraction: float) -> np.ndarray:
+    """A mask. `origins` are hashes of the examples before they were cut or split, and `digests` after."""
+    chosen = origins < np.uint64(int(fraction * 2**64))
+    # Texts that differ can have a piece in common, or be alike once truncated.
+    chosen[chosen] = ~_among(digests[chosen], digests[~chosen])
+    return chosen
+
+
+def _among(values: np.ndarray, others: np.ndarray) -> np.ndarray:
+    others = np.sort(others)  # np.isin takes several times as long
+    return np.searchsorted(others, values, side="right") > np.searchsorted(others, values)
+
+
+def weighted(examples: np.ndarray, weight: float, seed: int, item: int) -> np.ndarray:
+    """Whole passes over the examples, and then a random part of them, each in the order given."""
+    if weight * len(examples) > MAX_EXAMPLES:
+        raise UserError(
+            f"train_weights: {weight:g} times {len(examples):,} examples is over {MAX_EXAMPLES:,}. "
+            "A weight says how often an epoch holds each example: lower it."
+        )
+    if not len(examples):
+        return examples
+    passes, rest = divmod(math.floor(weight * len(examples) + 0.5), len(examples))
+    part = np.sort(permutation(len(examples), seed, f"weights/{item}")[:rest]) if rest else np.arange(0)
+    return np.concatenate([np.tile(examples, passes), examples[part]])
