@@ -1,6 +1,7 @@
-"""One progress bar on a terminal, and plain lines elsewhere."""
+"""One progress bar on a terminal, plain lines elsewhere, and the lines that follow an evaluation."""
 
 from collections import deque
+from collections.abc import Sequence
 from datetime import timedelta
 
 import rich.console
@@ -8,8 +9,11 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from ..general_util.console import Console
 from ..general_util.metrics import Row
+from ..general_util.sinks import Sample
 
 STEPS_AVERAGED = 20
+SAMPLES_SHOWN = 2  # of each set
+CHARACTERS_SHOWN = 240
 
 
 class ProgressDisplay:
@@ -38,7 +42,8 @@ class ProgressDisplay:
         seconds = sum(recent["step_seconds"] for recent in self._recent)
         speed = sum(recent["tokens"] for recent in self._recent) / seconds
         left = timedelta(seconds=round((self._total_steps - row["step"]) * seconds / len(self._recent)))
-        figures = f"loss {row['loss']:.4f}  {speed:,.0f} tokens/s  {left} left"
+        mfu = f"  {row['mfu']:.0%} MFU" if "mfu" in row else ""
+        figures = f"loss {row['loss']:.4f}  {speed:,.0f} tokens/s{mfu}  {left} left"
         line = f"step {row['step']}/{self._total_steps}  {figures}"
         if self._bar:
             self._bar.update(self._task, completed=row["step"], description=figures, refresh=True)
@@ -53,3 +58,28 @@ class ProgressDisplay:
         if self._bar:
             self._bar.stop()
             self._bar = None
+
+
+def describe_evaluation(row: Row) -> str:
+    """Without the perplexities, which say what the losses say."""
+    figures = [
+        f"{key} {value:.4f}" for key, value in row.items() if isinstance(value, float) and not key.endswith("_ppl")
+    ]
+    return f"step {row['step']}: {'  '.join(figures)}"
+
+
+def describe_samples(samples: Sequence[Sample]) -> str:
+    lines = []
+    for name in dict.fromkeys(sample["set"] for sample in samples):
+        own = [sample for sample in samples if sample["set"] == name]
+        for number, sample in enumerate(own[:SAMPLES_SHOWN], 1):
+            lines.append(f"  sample {number} of {len(own)}" + (f" from {name}" if name else ""))
+            lines += [f"    {field:<9}  {_one_line(sample[field])}" for field in ("prompt", "reference", "answer")]
+    return "\n".join(lines)
+
+
+def _one_line(text: str) -> str:
+    """Control characters are spelt out, so that no text can steer the terminal."""
+    if len(text) > CHARACTERS_SHOWN:  # the question and the result tend to come last
+        text = f"{text[: CHARACTERS_SHOWN // 3]} [...] {text[-CHARACTERS_SHOWN * 2 // 3 :]}"
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)

@@ -1,7 +1,6 @@
-"""Rank 0's account of a run: the config, metrics.jsonl, wandb and the progress bar. Other ranks report nothing."""
+"""Rank 0's account of a run: the config, metrics, sample answers, sinks and the progress bar. Others report nothing."""
 
-import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import TracebackType
 from typing import Self
@@ -12,9 +11,11 @@ from ..general_util.config_loading import config_as_yaml
 from ..general_util.console import Console
 from ..general_util.errors import Stopped
 from ..general_util.files import write_atomically
-from ..general_util.metrics import MetricsFile, Row, WandbRun
+from ..general_util.metrics import SAMPLES, MetricsFile, Row, WandbRun
+from ..general_util.sinks import Sample, Sink
+from ..general_util.tensorboard_log import TensorBoardLog, check_tensorboard_is_installed
 from .planning import Plan
-from .progress import ProgressDisplay
+from .progress import ProgressDisplay, describe_evaluation, describe_samples
 
 
 class Reporter:
@@ -22,20 +23,23 @@ class Reporter:
         """wandb starts here, before the weights load, so that a missing key shows early."""
         self._config, self._plan, self._folder, self._console = config, plan, folder, console
         self._active = console.rank == 0
-        self._file = MetricsFile(folder)
-        self._file_failed = False
+        self._metrics, self._samples = MetricsFile(folder), MetricsFile(folder, SAMPLES)
+        self._failed_files: set[str] = set()
         self._display: ProgressDisplay | None = None
-        self._wandb = None
+        self._start_mark: Row = {"resumed_from": plan.state.step} if plan.saved else {}
+        self._sinks: list[Sink] = []
+        if self._active and config.tensorboard:
+            check_tensorboard_is_installed()
         if self._active and config.wandb.project:
-            self._wandb = WandbRun(config, plan.state.run_id, folder, console)
+            self._sinks.append(WandbRun(config, plan.state.run_id, folder, console))
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
         self.end_progress()
-        if self._wandb:
-            self._wandb.finish(0 if error is None or isinstance(error, Stopped) else 1)
+        for sink in self._sinks:
+            sink.finish(0 if error is None or isinstance(error, Stopped) else 1)
 
     def begin(self) -> None:
         if not self._active:
@@ -43,40 +47,49 @@ class Reporter:
         state, saved = self._plan.state, self._plan.saved
 
         def holds(row: Row) -> bool:
-            last = state.evaluated_step if "eval_loss" in row else state.step
+            last = state.evaluated_step if "eval_loss" in row or "answer" in row else state.step
             return saved is not None and saved.own and row["step"] <= last
 
         with writing(self._folder):
             write_atomically(self._folder / "training_config.yaml", config_as_yaml(self._config).encode())
-            self._file.keep_only(holds)
+            self._metrics.keep_only(holds)
+            if self._samples.exists():
+                self._samples.keep_only(holds)
+        if self._config.tensorboard:  # only now: a start that fails must not withdraw any events
+            self._sinks.append(TensorBoardLog(self._config, self._folder, self._metrics.rows(), self._console))
         self._display = ProgressDisplay(self._console, state.step, self._plan.rates.total_steps)
 
     def step(self, row: Row) -> None:
         if not self._display:
             return
-        self._write(lambda: self._file.append(row))
+        self._write(self._metrics, lambda file: file.append(row | self._start_mark))
+        self._start_mark = {}
         logged = row["step"] % self._config.logging_steps == 0 or row["step"] == self._plan.rates.total_steps
         self._display.show(row, as_line=logged)
-        if self._wandb and logged:
-            self._wandb.log(row)
+        if logged:
+            for sink in self._sinks:
+                sink.log(row)
 
     def evaluation(self, row: Row) -> None:
         if not self._active:
             return
-        self._write(lambda: self._file.append(row))
-        self.say(f"step {row['step']}: eval_loss {row['eval_loss']:.4f}")
-        if self._wandb:
-            self._wandb.log(row)
+        self._write(self._metrics, lambda file: file.append(row))
+        self.say(describe_evaluation(row))
+        for sink in self._sinks:
+            sink.log(row)
 
-    def samples(self, step: int, samples: list[dict[str, str]]) -> None:
+    def samples(self, step: int, samples: Sequence[Sample]) -> None:
         """Each has set, prompt, reference and answer."""
-        if self._active:
-            with (self._folder / "samples.jsonl").open("a") as file:
-                file.writelines(json.dumps({"step": step, **sample}) + "\n" for sample in samples)
+        if not self._active or not samples:
+            return
+        self._write(self._samples, lambda file: file.append(*({"step": step, **sample} for sample in samples)))
+        self.say(describe_samples(samples))
+        for sink in self._sinks:
+            sink.samples(step, samples)
 
     def save_pause(self, step: int, seconds: float) -> None:
         if self._active:
-            self._write(lambda: self._file.amend(step, {"save_seconds": seconds}))
+            self._write(self._metrics, lambda file: file.amend(step, {"save_seconds": seconds}))
 
     def say(self, text: str) -> None:
         self._console.say(text)
@@ -87,10 +100,10 @@ class Reporter:
         if self._display:
             self._display.close()
 
-    def _write(self, write: Callable[[], None]) -> None:
+    def _write(self, file: MetricsFile, write: Callable[[MetricsFile], None]) -> None:
         try:
-            write()
+            write(file)
         except OSError as error:  # whether a full disk ends the run is for the next save to say
-            if not self._file_failed:
-                self._console.alert(f"metrics.jsonl misses rows, as it cannot be written: {error.strerror}.")
-            self._file_failed = True
+            if file.name not in self._failed_files:
+                self._console.alert(f"{file.name} misses rows, as it cannot be written: {error.strerror}.")
+            self._failed_files.add(file.name)

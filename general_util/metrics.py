@@ -1,34 +1,49 @@
 """Where a run's figures go: metrics.jsonl and wandb."""
 
+import contextlib
 import json
 import math
-from collections.abc import Callable
+import shlex
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from .config import Config
 from .console import Console
-from .errors import PipetuneError, UserError
+from .errors import UserError
 from .files import write_atomically
+from .sinks import SAMPLE_FIELDS, Sample, Sink
 
 Row = dict[str, Any]
 
+METRICS = "metrics.jsonl"
+SAMPLES = "samples.jsonl"
+MEMORY_PREFIX = "memory_gib_stage_"
+
 
 def memory_key(stage: int) -> str:
-    return f"memory_gib_stage_{stage}"
+    return f"{MEMORY_PREFIX}{stage}"
 
 
 class MetricsFile:
-    def __init__(self, folder: Path) -> None:
-        self._path = folder / "metrics.jsonl"
-        self._superseded = folder / "logs" / "superseded-metrics.jsonl"
+    """JSON Lines whose rows each have a step."""
+
+    def __init__(self, folder: Path, name: str = METRICS) -> None:
+        self.name = name
+        self._path = folder / name
+        self._superseded = folder / "logs" / f"superseded-{name}"
+
+    def exists(self) -> bool:
+        return self._path.exists()
 
     def keep_only(self, holds: Callable[[Row], bool]) -> None:
         """Move the other rows, and any line that a crash has torn, to the logs."""
         kept: list[bytes] = []
         dropped: list[bytes] = []
         for line in self._lines():
-            row = _parse(line)
+            row = parse_row(line)
             (kept if row and holds(row) else dropped).append(line + b"\n")
         if dropped:
             self._superseded.parent.mkdir(exist_ok=True)
@@ -36,15 +51,18 @@ class MetricsFile:
                 file.writelines(dropped)
         write_atomically(self._path, b"".join(kept))
 
-    def append(self, row: Row) -> None:
+    def rows(self) -> list[Row]:
+        return [row for row in map(parse_row, self._lines()) if row]
+
+    def append(self, *rows: Row) -> None:
         with self._path.open("ab") as file:
-            file.write(_encode(row) + b"\n")
+            file.write(b"".join(_encode(row) + b"\n" for row in rows))
 
     def amend(self, step: int, changes: Row) -> None:
         """Add to a step's training row."""
         lines = self._lines()
         for number in reversed(range(len(lines))):
-            row = _parse(lines[number])
+            row = parse_row(lines[number])
             if row and row["step"] == step and "loss" in row:
                 lines[number] = _encode(row | changes)
                 write_atomically(self._path, b"\n".join(lines) + b"\n")
@@ -54,50 +72,77 @@ class MetricsFile:
         return self._path.read_bytes().splitlines() if self._path.exists() else []
 
 
-class WandbRun:
+class WandbRun(Sink):
     def __init__(self, config: Config, run_id: str, folder: Path, console: Console) -> None:
+        """Waits a little for wandb to start, so that a mistake such as a missing key is an error."""
         import wandb  # slow, and most runs do without
 
-        self._console = console
-        self._failed = False
-        try:
-            self._run = wandb.init(
-                project=config.wandb.project,
-                id=run_id,
-                resume="allow",
-                name=config.exp_name,
-                notes=config.exp_notes,
-                config=config.model_dump(),
-                dir=folder,
-                settings=wandb.Settings(console="off"),
-            )
-        except wandb.errors.UsageError as error:
+        self._config, self._run_id, self._folder = config, run_id, folder
+        super().__init__("wandb", console, config.stall_seconds)
+        if not self._tried_to_open.wait(self._patience / 2):
+            console.alert("wandb has not started yet. Training goes on, and its rows wait.")
+        elif isinstance(error := self._open_error, wandb.errors.UsageError):
             raise UserError(
                 f"wandb.project={config.wandb.project}: {error}\nSet WANDB_API_KEY, or WANDB_MODE=offline."
             ) from error
-        except wandb.errors.Error as error:
-            raise PipetuneError(f"wandb cannot start: {error}\nWANDB_MODE=offline logs without it.") from error
+
+    def finish(self, exit_status: int) -> None:
+        super().finish(exit_status)
+        if self._thread.is_alive():  # Python would wait for wandb's helper process at exit
+            for child in psutil.Process().children():
+                with contextlib.suppress(psutil.Error):
+                    if child.name() == "wandb-core":
+                        child.kill()
+
+    def _open(self) -> None:
+        import wandb
+
+        try:
+            self._run = self._start()
+        except (wandb.errors.CommError, TimeoutError) as error:
+            wandb.teardown()  # or the run's id stays in use
+            self._run = self._start(mode="offline")
+            self._console.alert(
+                f"wandb cannot use its server, and logs offline: {error}\n"
+                f"Send the rows later with: wandb sync {shlex.quote(str(Path(self._run.dir).parent))}"
+            )
         # wandb drops rows whose own step goes backwards, as it does after a resume.
         self._run.define_metric("*", step_metric="step")
         if self._run.url:
-            console.say(f"wandb: {self._run.url}")
+            self._console.say(f"wandb: {self._run.url}")
 
-    def log(self, row: Row) -> None:
-        self._guarded(lambda: self._run.log(row))
-
-    def finish(self, exit_status: int) -> None:
+    def _start(self, mode: str | None = None) -> Any:
         import wandb
 
-        self._guarded(lambda: self._run.finish(exit_code=exit_status))
-        self._guarded(wandb.teardown)
+        config = self._config
+        return wandb.init(
+            project=config.wandb.project,
+            id=self._run_id,
+            resume="allow",
+            name=config.exp_name,
+            notes=config.exp_notes,
+            config=config.model_dump(),
+            dir=self._folder,
+            mode=mode,
+            settings=wandb.Settings(console="off", finish_timeout=self._patience * 0.8),
+        )
 
-    def _guarded(self, call: Callable[[], object]) -> None:
+    def _log(self, row: Row) -> None:
+        self._run.log(row)
+
+    def _samples(self, step: int, samples: Sequence[Sample]) -> None:
+        import wandb
+
+        cells = [[sample[field] for field in SAMPLE_FIELDS] for sample in samples]
+        self._run.log({"step": step, "samples": wandb.Table(columns=list(SAMPLE_FIELDS), data=cells)})
+
+    def _close(self, exit_status: int) -> None:
+        import wandb
+
         try:
-            call()
-        except Exception as error:  # no fault of a chart is worth a run
-            if not self._failed:
-                self._console.alert(f"wandb failed, and may miss rows that metrics.jsonl has: {error}")
-            self._failed = True
+            self._run.finish(exit_code=exit_status)
+        finally:
+            wandb.teardown()
 
 
 def _encode(row: Row) -> bytes:
@@ -108,9 +153,9 @@ def _encode(row: Row) -> bytes:
     return json.dumps(finite).encode()
 
 
-def _parse(line: bytes) -> Row | None:
+def parse_row(line: bytes) -> Row | None:
     try:
         row = json.loads(line)
-    except ValueError:
+    except (ValueError, RecursionError):
         return None
     return row if isinstance(row, dict) and isinstance(row.get("step"), int) else None
