@@ -49,16 +49,26 @@ def parse_config(settings: dict[str, Any], where: str) -> LlamaConfig:
     return config
 
 
-def check_rope_is_fixed(config: LlamaConfig, max_seq_length: int, name: str) -> None:
-    """Some RoPE types choose their frequencies by the longest sequence in the batch."""
+def fixed_rope_length(config: LlamaConfig) -> int | None:
+    """Beyond this length, some RoPE types choose their frequencies by the longest sequence in the batch."""
     rope_type = config.rope_parameters["rope_type"]
     if rope_type == "dynamic":
-        limit = config.max_position_embeddings
-    elif rope_type == "longrope":
-        limit = config.rope_parameters["original_max_position_embeddings"]
-    else:
-        return
-    if max_seq_length > limit:
+        return config.max_position_embeddings
+    return config.rope_parameters["original_max_position_embeddings"] if rope_type == "longrope" else None
+
+
+def context_length(config: LlamaConfig) -> int:
+    """The most tokens that the model is made for. With scaled RoPE, a config may state the length before scaling."""
+    rope, stated = config.rope_parameters, config.max_position_embeddings
+    if rope["rope_type"] in ("linear", "yarn"):
+        unscaled = rope.get("original_max_position_embeddings") or stated
+        return max(stated, int(unscaled * (rope.get("factor") or 1)))
+    return fixed_rope_length(config) or stated
+
+
+def check_rope_is_fixed(config: LlamaConfig, max_seq_length: int, name: str) -> None:
+    rope_type, limit = config.rope_parameters["rope_type"], fixed_rope_length(config)
+    if limit and max_seq_length > limit:
         raise UserError(
             f"{name} uses {rope_type} RoPE scaling, whose frequencies change beyond {limit} tokens. With "
             f"max_seq_length={max_seq_length}, an example's numbers would depend on the examples next to it. "

@@ -3,6 +3,7 @@
 import importlib
 import itertools
 from collections.abc import Callable
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,6 +33,11 @@ class Boundaries:
 
 Kernel = Callable[[Tensor, Tensor, Tensor, Boundaries, float, float], Tensor]
 """(query, key, value, boundaries, scale, dropout) -> output. Tensors are [tokens, heads, head size]."""
+
+CACHED_ATTENTION: ContextVar[Callable[[int, Tensor, Tensor, Tensor, Kernel, float], Tensor] | None] = ContextVar(
+    "cached_attention", default=None
+)
+"""Set while generating: (layer, query, key, value, kernel, scale) -> output. Users' wrappers pass on no arguments."""
 
 
 def per_example_sdpa(
@@ -106,7 +112,7 @@ def _flash_import_obstacle() -> str | None:
 
 @torch.compiler.disable  # the lengths change with every micro-batch, and would each be compiled anew
 def _packed_attention(
-    module: nn.Module,
+    module: Any,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -119,6 +125,8 @@ def _packed_attention(
     **unused: Any,
 ) -> tuple[Tensor, None]:
     query, key, value = (part.squeeze(0).transpose(0, 1) for part in (query, key, value))
+    if attend := CACHED_ATTENTION.get():
+        return attend(module.layer_idx, query, key, value, kernel, scaling).unsqueeze(0), None
     return kernel(query, key, value, boundaries, scaling, dropout).unsqueeze(0), None
 
 

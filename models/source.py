@@ -80,6 +80,11 @@ class ModelSource:
         self._check_stored(self.weights, name)
         return self._grow(tensor) if name in (EMBEDDING, HEAD) else tensor
 
+    def stop_tokens(self) -> list[int]:
+        """What ends an answer: the generation config's end tokens, and the tokenizer's."""
+        own = self.tokenizer.eos_token_id if self.tokenizer is not None else None
+        return list(dict.fromkeys([*self._stop_tokens(), *([] if own is None else [own])]))
+
     def add_stop_tokens(self, ids: Iterable[int]) -> None:
         """Make `generate` stop at these tokens too."""
         stops = list(dict.fromkeys([*self._stop_tokens(), *map(int, ids)]))

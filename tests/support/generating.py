@@ -1,0 +1,143 @@
+"""What ranks run in the tests of generation, and what transformers says of the same prompts."""
+
+import copy
+import json
+import os
+import random
+import signal
+import time
+from pathlib import Path
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from . import tiny
+
+STOP_IDS = list(range(4, 30))  # so that many of a random model's answers end early
+
+
+def uneven_prompts(count, seed=0, longest=70):
+    generator = random.Random(seed)
+    lengths = [1, longest, *(generator.randint(1, longest) for _ in range(count))][:count]
+    return [[generator.randrange(4, tiny.VOCAB_SIZE) for _ in range(length)] for length in lengths]
+
+
+def plain_model(folder):
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+
+
+def plain_answers(model, prompts, max_new_tokens, stop_ids=STOP_IDS):
+    options = dict(do_sample=False, max_new_tokens=max_new_tokens, eos_token_id=stop_ids, pad_token_id=0)
+    batches = [torch.tensor([prompt]) for prompt in prompts]
+    return [
+        model.generate(ids, attention_mask=torch.ones_like(ids), **options)[0, ids.shape[1] :].tolist()
+        for ids in batches
+    ]
+
+
+def answer_cases(cases, folder, config, world, console):
+    """Each case is settings, with `prompts` and perhaps `arguments` for generate. Writes what each rank got."""
+    from pipetune.checkpoint.locate import open_model
+    from pipetune.engine.generation import generate
+    from pipetune.engine.inference import load_for_inference
+    from pipetune.general_util.errors import UserError
+
+    results = {}
+    for name, case in cases.items():
+        changes = dict(case)
+        prompts = changes.pop("prompts") if world.rank == 0 else []
+        arguments = dict(stop_ids=STOP_IDS, seed=0) | changes.pop("arguments", {})
+        settings = config.generation.model_copy(update=changes.pop("generation", {}))
+        changed = config.model_copy(update=changes)
+        stage, layout = load_for_inference(changed, open_model(changed), world)
+        try:
+            results[name] = generate(stage, layout, world, prompts, settings, **arguments)
+        except UserError as error:
+            results[name] = str(error)
+    (folder / f"answers-{world.rank}.json").write_text(json.dumps(results))
+
+
+def answers_of(folder, rank=0):
+    return json.loads((folder / f"answers-{rank}.json").read_text())
+
+
+class Twice(torch.nn.Module):
+    def __init__(self, block):
+        super().__init__()
+        self.block = block
+
+    def forward(self, inputs):
+        return self.block(self.block(inputs))
+
+
+def halve(inputs):
+    return inputs[0] / 2, inputs[1]
+
+
+def reshape_model(layers):
+    """get_layers: block 1 runs twice, and what leaves block 3 is halved."""
+    return [*layers[:2], layers[2].adapt(Twice), *layers[3:5], halve, *layers[5:]]
+
+
+def reshape_plain_model(model):
+    blocks = list(model.model.layers)
+    blocks[3].register_forward_hook(lambda module, inputs, output: output / 2)
+    blocks.insert(2, copy.deepcopy(blocks[1]))
+    for index, block in enumerate(blocks):
+        block.self_attn.layer_idx = index
+    model.model.layers = torch.nn.ModuleList(blocks)
+    model.config.num_hidden_layers = len(blocks)
+    return model
+
+
+class Noise(torch.nn.Module):
+    """Draws from every generator in either mode, and has a part that stays out of training mode."""
+
+    def __init__(self):
+        super().__init__()
+        self.always_off = torch.nn.Dropout(0.5)
+
+    def train(self, mode=True):
+        super().train(mode)
+        self.always_off.eval()
+        return self
+
+    def forward(self, inputs):
+        noise = torch.rand(()).item() + random.random()
+        return self.always_off(inputs[0]) * (1 + noise * self.training / 10), inputs[1]
+
+
+def add_noise(layers):
+    return [layers[0], Noise(), *layers[1:-1], Noise(), layers[-1]]
+
+
+def stop_in_a_pass(layers, number):
+    """get_layers: the rank with the last block gets SIGTERM in its pass of this number."""
+    passes = iter(range(10**6))
+
+    def stop(inputs):
+        if next(passes) == number:
+            os.kill(os.getpid(), signal.SIGTERM)
+        time.sleep(0.001)
+        return inputs
+
+    return [*layers[:-1], stop, layers[-1]]
+
+
+class AnswerAfterSteps:
+    """callbacks: generates in the middle of training."""
+
+    def __init__(self, folder):
+        self.folder = Path(folder)
+
+    def on_step(self, event):
+        from pipetune.checkpoint.locate import open_model
+        from pipetune.engine.generation import generate
+        from pipetune.engine.layout import plan_grid, plan_layout
+
+        engine, config, source = event.engine, event.config, open_model(event.config)
+        layout = plan_layout(config, source, plan_grid(config, source, engine.world.hosts), None)
+        sampled = event.config.generation.model_copy(update={"temperature": 1.0})
+        for settings in (sampled, event.config.generation):
+            answers = generate(engine.module, layout, engine.world, uneven_prompts(5), settings, STOP_IDS, 0)
+        (self.folder / f"answers-{event.rank}.json").write_text(json.dumps(answers))
