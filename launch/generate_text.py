@@ -1,0 +1,69 @@
+"""From a prompt to the model's tokens, and from its new tokens to text."""
+
+import itertools
+from typing import Any
+
+from ..data.encoding import check_vocabulary
+from ..data.sources import BadRow
+from ..general_util.errors import UserError
+from .generate_prompts import Prompt
+
+
+class Wording:
+    def __init__(self, tokenizer: Any, vocab_size: int, context: int, raw: bool) -> None:
+        """`context` is the most tokens that the model takes."""
+        self._tokenizer, self._vocab_size, self._context = tokenizer, vocab_size, context
+        self._raw = raw
+        self.chats = not raw and bool(getattr(tokenizer, "chat_template", None))
+
+    def encode(self, prompt: Prompt) -> list[int]:
+        try:
+            input_ids = prompt.input_ids or self._tokenise(prompt)
+            check_vocabulary(input_ids, (), self._vocab_size)
+        except BadRow as problem:
+            raise UserError(f"{prompt.place}: {problem}") from problem
+        if not input_ids:
+            raise UserError(f"{prompt.place}: the prompt has no tokens. Remove it.")
+        if len(input_ids) >= self._context:
+            raise UserError(
+                f"{prompt.place}: the prompt has {len(input_ids):,} tokens, and the model takes {self._context:,} "
+                "with the answer. Shorten it."
+            )
+        return input_ids
+
+    def decode(self, prompt: Prompt, input_ids: list[int], new_ids: list[int]) -> str:
+        if self.chats and prompt.messages:
+            return self._text(new_ids)
+        # Alone, the first new token may lose the space that joins it to the prompt.
+        before, whole = self._text(input_ids), self._text(input_ids + new_ids)
+        return whole[len(before) :] if whole.startswith(before) else self._text(new_ids)
+
+    def _text(self, ids: list[int]) -> str:
+        return self._tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+
+    def _tokenise(self, prompt: Prompt) -> list[int]:
+        if self._tokenizer is None:
+            raise BadRow("text needs a tokenizer, which model_name_or_path lacks. Add one, or give input_ids.")
+        if not prompt.messages:
+            return self._plain(prompt.text or "")
+        if self.chats:
+            return self._tokenizer.encode(self._rendered(prompt), add_special_tokens=False, verbose=False)
+        if prompt.needs_template:
+            remedy = "Remove --raw." if self._raw else "The tokenizer has none: set chat_template."
+            raise BadRow(f"a conversation needs a chat template. {remedy}")
+        return self._plain("".join(message["content"] for message in prompt.messages))  # as training joins them
+
+    def _rendered(self, prompt: Prompt) -> str:
+        try:
+            return self._tokenizer.apply_chat_template(
+                prompt.messages, tools=prompt.tools, add_generation_prompt=True, tokenize=False
+            )
+        except Exception as error:  # a template is a program, and may raise anything
+            raise BadRow(f"the chat template failed: {error}. Change the prompt, or set chat_template.") from error
+
+    def _plain(self, text: str) -> list[int]:
+        """With the tokenizer's start token, once, and without the end token that some add."""
+        probe = self._tokenizer("a", return_special_tokens_mask=True)
+        start = probe["input_ids"][: len(list(itertools.takewhile(bool, probe["special_tokens_mask"])))]
+        input_ids = self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        return input_ids if input_ids[: len(start)] == start else start + input_ids
