@@ -18,6 +18,7 @@ def train(config: Config, world: "World", console: Console) -> None:
     from pipetune.engine.builder import build_engine
     from pipetune.engine.callbacks import Callbacks
     from pipetune.engine.ds_config import adopt_ds_cfg, read_ds_cfg
+    from pipetune.engine.gauges import Gauges
     from pipetune.engine.loop import Loop
     from pipetune.engine.planning import plan_run
     from pipetune.engine.reporting import Reporter
@@ -40,14 +41,13 @@ def train(config: Config, world: "World", console: Console) -> None:
                 return
 
             console.say(plan.describe())
-            source.add_stop_tokens(plan.training.summary.end_token_ids)
             reporter = cleanup.enter_context(Reporter(config, plan, archive.folder, console))
             engine = build_engine(config, source, plan, world, console)
 
         archive.begin(plan.saved)
         world.begin()
         reporter.begin()
-        Loop(config, plan, engine, archive, reporter, callbacks).run()
+        Loop(config, plan, engine, archive, reporter, callbacks, Gauges(config, source, plan, world)).run()
 
         archive.save_final(plan.state.step, engine.stage_state.final_files())
         archive.finish()

@@ -22,9 +22,9 @@ CHECKPOINT = re.compile(r"checkpoint-(\d+)")
 SCRATCH_HINT = " To train from random weights, set from_scratch=true."
 
 
-def open_model(config: Config) -> ModelSource:
+def open_model(config: Config, downloads: Path | None = None) -> ModelSource:
     """The model that a run starts from. Its weights are neither read nor fetched until they are asked for."""
-    files = open_files(config.require("model_name_or_path"), cache_root(config.cache_dir) / "models")
+    files = open_files(config.require("model_name_or_path"), downloads or cache_root(config.cache_dir) / "models")
     source = ModelSource(
         files,
         None if config.from_scratch else find_weights(files, SCRATCH_HINT),
@@ -34,6 +34,12 @@ def open_model(config: Config) -> ModelSource:
     )
     check_rope_is_fixed(source.config, config.max_seq_length, source.name)
     return source
+
+
+def checkpoints_in(name: str, cache: Path) -> dict[int, str]:
+    """Where the complete checkpoints of a run's folder are, by rising step. A model has none."""
+    files = _reach(name, cache)
+    return {} if CONFIG in files.names else {step: files.describe(f"checkpoint-{step}") for step in _steps(files)}
 
 
 def open_files(name: str, cache: Path) -> ModelFiles:
@@ -141,10 +147,13 @@ def _is_our_checkpoint(files: ModelFiles) -> bool:
     return files.json(INDEX).get("weight_map") == ours
 
 
-def _explain_no_config(files: ModelFiles) -> str:
+def _steps(files: ModelFiles) -> list[int]:
     saved = {posixpath.dirname(name) for name in files.names if posixpath.basename(name) == MANIFEST}
-    steps = sorted((int(match[1]) for name in saved if (match := CHECKPOINT.fullmatch(name))), reverse=True)
-    choices = ["final"] * ("final" in saved) + [f"checkpoint-{step}" for step in steps]
+    return sorted(int(match[1]) for name in saved if (match := CHECKPOINT.fullmatch(name)))
+
+
+def _explain_no_config(files: ModelFiles) -> str:
+    choices = ["final"] * (f"final/{MANIFEST}" in files.names) + [f"checkpoint-{step}" for step in _steps(files)[::-1]]
     if choices:
         return (
             f"{files.where} is a run's folder, not a model. It holds {some_of(choices, 12)}. "

@@ -1,27 +1,146 @@
-"""The loss on the evaluation set, through the pipeline."""
+"""The evaluation sets, through the pipeline: loss and accuracy over all tokens, and scores of generated answers."""
 
+import hashlib
+import json
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 
 from ..data.loader import Position
+from ..general_util.config import Config
 from ..general_util.distributed import World
+from ..general_util.metrics import Row
+from ..general_util.seeding import generator_states, restore_generators
+from ..models.source import ModelSource
+from .answers import Question, as_text, choose_questions, score_answers, spread
 from .feed import Feed
+from .generation import generate
+from .layout import Grid, Layout
 from .pipeline import Engine
+from .scoring import score
+from .stage import Stage
+
+
+@dataclass
+class Scores:
+    figures: dict[str, float] = field(default_factory=dict)  # on every rank
+    samples: list[Row] = field(default_factory=list)  # on rank 0
+
+
+class Evaluation:
+    """Making one, and each run, is collective."""
+
+    def __init__(self, config: Config, source: ModelSource, grid: Grid, world: World) -> None:
+        self._config, self._world, self._tokenizer = config, world, source.tokenizer
+        self.feeds = {name: Feed("eval_file", config, source, grid, world, name) for name in config.eval_sets}
+        self.notes = [note for feed in self.feeds.values() for note in feed.summary.notes]
+        ends = {token for feed in self.feeds.values() for token in feed.summary.end_token_ids}
+        self._generates = bool(config.eval_metrics or config.eval_samples)
+        self._stop_ids = {*source.stop_tokens(), *ends}
+        self._questions: dict[str, list[Question]] = {name: [] for name in self.feeds}
+        if self._generates and world.rank == 0:
+            with world.patient():
+                self._choose_questions()
+
+    @property
+    def basis(self) -> str:
+        """A digest of what the figures depend on besides the weights. Only those with the same can be compared."""
+        config = self._config
+        parts: list[object] = [{name: feed.summary.fingerprint for name, feed in self.feeds.items()}]
+        if config.best_metric.endswith(("_exact_match", "_bleu")):
+            generation = config.generation.model_dump(exclude={"batch_size"})
+            parts += [generation, config.eval_max_answers, config.answer_pattern]
+        return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]
+
+    def run(self, stage: Stage, layout: Layout) -> Scores | None:
+        """None if a stop request cut it short."""
+        sums: dict[str, tuple[float, int]] = {}
+        answers: dict[str, list[str]] = {}
+        with _leaving_no_trace(stage, self._world):
+            for name, feed in self.feeds.items():
+                if (total := _sum_over(feed, stage, self._world)) is None:
+                    return None
+                sums[name] = total
+                if (texts := self._answer(name, stage, layout)) is None:
+                    return None
+                answers[name] = texts
+        scores = Scores()
+        if self._world.rank == 0:
+            scores.figures = self._figures("", list(self.feeds), sums, answers)
+            for name in filter(None, self.feeds):
+                scores.figures |= self._figures(f"{name}_", [name], sums, answers)
+            scores.samples = self._samples(answers)
+        scores.figures = self._world.channel.gather(scores.figures)[0]
+        return scores
+
+    def _choose_questions(self) -> None:
+        for name, feed in self.feeds.items():
+            assert feed.dataset
+            label = f"eval_file.{name}" if name else "eval_file" if self._config.eval_file else "eval_fraction"
+            chosen, unasked = choose_questions(label, feed.dataset, self._config, self._tokenizer, self._stop_ids)
+            self._questions[name] = chosen
+            left_out = f"; {unasked:,} example(s) have no whole reply to ask for" if unasked else ""
+            self.notes.append(f"{label}: each evaluation generates {len(chosen):,} answer(s){left_out}")
+
+    def _answer(self, name: str, stage: Stage, layout: Layout) -> list[str] | None:
+        if not self._generates:
+            return []
+        prompts, config = [question.prompt for question in self._questions[name]], self._config
+        new_tokens = generate(stage, layout, self._world, prompts, config.generation, self._stop_ids, config.seed)
+        if new_tokens is None:
+            return None
+        return [as_text(ids, self._tokenizer, self._stop_ids) for ids in new_tokens] if prompts else []
+
+    def _figures(
+        self, prefix: str, names: list[str], sums: dict[str, tuple[float, int]], answers: dict[str, list[str]]
+    ) -> dict[str, float]:
+        tokens = sum(self.feeds[name].summary.supervised_tokens for name in names)
+        loss, right = (sum(part) / tokens for part in zip(*(sums[name] for name in names), strict=True))
+        figures = {"loss": loss, "ppl": perplexity(loss), "accuracy": right} | score_answers(
+            [answer for name in names for answer in answers[name]],
+            [question.reference for name in names for question in self._questions[name]],
+            self._config,
+        )
+        return {f"eval_{prefix}{key}": value for key, value in figures.items()}
+
+    def _samples(self, answers: dict[str, list[str]]) -> list[Row]:
+        return [
+            {"set": name, "prompt": self._tokenizer.decode(asked.prompt), "reference": asked.reference, "answer": text}
+            for name, questions in self._questions.items()
+            for asked, text in spread(list(zip(questions, answers[name], strict=True)), self._config.eval_samples)
+        ]
 
 
 def evaluate(engine: Engine, feed: Feed, world: World) -> float | None:
-    """The mean over all supervised tokens, or None if a stop request cut it short. Collective."""
-    sums: list[float] = []
-    position = Position()
-    while position.epoch == 0:
-        loss, stopping = world.channel.sum(
-            [engine.summed_loss(feed.step(position).batches), bool(world.stop_request())]
-        )
-        if stopping:
-            return None
-        sums.append(loss)
-        position = feed.after(position)
-    return sum(sums) / feed.summary.supervised_tokens
+    """The mean loss over all supervised tokens, or None if a stop request cut it short. Collective."""
+    with _leaving_no_trace(engine.module, world):
+        total = _sum_over(feed, engine.module, world)
+    return None if total is None else total[0] / feed.summary.supervised_tokens
 
 
 def perplexity(loss: float) -> float:
     return math.inf if loss > 700 else math.exp(loss)
+
+
+def _sum_over(feed: Feed, stage: Stage, world: World) -> tuple[float, int] | None:
+    total_loss, total_right, position = 0.0, 0, Position()
+    while position.epoch == 0:
+        own = score(stage, feed.grid, world, feed.step(position).batches)
+        loss, right, stopping = world.channel.sum([*own, bool(world.stop_request())])
+        if stopping:
+            return None
+        total_loss, total_right, position = total_loss + loss, total_right + int(right), feed.after(position)
+    return total_loss, total_right
+
+
+@contextmanager
+def _leaving_no_trace(stage: Stage, world: World) -> Iterator[None]:
+    """A user's layer or loss may draw random numbers in evaluation too."""
+    states, training = generator_states(world.device), stage.training
+    stage.eval()
+    try:
+        yield
+    finally:
+        stage.train(training)
+        restore_generators(states, world.device)

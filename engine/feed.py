@@ -3,7 +3,7 @@
 import zlib
 from dataclasses import dataclass
 
-from ..data.dataset import Key, Summary, open_dataset
+from ..data.dataset import Key, PackedDataset, Summary, open_dataset
 from ..data.dummy import DummyLoader
 from ..data.loader import MicroBatch, Position, StepLoader
 from ..general_util.config import Config
@@ -24,24 +24,26 @@ class StepData:
 class Feed:
     """Making one, and each step, is collective."""
 
-    def __init__(self, key: Key, config: Config, source: ModelSource, grid: Grid, world: World) -> None:
-        self._grid, self._world = grid, world
+    def __init__(self, key: Key, config: Config, source: ModelSource, grid: Grid, world: World, name: str = "") -> None:
+        """`name` picks one of several evaluation sets."""
+        self.grid, self._world = grid, world
+        self.dataset: PackedDataset | None = None
         self._loader: StepLoader | DummyLoader = DummyLoader(grid.share(world.rank))
         summary = None
         if grid.reads_data(world.rank):
             collator = load_hook("collator", config.collator) if config.collator and key == "train_file" else None
             with world.patient():
-                dataset = open_dataset(key, config, source.tokenizer, source.config.vocab_size)
-            self._loader = StepLoader(dataset, grid.share(world.rank), collator, config.seed)
-            summary = dataset.summary
-        self.summary = _agreed(key, world.channel.gather(summary), world.hosts)
+                self.dataset = open_dataset(key, config, source.tokenizer, source.config.vocab_size, name)
+            self._loader = StepLoader(self.dataset, grid.share(world.rank), collator, config.seed)
+            summary = self.dataset.summary
+        self.summary = _agreed(f"{key}.{name}" if name else key, world.channel.gather(summary), world.hosts)
 
     def step(self, position: Position) -> StepData:
         batches = self._loader.step(position)
-        stage = self._grid.stage_of(self._world.rank)
+        stage = self.grid.stage_of(self._world.rank)
         counts = [sum(batch.tokens for batch in batches), sum(batch.supervised for batch in batches)]
         # The first stage adds its checksum and the head's stage takes it away.
-        sign = (stage == 0) - (stage == self._grid.head_stage)
+        sign = (stage == 0) - (stage == self.grid.head_stage)
         difference = sign and sign * _checksum(batches)
         tokens, supervised, difference_of_all = self._world.channel.sum(
             [*(counts if stage == 0 else [0, 0]), difference]
@@ -54,10 +56,10 @@ class Feed:
         return StepData(batches, int(tokens), int(supervised))
 
     def after(self, position: Position) -> Position:
-        return position.after_step(self.summary.rows, self._grid.global_batch_size)
+        return position.after_step(self.summary.rows, self.grid.global_batch_size)
 
 
-def _agreed(key: Key, summaries: list[Summary | None], hosts: list[str]) -> Summary:
+def _agreed(key: str, summaries: list[Summary | None], hosts: list[str]) -> Summary:
     first = summaries[0]
     assert first is not None
     for rank, other in enumerate(summaries):

@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from ..checkpoint.locate import VerifiedFiles
 from ..data.dataset import Summary
 from ..general_util.config import Config
 from ..general_util.distributed import World
@@ -35,6 +36,10 @@ def load_for_inference(
         with world.patient():
             return source.read(name).to(arithmetic.dtype)
 
-    stage = build_stage(config, ModelLayers(source, config, arithmetic.kernel, world.device, read), layout, world)
+    layers = ModelLayers(source, config, arithmetic.kernel, world.device, read)
+    stage = build_stage(config, layers, layout, world)
     stage.eval().requires_grad_(False)
+    if config.get_layers and isinstance(source.files, VerifiedFiles) and source.files.manifest.kind != "shards":
+        for name, parameter in layers.parameters.items():  # trained weights have the hook's changes already
+            parameter.copy_(read(name))
     return stage, layout

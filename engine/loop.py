@@ -1,6 +1,5 @@
 """The training loop: step, evaluate, save, and stop when asked."""
 
-import math
 import time
 from pathlib import Path
 
@@ -9,22 +8,32 @@ from ..general_util.config import Config
 from ..general_util.errors import Stopped, UserError
 from ..general_util.metrics import Row
 from .callbacks import Callbacks, Event, Moment
-from .evaluation import evaluate, perplexity
+from .evaluation import perplexity
+from .gauges import Gauges
 from .pipeline import Engine
 from .planning import Plan
+from .ranking import Ranking
 from .reporting import Reporter
-from .run_state import Best
 
 
 class Loop:
     """Every rank takes the same branches: whatever only one of them can know goes through `_confer`."""
 
     def __init__(
-        self, config: Config, plan: Plan, engine: Engine, archive: Archive, reporter: Reporter, callbacks: Callbacks
+        self,
+        config: Config,
+        plan: Plan,
+        engine: Engine,
+        archive: Archive,
+        reporter: Reporter,
+        callbacks: Callbacks,
+        gauges: Gauges | None = None,
     ) -> None:
         self._config, self._plan, self._engine = config, plan, engine
         self._archive, self._reporter, self._callbacks = archive, reporter, callbacks
         self._world, self._state = engine.world, engine.run_state
+        self._gauges = gauges
+        self._ranking = Ranking(config, plan.evaluator.basis) if config.save_best and plan.evaluator else None
         # Another run's checkpoint is not in this run's folder, so it does not count as saved.
         self._saved_step = None if plan.saved and not plan.saved.own else self._state.step
         self._saved_at = time.monotonic()
@@ -37,6 +46,11 @@ class Loop:
         state = self._state
         if self._config.save_steps or self._config.save_best:
             self._archive.reserve(self._engine.checkpoint_files())
+        if self._ranking and state.best and not self._ranking.can_compare(state.best):
+            self._reporter.say(
+                f"The best checkpoint so far, of step {state.best.step}, was not scored by {self._ranking.metric} with "
+                "these evaluation settings. The next evaluation takes its place."
+            )
         self._confer()
         self._evaluate_if_due()  # a stop may have cut it short last time
         while state.step < self._plan.rates.total_steps and not self._stop_request:
@@ -72,6 +86,8 @@ class Loop:
             "tokens": data.tokens,
             "step_seconds": time.perf_counter() - started,
         }
+        if self._gauges:
+            row |= self._gauges.after_step(data, row["step_seconds"])
         if update.skipped:
             row["skipped"] = True
             self._reporter.say(f"step {state.step} is skipped: its gradient is not finite")
@@ -85,19 +101,21 @@ class Loop:
         self._call("on_step", state.step, row)
 
     def _evaluate_if_due(self) -> None:
-        state, feed = self._state, self._plan.evaluation
+        state, evaluator = self._state, self._plan.evaluator
         due = state.step >= self._plan.rates.total_steps or _is_multiple(state.step, self._config.eval_steps)
-        if not feed or not due or state.evaluated_step == state.step or self._stop_request:
+        if not evaluator or not due or state.evaluated_step == state.step or self._stop_request:
             return
-        loss = evaluate(self._engine, feed, self._world)
-        if loss is None:
+        scores = evaluator.run(self._engine.module, self._plan.layout)
+        if scores is None:
             self._confer()
             return
         state.evaluated_step = state.step
-        if self._config.save_best and loss < (state.best.eval_loss if state.best else math.inf):
-            state.best = Best(state.step, loss)
-        row = {"step": state.step, "eval_loss": loss, "eval_ppl": perplexity(loss)}
+        if self._ranking:
+            state.best = self._ranking.after(state.best, state.step, scores.figures)
+        row = {"step": state.step, **scores.figures}
         self._reporter.evaluation(row)
+        if scores.samples:
+            self._reporter.samples(state.step, scores.samples)
         self._call("on_evaluation", state.step, row)
 
     def _save(self, last: bool = False) -> None:

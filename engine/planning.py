@@ -9,6 +9,7 @@ from ..general_util.distributed import World
 from ..models.source import ModelSource
 from .checkpoint_methods import random_file
 from .ds_config import build_ds_config
+from .evaluation import Evaluation
 from .feed import Feed
 from .identity import check_data, check_model, check_optimizer, describe_data, describe_model
 from .layout import Layout, plan_grid, plan_layout
@@ -26,10 +27,11 @@ class Plan:
     rates: RateSchedule
     ds_config: dict[str, Any]
     training: Feed
-    evaluation: Feed | None
+    evaluation: Feed | None  # the first of the evaluator's sets
     state: RunState
     saved: Saved | None = None  # the checkpoint to resume from
     stored: StoredFolder | None = None  # and this rank's files of it, unless there is nothing left to do
+    evaluator: Evaluation | None = None
 
     def describe(self) -> str:
         data = self.training.summary
@@ -37,7 +39,7 @@ class Plan:
             f"{data.examples:,} examples, {data.tokens:,} tokens ({data.supervised_tokens:,} trained on), "
             f"{data.rows:,} rows; {self.rates.total_steps:,} step(s) in all",
             *data.notes,
-            *(self.evaluation.summary.notes if self.evaluation else ()),
+            *(self.evaluator.notes if self.evaluator else ()),
             self.layout.describe(),
             self.arithmetic.describe(),
         ]
@@ -64,7 +66,8 @@ def _plan_from(saved: Saved | None, config: Config, ds_cfg: dict[str, Any], sour
     grid = plan_grid(config, source, world.hosts, kept_batch)
     arithmetic = choose_arithmetic(config, source, world, grid.replicas)
     training = Feed("train_file", config, source, grid, world)
-    evaluation = Feed("eval_file", config, source, grid, world) if config.eval_file else None
+    source.add_stop_tokens(training.summary.end_token_ids)
+    evaluator = Evaluation(config, source, grid, world) if config.eval_sets else None
     layout = plan_layout(config, source, grid, training.summary)
 
     state = RunState(
@@ -82,7 +85,8 @@ def _plan_from(saved: Saved | None, config: Config, ds_cfg: dict[str, Any], sour
 
     rates = RateSchedule.of(config, state.total_steps(config, training.summary.rows))
     ds_config = build_ds_config(config, ds_cfg, grid, arithmetic, rates, source.config.hidden_size)
-    return Plan(layout, arithmetic, rates, ds_config, training, evaluation, state, saved)
+    first_set = next(iter(evaluator.feeds.values())) if evaluator else None
+    return Plan(layout, arithmetic, rates, ds_config, training, first_set, state, saved, evaluator=evaluator)
 
 
 def _needed_files(saved: Saved, source: ModelSource, layout: Layout, world: World) -> list[str]:

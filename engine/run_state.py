@@ -30,6 +30,8 @@ class Batch:
 class Best:
     step: int
     eval_loss: float
+    figures: dict[str, float] = field(default_factory=dict)  # all of that evaluation, for any `best_metric`
+    basis: str | None = None  # a digest of what it was measured on
 
 
 @dataclass

@@ -26,6 +26,8 @@ class Stage(GivenEdges, PipelineModule):
         topology = ProcessTopology(axes, [sizes[axis] for axis in axes])
         super().__init__(layers.specs, topology=topology, loss_fn=loss, dynamic_shape=not grid.folded, **options)
         self.stand_ins = nn.ParameterList()
+        self.width: int = layers.width
+        self.dtype = next(iter(layers.parameters.values())).dtype
 
     def pieces(self) -> list[list[Callable[[Pair], Pair]]]:
         """The built layers of each of this stage's pieces, in the order of `Layout.ranges`."""

@@ -158,6 +158,11 @@ class Config(Section):
         if self.has_named_eval_sets:
             for name, sources_of_set in self.eval_sets.items():
                 _check_eval_set(name, sources_of_set)
+        if self.save_best and self.best_metric not in self.eval_figures:
+            raise ValueError(
+                f"best_metric={self.best_metric} is not measured. With these eval_file and eval_metrics, it can be "
+                f"{', '.join(self.eval_figures)}"
+            )
         try:
             re.compile(self.answer_pattern or "")
         except re.error as error:
@@ -174,6 +179,12 @@ class Config(Section):
         if isinstance(self.eval_file, dict) and self.has_named_eval_sets:
             return self.eval_file
         return {"": self.eval_file} if self.eval_file or self.eval_fraction else {}
+
+    @property
+    def eval_figures(self) -> list[str]:
+        """The keys of an evaluation's row: those of all sets together, then each named set's own."""
+        prefixes = ["", *(f"{name}_" for name in self.eval_sets if name)]
+        return [f"eval_{prefix}{key}" for prefix in prefixes for key in ("loss", "ppl", "accuracy", *self.eval_metrics)]
 
     def require(self, key: str) -> Any:
         """The value of a key that has no default and that the caller cannot do without."""

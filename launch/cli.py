@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from importlib import metadata
 
 from ..general_util.errors import PipetuneError, UserError
+from . import evaluate, generate, report
 from .arguments import Parser, add_settings
 from .verdict import verdict_on
 
@@ -58,6 +59,10 @@ def _parser() -> Parser:
     data = add("data", _data, "build the data cache, and show examples with the trained tokens marked")
     add_settings(data)
     data.add_argument("--jsonl", action="store_true", help="print only input_ids and labels, a line for each example")
+
+    evaluate.add_options(add("eval", evaluate.run, "score a model, a checkpoint, or all checkpoints in a run's folder"))
+    generate.add_options(add("generate", generate.run, "answer prompts with a model that is spread over the stages"))
+    report.add_options(add("report", report.run, "draw a run's charts and sample answers into one HTML file"))
 
     convert = add("convert", _convert, "write a model as one shard for each pipeline layer")
     _add_copy_options(convert, "a hub id, a folder or an s3:// address")

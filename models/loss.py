@@ -38,6 +38,18 @@ class HeadLoss:
         )
         return total * self.factor
 
+    @torch.no_grad()
+    def score(self, outputs: tuple[Tensor, Tensor], labels: Tensor) -> Tensor:
+        """Two fp64 numbers: the summed loss, and how many targets are the likeliest token."""
+        hidden, weight = outputs
+        supervised = (labels != IGNORED).nonzero().flatten()
+        sums = hidden.new_zeros(2, dtype=torch.float64)
+        for chunk in _chunks(len(supervised), weight):
+            logits, targets = product(hidden[supervised[chunk]], weight.T).float(), labels[supervised[chunk]]
+            sums[1] += (logits.argmax(dim=1) == targets).sum()
+            sums[0] += _loss(self.token_loss, logits, targets, None)[0]
+        return sums
+
 
 class _ChunkedHead(torch.autograd.Function):
     """Takes each chunk's gradients while its logits are at hand, so that they are neither kept nor made twice."""
@@ -50,14 +62,9 @@ class _ChunkedHead(torch.autograd.Function):
         weight_gradient = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
         training = any(ctx.needs_input_grad)
         total = hidden.new_zeros((), dtype=torch.float32)
-        chunk_size = max(1, LOGITS_PER_CHUNK[hidden.device.type] // len(weight))
-        for start in range(0, len(labels), chunk_size):
-            chunk = slice(start, start + chunk_size)
+        for chunk in _chunks(len(labels), weight):
             logits = product(hidden[chunk], weight.T).float()
-            if token_loss:
-                loss, gradient = _own_loss(token_loss, logits, labels[chunk], scale if training else None)
-            else:
-                loss, gradient = _cross_entropy(logits, labels[chunk], scale if training else None)
+            loss, gradient = _loss(token_loss, logits, labels[chunk], scale if training else None)
             total += loss
             if gradient is None:
                 continue
@@ -75,6 +82,18 @@ class _ChunkedHead(torch.autograd.Function):
         correction = output_gradients[0] / ctx.scale
         gradients, ctx.gradients = ctx.gradients, None
         return *(part if part is None else part.mul_(correction) for part in gradients), None, None, None
+
+
+def _chunks(tokens: int, weight: Tensor) -> list[slice]:
+    size = max(1, LOGITS_PER_CHUNK[weight.device.type] // len(weight))
+    return [slice(start, start + size) for start in range(0, tokens, size)]
+
+
+def _loss(
+    token_loss: TokenLoss | None, logits: Tensor, labels: Tensor, scale: float | None
+) -> tuple[Tensor, Tensor | None]:
+    """The sum and, given a scale, its gradient."""
+    return _own_loss(token_loss, logits, labels, scale) if token_loss else _cross_entropy(logits, labels, scale)
 
 
 def _cross_entropy(logits: Tensor, labels: Tensor, scale: float | None) -> tuple[Tensor, Tensor | None]:

@@ -50,6 +50,7 @@ class ModelLayers:
         self, source: ModelSource, config: Config, kernel: Kernel, device: torch.device, read: Callable[[str], Tensor]
     ) -> None:
         self.parameters: dict[str, nn.Parameter] = {}
+        self.width: int = source.config.hidden_size
         self._tied = source.tied
         self._read = read
         self._device = device

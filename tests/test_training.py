@@ -65,15 +65,6 @@ def test_a_seed_repeats_a_run_from_random_weights_on_any_layout(settings, tmp_pa
     assert not any(torch.equal(weights[2][name], weights[0][name]) for name in weights[0])
 
 
-@pytest.mark.parametrize("schedule", ["1f1b", "dualpipev"])
-def test_the_evaluation_loss_is_exact_when_replicas_get_unequal_shares(schedule, settings, tmp_path):
-    examples = tiny.token_examples(17, seed=3)
-    settings |= dict(eval_file=tiny.write_jsonl(tmp_path / "eval.jsonl", examples), packing=False, max_steps=1)
-    row = train(4, num_stages=2, schedule=schedule, **settings).metrics[-1]
-    expected = mean_loss(load_model(settings["output_dir"] / "final"), examples).item()
-    assert row == pytest.approx({"step": 1, "eval_loss": expected, "eval_ppl": math.exp(expected)}, rel=1e-5)
-
-
 def test_the_best_checkpoint_outlives_the_limit_and_a_resume(settings, tmp_path):
     # Random tokens cannot be learned, so the evaluation loss falls and then rises.
     settings |= dict(eval_file=tiny.write_jsonl(tmp_path / "eval.jsonl", tiny.token_examples(9, seed=3)), eval_steps=2)

@@ -83,3 +83,14 @@ class Poison:
             parameter = list(event.engine.stage_state.parameters.values())[2]
             parameter.register_hook(lambda grad: grad + torch.inf if self.next_step in self.steps else grad)
         self.next_step = event.step + 1
+
+
+class Noise(torch.nn.Module):
+    """Draws random numbers in evaluation too."""
+
+    def forward(self, inputs):
+        return inputs[0] + 0.01 * torch.randn_like(inputs[0]), inputs[1]
+
+
+def with_noise(layers):
+    return [layers[0], Noise(), *layers[1:]]

@@ -1,0 +1,63 @@
+"""What each rank runs for `pipetune eval`."""
+
+import gc
+import shutil
+import sys
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ..general_util.config import Config
+from ..general_util.console import Console
+from ..general_util.files import cache_root
+from .rank import run_rank
+
+if TYPE_CHECKING:
+    from ..general_util.distributed import World
+
+
+def evaluate_models(config: Config, world: "World", console: Console) -> None:
+    # DeepSpeed may be imported only once the rank has its device.
+    from ..checkpoint.locate import checkpoints_in, open_model
+    from ..engine.evaluation import Evaluation
+    from ..engine.inference import load_for_inference, plan_inference_grid
+
+    name, downloads = config.require("model_name_or_path"), cache_root(config.cache_dir) / "models"
+    with world.interruptible():
+        with world.patient():
+            checkpoints = world.channel.gather(checkpoints_in(name, downloads) if world.rank == 0 else {})[0]
+        for number, (step, where) in enumerate(checkpoints.items() or [(None, name)]):
+            own = config.model_copy(update={"model_name_or_path": where})
+            with _folder_for_downloads(downloads, world, keep=not checkpoints) as folder:
+                with world.patient():
+                    source = open_model(own, folder)
+                if number == 0:
+                    evaluation = Evaluation(own, source, plan_inference_grid(own, source, world), world)
+                    console.say("\n".join(evaluation.notes))
+                largest = max((feed.summary for feed in evaluation.feeds.values()), key=lambda data: data.tokens)
+                scores = evaluation.run(*load_for_inference(own, source, world, largest))
+            if scores is None:
+                return
+            samples = {"samples": scores.samples} if scores.samples else {}
+            world.deliver({"model": where, "step": step, **scores.figures, **samples})
+            gc.collect()  # the layers refer to each other, and two models may not fit
+
+
+@contextmanager
+def _folder_for_downloads(downloads: Path, world: "World", keep: bool) -> Iterator[Path]:
+    """Collective. All of a run's checkpoints would fill the disk, so each is removed once it is scored."""
+    if keep:
+        yield downloads
+        return
+    folder = downloads / f"eval-{world.channel.gather(uuid.uuid4().hex)[0]}"
+    try:
+        yield folder
+        world.channel.barrier()
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+if __name__ == "__main__":
+    run_rank(evaluate_models, sys.argv[1:])
