@@ -1,4 +1,4 @@
-"""training_config.yaml and metrics.jsonl, which rank 0 writes and which must outlive its host."""
+"""training_config.yaml, metrics.jsonl and samples.jsonl, which rank 0 writes and which must outlive its host."""
 
 import json
 from pathlib import Path
@@ -13,35 +13,43 @@ from .tensor_file import writing
 
 CONFIG = "training_config.yaml"
 METRICS = "metrics.jsonl"
+SAMPLES = "samples.jsonl"
 
 
 def upload(folder: Path, mirror: Mirror) -> None:
-    for name in (CONFIG, METRICS):
+    for name in (CONFIG, METRICS, SAMPLES):
         if content := _read(folder / name):
             # The last row may be half written.
-            mirror.root.write(name, content[: content.rfind(b"\n") + 1] if name == METRICS else content)
+            mirror.root.write(name, content[: content.rfind(b"\n") + 1] if name != CONFIG else content)
 
 
 def keep_metrics(mirror: Mirror, step: int) -> None:
     """The run goes back to `step` on purpose, and S3's rows after it are about to be overwritten."""
-    if _last_step(content := mirror.root.read(METRICS) or b"") > step:
-        mirror.free_name(METRICS).write(METRICS, content)
+    for name in (METRICS, SAMPLES):
+        if _last_step(content := mirror.root.read(name) or b"") > step:
+            mirror.free_name(name).write(name, content)
 
 
 def restore_metrics(
     step: int, first_host_saved_it: bool, mirror: Mirror | None, disks: Disks, channel: Channel, console: Console
 ) -> None:
     """Collective. Gives rank 0 the rows up to `step`, from S3 or from the host that used to be the first."""
-    path = disks.folder / METRICS
     keepers = sorted(set(disks.keepers))
-    reached = together(channel, lambda: _last_step(_read(path)), disks.is_keeper)
+    reached = together(channel, lambda: _last_step(_read(disks.folder / METRICS)), disks.is_keeper)
     if reached[0] >= step and first_host_saved_it:
         return
-    furthest = keepers[reached.index(max(reached))]
+    for name in (METRICS, SAMPLES):
+        _restore(name, step, keepers[reached.index(max(reached))], mirror, disks, channel, console)
+
+
+def _restore(
+    name: str, step: int, furthest: int, mirror: Mirror | None, disks: Disks, channel: Channel, console: Console
+) -> None:
+    path = disks.folder / name
     (from_disk,) = together(channel, lambda: _read(path), disks.rank == furthest)
 
     def restore() -> None:
-        from_s3 = persist(lambda: mirror.root.read(METRICS), console) if mirror else None
+        from_s3 = persist(lambda: mirror.root.read(name), console) if mirror else None
         content = max(from_s3 or b"", from_disk, key=lambda rows: min(_last_step(rows), step))
         if content:
             with writing(path):

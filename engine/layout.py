@@ -5,13 +5,11 @@ import math
 from dataclasses import dataclass, replace
 
 from ..data.dataset import Summary
-from ..data.loader import Share
+from ..data.loader import DEFAULT_GLOBAL_BATCH_SIZE, Share
 from ..general_util.config import Config
 from ..general_util.errors import UserError
 from ..models.partition import Costs, folded_partition, straight_partition
 from ..models.source import ModelSource
-
-DEFAULT_GLOBAL_BATCH_SIZE = 16
 
 
 @dataclass(frozen=True)

@@ -38,6 +38,7 @@ class Plan:
         lines = [
             f"{data.examples:,} examples, {data.tokens:,} tokens ({data.supervised_tokens:,} trained on), "
             f"{data.rows:,} rows; {self.rates.total_steps:,} step(s) in all",
+            f"train_file: read as {data.shapes}",
             *data.notes,
             *(self.evaluator.notes if self.evaluator else ()),
             self.layout.describe(),

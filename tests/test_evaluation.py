@@ -3,11 +3,13 @@
 import json
 import math
 import shutil
+import subprocess
 
 import pytest
 import sacrebleu
 import torch
 
+from pipetune.data.dataset import open_dataset
 from pipetune.engine.answers import pick, spread
 from pipetune.engine.ranking import Ranking
 from pipetune.engine.run_state import Best
@@ -64,8 +66,6 @@ def test_named_sets_are_exact_whatever_their_size_and_the_layout(ranks, stages, 
 
 
 def test_a_held_out_fraction_is_scored_and_not_trained_on(settings, tmp_path):
-    from pipetune.data.dataset import open_dataset
-
     settings |= dict(eval_fraction=0.25)
     *steps, row = train(2, **settings).metrics
     held_out = open_dataset("eval_file", config_from(**settings), tiny.byte_tokenizer(), tiny.VOCAB_SIZE)
@@ -123,7 +123,8 @@ def test_the_command_gives_each_checkpoint_the_figures_that_the_run_saw(colour_r
     folder = settings["output_dir"]
     before = {path: path.stat().st_mtime_ns for path in folder.rglob("*")}
     config = ["--config", folder / "training_config.yaml", f"model_name_or_path={folder}"]
-    done = commands.pipetune("eval", "--nproc", "1", *config, "eval_samples=0")
+    command = [commands.BIN / "pipetune", "eval", "--nproc", "1", *config, "eval_samples=0"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=commands.TIMEOUT)
     assert done.returncode == 0, done.stderr
     header, *lines = (line.split() for line in done.stdout.splitlines())
     for line, row in zip(lines, [row for row in result.metrics if "eval_loss" in row], strict=True):
@@ -138,7 +139,7 @@ def test_a_run_on_s3_is_scored_without_its_optimiser_and_leaves_no_copies(colour
     for path in settings["output_dir"].glob("checkpoint-[39]0/*.*"):
         s3.put(f"run/{path.parent.name}/{path.name}", path.read_bytes())
     s3.put("run/checkpoint-60/config.json", b"{}")  # an upload that was cut short
-    own = dict(model_name_or_path=s3.address("run"), eval_file=settings["eval_file"], cache_dir=tmp_path)
+    own = dict(model_name_or_path=f"{s3.address}/run", eval_file=settings["eval_file"], cache_dir=tmp_path)
     scored = delivered(run(2, evaluate_models, **own))
     expected = {row["step"]: row["eval_loss"] for row in result.metrics if "eval_loss" in row and row["step"] != 60}
     assert {row["step"]: row["eval_loss"] for row in scored} == pytest.approx(expected, rel=1e-5)
