@@ -6,14 +6,13 @@ from pathlib import Path
 from ..general_util.console import Console
 from ..general_util.distributed import Channel
 from ..general_util.files import write_atomically
+from ..general_util.metrics import METRICS, SAMPLES
 from .disks import Disks, together
 from .mirror import Mirror
 from .patience import persist
 from .tensor_file import writing
 
 CONFIG = "training_config.yaml"
-METRICS = "metrics.jsonl"
-SAMPLES = "samples.jsonl"
 
 
 def upload(folder: Path, mirror: Mirror) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+from ..data.dataset import set_label
 from ..data.loader import Position
 from ..general_util.config import Config
 from ..general_util.distributed import World
@@ -77,7 +78,7 @@ class Evaluation:
     def _choose_questions(self) -> None:
         for name, feed in self.feeds.items():
             assert feed.dataset
-            label = f"eval_file.{name}" if name else "eval_file" if self._config.eval_file else "eval_fraction"
+            label = set_label("eval_file", self._config, name)
             chosen, unasked = choose_questions(label, feed.dataset, self._config, self._tokenizer, self._stop_ids)
             self._questions[name] = chosen
             left_out = f"; {unasked:,} example(s) have no whole reply to ask for" if unasked else ""

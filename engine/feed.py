@@ -3,7 +3,7 @@
 import zlib
 from dataclasses import dataclass
 
-from ..data.dataset import Key, PackedDataset, Summary, open_dataset
+from ..data.dataset import Key, PackedDataset, Summary, open_dataset, set_label
 from ..data.dummy import DummyLoader
 from ..data.loader import MicroBatch, Position, StepLoader
 from ..general_util.config import Config
@@ -36,7 +36,7 @@ class Feed:
                 self.dataset = open_dataset(key, config, source.tokenizer, source.config.vocab_size, name)
             self._loader = StepLoader(self.dataset, grid.share(world.rank), collator, config.seed)
             summary = self.dataset.summary
-        self.summary = _agreed(f"{key}.{name}" if name else key, world.channel.gather(summary), world.hosts)
+        self.summary = _agreed(set_label(key, config, name), world.channel.gather(summary), world.hosts)
 
     def step(self, position: Position) -> StepData:
         batches = self._loader.step(position)
