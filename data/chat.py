@@ -7,7 +7,7 @@ again with placeholders in their place. That needs no generation marks, and noth
 import re
 from bisect import bisect_left
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import lru_cache
 from typing import Any
@@ -150,7 +150,10 @@ class ChatTemplate:
 
     def _find_together(self, conversation: Conversation, text: str, mark: str) -> list[Span] | None:
         """All replies from one more rendering, if the template does no more than trim them."""
-        first, *others = self._with_placeholders(conversation, conversation.trained, mark)
+        try:
+            first, *others = self._with_placeholders(conversation, conversation.trained, mark)
+        except BadRow:  # `_find_alone` gets round it, or reports it
+            return None
         if len(others) != len(conversation.trained) or not text.startswith(first):
             return None
         spans, start = [], len(first)
@@ -166,7 +169,12 @@ class ChatTemplate:
 
     def _find_alone(self, conversation: Conversation, index: int, text: str, mark: str) -> Span:
         """A reply that the template rewrites, such as a tool call: what differs when a placeholder stands for it."""
-        pieces = self._with_placeholders(conversation, [index], mark)
+        try:
+            pieces = self._with_placeholders(conversation, [index], mark)
+        except BadRow:
+            if index + 1 < len(conversation.messages) and (span := self._find_call(conversation, index, text, mark)):
+                return span
+            raise
         if len(pieces) != 2:
             raise BadRow(
                 f"the chat template shows message {index + 1} {len(pieces) - 1} times, so it cannot be trained on. "
@@ -175,6 +183,19 @@ class ChatTemplate:
         before, after = pieces
         start = min(_shared_length(before, text), self._start_of_turn(before, len(before)))
         return start, len(text) - _shared_length(after[::-1], text[start:][::-1])
+
+    def _find_call(self, conversation: Conversation, index: int, text: str, mark: str) -> Span | None:
+        """A tool call that no placeholder may stand for, since the template checks that a result follows a call."""
+        messages = conversation.messages
+        ending_here = replace(conversation, messages=messages[: index + 1])
+        alone = self._render(ending_here.messages, conversation.tools)
+        call = alone[slice(*self._find_alone(ending_here, index, alone, mark))]
+        # One placeholder for all up to the next question shows where the call starts.
+        question = next((later for later in range(index, len(messages)) if messages[later]["role"] == "user"), None)
+        rest = [] if question is None else messages[question:]
+        before = self._with_placeholders(replace(conversation, messages=ending_here.messages + rest), [index], mark)[0]
+        start = min(_shared_length(before, text), self._start_of_turn(before, len(before)))
+        return (start, start + len(call)) if text.startswith(call, start) else None
 
     def _start_of_turn(self, text: str, start: int) -> int:
         return start - len(self._opening) if text.endswith(self._opening, 0, start) else start

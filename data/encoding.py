@@ -2,11 +2,12 @@
 
 import hashlib
 import json
+import struct
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from tokenizers import Tokenizer
@@ -19,7 +20,8 @@ from .notes import UNUSED_FIELD as UNUSED_FIELD
 from .notes import Tally as Tally
 from .shapes import IGNORE, Conversation, Fields, Instances, Text, Tokens, normalise
 from .sources import BadRow, Source, parse_row
-from .tokenising import NO_ANSWER, Labelled
+from .spans import Tokenised
+from .tokenising import NO_ANSWER, Draft, Labelled
 from .tokenising import Example as Example
 from .tokenising import TextEncoder as TextEncoder
 
@@ -89,13 +91,18 @@ class Encoded:
     def append(
         self, input_ids: list[int], labels: list[int], supervised: int, answer: Span = NO_ANSWER, origin: bytes = b""
     ) -> None:
-        content = np.array(input_ids + labels, dtype=TOKEN).tobytes()
+        content = _packed(input_ids + labels)
         self.tokens += content
         self.lengths.append(len(input_ids))
         self.answers.append(answer)
         self.digests += _digest(content)
         self.origins += origin or _digest(content[: len(content) // 2])
         self.tally.supervised += supervised
+
+
+def _packed(tokens: list[int]) -> bytes:
+    """As TOKEN, at a third of NumPy's cost for a list."""
+    return struct.pack(f"<{len(tokens)}i", *tokens)
 
 
 def _digest(content: bytes) -> bytes:
@@ -111,34 +118,56 @@ def check_vocabulary(input_ids: Sequence[int], labels: Sequence[int], vocab_size
             )
 
 
+class _Row(NamedTuple):
+    shape: str
+    unused: list[str]
+    parts: list[Draft | Tokens]
+
+
 class Encoder:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
 
     def encode(self, source: Source, lines: Sequence[tuple[int, Any]]) -> Encoded:
         """`lines` are a source's numbered rows, as `parse_row` takes them."""
+        rows = [self._read(line) for _, line in lines]
+        drafts = [part for row in rows if isinstance(row, _Row) for part in row.parts if isinstance(part, Draft)]
+        tokenised = iter(self._text_encoder.tokenise(drafts) if drafts else ())
         encoded = Encoded()
-        for number, line in lines:
+        for (number, _), row in zip(lines, rows, strict=True):
             try:
-                self._add_row(parse_row(line), number, encoded)
+                if isinstance(row, BadRow):
+                    raise row
+                self._add(
+                    row, [next(tokenised) if isinstance(part, Draft) else None for part in row.parts], number, encoded
+                )
+            except Unskippable as problem:
+                raise UserError(f"{source.place(number)}: {problem}") from problem
             except BadRow as problem:
-                if isinstance(problem, Unskippable):
-                    raise UserError(f"{source.place(number)}: {problem}") from problem
                 if self._settings.bad_rows != "skip":
                     raise UserError(f"{source.place(number)}: {problem} To skip such rows: bad_rows=skip.") from problem
                 encoded.tally.skip(number, str(problem))
         return encoded
 
-    def _add_row(self, values: dict[str, Any], number: int, encoded: Encoded) -> None:
-        fields, tally = Fields(values), encoded.tally
-        row = normalise(fields, self._settings.prompt_column, self._settings.completion_column)
-        parts: Sequence[Conversation | Text | Tokens] = row.conversations if isinstance(row, Instances) else [row]
+    def _read(self, line: Any) -> _Row | BadRow:
+        try:
+            fields = Fields(parse_row(line))
+            row = normalise(fields, self._settings.prompt_column, self._settings.completion_column)
+            parts: Sequence[Conversation | Text | Tokens] = row.conversations if isinstance(row, Instances) else [row]
+            drafts = [part if isinstance(part, Tokens) else self._text_encoder.draft(part) for part in parts]
+        except BadRow as problem:
+            return problem
+        return _Row(row.shape, [name for name, value in fields.unused.items() if value != ""], drafts)
+
+    def _add(self, row: _Row, tokenised: list[Tokenised | None], number: int, encoded: Encoded) -> None:
+        tally = encoded.tally
         # All parts first: a row that turns out bad must leave nothing behind.
-        results = [self._examples(part, tally) for part in parts] or [([], {"no target"}, b"")]
+        results = [self._examples(part, tokens, tally) for part, tokens in zip(row.parts, tokenised, strict=True)]
         tally.count(row.shape)
-        for name, value in fields.unused.items():
-            if value != "":
-                tally.remark(UNUSED_FIELD + repr(name), number)
+        for name in row.unused:
+            tally.remark(UNUSED_FIELD + repr(name), number)
+        if not results:
+            tally.remark("no target", number)
         for examples, remarks, origin in results:
             for input_ids, labels, answer in examples:
                 # Nothing predicts an example's first token.
@@ -152,22 +181,24 @@ class Encoder:
             for kind in sorted(remarks):
                 tally.remark(kind, number)
 
-    def _examples(self, row: Conversation | Text | Tokens, tally: Tally) -> tuple[list[Labelled], set[str], bytes]:
-        """What fits of the row, the remarks on it and, if it was too long, the digest of all its ids."""
+    def _examples(
+        self, part: Draft | Tokens, tokenised: Tokenised | None, tally: Tally
+    ) -> tuple[list[Labelled], set[str], bytes]:
+        """What fits of the part, the remarks on it and, if it was too long, the digest of all its ids."""
         remarks: set[str] = set()
-        if isinstance(row, Tokens):
-            whole = _as_given(row, remarks)
-        elif isinstance(row, Text):
-            whole = Labelled(*self._text_encoder.text(row.text, remarks))
+        if isinstance(part, Tokens):
+            whole = _as_given(part, remarks)
         else:
-            whole = self._text_encoder.with_answer(row, remarks, tally)
-        # Labels that were made here are among the ids.
-        check_vocabulary(whole.input_ids, whole.labels if isinstance(row, Tokens) else (), self._settings.vocab_size)
+            assert tokenised is not None
+            whole = self._text_encoder.label(part, tokenised, tally)
+            remarks.update(part.remarks)
+        if isinstance(part, Tokens) or not self._text_encoder.fits_vocabulary:
+            check_vocabulary(whole.input_ids, whole.labels, self._settings.vocab_size)
         limit = self._settings.max_length
         if len(whole.input_ids) <= limit:
             return [whole], remarks, b""
-        origin = _digest(np.array(whole.input_ids, dtype=TOKEN).tobytes())
-        if isinstance(row, Text):
+        origin = _digest(_packed(whole.input_ids))
+        if isinstance(part, Draft) and isinstance(part.row, Text):
             return _split(whole, limit), remarks | {"split"}, origin
         if self._settings.too_long == "error":
             raise Unskippable(
