@@ -11,7 +11,7 @@ from pathlib import Path, PurePosixPath
 
 from ..general_util.errors import UserError
 from .formats_csv import Table, find_table, read_table
-from .formats_json import is_json_lines, read_json, wrapper_field
+from .formats_json import is_json_lines, is_one_value, read_json, wrapper_field
 from .formats_text import DOCUMENT_CHARACTERS, as_text, encoding_of, open_bytes, read_json_lines, read_plain_text
 from .rows import MAX_ROW_CHARACTERS, RawRow
 
@@ -104,7 +104,7 @@ def _text_format(head: str, name: str) -> Format:
         return _json_format(head, lines)
     if named == JSON and lines[0].startswith(("{", "[")):
         return _json_format(head, lines)
-    if "\0" in head[:1024]:
+    if head[:1024].count("\0") > 2:
         raise UserError(f"{name} is binary, or text in an unknown encoding. Save it as UTF-8, as one of: {KNOWN}.")
     if named != TEXT and _WEB_PAGE.match(head):
         raise UserError(f"{name} is a web page or XML, as a failed download leaves. Fetch the raw file.")
@@ -128,9 +128,9 @@ def _text_format(head: str, name: str) -> Format:
 
 
 def _json_format(head: str, lines: list[str]) -> Format:
-    by_line = is_json_lines(lines)
-    wrapper = wrapper_field(head) if lines[0].startswith("{") and not (by_line and len(lines) > 1) else None
-    if by_line and wrapper is None:
+    is_one_of_many = len(lines) > 1 and is_one_value(lines[0])
+    wrapper = wrapper_field(head) if lines[0].startswith("{") and not is_one_of_many else None
+    if wrapper is None and is_json_lines(lines):
         return Format(JSON_LINES)
     return Format(JSON, unit="line" if len(lines) > 1 else "row", wrapper=wrapper)
 

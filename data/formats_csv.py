@@ -49,7 +49,7 @@ class Fit:
 def find_table(head: str, preferred: str) -> tuple[Table, Fit]:
     """`preferred` is the delimiter that the file's name suggests."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
-    declared = re.match(r'"?sep=(.)"?\n', head)  # a line for Excel
+    declared = re.match(r'"?sep=([^"\n])"?\n', head)  # a line for Excel
     delimiters = declared[1] if declared else preferred + DELIMITERS.replace(preferred, "")
     return max((_try(head, delimiter) for delimiter in delimiters), key=lambda found: found[1])
 

@@ -183,17 +183,21 @@ def wrapper_field(head: str) -> str | None:
     return None
 
 
+def is_one_value(line: str) -> bool:
+    with suppress(ValueError, RecursionError):
+        return _SKIMMER.raw_decode(line)[1] == len(line)
+    return False
+
+
 def is_json_lines(lines: list[str]) -> bool:
     """Of the first lines that are not blank. One of them may be a bad row, and the last may be cut."""
     first = lines[0]
-    if first.startswith("{"):
-        with suppress(ValueError, RecursionError):
-            return _SKIMMER.raw_decode(first)[1] == len(first)
-    if first.endswith("[") or first == "{":
-        return False
-    if len(lines) == 1:
-        return not first.startswith("[")
-    whole = sum(line.startswith("{") and line.endswith("}") for line in lines[1:])
+    objects = sum(line.startswith("{") and line.endswith("}") for line in lines[1:])
     if first.startswith("["):
-        return first.endswith("]") and whole > 0
-    return not first.startswith("{") or 2 * whole >= len(lines) - 1
+        return first.endswith("]") and objects > 0
+    if not first.startswith("{"):
+        return True
+    with suppress(ValueError, RecursionError):
+        rest = first[_SKIMMER.raw_decode(first)[1] :].lstrip()
+        return not rest.startswith((",", "{"))
+    return not first.endswith(("{", "[")) and 2 * objects >= len(lines) - 1

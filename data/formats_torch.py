@@ -1,4 +1,4 @@
-"""Lists that were saved with `torch.save`. They are loaded whole, and with `weights_only`, so that no code in them runs."""
+"""Lists that were saved with `torch.save`. They are loaded whole, with `weights_only`, so no code in them runs."""
 
 import pickle
 import re

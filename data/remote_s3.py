@@ -56,7 +56,7 @@ def _fetch(folder: S3Folder, copies: dict[str, Path], versions: Versions, cache:
         shutil.rmtree(scratch, ignore_errors=True)  # of a process that was killed
         try:
             folder.download(missing, scratch)
-            now = folder.versions(os.path.commonprefix(missing))
+            now = folder.versions_of(missing)
             for name in missing:
                 if now.get(name) != versions[name]:
                     raise PipetuneError(f"{folder}/{name} was replaced while it was being fetched. Try again.")

@@ -118,6 +118,10 @@ class S3Folder:
         items = self._pages("list_objects_v2", "Contents", Prefix=self.prefix + start)
         return {item["Key"].removeprefix(self.prefix): (item["Size"], item["ETag"]) for item in items}
 
+    def versions_of(self, names: builtins.list[str]) -> dict[str, tuple[int, str]]:
+        """Lists little more than these files: the folder may be a bucket of millions."""
+        return self.versions(os.path.commonprefix(names))  # noqa: RUF071, S3 matches by characters too
+
     def read_part(self, name: str, start: int, count: int) -> bytes:
         with self._trying("read", name) as client:
             span = f"bytes={start}-{start + count - 1}"
@@ -163,8 +167,7 @@ class S3Folder:
         for name in names:
             if not stays_inside(name):
                 raise UserError(f"The name {name!r} in {self} points outside its folder.")
-        # Not the whole folder, which may be a bucket of millions of objects.
-        sizes = {name: size for name, (size, _) in self.versions(os.path.commonprefix(names)).items()}
+        sizes = {name: size for name, (size, _) in self.versions_of(names).items()}
         for name in names:
             if name not in sizes:
                 raise UserError(f"{self}/{name} does not exist.")

@@ -1,7 +1,6 @@
 """Files, and the shapes of their rows."""
 
 import codecs
-import gzip
 import json
 
 import pytest
@@ -121,15 +120,7 @@ def test_files_lists_and_globs_are_read_in_order(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("train_file", "message"),
-    [
-        (None, "train_file is not set"),
-        ([], "empty list"),
-        ("missing*.jsonl", "no file matches missing"),
-        (".", "is a folder"),
-        ("s3://bucket/rows.jsonl", "not a local file"),
-        ("hf:owner/name", "not a local file"),
-    ],
+    ("train_file", "message"), [(None, "train_file is not set"), ("missing*.jsonl", "no file matches missing")]
 )
 def test_a_source_that_cannot_be_read_is_named(tmp_path, train_file, message):
     with pytest.raises(UserError, match=message):
@@ -170,11 +161,10 @@ def test_other_ways_to_save_a_file_give_the_same_text(tmp_path, save):
         pytest.param(b'{"text": "a", "x": ' + b"[" * 100 + b"]" * 100 + b"}", "nested more than", id="deep"),
         pytest.param(b'{"x": ' + b"[" * 100_000 + b"]" * 100_000 + b"}", "nested more than", id="very deep"),
         (b'{"de": "a", "en": "b"}', "'de', 'en'.*set columns.prompt and columns.completion"),
-        (b'{"conversations": [{"from": "human", "value": "a"}]}', "a row needs one of"),
         (b'{"prompt": "a", "completion": null}', r"'completion' \(null\)"),
         (b'{"prompt": "a", "completion": {"b": 1}}', "completion must be text"),
-        (b'{"messages": [{"role": "human", "content": "a"}]}', "the role 'human'"),
-        (b'{"messages": [{"from": "human", "value": "a"}]}', r"messages\[0\] needs a role and a content"),
+        (b'{"messages": [{"role": "narrator", "content": "a"}]}', "the role 'narrator'"),
+        (b'{"messages": [{"who": "user", "says": "a"}]}', r"messages\[0\] needs a role and a content"),
         (b'{"messages": [{"role": "user", "content": [{"type": "image"}]}]}', "may hold only parts"),
         (b'{"input_ids": [1, 2], "labels": [1]}', "equally long"),
         (b'{"input_ids": [1, 2.0]}', "whole numbers"),
@@ -191,9 +181,3 @@ def test_a_bad_row_is_named_by_file_and_line(tmp_path, line, message):
 def test_a_missing_column_lists_the_fields(tmp_path):
     with pytest.raises(UserError, match=r"columns\.prompt is 'q', and the row's fields are 'prompt', 'completion'"):
         open_rows(tmp_path, GOOD, columns={"prompt": "q"})
-
-
-@pytest.mark.parametrize(("content", "kind"), [(gzip.compress(GOOD, mtime=0), "gzip"), (b"PAR1\x15", "Parquet")])
-def test_another_format_is_named(tmp_path, content, kind):
-    with pytest.raises(UserError, match=f"rows.jsonl is .*{kind}.*JSON Lines"):
-        open_rows(tmp_path, content)

@@ -4,10 +4,12 @@ import hashlib
 import json
 import re
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote, urlsplit
+from pathlib import PurePosixPath
+from urllib.parse import parse_qs, unquote, urlsplit
 
 ROUTE = re.compile(
-    r"/(?:api/models/)?(?P<repo>[^/]+/[^/]+)(?:/(?P<action>revision|tree|resolve)/(?P<revision>[^/]+)/?(?P<name>.*))?"
+    r"/(?:api/(?:models/)?)?(?P<repo>(?:datasets/)?[^/]+/[^/]+)"
+    r"(?:/(?P<action>revision|tree|resolve|paths-info)/(?P<revision>[^/]+)/?(?P<name>.*))?"
 )
 
 
@@ -21,6 +23,7 @@ class Hub(ThreadingHTTPServer):
         """Files that were asked for whole, not by range."""
 
     def publish(self, repo, folder, revision="main"):
+        """A data set's `repo` is datasets/OWNER/NAME."""
         files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
         commit = hashlib.sha1(b"".join(files[name] for name in sorted(files))).hexdigest()
         self.revisions.setdefault(repo, {}).update(dict.fromkeys([revision, commit], (commit, files)))
@@ -29,6 +32,7 @@ class Hub(ThreadingHTTPServer):
 
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
+        form = parse_qs(self.rfile.read(int(self.headers.get("Content-Length", 0))).decode())
         route = ROUTE.fullmatch(unquote(urlsplit(self.path).path))
         if not route or route["repo"] not in self.server.revisions:
             return self.reply(404, headers={"X-Error-Code": "RepoNotFound"})
@@ -37,14 +41,19 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply(404, headers={"X-Error-Code": "RevisionNotFound"})
         commit, files = revisions[revision]
         if route["action"] == "tree":
-            listing = [
-                {"type": "file", "path": name, "size": len(files[name]), "oid": etag(files[name])} for name in files
-            ]
-            return self.reply(200, json.dumps(listing).encode())
+            top = PurePosixPath(route["name"])
+            depth = None if "recursive=true" in self.path.lower() else 1
+            listing = [entry for entry in entries(files) if top in PurePosixPath(entry["path"]).parents[:depth]]
+            return self.reply(200, json.dumps(listing).encode()) if listing else self.no_entry(commit)
+        if route["action"] == "paths-info":
+            found = [entry for entry in entries(files) if entry["path"] in form["paths"]]
+            return self.reply(200, json.dumps(found).encode())
         if route["action"] != "resolve":
             return self.reply(200, json.dumps({"id": route["repo"], "sha": commit}).encode())
         if route["repo"] in self.server.gated:
             return self.reply(401, headers={"X-Error-Code": "GatedRepo"})
+        if route["name"] not in files:
+            return self.no_entry(commit)
         content = files[route["name"]]
         headers = {"X-Repo-Commit": commit, "ETag": f'"{etag(content)}"'}
         if span := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
@@ -53,18 +62,29 @@ class Handler(BaseHTTPRequestHandler):
             self.server.downloads.append(route["name"])
         return self.reply(200, content, headers)
 
-    do_HEAD = do_GET
+    do_HEAD = do_POST = do_GET
+
+    def no_entry(self, commit):
+        self.reply(404, headers={"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
 
     def reply(self, status, body=b"", headers=None):
         self.send_response(status)
         for name, value in {"Content-Length": len(body), **(headers or {})}.items():
             self.send_header(name, value)
         self.end_headers()
-        if self.command == "GET":
+        if self.command != "HEAD":
             self.wfile.write(body)
 
     def log_message(self, *arguments):
         pass
+
+
+def entries(files):
+    folders = {str(folder) for name in files for folder in PurePosixPath(name).parents[:-1]}
+    return [
+        *({"type": "directory", "path": name, "oid": etag(name.encode())} for name in sorted(folders)),
+        *({"type": "file", "path": name, "size": len(files[name]), "oid": etag(files[name])} for name in files),
+    ]
 
 
 def etag(content):
