@@ -6,7 +6,8 @@ from_scratch: false  # Start from random weights; only the model's config and to
 extended_vocab: null  # Tokens to add: a list, or a file with one token a line
 attention: auto  # auto, flash (flash-attn) or sdpa (torch's own kernels)
 compile: false  # torch.compile each decoder block
-activation_checkpointing: false  # Recompute each block in the backward pass, to save memory
+liger: false  # Use Liger's element-wise kernels on a GPU; needs pipetune[liger]
+activation_checkpointing: auto  # Recompute blocks in the backward pass: true, false, or auto for as few as memory needs
 
 # Data
 train_file: null  # A file, folder, glob, s3:// or hf: address, a list of those, or a _target_ that yields rows
@@ -26,12 +27,14 @@ num_workers: null  # Tokenising processes; null picks by the data's size, 0 uses
 
 # Layout
 num_stages: null  # Pipeline stages; replicas = ranks / stages. null makes every rank a stage
-schedule: auto  # auto, 1f1b or dualpipev
+schedule: auto  # auto, 1f1b, dualpipev or zero_bubble
 partition: auto  # auto, or the layers on each stage, counting the embedding and the head: [17,15]
 span_hosts: auto  # What crosses between hosts: stages, replicas, or auto for the lighter traffic
 zero_stage: auto  # 0 or 1; auto is 1 with 16 bits, offload or several replicas
 offload_optimizer: false  # Keep the optimiser in host memory
 precision: auto  # fp32, bf16 or fp16; auto is fp32 on a CPU, bf16 on a GPU that has it, else fp16
+tf32: false  # Let a GPU round the factors of fp32 products to TF32: faster, with 10 bits of mantissa
+device_memory_gb: null  # The memory that a rank may use, in GiB, for the auto settings; null asks the device
 ds_cfg: null  # Further DeepSpeed settings: a mapping or a JSON file
 
 # Batch
@@ -93,6 +96,7 @@ exp_notes: null  # The wandb run's notes
 wandb:  # Weights & Biases
   project: null  # The project to log to; null is off
 tensorboard: false  # Write TensorBoard events to output_dir/tensorboard; needs pipetune[tensorboard]
+profile: null  # Steps to record with torch's profiler, in output_dir/profile: 5 or [5,6]
 peak_tflops: null  # One device's peak rate, for MFU; null looks the GPU up
 
 # Own code, by _target_ (docs/hooks.md)

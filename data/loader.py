@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
 from ..general_util.errors import UserError
@@ -17,6 +18,8 @@ DEFAULT_GLOBAL_BATCH_SIZE = 16
 
 Example = dict[str, list[int]]
 Collator = Callable[[list[Example]], Any]
+RowCost = Callable[[np.ndarray, np.ndarray], float]
+"""(the length of each example, the number of its targets) -> the work that a row of them is."""
 
 
 @dataclass(frozen=True)
@@ -71,15 +74,22 @@ class Share:
 
 
 class StepLoader:
-    def __init__(self, dataset: PackedDataset, share: Share, collator: Collator | None = None, seed: int = 0) -> None:
+    def __init__(
+        self,
+        dataset: PackedDataset,
+        share: Share,
+        collator: Collator | None = None,
+        seed: int = 0,
+        row_cost: RowCost | None = None,
+    ) -> None:
+        """With `row_cost` the replicas get equal work; without, they take the rows in turn."""
         self._dataset, self._share, self._collator, self._seed = dataset, share, collator, seed
+        self._row_cost = row_cost
 
     def step(self, position: Position) -> list[MicroBatch]:
         """Exactly `share.micro_batches`, weightless where the rows run out."""
         share, rows = self._share, self._dataset.rows(position.epoch)
-        own = range(position.row, min(position.row + share.global_batch_size, len(rows)))[
-            share.replica :: share.replicas
-        ]
+        own = self._own_rows(rows, range(position.row, min(position.row + share.global_batch_size, len(rows))))
         batches = []
         for start in range(0, len(own), share.rows_per_micro_batch):
             group = own[start : start + share.rows_per_micro_batch]
@@ -90,6 +100,15 @@ class StepLoader:
                     examples = self._checked(self._collator(examples))
             batches.append(MicroBatch.of(examples))
         return batches + [MicroBatch.weightless() for _ in range(share.micro_batches - len(batches))]
+
+    def _own_rows(self, rows: Sequence[Sequence[int]], of_step: range) -> Sequence[int]:
+        share, dataset = self._share, self._dataset
+        if self._row_cost is None or share.replicas == 1:
+            return of_step[share.replica :: share.replicas]
+        examples = (np.asarray(rows[row]) for row in of_step)
+        costs = [self._row_cost(dataset.lengths[indices], dataset.supervised[indices]) for indices in examples]
+        hands = deal_evenly(costs, share.replicas, share.micro_batches * share.rows_per_micro_batch)
+        return [of_step[index] for index in hands[share.replica]]
 
     def _checked(self, collated: Any) -> list[Example]:
         if not isinstance(collated, list | tuple):
@@ -118,6 +137,17 @@ class StepLoader:
         except BadRow as problem:
             raise UserError(f"collator: {problem}") from problem
         return {"input_ids": input_ids, "labels": labels}
+
+
+def deal_evenly(costs: Sequence[float], hands: int, most: int) -> list[list[int]]:
+    """The indices that each hand gets, `most` at most. The dearest item goes first, to the lightest hand with room."""
+    dealt: list[list[int]] = [[] for _ in range(hands)]
+    loads = [0.0] * hands
+    for index in sorted(range(len(costs)), key=lambda index: -costs[index]):
+        hand = min((hand for hand in range(hands) if len(dealt[hand]) < most), key=loads.__getitem__)
+        dealt[hand].append(index)
+        loads[hand] += costs[index]
+    return [sorted(hand) for hand in dealt]
 
 
 def _whole_numbers(values: Any, name: str) -> list[int]:

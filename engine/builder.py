@@ -42,7 +42,7 @@ def build_engine(config: Config, source: ModelSource, plan: Plan, world: World, 
             rounded.append(name)
         return tensor.to(dtype)
 
-    layers = ModelLayers(source, config, plan.arithmetic.kernel, world.device, read)
+    layers = ModelLayers(source, config, plan.arithmetic.kernel, world.device, read, plan.layout.recomputed)
     stage = build_stage(config, layers, plan.layout, world)
     _check_parameters(stage, layers.parameters, world)
     tie = _tie(layers.parameters, grid, world) if source.tied and grid.head_stage else None

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 
 from ..data.dataset import Key, PackedDataset, Summary, open_dataset, set_label
 from ..data.dummy import DummyLoader
-from ..data.loader import MicroBatch, Position, StepLoader
+from ..data.loader import MicroBatch, Position, RowCost, StepLoader
 from ..general_util.config import Config
 from ..general_util.distributed import World
 from ..general_util.errors import UserError
 from ..general_util.hooks import load_hook
+from ..models.partition import Costs
 from ..models.source import ModelSource
 from .layout import Grid
 
@@ -29,17 +30,25 @@ class Feed:
         self.grid, self._world = grid, world
         self.dataset: PackedDataset | None = None
         self._loader: StepLoader | DummyLoader = DummyLoader(grid.share(world.rank))
+        self._may_prefetch = not config.collator  # a collator may depend on what a callback does after this step
+        self._prefetched: tuple[Position, list[MicroBatch]] | None = None
         summary = None
         if grid.reads_data(world.rank):
             collator = load_hook("collator", config.collator) if config.collator and key == "train_file" else None
             with world.patient():
                 self.dataset = open_dataset(key, config, source.tokenizer, source.config.vocab_size, name)
-            self._loader = StepLoader(self.dataset, grid.share(world.rank), collator, config.seed)
+            self._loader = StepLoader(self.dataset, grid.share(world.rank), collator, config.seed, _row_cost(source))
             summary = self.dataset.summary
         self.summary = _agreed(set_label(key, config, name), world.channel.gather(summary), world.hosts)
 
+    def prefetch(self, position: Position) -> None:
+        """Not collective."""
+        if self._may_prefetch:
+            self._prefetched = position, self._loader.step(position)
+
     def step(self, position: Position) -> StepData:
-        batches = self._loader.step(position)
+        ready, self._prefetched = self._prefetched, None
+        batches = ready[1] if ready and ready[0] == position else self._loader.step(position)
         stage = self.grid.stage_of(self._world.rank)
         counts = [sum(batch.tokens for batch in batches), sum(batch.supervised for batch in batches)]
         # The first stage adds its checksum and the head's stage takes it away.
@@ -57,6 +66,16 @@ class Feed:
 
     def after(self, position: Position) -> Position:
         return position.after_step(self.summary.rows, self.grid.global_batch_size)
+
+
+def _row_cost(source: ModelSource) -> RowCost:
+    layers = list(range(source.layer_count))
+    units = (1, 0, 0), (0, 1, 0), (0, 0, 1)
+    token, target, pair = (int(Costs.of(source, *unit, recompute=False).of_layers(layers)) for unit in units)
+    # Whole numbers, so that every host deals the rows alike.
+    return lambda lengths, targets: (
+        token * int(lengths.sum()) + target * int(targets.sum()) + pair * int(lengths @ lengths)
+    )
 
 
 def _agreed(key: str, summaries: list[Summary | None], hosts: list[str]) -> Summary:

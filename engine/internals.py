@@ -1,12 +1,14 @@
 """Every use of a private DeepSpeed name, each with its reason. tests/test_internals.py fails when one moves."""
 
-from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from deepspeed.runtime.bf16_optimizer import BF16_Optimizer
 from deepspeed.runtime.pipe import schedule
 from torch import Tensor, nn
+
+from .instructions import EndPasses, PostTransfer, RunPass
 
 
 class GivenEdges:
@@ -22,26 +24,47 @@ class GivenEdges:
 def with_own_instructions(engine_class: Any) -> Any:
     """Class decorator. Instructions dispatch through a table of functions, so overriding a method does nothing."""
     stock = engine_class.__bases__[-1]._INSTRUCTION_MAP  # DeepSpeed's class is the last base
-    stock_step: Callable[[Any], None] = stock[schedule.OptimizerStep]
+
+    def reduce_gradients(engine: Any) -> None:
+        with engine.stopwatch.timing("exchange") if engine.is_data_parallel else nullcontext():
+            stock[schedule.ReduceGrads](engine)
 
     def optimizer_step(engine: Any) -> None:
-        engine.before_update()
-        stock_step(engine)
+        engine.await_other_stages()
+        with engine.stopwatch.timing("optimizer"):
+            engine.before_update()
+            stock[schedule.OptimizerStep](engine)
 
+    engine_class._train_schedule = engine_class.begin_passes
     engine_class._INSTRUCTION_MAP = stock | {
+        RunPass: engine_class.run_pass,
+        PostTransfer: engine_class.post_transfer,
+        EndPasses: engine_class.end_passes,
         schedule.ReduceTiedGrads: engine_class.reduce_tied_gradient,
+        schedule.ReduceGrads: reduce_gradients,
         schedule.OptimizerStep: optimizer_step,
     }
     return engine_class
 
 
+def next_batch(engine: Any) -> Any:
+    """From the iterator that `train_batch` was given, through any `set_batch_fn`."""
+    return engine._next_batch()
+
+
 def accumulated_gradient(optimizer: Any, parameter: Any) -> Tensor:
-    """The fp32 sum over the micro-batches so far. Each of DeepSpeed's optimisers keeps it in another place."""
+    """The fp32 sum over the micro-batches so far, at first zeros. Each optimiser keeps it in another place."""
     if isinstance(optimizer, BF16_Optimizer):
+        index = parameter._index_in_param_group
+        for group, members in enumerate(optimizer.bf16_groups):
+            if index < len(members) and members[index] is parameter:
+                optimizer.fp32_groups_has_gradients[group][index] = True
+                parameter._hp_grad = optimizer.fp32_groups_gradients[group][index].view_as(parameter)
         return parameter._hp_grad
-    if isinstance(optimizer, torch.optim.Optimizer):
-        return parameter.grad
-    return optimizer.get_gradient_for_reduction(parameter)
+    place = "grad_accum" if getattr(optimizer, "use_grad_accum_attribute", False) else "grad"
+    if getattr(parameter, place) is None:
+        setattr(parameter, place, torch.zeros_like(parameter, dtype=torch.float32))
+    return getattr(parameter, place)
 
 
 def link_moments(optimizer: Any) -> None:

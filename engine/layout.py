@@ -10,6 +10,7 @@ from ..general_util.config import Config
 from ..general_util.errors import UserError
 from ..models.partition import Costs, folded_partition, straight_partition
 from ..models.source import ModelSource
+from .schedules import PieceCost, PieceCosts, Schedule
 
 
 @dataclass(frozen=True)
@@ -18,11 +19,16 @@ class Grid:
 
     stages: int
     replicas: int
-    folded: bool  # DualPipeV: the layers run out through the stages and back, so stage 0 has the head too
+    folded: bool  # the layers run out through the stages and back, so stage 0 has the head too
     global_batch_size: int
     rows_per_micro_batch: int
     micro_batches: int
     whole_pipelines: bool = False  # consecutive ranks are the stages of a replica, not the replicas of a stage
+    split: bool = False  # weight gradients wait for gaps in the schedule
+
+    @property
+    def schedule(self) -> Schedule:
+        return "zero_bubble" if self.split else "dualpipev" if self.folded else "1f1b"
 
     def rank_of(self, stage: int, replica: int) -> int:
         return replica * self.stages + stage if self.whole_pipelines else stage * self.replicas + replica
@@ -51,6 +57,7 @@ class Layout:
     grid: Grid
     chunks: list[int]  # layers in each consecutive piece of the model
     costs: Costs
+    recomputed: frozenset[int] = frozenset()  # layers
 
     @property
     def edges(self) -> list[int]:
@@ -63,10 +70,17 @@ class Layout:
     def layers(self, stage: int) -> list[int]:
         return [layer for piece in self.ranges(stage) for layer in piece]
 
+    def piece_costs(self) -> PieceCosts:
+        def of_piece(layers: range) -> PieceCost:
+            passes = [self.costs.of_passes(layer, layer in self.recomputed) for layer in layers]
+            return PieceCost(*map(sum, zip(*passes, strict=True)))
+
+        return tuple(of_piece(range(*pair)) for pair in itertools.pairwise(self.edges))
+
     def describe(self) -> str:
         grid = self.grid
         lines = [
-            f"{grid.stages} stage(s) x {grid.replicas} replica(s), {'dualpipev' if grid.folded else '1f1b'}; "
+            f"{grid.stages} stage(s) x {grid.replicas} replica(s), {grid.schedule}; "
             f"{grid.global_batch_size} rows a step, in {grid.micro_batches} micro-batch(es) on each replica"
         ]
         total = self.costs.of_layers(list(range(self.edges[-1])))
@@ -103,9 +117,12 @@ def plan_grid(config: Config, source: ModelSource, hosts: list[str], global_batc
         global_batch_size = config.global_batch_size or accumulated or DEFAULT_GLOBAL_BATCH_SIZE
     micro_batches = math.ceil(global_batch_size / rows_at_once)
     folded = _is_folded(config, stages, source.layer_count, micro_batches)
-    if folded:  # the schedule needs this many; those without rows are dummies
+    if folded:  # DeepSpeed's engine asks for this many; those without rows are left out
         micro_batches = max(micro_batches, 2 * stages)
-    grid = Grid(stages, replicas, folded, global_batch_size, config.per_gpu_train_batch_size, micro_batches)
+    split = folded and config.schedule != "dualpipev"
+    grid = Grid(
+        stages, replicas, folded, global_batch_size, config.per_gpu_train_batch_size, micro_batches, split=split
+    )
     whole = replace(grid, whole_pipelines=True)
     if config.span_hosts == "auto":
         return min(grid, whole, key=lambda option: _bytes_between_hosts(option, config, source, hosts))
@@ -115,30 +132,33 @@ def plan_grid(config: Config, source: ModelSource, hosts: list[str], global_batc
 def plan_layout(config: Config, source: ModelSource, grid: Grid, data: Summary | None) -> Layout:
     """Without data, every token counts as one that needs logits, as in generation."""
     sizes = (data.tokens, data.supervised_tokens, data.squared_lengths) if data else (1, 1, 1)
-    costs = Costs.of(source, *sizes, config.activation_checkpointing)
+    costs = Costs.of(source, *sizes, config.activation_checkpointing is True)
+    recomputed = frozenset(range(1, costs.blocks + 1) if costs.recomputes else ())
     if config.partition != "auto":
-        return Layout(grid, config.partition, costs)
-    return Layout(grid, (folded_partition if grid.folded else straight_partition)(costs, grid.stages), costs)
+        return Layout(grid, config.partition, costs, recomputed)
+    return Layout(
+        grid, (folded_partition if grid.folded else straight_partition)(costs, grid.stages), costs, recomputed
+    )
 
 
 def _is_folded(config: Config, stages: int, layers: int, micro_batches: int) -> bool:
     if config.partition != "auto":
-        counts = {"auto": [stages, 2 * stages], "1f1b": [stages], "dualpipev": [2 * stages]}[config.schedule]
+        counts = {"auto": [stages, 2 * stages], "1f1b": [stages]}.get(config.schedule, [2 * stages])
         if len(config.partition) not in counts or sum(config.partition) != layers:
             raise UserError(
                 f"partition={config.partition} does not fit. With {stages} stage(s) and schedule={config.schedule} it "
-                f"needs {' or '.join(map(str, counts))} numbers (dualpipev takes two for each stage, in the model's "
-                f"order) that add up to {layers}: the embedding, {layers - 2} blocks and the head."
+                f"needs {' or '.join(map(str, counts))} numbers (dualpipev and zero_bubble take two for each stage, in "
+                f"the model's order) that add up to {layers}: the embedding, {layers - 2} blocks and the head."
             )
         return len(config.partition) == 2 * stages
-    if config.schedule == "dualpipev" and layers < 2 * stages:
+    if config.schedule in ("dualpipev", "zero_bubble") and layers < 2 * stages:
         raise UserError(
-            f"schedule=dualpipev needs two layers for each of the {stages} stages, and the model has {layers}. "
+            f"schedule={config.schedule} needs two layers for each of the {stages} stages, and the model has {layers}. "
             "Use schedule=1f1b or fewer stages."
         )
     if config.schedule == "auto":
         return stages > 1 and min(micro_batches, layers - 2) >= 2 * stages
-    return config.schedule == "dualpipev"
+    return config.schedule != "1f1b"
 
 
 def _bytes_between_hosts(grid: Grid, config: Config, source: ModelSource, hosts: list[str]) -> float:

@@ -73,9 +73,12 @@ class Loop:
     def _train_step(self) -> None:
         state, started = self._state, time.perf_counter()
         data = self._plan.training.step(state.position)
-        update = self._engine.train_step(data.batches, data.supervised)
+        following = self._plan.training.after(state.position)
+        is_last = state.step + 1 >= self._plan.rates.total_steps
+        prefetch = None if is_last else lambda: self._plan.training.prefetch(following)
+        update = self._engine.train_step(data.batches, data.supervised, prefetch)
         state.step += 1
-        state.position = self._plan.training.after(state.position)
+        state.position = following
         state.skipped_in_a_row = state.skipped_in_a_row + 1 if update.skipped else 0
         row: Row = {
             "step": state.step,

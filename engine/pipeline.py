@@ -1,8 +1,10 @@
 """DeepSpeed's pipeline engines, with a step that equals plain torch's."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,12 +17,19 @@ from torch import Tensor, nn
 from ..data.loader import MicroBatch
 from ..general_util.console import Console
 from ..general_util.distributed import World
+from ..models.gradients import Job, WeightGradients, redirect_gradients
+from ..models.layers import Block, Embedding
+from ..models.loss import IGNORED
 from . import internals
 from .checkpoint_methods import CheckpointMethods
+from .instructions import StepSchedule
 from .optimizer import RateSchedule, create_moments
+from .passes import Passes
 from .run_state import RunState
 from .stage import Stage
 from .stage_state import StageState
+from .stopwatch import Stopwatch
+from .timetable import Transfer, Work
 
 
 @dataclass(frozen=True)
@@ -53,6 +62,7 @@ class Engine(CheckpointMethods, PipelineEngine):
         world: World,
         console: Console,
     ) -> None:
+        self._trained = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         super().__init__(
             args=None,
             model=stage,
@@ -79,17 +89,29 @@ class Engine(CheckpointMethods, PipelineEngine):
             self.optimizer.loss_scaler.raise_error_at_min_scale = False  # the loop ends a run of skips, and says why
         if not self.is_data_parallel and (not self.uses_zero or isinstance(self.optimizer, BF16_Optimizer)):
             self.pipeline_enable_backward_allreduce = False  # it would only copy every gradient twice
+        self.stopwatch = Stopwatch(world.device)
+        self._gradients = WeightGradients(self._trained, partial(internals.accumulated_gradient, self.optimizer))
+        self._held: dict[tuple[int, int], list[Job]] = {}
+        self._meanwhile: Callable[[], None] | None = None
+        for layer in (layer for piece in stage.pieces() for layer in piece):
+            if type(layer) is Embedding:  # inside a user's wrapper, autograd may be used in any way
+                redirect_gradients(layer, self._gradients, may_wait=False)
+            elif type(layer) is Block and not layer.compiled:
+                redirect_gradients(layer, self._gradients, may_wait=not layer.recompute)
 
-    def train_step(self, batches: list[MicroBatch], supervised: int) -> Update:
-        """`supervised` counts the targets of the whole step, on all replicas."""
+    def train_step(
+        self, batches: list[MicroBatch], supervised: int, meanwhile: Callable[[], None] | None = None
+    ) -> Update:
+        """`supervised` counts the targets of the whole step, on all replicas.
+
+        `meanwhile` is called when the passes are queued, and a GPU is still busy with them.
+        """
+        self._meanwhile = meanwhile
         rate = self.rates.rate(self.global_steps)
         for group in self.basic_optimizer.param_groups:
             group["lr"] = rate
         # DeepSpeed takes the mean over micro-batches, then over replicas; this makes it the mean over tokens.
-        head_loss = self.module.loss_fn
-        head_loss.factor = self.micro_batches * self.dp_world_size / max(1, supervised)
-        loss_scale = self.optimizer.loss_scale if self.fp16_enabled() else 1
-        head_loss.gradient_scale = head_loss.factor / self.micro_batches * loss_scale
+        self.module.loss_fn.factor = self.micro_batches * self.dp_world_size / max(1, supervised)
         loss = self.train_batch(_as_pairs(batches))
         norm = self.get_global_grad_norm()
         return Update(float(loss), float(norm), rate, skipped=not self.was_step_applied())
@@ -100,10 +122,56 @@ class Engine(CheckpointMethods, PipelineEngine):
         losses = self.eval_batch(_as_pairs(batches), reduce_output=None, bcast_loss=False)
         return math.fsum(torch.stack(losses).tolist()) if losses else 0.0
 
+    def begin_passes(self) -> StepSchedule:
+        """Collective. `train_batch` calls it, and then runs the schedule."""
+        layout, head_loss = self.module.layout, self.module.loss_fn
+        pulled = self.micro_batches if layout.grid.reads_data(self.world.rank) else 0
+        batches = [_from_pair(internals.next_batch(self)) for _ in range(pulled)]
+        loss_gradient = (self.optimizer.loss_scale if self.fp16_enabled() else 1) / self.micro_batches
+        head_loss.gradient_scale = head_loss.factor * loss_gradient
+        self._loss_gradient = torch.full((), loss_gradient, dtype=torch.float32, device=self.device)
+        head = partial(head_loss.on, gradients=self._gradients)
+        self._passes = Passes(self.module, layout.grid, self.world, batches, head)
+        self.stopwatch.restart()
+        return StepSchedule(layout, len(self._passes), self.stage_id)
+
+    def post_transfer(self, transfer: Transfer) -> None:
+        self._passes.transfer(transfer)
+
+    def run_pass(self, work: Work) -> None:
+        self._passes.await_input(work)
+        with self.stopwatch.timing(*work), self._gradients.collecting():
+            if work.kind == "forward":
+                self._passes.forward(work)
+            elif work.kind == "backward":
+                with self._gradients.holding() if self.module.layout.grid.split else nullcontext([]) as jobs:
+                    self._passes.backward(work, self._loss_gradient)
+                self._held[work.piece, work.batch] = jobs
+            else:
+                jobs = self._held.pop((work.piece, work.batch))
+                while jobs:
+                    jobs.pop()()
+
+    def end_passes(self) -> None:
+        self._passes.finish()
+        self.total_loss = sum(self._passes.head_results, torch.zeros((), device=self.device))
+        if self.uses_zero or self.is_data_parallel or not len(self._passes):
+            for parameter in self._trained:  # a replica that has had no rows must send the same messages
+                if parameter.requires_grad:
+                    self._gradients.sum_of(parameter)
+        meanwhile, self._meanwhile = self._meanwhile, None
+        if meanwhile:
+            meanwhile()
+
     def reduce_tied_gradient(self) -> None:
         if self.tie:
-            gradient = internals.accumulated_gradient(self.optimizer, self.tie.parameter)
-            torch.distributed.all_reduce(gradient, group=self.tie.group)
+            with self.stopwatch.timing("exchange"):
+                torch.distributed.all_reduce(self._gradients.sum_of(self.tie.parameter), group=self.tie.group)
+
+    def await_other_stages(self) -> None:
+        """The gradient's norm would wait for them anyway, but then that would count as the optimiser's time."""
+        if self.is_pipe_parallel:
+            torch.distributed.all_reduce(torch.zeros(1, device=self.device), group=self.grid.get_pipe_parallel_group())
 
     def before_update(self) -> None:
         """Without ZeRO, DeepSpeed clips by one stage's norm and applies non-finite gradients."""
@@ -135,3 +203,10 @@ class FoldedEngine(Engine, DualPipeVEngine):
 
 def _as_pairs(batches: list[MicroBatch]) -> Iterator[tuple[tuple[Tensor, Tensor], Tensor]]:
     return (((batch.input_ids, batch.positions), batch.labels) for batch in batches)
+
+
+def _from_pair(pair: tuple[tuple[Tensor, Tensor], Tensor]) -> MicroBatch:
+    (input_ids, positions), labels = pair
+    return MicroBatch(
+        input_ids.cpu(), positions.cpu().long(), labels.cpu(), len(labels), int((labels != IGNORED).sum())
+    )

@@ -1,13 +1,15 @@
 """The `PipelineModule` that holds one rank's layers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from deepspeed.pipe import DualPipeVModule, PipelineModule
 from deepspeed.runtime.pipe.topology import ProcessTopology
-from torch import nn
+from torch import Tensor, nn
 
+from ..general_util.errors import UserError
+from ..models.attention import Boundaries
 from ..models.layers import Pair
 from ..models.loss import HeadLoss
 from ..models.specs import ModelLayers
@@ -25,7 +27,9 @@ class Stage(GivenEdges, PipelineModule):
         axes = ["data", "pipe"] if grid.whole_pipelines else ["pipe", "data"]
         topology = ProcessTopology(axes, [sizes[axis] for axis in axes])
         super().__init__(layers.specs, topology=topology, loss_fn=loss, dynamic_shape=not grid.folded, **options)
+        self.layout = layout
         self.stand_ins = nn.ParameterList()
+        self._block_arguments = layers.block_arguments
         self.width: int = layers.width
         self.dtype = next(iter(layers.parameters.values())).dtype
 
@@ -39,18 +43,34 @@ class Stage(GivenEdges, PipelineModule):
         self.stand_ins.append(parameter)
         return parameter
 
-    def forward(self, inputs: Pair) -> Pair:
+    def message_forms(self, tokens: int) -> list[tuple[tuple[int, ...], torch.dtype]]:
+        """Of the hidden state, or its gradient, and of the positions."""
+        return [((tokens, self.width), self.dtype), ((tokens,), torch.int64)]
+
+    def check_message(self, parts: Sequence[Tensor], tokens: int) -> None:
+        """The receiver would read other bytes as its own numbers."""
+        forms, expected = [(tuple(part.shape), part.dtype) for part in parts], self.message_forms(tokens)
+        if forms != expected[: len(forms)]:
+            raise UserError(
+                f"A layer from get_layers returned tensors of {forms}, and the next stage takes {expected}."
+            )
+
+    def forward(self, inputs: Pair, piece: int | None = None, boundaries: Boundaries | None = None) -> Pair:
+        """`piece` counts this stage's own. DeepSpeed's `eval_batch` gives none."""
+        if piece is None:
+            return self._forward_for_deepspeed(inputs)
+        if boundaries:
+            self._block_arguments.announce(inputs[1], boundaries)
+        for layer in self.pieces()[piece]:
+            inputs = layer(inputs)
+        return inputs
+
+    def _forward_for_deepspeed(self, inputs: Pair) -> Pair:
         hidden, second = super().forward(inputs)
-        for stand_in in self.stand_ins:
-            hidden = hidden + stand_in[:0].sum()
-        if torch.is_grad_enabled() and not hidden.requires_grad:  # DeepSpeed runs backward through frozen layers too
-            hidden = hidden.detach().requires_grad_()
         return hidden.contiguous(), second
 
 
 class FoldedStage(DualPipeVModule, Stage):
-    """DualPipeV sends only tensors of one shape, so they are padded for the journey, and only for that."""
-
     def __init__(self, layers: ModelLayers, layout: Layout, loss: HeadLoss, sent_length: int) -> None:
         super().__init__(layers, layout, loss)
         self.sent_length = sent_length
@@ -58,9 +78,10 @@ class FoldedStage(DualPipeVModule, Stage):
     def pieces(self) -> list[list[Callable[[Pair], Pair]]]:
         return self.phase_funcs
 
-    def forward(self, inputs: Pair) -> Pair:
+    def _forward_for_deepspeed(self, inputs: Pair) -> Pair:
+        """Its DualPipeV sends only tensors of one shape, so they are padded for the journey."""
         length = int((inputs[1] != PADDING).sum())
-        hidden, positions = super().forward((inputs[0][:length], inputs[1][:length]))
+        hidden, positions = super()._forward_for_deepspeed((inputs[0][:length], inputs[1][:length]))
         if self.stage_id == 0 and self.active_phase == 1:
             return hidden, positions
         missing = self.sent_length - length

@@ -47,7 +47,8 @@ class Config(Section):
     extended_vocab: list[Text] | Text | None
     attention: Literal["auto", "flash", "sdpa"]
     compile: bool
-    activation_checkpointing: bool
+    liger: bool
+    activation_checkpointing: Literal["auto"] | bool
 
     train_file: Sources | None
     train_weights: list[Amount] | None
@@ -63,12 +64,14 @@ class Config(Section):
     num_workers: Count | None
 
     num_stages: Positive | None
-    schedule: Literal["auto", "1f1b", "dualpipev"]
+    schedule: Literal["auto", "1f1b", "dualpipev", "zero_bubble"]
     partition: Literal["auto"] | list[Positive]
     span_hosts: Literal["auto", "stages", "replicas"]
     zero_stage: Literal["auto", 0, 1]
     offload_optimizer: bool
     precision: Literal["auto", "fp32", "bf16", "fp16"]
+    tf32: bool
+    device_memory_gb: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None
     ds_cfg: dict[str, Any] | Text | None
 
     per_gpu_train_batch_size: Positive
@@ -118,6 +121,7 @@ class Config(Section):
     exp_notes: str | None
     wandb: Wandb
     tensorboard: bool
+    profile: list[Positive] | Positive | None
     peak_tflops: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None
 
     get_layers: Hook | None

@@ -24,6 +24,7 @@ _TRAINER_NAMES = {
     "per_device_train_batch_size": "per_gpu_train_batch_size",
     "warmup_ratio": "warmup_proportion",
     "gradient_checkpointing": "activation_checkpointing",
+    "use_liger_kernel": "liger",
     "resume_from_checkpoint": "resume",
     "run_name": "exp_name",
     "deepspeed": "ds_cfg",

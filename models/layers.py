@@ -1,7 +1,7 @@
 """The three kinds of pipeline layer, around transformers' own modules.
 
-A micro-batch is one flat run of examples with no padding. Layers pass on `(hidden [tokens, width], positions)`:
-DeepSpeed needs the float tensor first, and positions restart at 0, so they also mark the examples' boundaries.
+A micro-batch is one flat run of examples with no padding. Layers pass on `(hidden [tokens, width], positions)`.
+Positions restart at 0, so they also mark the examples' boundaries.
 """
 
 from typing import Any
@@ -27,13 +27,19 @@ class BlockArguments:
         self._kernel = kernel
         self._positions: Tensor | None = None
         self._arguments: dict[str, Any] = {}
+        self._announced: tuple[Tensor, Boundaries] | None = None
+
+    def announce(self, positions: Tensor, boundaries: Boundaries) -> None:
+        """Spares reading these positions, for which the host would wait until a GPU has caught up."""
+        self._announced = positions, boundaries
 
     def __call__(self, hidden: Tensor, positions: Tensor) -> dict[str, Any]:
         if positions is not self._positions:
             self._positions = positions
+            known = self._announced[1] if self._announced and self._announced[0] is positions else None
             self._arguments = {
                 "position_embeddings": self._rotary(hidden, positions.unsqueeze(0)),
-                "boundaries": Boundaries.from_positions(positions),
+                "boundaries": known or Boundaries.from_positions(positions),
                 "kernel": self._kernel,
             }
         return self._arguments
@@ -59,6 +65,7 @@ class Block(nn.Module):
         self.index = index
         self.arguments = arguments
         self.recompute = recompute
+        self.compiled = False
 
     def stored_name(self, name: str) -> str:
         return f"model.layers.{self.index}.{name.removeprefix('decoder.')}"

@@ -1,19 +1,32 @@
 """The head and the loss, in chunks and on supervised tokens only. The full logits never exist."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..general_util.errors import UserError
-from .products import product
+from .gradients import WeightGradients
+from .products import add_product, product
 
 IGNORED = -100
 LOGITS_PER_CHUNK = {"cpu": 2**25, "cuda": 2**28}
 
 TokenLoss = Callable[[Tensor, Tensor], Tensor]
 """(fp32 logits [tokens, vocabulary], labels [tokens]) -> the loss of each token."""
+
+
+class Targets(NamedTuple):
+    """The supervised tokens of a micro-batch. Finding them on a GPU would make the host wait."""
+
+    places: Tensor
+    labels: Tensor
+
+    @classmethod
+    def of(cls, labels: Tensor) -> "Targets":
+        places = (labels != IGNORED).nonzero().flatten()
+        return cls(places, labels[places])
 
 
 class HeadLoss:
@@ -29,25 +42,29 @@ class HeadLoss:
         self.gradient_scale = 1.0
 
     def __call__(self, outputs: tuple[Tensor, Tensor], labels: Tensor) -> Tensor:
+        return self.on(outputs, Targets.of(labels))
+
+    def on(self, outputs: tuple[Tensor, Tensor], targets: Targets, gradients: WeightGradients | None = None) -> Tensor:
+        """With `gradients`, the head's own is added to its sum at once, so `gradient_scale` must be exact."""
         hidden, weight = outputs
+        weight_sum = None
+        if gradients and (parameter := _viewed_whole(weight)) is not None and gradients.takes(parameter):
+            weight, weight_sum = weight.detach(), gradients.sum_of(parameter)
         if not torch.is_grad_enabled():
             hidden, weight = hidden.detach(), weight.detach()
-        supervised = (labels != IGNORED).nonzero().flatten()
-        total = _ChunkedHead.apply(
-            hidden.index_select(0, supervised), weight, labels[supervised], self.token_loss, self.gradient_scale
-        )
+        hidden = hidden.index_select(0, targets.places)
+        total = _ChunkedHead.apply(hidden, weight, targets.labels, self.token_loss, self.gradient_scale, weight_sum)
         return total * self.factor
 
     @torch.no_grad()
-    def score(self, outputs: tuple[Tensor, Tensor], labels: Tensor) -> Tensor:
+    def score(self, outputs: tuple[Tensor, Tensor], targets: Targets) -> Tensor:
         """Two fp64 numbers: the summed loss, and how many targets are the likeliest token."""
         hidden, weight = outputs
-        supervised = (labels != IGNORED).nonzero().flatten()
         sums = hidden.new_zeros(2, dtype=torch.float64)
-        for chunk in _chunks(len(supervised), weight):
-            logits, targets = product(hidden[supervised[chunk]], weight.T).float(), labels[supervised[chunk]]
-            sums[1] += (logits.argmax(dim=1) == targets).sum()
-            sums[0] += _loss(self.token_loss, logits, targets, None)[0]
+        for chunk in _chunks(len(targets.places), weight):
+            logits, labels = product(hidden[targets.places[chunk]], weight.T).float(), targets.labels[chunk]
+            sums[1] += (logits.argmax(dim=1) == labels).sum()
+            sums[0] += _loss(self.token_loss, logits, labels, None)[0]
         return sums
 
 
@@ -56,11 +73,18 @@ class _ChunkedHead(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, token_loss: TokenLoss | None, scale: float
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        labels: Tensor,
+        token_loss: TokenLoss | None,
+        scale: float,
+        weight_sum: Tensor | None,
     ) -> Tensor:
         hidden_gradient = torch.empty_like(hidden) if ctx.needs_input_grad[0] else None
         weight_gradient = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
-        training = any(ctx.needs_input_grad)
+        weight_sum = weight_gradient if weight_sum is None else weight_sum
+        training = hidden_gradient is not None or weight_sum is not None
         total = hidden.new_zeros((), dtype=torch.float32)
         for chunk in _chunks(len(labels), weight):
             logits = product(hidden[chunk], weight.T).float()
@@ -71,8 +95,8 @@ class _ChunkedHead(torch.autograd.Function):
             gradient = gradient.to(weight.dtype)
             if hidden_gradient is not None:
                 hidden_gradient[chunk] = product(gradient, weight)
-            if weight_gradient is not None:
-                weight_gradient += product(gradient.T, hidden[chunk])
+            if weight_sum is not None:
+                add_product(weight_sum, gradient.T, hidden[chunk])
         ctx.gradients = [part if part is None else part.to(weight.dtype) for part in (hidden_gradient, weight_gradient)]
         ctx.scale = scale
         return total
@@ -81,7 +105,13 @@ class _ChunkedHead(torch.autograd.Function):
     def backward(ctx: Any, *output_gradients: Tensor) -> tuple[Tensor | None, ...]:
         correction = output_gradients[0] / ctx.scale
         gradients, ctx.gradients = ctx.gradients, None
-        return *(part if part is None else part.mul_(correction) for part in gradients), None, None, None
+        return *(part if part is None else part.mul_(correction) for part in gradients), None, None, None, None
+
+
+def _viewed_whole(view: Tensor) -> Tensor | None:
+    """The parameter behind the head's output, unless a user's layer has made something else of it."""
+    base = view._base
+    return base if base is not None and view.requires_grad and view.is_set_to(base) else None
 
 
 def _chunks(tokens: int, weight: Tensor) -> list[slice]:

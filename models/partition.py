@@ -13,6 +13,8 @@ class Costs:
     block: float
     head: float
     blocks: int
+    recomputes: bool = False  # `block` has a second forward pass in it
+    matrix_share: float = 1.0  # of a block's forward pass, the products with its weights
 
     @classmethod
     def of(cls, source: ModelSource, tokens: int, supervised: int, squared_lengths: int, recompute: bool) -> "Costs":
@@ -24,7 +26,20 @@ class Costs:
             block=forward * (4 if recompute else 3),
             head=6 * model.vocab_size * model.hidden_size * supervised,
             blocks=source.layer_count - 2,
+            recomputes=recompute,
+            matrix_share=2 * matrices * tokens / forward if forward else 1.0,
         )
+
+    def of_passes(self, layer: int, recomputed: bool) -> tuple[float, float, float]:
+        """Forward, backward, and the weight gradients that may wait."""
+        if layer == 0:
+            return 0.0, 0.0, 0.0
+        if layer > self.blocks:  # the loss takes its gradients as it goes
+            return self.head, 0.0, 0.0
+        forward = self.block / (4 if self.recomputes else 3)
+        if recomputed:  # waiting would keep the activations that recomputing is meant to spare
+            return forward, 3 * forward, 0.0
+        return forward, (2 - self.matrix_share) * forward, self.matrix_share * forward
 
     def of_layers(self, layers: list[int]) -> float:
         return sum(self.head if layer > self.blocks else self.block for layer in layers if layer > 0)

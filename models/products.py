@@ -19,10 +19,19 @@ def _amd_with_onednn() -> bool:
 
 
 def product(left: Tensor, right: Tensor) -> Tensor:
-    """`left @ right`, outside autograd."""
+    """`left @ right`, outside autograd. `left` may have more than two dimensions."""
     if suits_onednn(left):
         return torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], "")
     return left @ right
+
+
+@torch.no_grad()
+def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """`total += left @ right`, where `total` may have more bits."""
+    if left.dtype == total.dtype and not suits_onednn(left):
+        total.addmm_(left, right)
+    else:
+        total.add_(product(left, right))
 
 
 class OneDnnLinear(nn.Linear):

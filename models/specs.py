@@ -1,7 +1,7 @@
 """A model as a list of `LayerSpec`s, each of which reads only its own tensors when a stage builds it."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 import torch
@@ -47,8 +47,15 @@ class ModelLayers:
     """Makes the specs, and keeps under their HF names the parameters of those that this rank builds."""
 
     def __init__(
-        self, source: ModelSource, config: Config, kernel: Kernel, device: torch.device, read: Callable[[str], Tensor]
+        self,
+        source: ModelSource,
+        config: Config,
+        kernel: Kernel,
+        device: torch.device,
+        read: Callable[[str], Tensor],
+        recomputed: Container[int] = (),
     ) -> None:
+        """`recomputed` names layers to recompute where activation_checkpointing does not say all."""
         self.parameters: dict[str, nn.Parameter] = {}
         self.width: int = source.config.hidden_size
         self._tied = source.tied
@@ -60,13 +67,14 @@ class ModelLayers:
 
         model_config = copy.deepcopy(source.config)
         model_config._attn_implementation = IMPLEMENTATION
-        shared = BlockArguments(model_config, kernel, device)
+        self.block_arguments = shared = BlockArguments(model_config, kernel, device)
+        recompute_all = config.activation_checkpointing is True
         last = source.layer_count - 1
         self.specs: list[Any] = [
             ModelLayerSpec(0, self._fill, Embedding, model_config),
             *(
                 ModelLayerSpec(
-                    layer, self._fill, Block, model_config, layer - 1, shared, config.activation_checkpointing
+                    layer, self._fill, Block, model_config, layer - 1, shared, recompute_all or layer in recomputed
                 )
                 for layer in range(1, last)
             ),
@@ -91,6 +99,7 @@ class ModelLayers:
             module.get_submodule(owner).register_parameter(attribute, self.parameters[name])
         if self._compile and isinstance(module, Block):
             module.decoder.compile(dynamic=True)
+            module.compiled = True
         elif isinstance(module, Block):
             speed_up_linears(module)
 

@@ -42,7 +42,9 @@ def plain_answers(folder, rows, max_new_tokens):
         prompt = tokenizer.apply_chat_template(
             [{"role": "user", "content": row["prompt"]}], add_generation_prompt=True, return_tensors="pt"
         )
-        ids = model.generate(**prompt, max_new_tokens=max_new_tokens, do_sample=False)[0, prompt["input_ids"].shape[1] :]
+        ids = model.generate(**prompt, max_new_tokens=max_new_tokens, do_sample=False)[
+            0, prompt["input_ids"].shape[1] :
+        ]
         answers.append(tokenizer.decode(ids).removesuffix("<|end|>").strip())
     return answers
 
