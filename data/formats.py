@@ -48,6 +48,9 @@ REFUSED = {
 KNOWN = "JSON Lines, JSON, Parquet, Arrow, CSV, TSV, plain text (.txt) and torch-saved lists"
 
 _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"')
+_DATA_FRAME = re.compile(r'\s*\{\s*(("[^"]*"\s*:\s*\{\s*)?"0"\s*:|"columns"\s*:\s*\[[^]]*]\s*,\s*"(index|data)")')
+_MARKDOWN_RULE = re.compile(r"^\|? *:?-+:? *\|[-:| ]*$", re.MULTILINE)
+_NEEDLESS_QUOTES = re.compile(r'(^|\t)"[^"\t\n]+"(\t|$)', re.MULTILINE)
 _WEB_PAGE = re.compile(r"\s*<(!doctype html|html|\?xml)", re.IGNORECASE)
 
 
@@ -100,6 +103,8 @@ def _text_format(head: str, name: str) -> Format:
     lines = [line.lstrip("\ufeff").strip() for line in sample]
     if not lines[0]:
         return Format(TEXT if named == TEXT else JSON_LINES)
+    if suffix == ".json" and _DATA_FRAME.match(head) and not (len(lines) > 1 and is_one_value(lines[0])):
+        raise UserError(f"{name} holds a pandas DataFrame by column or index. Save it with to_json(orient='records').")
     if _JSON_START.match(head) or 2 * sum(line.startswith('{"') for line in lines) > len(lines):
         return _json_format(head, lines)
     if named == JSON and lines[0].startswith(("{", "[")):
@@ -115,7 +120,10 @@ def _text_format(head: str, name: str) -> Format:
         is_table = has_header and fit.regular_share > 0.5
     else:
         is_table = named == TABLE or has_header or (is_regular and named is None and len(lines) > 2)
-    if is_table:
+    if is_table and table.delimiter == "|" and _MARKDOWN_RULE.match(head.split("\n", table.title_lines + 1)[-1]):
+        if named != TEXT:
+            raise UserError(f"{name} is a Markdown table, whose cells are padded. Save it as CSV.")
+    elif is_table:
         return Format(TABLE, table=table)
     if named == TEXT:
         return Format(TEXT)
@@ -136,6 +144,8 @@ def _json_format(head: str, lines: list[str]) -> Format:
 
 
 def _notes(found: Format, head: str, name: str, is_long: bool) -> list[str]:
+    if not is_long and not head.strip():
+        return [f"{name} is empty"]
     notes = []
     named = SUFFIXES.get(suffix_of(name))
     if named != found.kind and (found.kind == TABLE or (named == TEXT and found.kind in (JSON, JSON_LINES))):
@@ -143,13 +153,15 @@ def _notes(found: Format, head: str, name: str, is_long: bool) -> list[str]:
     if found.wrapper is not None:
         notes.append(f"the rows of {name} are those in its field {found.wrapper!r}")
     if found.kind == TEXT and is_long:
-        notes.append(f"{name} is read as documents of {DOCUMENT_CHARACTERS:,} characters or more, cut between lines")
+        notes.append(f"{name} is read as documents of {DOCUMENT_CHARACTERS:,} characters or more")
     if table := found.table:
-        above = head.split("\n", table.title_lines)[: table.title_lines]
+        *above, rest = head.split("\n", table.title_lines)
         if title := [line for line in above if line.strip(f' "{table.delimiter}') and "sep=" not in line[:5]]:
             notes.append(f"{name} has its header on line {table.title_lines + 1}; passed over: {title[0][:60]!r}")
         if not table.has_quoting:
             notes.append(f"the quotes in {name} are read as part of its text")
+        elif table.delimiter == "\t" and not rest.startswith('"') and (cell := _NEEDLESS_QUOTES.search(rest)):
+            notes.append(f"quotes around a whole cell of {name} are removed, as in CSV: {cell[0].strip()[:60]!r}")
     return notes
 
 

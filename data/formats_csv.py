@@ -20,6 +20,7 @@ from .rows import LIST_FIELDS, MAX_ROW_CHARACTERS, TOO_DEEP, BadRow, RawRow, is_
 DELIMITERS = ",\t;|"
 SAMPLE_RECORDS = 50
 MAX_TITLE_RECORDS = 10
+MAX_ROW_LINES = 1 << 20  # short lines would take long to reach the limit on characters
 QUOTING = (
     "Put double quotes around a cell that holds the delimiter, a line break or a quote, and double its own quotes."
 )
@@ -55,7 +56,7 @@ def find_table(head: str, preferred: str) -> tuple[Table, Fit]:
 
 
 def _try(head: str, delimiter: str) -> tuple[Table, Fit]:
-    reader = csv.reader(io.StringIO(head), delimiter=delimiter)
+    reader = csv.reader(io.StringIO(head), delimiter=delimiter, skipinitialspace=True)
     records, starts, start = [], [], 0
     for cells in islice(reader, 20 * SAMPLE_RECORDS):
         if "".join(cells).strip() and not cells[0].startswith("sep="):
@@ -68,11 +69,12 @@ def _try(head: str, delimiter: str) -> tuple[Table, Fit]:
         return Table(delimiter), Fit()
     index = _header_index(records)
     header, body = records[index], records[index + 1 :]
+    lines = head.split("\n")[starts[index] :]
     table = Table(
         delimiter,
         starts[index],
-        has_quoting=not (delimiter == "\t" and _has_bare_quotes(head.split("\n")[starts[index] :], len(header))),
-        has_spaces=len(header) > 1 and all(name.startswith(" ") for name in header[1:]),
+        has_quoting=not (delimiter == "\t" and _has_bare_quotes(lines, len(header))),
+        has_spaces=lines[0].count(f"{delimiter} ") == lines[0].count(delimiter) >= len(header) - 1 > 0,
     )
     regular = sum(len(cells) == len(header) for cells in body) / max(len(body), 1)
     return table, Fit(_usual_names(header), len(header) > 1, regular)
@@ -112,6 +114,8 @@ def _records(file: IO[str], name: str, table: Table) -> Iterator[tuple[int, list
             size += len(line) or 1
             if size > MAX_ROW_CHARACTERS:
                 raise too_large(f"{name}, line {first}")
+            if last - first >= MAX_ROW_LINES:
+                raise UserError(f"{name}, line {first}: a quote stays open for {MAX_ROW_LINES:,} lines. {QUOTING}")
             line_end = line_end or line[len(line.rstrip("\r\n")) :] or "\n"
             # A break inside a cell is a plain \n if it is the file's own kind, and is kept otherwise.
             yield line if line_end == "\n" or not line.endswith(line_end) else line.removesuffix(line_end) + "\n"

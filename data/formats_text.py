@@ -95,10 +95,10 @@ def read_json_lines(file: IO[str], name: str) -> Iterator[tuple[int, str]]:
 
 
 def read_plain_text(file: IO[str], name: str) -> Iterator[tuple[int, str]]:
-    """One document. So that memory stays flat, a long one ends at a blank line, or failing that at any line's end."""
+    """One document. So that memory stays flat, a long one ends at a blank line, or failing that at a line or a word."""
     lines: list[str] = []
     first = size = 0
-    for number, line in numbered_lines(file, name):
+    for number, line in _short_lines(file, name):
         if not line.isascii() and re.search("[\udc80-\udcff]", line):  # here, where the line is still known
             raise UserError(f"{name}, line {number}: not valid UTF-8. Save the file as UTF-8.")
         if size >= DOCUMENT_CHARACTERS and (size >= 2 * DOCUMENT_CHARACTERS or (lines[-1].isspace() and line.strip())):
@@ -109,6 +109,27 @@ def read_plain_text(file: IO[str], name: str) -> Iterator[tuple[int, str]]:
         lines.append(line)
         size += len(line)
     yield from _document(first, lines)
+
+
+def _short_lines(file: IO[str], name: str) -> Iterator[tuple[int, str]]:
+    """A corpus may be one line. It comes in parts that are cut before a space, where a token starts anyway."""
+    number, word, size = 1, [], 0
+    try:
+        while part := file.readline(DOCUMENT_CHARACTERS):
+            text = part if word else part.lstrip("\ufeff")
+            cut = len(text) if text.endswith("\n") else text.rfind(" ")
+            if cut >= 0:
+                yield number, "".join(word) + text[:cut]
+                number += text.endswith("\n")
+                word, size, text = [], 0, text[cut:]
+            if text:
+                word.append(text)
+                size += len(text)
+            if size > MAX_ROW_CHARACTERS:
+                raise too_large(f"{name}, line {number}")
+    except UnicodeError as error:
+        raise undecodable(name, number, error) from error
+    yield number, "".join(word)
 
 
 def _document(first: int, lines: list[str]) -> Iterator[tuple[int, str]]:

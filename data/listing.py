@@ -3,6 +3,7 @@
 import glob
 import os
 import re
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
@@ -93,7 +94,15 @@ def choose(key: str, pattern: str, names: Iterable[str], in_folder: bool) -> tup
     held_out = [name for name in chosen if _HELD_OUT.search(name.lower()) and not _TRAINING.search(name.lower())]
     if in_folder and held_out and any(_TRAINING.search(name.lower()) for name in chosen):
         notes.append(f"{pattern} seems to hold several splits, and all are read, with {_some(held_out)}")
+    stems = Counter(map(_stem, chosen))
+    if twins := [name for name in chosen if stems[_stem(name)] > 1]:
+        notes.append(f"{pattern} may hold the same rows in several formats, and all are read: {_some(twins)}")
     return chosen, notes
+
+
+def _stem(name: str) -> str:
+    suffix = suffix_of(name)
+    return name[: name.lower().rfind(suffix)] if suffix in SUFFIXES else name
 
 
 def _some(names: Sequence[str]) -> str:

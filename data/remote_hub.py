@@ -113,6 +113,8 @@ def _ask_datasets(request: Request, cache: Path) -> Split:
             builder.download_and_prepare()
             files = [os.path.abspath(file["filename"]) for file in builder.as_dataset(name).cache_files]
     except (datasets.exceptions.DatasetsError, FileNotFoundError, RuntimeError, ValueError) as error:
+        if isinstance(error.__cause__, errors.GatedRepoError):
+            raise error.__cause__ from None
         if str(error).startswith("Config name is missing"):
             raise UserError(
                 f"{request.key}: {request.address} has the configs {', '.join(configs)}. Choose one, as in "

@@ -76,8 +76,9 @@ def parse_row(line: RawRow) -> dict[str, Any]:
     try:
         row = _DECODER.decode(line)
     except json.JSONDecodeError as error:
+        problem = error.msg.removesuffix(" at")
         where = f"column {error.colno}" + (f" of the row's line {error.lineno}" if error.lineno > 1 else "")
-        raise BadRow(f"not valid JSON ({error.msg}, {where}): {line[:60]!r}. {JSON_LINES}") from error
+        raise BadRow(f"not valid JSON ({problem}, {where}): {line[:60]!r}. {JSON_LINES}") from error
     except RecursionError as error:
         raise BadRow(TOO_DEEP) from error
     except ValueError as error:

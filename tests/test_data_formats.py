@@ -227,6 +227,11 @@ def test_tables_as_people_write_them(tmp_path, name, text, rows):
     assert rows_in(saved(tmp_path / name, text)) == rows
 
 
+def test_quotes_that_may_be_text_are_shown(tmp_path):
+    assert """removed, as in CSV: '"Yes"'""" in notes_of(saved(tmp_path / "a.tsv", 'de\ten\nJa\t"Yes"\n'))
+    assert not notes_of(saved(tmp_path / "a.tsv", table(delimiter="\t", quoting=csv.QUOTE_ALL)))
+
+
 @pytest.mark.parametrize("write", [json.dumps, repr])
 def test_lists_in_cells_are_decoded(tmp_path, write):
     rows = [{"messages": chat("it's", 'a "b"\n')}, {"input_ids": [1, 2]}, {"completion": chat("a")}]
@@ -257,6 +262,22 @@ def test_plain_text_is_one_document_and_a_long_one_loses_nothing(tmp_path):
     documents = [row["text"] for row in rows_in(sources)]
     assert "".join(documents) == text * 12_000 and "read as documents" in notes_of(sources)
     assert len(documents) == 3 and all(document.endswith("\n\n") for document in documents[:-1])
+
+
+def test_a_document_that_starts_with_a_table_is_text(tmp_path):
+    text = "# Ports\n\n| Input | Output |\n|---|---|\n| a | b |\n"
+    assert rows_in(saved(tmp_path / "a.md", text)) == [{"text": text}]
+
+
+def test_a_corpus_on_one_line_is_cut_between_words(tmp_path, monkeypatch):
+    monkeypatch.setattr(formats_text, "DOCUMENT_CHARACTERS", 20)
+    monkeypatch.setattr(formats_text, "MAX_ROW_CHARACTERS", 100)
+    text = "title\n" + "some words, " * 50 + "x" * 70 + " end"
+    documents = list(read_rows(*saved(tmp_path / "a.txt", text)))
+    texts = [json.loads(row)["text"] for _, row in documents]
+    assert "".join(texts) == text and max(map(len, texts)) < 150
+    assert all(text.startswith(" ") for text in texts[1:])
+    assert [number for number, _ in documents] == [1] + [2] * (len(texts) - 1)
 
 
 def test_parquet_adds_no_null_fields_to_tools(tmp_path):
@@ -341,6 +362,9 @@ DAMAGED = [
     ("a.json", "[\n" + "[" * 100_000, "line 2: nested more than 64"),
     ("a.json", json.dumps({"train": ROWS, "test": ROWS}), "both 'train' and 'test' seem to hold data"),
     ("a.csv", 'de,en\na,b\n"c,d\ne,f\n', "line 3: a quote that opens in this row is not closed"),
+    ("a.csv", 'text\n"' + "\n" * (1 << 20) + 'a"', "line 2: a quote stays open for 1,048,576 lines"),
+    ("a.csv", "| prompt | answer |\n|---|:-:|\n| a | b |\n", "a Markdown table"),
+    *(("a.json", pandas.DataFrame(ROWS).to_json(orient=way), "DataFrame") for way in ("columns", "index", "split")),
     ("a.csv", "text,text\na,b\n", "line 1: the header has two columns named 'text'"),
     ("a.pt", written(torch.save, {"weight": torch.ones(2), "bias": torch.ones(3)}), "neither rows nor"),
     *((name, FILES[name][:-30], "truncated") for name in ("rows.parquet", "rows.arrow", "rows.feather", "rows.pt")),

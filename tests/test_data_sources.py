@@ -85,6 +85,10 @@ def test_a_folder_that_may_hold_more_than_was_meant_says_so(tmp_path, find):
     folder = lay_out(tmp_path / "data", dict.fromkeys(["train.jsonl", "test.jsonl"], "") | {"todo.txt": "Clean up"})
     assert "several splits, and all are read, with 'test.jsonl'" in notes_of(find(str(folder)))
     assert "1 plain text file" in notes_of(find(str(folder)))
+    assert "train.jsonl is empty" in notes_of(find(str(folder)))
+    assert "same rows" not in notes_of(find(str(folder)))
+    lay_out(folder, {"train.CSV.gz": gzip.compress(b"text\na\n")})
+    assert "several formats, and all are read: 'train.CSV.gz', 'train.jsonl'" in notes_of(find(str(folder)))
 
 
 @pytest.mark.parametrize(
