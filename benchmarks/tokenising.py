@@ -1,10 +1,13 @@
 """Time and memory of tokenising, beside `datasets.map`; then of packing, and of a warm start.
 
     python benchmarks/tokenising.py
+    python benchmarks/tokenising.py --examples gsm8k_train.jsonl --sizes 100000
 
-Both read the same generated JSON Lines, apply SmolLM2's chat template, and write ids and labels to disk with the same
+Both read the same JSON Lines, apply SmolLM2's chat template, and write ids and labels to disk with the same
 number of processes. Their results must be equal. `datasets` maps in batches, with 32-bit columns, and finds the reply
 by a shortcut that suits only this template. Imports and loading the tokenizer are not timed; starting workers is.
+
+A warm start is a new process that finds the file, checks and opens its cache, orders an epoch and reads an example.
 
 Memory is the peak sum over all processes, with shared pages counted once and without mapped files.
 """
@@ -21,6 +24,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
@@ -36,24 +40,35 @@ SAMPLE_SECONDS = 0.2
 @dataclass(frozen=True)
 class Phase:
     seconds: float
+    cpu_seconds: float
     peak_mb: float
 
 
-def write_examples(path: Path, count: int) -> None:
+def generated_examples() -> Iterator[dict[str, str]]:
     generator = random.Random(0)
+    while True:
+        terms = [generator.randrange(10 ** generator.randint(1, 3)) for _ in range(generator.randint(2, 4))]
+        name, things = generator.choice(NAMES), generator.choice(THINGS)
+        question = f"{name} finds {', then '.join(map(str, terms))} {things}. How many is that?"
+        yield {"question": question, "answer": f"{name} has {sum(terms)} {things}."}
+
+
+def write_examples(path: Path, count: int, repeated: Path | None) -> None:
+    examples = cycle(map(json.loads, repeated.read_bytes().splitlines())) if repeated else generated_examples()
     with path.open("w") as file:
-        for _ in range(count):
-            terms = [generator.randrange(10 ** generator.randint(1, 3)) for _ in range(generator.randint(2, 4))]
-            name, things = generator.choice(NAMES), generator.choice(THINGS)
-            question = f"{name} finds {', then '.join(map(str, terms))} {things}. How many is that?"
-            file.write(json.dumps({"question": question, "answer": f"{name} has {sum(terms)} {things}."}) + "\n")
+        file.writelines(json.dumps(example) + "\n" for example in islice(examples, count))
+
+
+def cpu_seconds() -> float:
+    """Of this process and of the workers that have ended."""
+    return sum(os.times()[:4])
 
 
 @contextmanager
 def timed(result: dict[str, Any], phase: str) -> Iterator[None]:
-    start = time.monotonic()  # on Linux, the same clock in every process
+    start, used = time.monotonic(), cpu_seconds()  # on Linux, the same clock in every process
     yield
-    result["phases"][phase] = [start, time.monotonic()]
+    result["phases"][phase] = [start, time.monotonic(), cpu_seconds() - used]
 
 
 def run_pipetune(folder: Path, processes: int, tokenizer: Any, result: dict[str, Any], warm: bool) -> None:
@@ -133,6 +148,7 @@ def contend(name: str, folder: Path, processes: int) -> None:
         run_datasets(folder, processes, tokenizer, result)
     else:
         run_pipetune(folder, processes, tokenizer, result, warm=name == "warm")
+    result["phases"]["process"] = [None, time.monotonic(), cpu_seconds()]
     (folder / "result.json").write_text(json.dumps(result))
 
 
@@ -148,7 +164,7 @@ def megabytes(root: psutil.Process) -> float:
 
 def measure(name: str, folder: Path, processes: int) -> tuple[dict[str, Any], dict[str, Phase]]:
     command = [sys.executable, __file__, "--contender", name, "--folder", str(folder), "--processes", str(processes)]
-    samples = []
+    samples, launched = [], time.monotonic()
     with subprocess.Popen(command, env=os.environ | {"TOKENIZERS_PARALLELISM": "false"}) as process:
         root = psutil.Process(process.pid)
         while process.poll() is None:
@@ -158,42 +174,47 @@ def measure(name: str, folder: Path, processes: int) -> tuple[dict[str, Any], di
         sys.exit(f"{name} failed with status {process.returncode}.")
     result = json.loads((folder / "result.json").read_text())
     phases = {}
-    for phase, (start, end) in result["phases"].items():
+    for phase, (start, end, used) in result["phases"].items():
+        start = start or launched
         earlier = [size for moment, size in samples if moment < start]
         during = [size for moment, size in samples if start <= moment <= end]
-        phases[phase] = Phase(end - start, max(earlier[-1:] + during))
+        phases[phase] = Phase(end - start, used, max(earlier[-1:] + during))
     return result, phases
 
 
-def compare(size: int, folder: Path, processes: int) -> None:
-    write_examples(folder / "rows.jsonl", size)
+def compare(size: int, folder: Path, processes: int, repeated: Path | None) -> None:
+    write_examples(folder / "rows.jsonl", size, repeated)
     ours, cold = measure("pipetune", folder, processes)
     theirs, peer = measure("datasets", folder, processes)
     again, warm = measure("warm", folder, processes)
     if not ours["fingerprint"] == theirs["fingerprint"] == again["fingerprint"]:
         sys.exit(f"With {size:,} examples, pipetune and datasets give different ids or labels.")
     print(f"\n{size:,} examples, {ours['tokens']:,} tokens; the same ids and labels; rows {ours['fill']:.2%} full\n")
-    print("| | Seconds | Microseconds an example | Peak MB |\n|---|---|---|---|")
+    print("| | Seconds | CPU seconds | Peak MB |\n|---|---|---|---|")
     for label, phase in {
         "pipetune: read and tokenise": cold["tokenise"],
         "datasets: read and map": peer["tokenise"],
         "datasets: map alone": peer["map"],
         "pipetune: open the cache and pack": cold["open"],
         "pipetune: warm start": warm["open"],
+        "the same, with Python's start, imports and loading the tokenizer": warm["process"],
     }.items():
-        print(f"| {label} | {phase.seconds:.2f} | {phase.seconds / size * 1e6:.1f} | {phase.peak_mb:,.0f} |")
+        print(f"| {label} | {phase.seconds:.2f} | {phase.cpu_seconds:.2f} | {phase.peak_mb:,.0f} |")
     sys.stdout.flush()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--sizes", type=int, nargs="+", default=[100_000, 1_000_000], help="numbers of examples")
+    parser.add_argument("--examples", type=Path, help="JSON Lines of question and answer to repeat; default: generated")
     parser.add_argument("--processes", type=int, default=len(os.sched_getaffinity(0)), help="default: the cores")
     parser.add_argument("--folder", help="where to write meanwhile; default: the temporary folder")
     parser.add_argument("--contender", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if min(options.processes, *options.sizes) < 1:
         parser.error("--sizes and --processes must be at least 1")
+    if options.examples and not options.examples.is_file():
+        parser.error(f"--examples: {options.examples} is not a file")
     if options.contender:
         contend(options.contender, Path(options.folder), options.processes)
         return
@@ -202,7 +223,7 @@ def main() -> None:
     print(f"{options.processes} processes on {len(os.sched_getaffinity(0))} cores of {processor}; {MODEL}")
     for size in options.sizes:
         with tempfile.TemporaryDirectory(prefix="pipetune-benchmark-", dir=options.folder) as folder:
-            compare(size, Path(folder), options.processes)
+            compare(size, Path(folder), options.processes, options.examples)
 
 
 if __name__ == "__main__":

@@ -9,9 +9,10 @@ from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
+from .calls import CallForm
 from .messages import TOOL_ROLES
 from .shapes import Conversation, Message
 from .sources import BadRow
@@ -80,6 +81,14 @@ class ChatTemplate:
         return Rendered(text, replies, unended, altered=not framed and not _says_all(text, conversation))
 
     def _render(self, messages: list[Message], tools: Any = None, generation_prompt: bool = False) -> str:
+        messages = [self._call_form.apply(message) if "tool_calls" in message else message for message in messages]
+        return self._run(messages, tools, generation_prompt)
+
+    @cached_property
+    def _call_form(self) -> CallForm:
+        return CallForm.of(self._run)
+
+    def _run(self, messages: list[Message], tools: Any = None, generation_prompt: bool = False) -> str:
         from transformers.utils.chat_template_utils import render_jinja_template
 
         try:
@@ -149,30 +158,23 @@ class ChatTemplate:
         return self._render(messages, conversation.tools).split(mark)
 
     def _find_together(self, conversation: Conversation, text: str, mark: str) -> list[Span] | None:
-        """All replies from one more rendering, if the template does no more than trim them."""
+        """All replies from one more rendering, if the text around them does not depend on what they say."""
         try:
-            first, *others = self._with_placeholders(conversation, conversation.trained, mark)
+            pieces = self._with_placeholders(conversation, conversation.trained, mark)
         except BadRow:  # `_find_alone` gets round it, or reports it
             return None
-        if len(others) != len(conversation.trained) or not text.startswith(first):
+        if len(pieces) != len(conversation.trained) + 1 or not text.startswith(pieces[0]):
             return None
-        spans, start = [], len(first)
-        for index, following in zip(conversation.trained, others, strict=True):
-            reply = conversation.messages[index]["content"]
-            forms = (reply, reply.lstrip(), reply.rstrip(), reply.strip())
-            shown = next((form for form in forms if text.startswith(form + following, start)), None)
-            if shown is None:
-                return None
-            spans.append((self._start_of_turn(text, start), start + len(shown)))
-            start += len(shown) + len(following)
-        return spans if start == len(text) else None
+        replies = [conversation.messages[index]["content"] for index in conversation.trained]
+        spans = _between_as_written(text, pieces, replies) or _between(text, pieces)
+        return spans and [(self._start_of_turn(text, start), end) for start, end in spans]
 
     def _find_alone(self, conversation: Conversation, index: int, text: str, mark: str) -> Span:
         """A reply that the template rewrites, such as a tool call: what differs when a placeholder stands for it."""
         try:
             pieces = self._with_placeholders(conversation, [index], mark)
         except BadRow:
-            if index + 1 < len(conversation.messages) and (span := self._find_call(conversation, index, text, mark)):
+            if span := self._find_call(conversation, index, text, mark):
                 return span
             raise
         if len(pieces) != 2:
@@ -181,12 +183,16 @@ class ChatTemplate:
                 "Set chat_template to one that shows each reply once."
             )
         before, after = pieces
+        if not text.endswith(after) and (span := self._find_call(conversation, index, text, mark)):
+            return span
         start = min(_shared_length(before, text), self._start_of_turn(before, len(before)))
         return start, len(text) - _shared_length(after[::-1], text[start:][::-1])
 
     def _find_call(self, conversation: Conversation, index: int, text: str, mark: str) -> Span | None:
-        """A tool call that no placeholder may stand for, since the template checks that a result follows a call."""
+        """A tool call that no placeholder can stand for: without it, the template refuses or drops the result."""
         messages = conversation.messages
+        if "tool_calls" not in messages[index] or index + 1 == len(messages):
+            return None
         ending_here = replace(conversation, messages=messages[: index + 1])
         alone = self._render(ending_here.messages, conversation.tools)
         call = alone[slice(*self._find_alone(ending_here, index, alone, mark))]
@@ -204,6 +210,37 @@ class ChatTemplate:
         if end_token := self._end_token.match(text, end):
             return end_token.end()
         return end + len(self._closing) if text.startswith(self._closing, end) else end
+
+
+def _between_as_written(text: str, pieces: list[str], replies: list[str]) -> list[Span] | None:
+    """The gaps between the pieces, if each holds its reply, whole or trimmed."""
+    spans, start = [], len(pieces[0])
+    for reply, following in zip(replies, pieces[1:], strict=True):
+        forms = (reply, reply.lstrip(), reply.rstrip(), reply.strip())
+        shown = next((form for form in forms if text.startswith(form + following, start)), None)
+        if shown is None:
+            return None
+        spans.append((start, start + len(shown)))
+        start += len(shown) + len(following)
+    return spans if start == len(text) else None
+
+
+def _between(text: str, pieces: list[str]) -> list[Span] | None:
+    """The gaps between the pieces, if these fit in only one way: set as early as they can be, and as late."""
+    first, *middle, last = pieces
+    spans, start, limit = [], len(first), len(text) - len(last)
+    if start > limit or not text.endswith(last):
+        return None
+    for piece in middle:
+        if (found := text.find(piece, start, limit)) < 0:
+            return None
+        spans.append((start, found))
+        start = found + len(piece)
+    spans.append((start, limit))
+    for piece, (_, earliest), (_, next_piece) in zip(middle, spans, spans[1:], strict=False):
+        if text.rfind(piece, earliest, next_piece) != earliest:
+            return None
+    return spans
 
 
 def _shared_length(one: str, other: str) -> int:

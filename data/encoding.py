@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import struct
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
@@ -157,7 +158,20 @@ class Encoder:
             drafts = [part if isinstance(part, Tokens) else self._text_encoder.draft(part) for part in parts]
         except BadRow as problem:
             return problem
-        return _Row(row.shape, [name for name, value in fields.unused.items() if value != ""], drafts)
+        unused = [name for name, value in fields.unused.items() if value != ""]
+        if isinstance(row, Conversation):
+            unused += self._unused_in_messages(row)
+        return _Row(row.shape, unused, drafts)
+
+    def _unused_in_messages(self, conversation: Conversation) -> list[str]:
+        """Such as another tool's `"train": false`, which the template is given but never names."""
+        names = {name for message in conversation.messages if len(message) > 2 for name in message}
+        return sorted(f"messages.{name}" for name in names - self._known_in_messages)
+
+    @cached_property
+    def _known_in_messages(self) -> set[str]:
+        words = re.findall(r"\w+", f"{self._settings.template} {self._settings.tool_template}")
+        return {"role", "content", "tool_calls", "tool_call_id", *words}
 
     def _add(self, row: _Row, tokenised: list[Tokenised | None], number: int, encoded: Encoded) -> None:
         tally = encoded.tally

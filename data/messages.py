@@ -3,6 +3,7 @@
 import json
 from typing import Any, NamedTuple
 
+from .calls import with_decoded_arguments
 from .fields import Fields, as_objects, as_text, from_cell, from_json
 from .sources import BadRow
 
@@ -66,20 +67,8 @@ def _turn(fields: Fields, name: str) -> Turn:
         raise BadRow(f"{name} has the weight {weight!r}. Use 0 or 1.")
     message = {"role": role, "content": _content(content, role, f"{name}.content"), **fields.unused}
     if calls and (calls := as_objects(from_cell(calls, f"{name}.tool_calls"), f"{name}.tool_calls", CALL)):
-        message["tool_calls"] = [_with_decoded_arguments(call, name) for call in calls]
+        message["tool_calls"] = [with_decoded_arguments(call, name) for call in calls]
     return Turn(message, role == "assistant" and weight != 0, role == "assistant" and weight == 0, older_call)
-
-
-def _with_decoded_arguments(call: dict[str, Any], name: str) -> dict[str, Any]:
-    """OpenAI keeps the arguments as a JSON string, which a template's `tojson` would encode again."""
-    if isinstance(call.get("function"), dict):
-        return call | {"function": _with_decoded_arguments(call["function"], name)}
-    if "arguments" not in call:
-        return call
-    arguments = from_json(call["arguments"] or {}, f"{name}: a tool call's arguments")
-    if isinstance(arguments, str) and arguments.lstrip().startswith("{"):  # the file itself has encoded them twice
-        arguments = from_json(arguments, f"{name}: a tool call's arguments")
-    return call | {"arguments": arguments}
 
 
 def _content(content: Any, role: str, name: str) -> str:

@@ -6,7 +6,7 @@ import os
 import re
 import sys
 from collections.abc import Iterator
-from itertools import groupby
+from itertools import groupby, islice
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,7 @@ MAX_SOURCES_SHOWN = 8  # with an example each
 HISTOGRAM_BARS = 8
 BAR_WIDTH = 40
 LONGEST_STRETCH = 1200  # characters shown of a stretch that is trained, or not, throughout
+MAX_STRETCHES = 100  # of an example
 # A terminal would obey these, or they would pass for the marks around trained text.
 ESCAPED = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069⟦⟧]")
 
@@ -88,6 +89,7 @@ def _report(label: str, dataset: PackedDataset, tokenizer: Any, steps: str | Non
     yield f"  lengths   shortest {lengths.min():,}, median {np.median(lengths):,.0f}, longest {lengths.max():,}"
     yield from _histogram(lengths)
     if len(dataset.parts) > 1 or any(part.files > 1 for part in dataset.parts):
+        yield ""
         yield from ("  " + line for line in _sources(dataset))
     if summary.notes:
         yield ""
@@ -154,20 +156,23 @@ def _marked(example: dict[str, list[int]], tokenizer: Any) -> str:
     opening, closing = _marks()
     trained = [index > 0 and label != IGNORE for index, label in enumerate(example["labels"])]
     pieces, end, shown = [], 0, 0
-    for takes_loss, stretch in groupby(trained):
+    for takes_loss, stretch in islice(groupby(trained), MAX_STRETCHES):
         end += len(list(stretch))
         # From the start each time: decoded alone, a stretch could lose its leading space.
         text = _decode(example["input_ids"][:end], tokenizer)
-        piece, shown = _printable(text[shown:]), len(text)
+        if end < len(trained):  # a character that is cut between two stretches is shown with the second
+            text = text.rstrip("\ufffd")
+        piece, shown = _printable(text[shown:]), max(shown, len(text))
         pieces.append(opening + piece + closing if takes_loss else piece)
+    if end < len(trained):
+        pieces.append(f" [... {len(trained) - end:,} tokens ...]")
     return "".join(pieces)
 
 
 def _decode(input_ids: list[int], tokenizer: Any) -> str:
     if tokenizer is None:
         return " ".join(map(str, input_ids))
-    # A character that is cut between two tokens is shown with the second.
-    return tokenizer.decode(input_ids, clean_up_tokenization_spaces=False).removesuffix("\ufffd")
+    return tokenizer.decode(input_ids, clean_up_tokenization_spaces=False)
 
 
 def _printable(text: str) -> str:

@@ -35,12 +35,6 @@ def choose_questions(
 ) -> tuple[list[Question], int]:
     """The questions, and the number of examples that have no whole reply to ask for."""
     answerable = [index for index in range(dataset.summary.examples) if dataset.answer(index)]
-    if not answerable:
-        raise UserError(
-            f"{label} has no example with a prompt and a whole reply, so nothing can be generated for "
-            f"{'eval_metrics' if config.eval_metrics else 'eval_samples'}. Plain text has no reply; for a reply that "
-            "was cut, raise max_seq_length."
-        )
     questions = []
     for index in spread(answerable, config.eval_max_answers if config.eval_metrics else config.eval_samples):
         answer = dataset.answer(index)
@@ -66,7 +60,9 @@ def pick(text: str, pattern: str | None) -> str | None:
 
 
 def score_answers(answers: list[str], references: list[str], config: Config) -> dict[str, float]:
-    scores = {}
+    scores: dict[str, float] = {}
+    if not answers:
+        return scores
     if "exact_match" in config.eval_metrics:
         pattern, pairs = config.answer_pattern, zip(answers, references, strict=True)
         scores["exact_match"] = sum(pick(ours, pattern) == pick(right, pattern) for ours, right in pairs) / len(answers)

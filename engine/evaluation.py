@@ -3,24 +3,24 @@
 import hashlib
 import json
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from ..data.dataset import set_label
 from ..data.loader import Position
 from ..general_util.config import Config
 from ..general_util.distributed import World
+from ..general_util.errors import UserError
 from ..general_util.metrics import Row
-from ..general_util.seeding import generator_states, restore_generators
 from ..models.source import ModelSource
 from .answers import Question, as_text, choose_questions, score_answers, spread
 from .feed import Feed
 from .generation import generate
+from .generation_sampling import note_unapplied_settings
 from .layout import Grid, Layout
 from .pipeline import Engine
 from .scoring import score
 from .stage import Stage
+from .undisturbed import leaving_no_trace
 
 
 @dataclass
@@ -43,6 +43,7 @@ class Evaluation:
         if self._generates and world.rank == 0:
             with world.patient():
                 self._choose_questions()
+            self.notes += note_unapplied_settings(source)
 
     @property
     def basis(self) -> str:
@@ -58,7 +59,7 @@ class Evaluation:
         """None if a stop request cut it short."""
         sums: dict[str, tuple[float, int]] = {}
         answers: dict[str, list[str]] = {}
-        with _leaving_no_trace(stage, self._world):
+        with leaving_no_trace(stage, self._world.device):
             for name, feed in self.feeds.items():
                 if (total := _sum_over(feed, stage, self._world)) is None:
                     return None
@@ -76,13 +77,26 @@ class Evaluation:
         return scores
 
     def _choose_questions(self) -> None:
+        config = self._config
+        key = "eval_metrics" if config.eval_metrics else "eval_samples"
+        if self._tokenizer is None:
+            raise UserError(f"{key} needs a tokenizer, which model_name_or_path lacks. Add one, or remove {key}.")
         for name, feed in self.feeds.items():
             assert feed.dataset
-            label = set_label("eval_file", self._config, name)
-            chosen, unasked = choose_questions(label, feed.dataset, self._config, self._tokenizer, self._stop_ids)
+            label = set_label("eval_file", config, name)
+            chosen, unasked = choose_questions(label, feed.dataset, config, self._tokenizer, self._stop_ids)
             self._questions[name] = chosen
             left_out = f"; {unasked:,} example(s) have no whole reply to ask for" if unasked else ""
             self.notes.append(f"{label}: each evaluation generates {len(chosen):,} answer(s){left_out}")
+        # A set of plain text may stand beside sets with replies, as long as no score of its answers is needed.
+        for name, questions in self._questions.items():
+            ranks = config.save_best and config.best_metric in (f"eval_{name}_{score}" for score in config.eval_metrics)
+            if not questions and (ranks or not any(self._questions.values())):
+                raise UserError(
+                    f"{set_label('eval_file', config, name)} has no example with a prompt and a whole reply, so "
+                    f"nothing can be generated for {'best_metric' if ranks else key}. Plain text has no reply; for a "
+                    "reply that was cut, raise max_seq_length."
+                )
 
     def _answer(self, name: str, stage: Stage, layout: Layout) -> list[str] | None:
         if not self._generates:
@@ -115,7 +129,7 @@ class Evaluation:
 
 def evaluate(engine: Engine, feed: Feed, world: World) -> float | None:
     """The mean loss over all supervised tokens, or None if a stop request cut it short. Collective."""
-    with _leaving_no_trace(engine.module, world):
+    with leaving_no_trace(engine.module, world.device):
         total = _sum_over(feed, engine.module, world)
     return None if total is None else total[0] / feed.summary.supervised_tokens
 
@@ -133,15 +147,3 @@ def _sum_over(feed: Feed, stage: Stage, world: World) -> tuple[float, int] | Non
             return None
         total_loss, total_right, position = total_loss + loss, total_right + int(right), feed.after(position)
     return total_loss, total_right
-
-
-@contextmanager
-def _leaving_no_trace(stage: Stage, world: World) -> Iterator[None]:
-    """A user's layer or loss may draw random numbers in evaluation too."""
-    states, training = generator_states(world.device), stage.training
-    stage.eval()
-    try:
-        yield
-    finally:
-        stage.train(training)
-        restore_generators(states, world.device)

@@ -4,8 +4,7 @@ import itertools
 import json
 import sys
 from collections import defaultdict
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -15,7 +14,6 @@ from transformers.models.llama.modeling_llama import LlamaAttention
 from ..general_util.config import Generation
 from ..general_util.distributed import World
 from ..general_util.errors import UserError
-from ..general_util.seeding import generator_states, restore_generators
 from ..models.architecture import fixed_rope_length
 from ..models.cache import KeyValueCache, Span
 from ..models.products import product
@@ -23,6 +21,7 @@ from .generation_batches import Batches
 from .generation_ring import Parcel, Ring
 from .generation_sampling import choose_tokens
 from .layout import Grid, Layout
+from .undisturbed import leaving_no_trace
 
 if TYPE_CHECKING:
     from .stage import Stage
@@ -51,7 +50,7 @@ def generate(
     if grid.stage_of(world.rank) == 0:
         batches = Batches(_share_out(prompts, first_number, grid, world), grid.stages, settings, stop_ids, limit)
     ring = Ring(grid, world)
-    with _leaving_no_trace(stage, world.device):
+    with leaving_no_trace(stage, world.device):
         ring.circulate(_Pieces(stage, ring, world, batches, settings, seed).work)
     if not all(world.channel.gather(batches is None or batches.finished)):
         return None
@@ -99,22 +98,6 @@ class _Pieces:
         newest = [end - 1 for end in itertools.accumulate(span.end - span.start for span in spans)]
         logits = product(hidden[newest], weight.T).float()
         return choose_tokens(logits, self._settings, [(self._seed, span.sequence, span.end) for span in spans])
-
-
-@contextmanager
-def _leaving_no_trace(stage: nn.Module, device: torch.device) -> Iterator[None]:
-    """A user's layer may draw random numbers, or keep a part of itself out of training mode."""
-    modes = {module: module.training for module in stage.modules()}
-    states = generator_states(device)
-    stage.eval()
-    try:
-        # Compiling for these shapes would cost more than it saves, and add to the code that training picks from.
-        with torch.no_grad(), torch.compiler.set_stance("force_eager"):
-            yield
-    finally:
-        for module, training in modes.items():
-            module.training = training
-        restore_generators(states, device)
 
 
 def _agree_on_limit(stage: nn.Module, world: World, prompts: list[list[int]], max_length: int | None) -> int:

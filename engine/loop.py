@@ -53,12 +53,13 @@ class Loop:
             )
         self._confer()
         self._evaluate_if_due()  # a stop may have cut it short last time
+        if self._is_best():
+            self._save()
         while state.step < self._plan.rates.total_steps and not self._stop_request:
             self._train_step()
             self._confer()
             self._evaluate_if_due()
-            is_best = self._config.save_best and state.best and state.best.step == state.step
-            if is_best or self._save_overdue or _is_multiple(state.step, self._config.save_steps):
+            if self._is_best() or self._save_overdue or _is_multiple(state.step, self._config.save_steps):
                 self._save()
         self._save(last=True)
         self._archive.wait_written()
@@ -69,6 +70,12 @@ class Loop:
             self._archive.finish()
             saved = f"after step {state.step}, which is saved" if state.step else "before the first step"
             raise Stopped(f"Stopped {saved} ({stop_request}). The same command goes on from there.")
+        if self._ranking and state.best and self._ranking.can_compare(state.best):
+            self._reporter.say(self._ranking.describe(state.best))
+
+    def _is_best(self) -> bool:
+        state = self._state
+        return self._config.save_best and state.best is not None and state.best.step == state.step
 
     def _train_step(self) -> None:
         state, started = self._state, time.perf_counter()
@@ -103,13 +110,15 @@ class Loop:
     def _evaluate_if_due(self) -> None:
         state, evaluator = self._state, self._plan.evaluator
         due = state.step >= self._plan.rates.total_steps or _is_multiple(state.step, self._config.eval_steps)
-        if not evaluator or not due or state.evaluated_step == state.step or self._stop_request:
+        due = (due or state.evaluation_owed) and state.evaluated_step != state.step
+        state.evaluation_owed = due and evaluator is not None
+        if not evaluator or not state.evaluation_owed or self._stop_request:
             return
         scores = evaluator.run(self._engine.module, self._plan.layout)
         if scores is None:
             self._confer()
             return
-        state.evaluated_step = state.step
+        state.evaluated_step, state.evaluation_owed = state.step, False
         if self._ranking:
             state.best = self._ranking.after(state.best, state.step, scores.figures)
         row = {"step": state.step, **scores.figures}

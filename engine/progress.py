@@ -42,7 +42,7 @@ class ProgressDisplay:
         seconds = sum(recent["step_seconds"] for recent in self._recent)
         speed = sum(recent["tokens"] for recent in self._recent) / seconds
         left = timedelta(seconds=round((self._total_steps - row["step"]) * seconds / len(self._recent)))
-        mfu = f"  {row['mfu']:.0%} MFU" if "mfu" in row else ""
+        mfu = f"  {row['mfu']:.1%} MFU" if "mfu" in row else ""
         figures = f"loss {row['loss']:.4f}  {speed:,.0f} tokens/s{mfu}  {left} left"
         line = f"step {row['step']}/{self._total_steps}  {figures}"
         if self._bar:
@@ -61,11 +61,14 @@ class ProgressDisplay:
 
 
 def describe_evaluation(row: Row) -> str:
-    """Without the perplexities, which say what the losses say."""
-    figures = [
-        f"{key} {value:.4f}" for key, value in row.items() if isinstance(value, float) and not key.endswith("_ppl")
-    ]
-    return f"step {row['step']}: {'  '.join(figures)}"
+    """A line for each set, whose figures begin with its loss. Its perplexity says no more than that."""
+    lines: list[list[str]] = [[]]
+    for key, value in row.items():
+        if key.endswith("_loss") and lines[-1]:
+            lines.append([])
+        if isinstance(value, float) and not key.endswith("_ppl"):
+            lines[-1].append(f"{key} {value:.4f}")
+    return f"step {row['step']}: " + "\n  ".join("  ".join(figures) for figures in lines)
 
 
 def describe_samples(samples: Sequence[Sample]) -> str:

@@ -17,14 +17,17 @@ class Ranking:
         """A resumed run may have another metric, or other data to evaluate on."""
         return best.basis in (None, self._basis) and self.metric in _figures_of(best)
 
+    def describe(self, best: Best) -> str:
+        return f"The best is checkpoint-{best.step}, with {self.metric} {_figures_of(best)[self.metric]:.4f}"
+
     def after(self, best: Best | None, step: int, figures: dict[str, float]) -> Best | None:
         """On a tie the earlier one stays."""
         finite = {key: value for key, value in figures.items() if math.isfinite(value)}
         if self.metric not in finite or "eval_loss" not in finite:
             return best
-        if best and self.can_compare(best):
-            if self._sign * (finite[self.metric] - _figures_of(best)[self.metric]) <= 0:
-                return best
+        rival = _figures_of(best)[self.metric] if best and self.can_compare(best) else None
+        if rival is not None and self._sign * (finite[self.metric] - rival) <= 0:
+            return best
         return Best(step, finite["eval_loss"], finite, self._basis)
 
 

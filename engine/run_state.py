@@ -45,6 +45,7 @@ class RunState:
     skipped_in_a_row: int = 0
     evaluated_step: int = 0
     best: Best | None = None
+    evaluation_owed: bool = False  # a stop request came before this step's evaluation had ended
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
@@ -61,6 +62,7 @@ class RunState:
             skipped_in_a_row=stored["skipped_in_a_row"],
             evaluated_step=stored["evaluated_step"],
             best=stored["best"] and Best(**stored["best"]),
+            evaluation_owed=stored.get("evaluation_owed", False),
         )
 
     def total_steps(self, config: Config, rows: int) -> int:

@@ -26,7 +26,7 @@ class Sink(ABC):
         self._calls: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._warned: set[str] = set()
         self._abandoned = False
-        self._open_error: Exception | None = None
+        self._open_error: BaseException | None = None
         self._tried_to_open = threading.Event()
         self._thread = threading.Thread(target=self._work, name=name, daemon=True)
         self._thread.start()
@@ -69,7 +69,7 @@ class Sink(ABC):
     def _work(self) -> None:
         try:
             self._open()
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             self._open_error = error
         self._tried_to_open.set()
         while call := self._calls.get():
@@ -78,13 +78,13 @@ class Sink(ABC):
                 continue
             try:
                 call()
-            except Exception as error:  # the next call may work again
+            except (Exception, SystemExit) as error:  # the next call may work again
                 self._warn("failed", error)
 
     def _warn(self, what: str, cause: object) -> None:
         if what in self._warned or self._abandoned:
             return
         self._warned.add(what)
-        if isinstance(cause, Exception):
+        if isinstance(cause, BaseException):
             self._console.note("".join(traceback.format_exception(cause)))
         self._console.alert(f"{self._name} {what}, and may miss rows that metrics.jsonl has: {cause}")

@@ -50,7 +50,8 @@ class Table:
         if not self._begun:
             print(*(key.rjust(width) for key, width in self._widths.items()), "model", sep="  ")
         self._begun = True
-        print(*(f"{result[key]:{width}.4f}" for key, width in self._widths.items()), result["model"], sep="  ")
+        cells = [(f"{result[key]:.4f}" if key in result else "-").rjust(width) for key, width in self._widths.items()]
+        print(*cells, result["model"], sep="  ")
         for sample in result.get("samples", ()):
             for key in ("prompt", "reference", "answer"):
                 print(f"    {key + ':':<10} {sample[key]!r}")

@@ -25,17 +25,25 @@ def evaluate_models(config: Config, world: "World", console: Console) -> None:
     from ..engine.inference import load_for_inference, plan_inference_grid
 
     name, downloads = config.require("model_name_or_path"), cache_root(config.cache_dir) / "models"
-    with world.interruptible():
+
+    def listed() -> dict[int, str]:
         with world.patient():
-            checkpoints = world.channel.gather(checkpoints_in(name, downloads) if world.rank == 0 else {})[0]
+            return world.channel.gather(checkpoints_in(name, downloads) if world.rank == 0 else {})[0]
+
+    with world.interruptible():
+        checkpoints = listed()
         for number, (step, where) in enumerate(checkpoints.items() or [(None, name)]):
+            if number and step not in listed():
+                console.say(f"{where} was removed before its turn, as by save_total_limit in a run that is going on.")
+                continue
             own = config.model_copy(update={"model_name_or_path": where})
             with _folder_for_downloads(downloads, world, keep=not checkpoints) as folder:
                 with world.patient():
                     source = open_model(own, folder)
                 if number == 0:
                     evaluation = Evaluation(own, source, plan_inference_grid(own, source, world), world)
-                    console.say("\n".join(evaluation.notes))
+                    for note in evaluation.notes:
+                        console.say(note)
                 largest = max((feed.summary for feed in evaluation.feeds.values()), key=lambda data: data.tokens)
                 scores = evaluation.run(*load_for_inference(own, source, world, largest))
             if scores is None:

@@ -1,4 +1,4 @@
-"""`pipetune generate`: read the prompts, start the ranks, and write their answers. generate_rank.py is what they run."""
+"""`pipetune generate`: read the prompts, start the ranks, and write their answers. They run generate_rank.py."""
 
 import argparse
 import json

@@ -21,6 +21,7 @@ def answer(config: Config, world: "World", console: Console) -> None:
     # DeepSpeed may be imported only once the rank has its device.
     from ..checkpoint.locate import open_model
     from ..engine.generation import generate
+    from ..engine.generation_sampling import note_unapplied_settings
     from ..engine.inference import load_for_inference
     from ..models.architecture import context_length
     from .generate_prompts import Prompt
@@ -40,6 +41,8 @@ def answer(config: Config, world: "World", console: Console) -> None:
         f"Answering {len(prompts):,} prompt(s) with {source.name}, {'with' if wording.chats else 'without'} a chat "
         f"template, on {layout.grid.stages} stage(s) x {layout.grid.replicas} replica(s)."
     )
+    for note in note_unapplied_settings(source):
+        console.say(note)
 
     settings, stop_ids = config.generation, source.stop_tokens()
     size = BATCHES_IN_A_ROUND * settings.batch_size * world.size

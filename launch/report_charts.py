@@ -1,6 +1,7 @@
 """Figures over a run's steps, drawn as SVG."""
 
 import io
+import textwrap
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +17,9 @@ from .report_run import RunRecord, Series
 MOST_POINTS = 400  # a longer series is drawn as means, inside a band from the lowest value to the highest
 MOST_DOTS = 40
 MOST_IN_LEGEND = 10
+LEGEND_WIDTH = 16  # characters; a longer name would squeeze the curves
 LOG_SCALE_RATIO = 20  # of the highest value to the median
+SMALL = 0.005  # an axis that stays below this has exponents on all its ticks
 COLOURS = {"checkpoint": "#6b7280", "best": "#b45309", "restart": "#7c3aed", "skipped": "#dc2626"}
 STYLE: dict[Any, Any] = {
     "svg.fonttype": "none",
@@ -76,16 +79,19 @@ def _plot_lines(axes: Axes, chart: Chart) -> None:
     if count > MOST_IN_LEGEND:
         axes.set_prop_cycle(color=matplotlib.colormaps["turbo"](np.linspace(0.05, 0.95, count)))
     named = np.linspace(0, count - 1, min(count, MOST_IN_LEGEND)).round()
+    legend = {}
     for number, (label, series) in enumerate(chart.lines.items()):
         steps, means, lowest, highest = condense(series)
         marker = "o" if len(steps) <= MOST_DOTS else ""
-        (line,) = axes.plot(
-            steps, means, marker=marker, markersize=3.5, linewidth=1.3, label=label if number in named else None
-        )
+        (line,) = axes.plot(steps, means, marker=marker, markersize=3.5, linewidth=1.3, gid=f"curve-{number}")
+        if number in named:
+            legend[label] = line
         if len(steps) < len(series.steps):
             axes.fill_between(steps, lowest, highest, color=line.get_color(), alpha=0.22, linewidth=0)
     if count > 1:
-        axes.legend(loc="upper left", bbox_to_anchor=(1, 1), handlelength=1.2, borderaxespad=0.3)
+        place: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (1, 1), "borderaxespad": 0.3}
+        labels = ["\n".join(textwrap.wrap(label, LEGEND_WIDTH)) for label in legend]
+        axes.legend(list(legend.values()), labels, handlelength=1.2, **place)
 
 
 def _scale_values(axes: Axes, chart: Chart) -> None:
@@ -101,10 +107,13 @@ def _scale_values(axes: Axes, chart: Chart) -> None:
     else:
         axes.margins(y=0.1)  # room for the marks
     factor, unit = (100, "%") if chart.percent else (1, "")
-    axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: _tick(value * factor) + unit))
+    small = np.abs(values).max() * factor < SMALL
+    axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: _tick(value * factor, small) + unit))
 
 
-def _tick(value: float) -> str:
+def _tick(value: float, small: bool) -> str:
+    if small and value:
+        return np.format_float_scientific(value, precision=6, trim="-", exp_digits=1).replace(".e", "e")
     return f"{value:,.7g}".replace("e-0", "e-")
 
 

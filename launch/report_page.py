@@ -99,11 +99,15 @@ def _throughput(record: RunRecord) -> Section:
         for key in sorted(record.series, key=lambda key: (len(key), key))
         if key.startswith(MEMORY_PREFIX)
     }
+    # One is a multiple of the other.
+    if "mfu" in record.series:
+        work = Chart("Model FLOPs utilisation (MFU)", _lines(record, mfu="mfu"), from_zero=True, percent=True)
+    else:
+        work = Chart("TFLOP/s on each device", _lines(record, rate="tflops_per_device"), from_zero=True)
     charts = [
         Chart("Tokens a second", _lines(record, speed="tokens_per_second"), from_zero=True),
-        Chart("Peak memory, GiB", memory, from_zero=True),
-        Chart("TFLOP/s on each device", _lines(record, rate="tflops_per_device"), from_zero=True),
-        Chart("Model FLOPs utilisation (MFU)", _lines(record, mfu="mfu"), from_zero=True, percent=True),
+        work,
+        Chart("Peak memory, GiB", memory, from_zero=True, wide=True),
     ]
     return Section("Throughput", _pictures(record, charts))
 

@@ -1,13 +1,20 @@
 """The token cache, and tokenising in other processes."""
 
+import hashlib
 import os
 import shutil
+import time
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
-from pipetune.data import workers
-from pipetune.data.encoding import Encoder
+from pipetune.data import cache, contents, workers
+from pipetune.data.encoding import Encoder, Settings
+from pipetune.data.sources import find_sources
+from pipetune.general_util.config_loading import config_from
 from pipetune.general_util.errors import PipetuneError, UserError
 from support import tiny
 from support.rows import examples_of, open_rows, texts_of
@@ -57,6 +64,115 @@ def test_changed_bytes_are_noticed_at_the_same_size_and_time(tmp_path):
     assert after.summary.fingerprint != before.summary.fingerprint
 
 
+def test_of_many_files_only_the_one_that_changed_is_tokenised_again(tmp_path, encoded, monkeypatch):
+    monkeypatch.setattr("pipetune.data.dataset.MAX_MAPPED_FILES", 2)
+    parts = [ROWS[:3], [], ROWS[3:5], ROWS[5:6], ROWS[6:9]]
+    for number, rows in enumerate(parts):
+        tiny.write_jsonl(tmp_path / f"part-{number}.jsonl", rows)
+    open_rows(tmp_path, None, train_file=tmp_path / "part-*")
+    encoded.clear()
+    tiny.write_jsonl(tmp_path / "part-2.jsonl", ROWS[20:25])
+    grown = open_rows(tmp_path, None, train_file=tmp_path / "part-*")
+    assert encoded == ["part-2.jsonl"]
+    assert examples_of(grown) == examples_of(open_rows(tmp_path, ROWS[:3] + ROWS[20:25] + ROWS[5:9]))
+
+
+def test_the_same_bytes_in_another_format_are_another_entry(tmp_path):
+    texts = {}
+    for name in ("rows.csv", "rows.txt"):
+        (tmp_path / name).write_text("text\nsome words")
+        texts[name] = texts_of(open_rows(tmp_path, None, train_file=tmp_path / name))[0][0]
+    assert texts == {"rows.csv": "some words</s>", "rows.txt": "text\nsome words</s>"}
+
+
+def test_any_module_that_reads_or_tokenises_counts_towards_the_key(tmp_path, monkeypatch):
+    copy = shutil.copytree(Path(cache.__file__).parent, tmp_path / "data")
+    monkeypatch.setattr(cache, "__file__", str(copy / "cache.py"))
+    digests = [cache._code_digest.__wrapped__()]
+    for name in ("preview", "chat", "formats_csv", "not_yet_written"):
+        with (copy / f"{name}.py").open("a") as file:
+            file.write("# changed")
+        digests.append(cache._code_digest.__wrapped__())
+    assert digests[0] == digests[1] and len(set(digests)) == 4
+
+
+@pytest.fixture
+def big(tmp_path, monkeypatch):
+    """A file, a clock that can be put forward, and a count of the times that the file is hashed."""
+    state, file_digest = SimpleNamespace(path=tmp_path / "big", ahead=0, hashed=0), hashlib.file_digest
+    state.path.write_bytes(b"a" * contents.MIN_REMEMBERED_BYTES)
+    written = state.path.stat().st_ctime_ns
+
+    def counted(file, name):
+        state.hashed += 1
+        return file_digest(file, name)
+
+    def is_noticed():
+        digest, _ = contents.content_digest(state.path, tmp_path / "hashes")
+        return digest == hashlib.sha256(state.path.read_bytes()).hexdigest()
+
+    state.is_noticed = is_noticed
+    monkeypatch.setattr(hashlib, "file_digest", counted)
+    monkeypatch.setattr(contents, "time", SimpleNamespace(time_ns=lambda: written + state.ahead * 10**9))
+    return state
+
+
+def test_a_big_file_is_hashed_until_it_has_settled_and_then_once(big):
+    big.ahead = 2  # a coarse clock could still give a second write the same timestamps
+    assert big.is_noticed() and big.is_noticed() and big.hashed == 2
+    big.ahead = 3600
+    assert big.is_noticed() and big.is_noticed() and big.is_noticed() and big.hashed == 3
+
+
+@pytest.mark.parametrize("in_place", [True, False])
+def test_a_remembered_hash_does_not_hide_a_change_at_the_same_size_and_time(big, in_place):
+    big.ahead, before = 3600, big.path.stat()
+    assert big.is_noticed()
+    target = big.path if in_place else big.path.with_name("new")
+    target.write_bytes(b"b" * before.st_size)
+    os.utime(target, ns=(before.st_atime_ns, before.st_mtime_ns))
+    while target.stat().st_ctime_ns == before.st_ctime_ns:  # the real clock's next tick, which the test's has passed
+        time.sleep(0.01)
+        os.utime(target, ns=(before.st_atime_ns, before.st_mtime_ns))
+    target.replace(big.path)
+    assert big.is_noticed()
+
+
+@pytest.mark.parametrize("damage", [b"", b"[]", b"7", b'["a", 1]', b"\xff"])
+def test_a_damaged_record_of_a_hash_is_made_again(big, damage):
+    big.ahead = 3600
+    assert big.is_noticed()
+    [record] = big.path.parent.glob("hashes/*")
+    record.write_bytes(damage)
+    assert big.is_noticed() and big.is_noticed() and big.hashed == 2
+
+
+@pytest.mark.parametrize("num_workers", [0, 1])
+def test_memory_does_not_grow_with_the_data_while_it_is_tokenised(tmp_path, monkeypatch, num_workers):
+    monkeypatch.setattr(workers, "BATCH_CHARACTERS", 20_000)
+    path = tiny.write_jsonl(tmp_path / "rows.jsonl", [{"input_ids": [7] * 1000}] * 1000)
+    sources, settings = find_sources("train_file", str(path)), Settings.of(config_from(), None, 10)
+    cache._code_digest()
+    tracemalloc.start()
+    try:
+        [entry] = cache.cached_entries(tmp_path, sources, settings, num_workers)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert entry.tokens == 10**6
+    assert peak < path.stat().st_size / 2
+
+
+def test_what_a_killed_build_left_is_removed_by_the_next(tmp_path):
+    open_rows(tmp_path, ROWS)
+    [entry] = tmp_path.glob("cache/tokens/*.tokens")
+    entry.rename(entry.with_suffix(".0a1b2c3d.partial"))
+    of_another_build = entry.with_name("other.0a1b2c3d.partial")
+    of_another_build.touch()
+    assert open_rows(tmp_path, None).summary.examples == 40
+    assert list(entry.parent.glob("*.partial")) == [of_another_build]
+
+
 def with_added_token():
     tokenizer = tiny.byte_tokenizer()
     tokenizer.add_tokens(["answer"])
@@ -76,6 +192,7 @@ def with_other_start_token():
         lambda: dict(tokenizer=with_other_start_token()),
         lambda: dict(tokenizer=tiny.byte_tokenizer("x" + tiny.CHAT_TEMPLATE)),
         lambda: dict(max_seq_length=33),
+        lambda: dict(train_on="all"),
         lambda: dict(columns={"completion": "other"}),
         lambda: dict(columns={"prompt": "other"}),
     ],
@@ -142,9 +259,13 @@ def test_a_cache_that_cannot_be_written_names_the_key(tmp_path):
 
 def test_workers_give_the_same_examples_and_notes_in_order(tmp_path, monkeypatch, encoded):
     monkeypatch.setattr(workers, "BATCH_CHARACTERS", 200)
-    parallel = open_rows(tmp_path, ROWS, num_workers=2, max_seq_length=38)
+    table = tmp_path / "table.csv"
+    table.write_text("prompt,completion\n" + "a,b\n" * 20 + "one,too,many\nc,d\n")
+    values = dict(train_file=[table, tmp_path / "rows.jsonl"], max_seq_length=38, bad_rows="skip")
+    parallel = open_rows(tmp_path, [*ROWS[:9], {"prompt": "alone"}, *ROWS[9:]], num_workers=2, **values)
     assert encoded == []
-    serial = open_rows(tmp_path, ROWS, num_workers=0, max_seq_length=38, cache_dir=tmp_path / "other")
+    assert "2 bad rows skipped" in parallel.summary.notes[0] and "table.csv, line 22" in parallel.summary.notes[0]
+    serial = open_rows(tmp_path, None, num_workers=0, cache_dir=tmp_path / "other", **values)
     assert len(encoded) > 10
     assert (examples_of(parallel), parallel.summary) == (examples_of(serial), serial.summary)
 

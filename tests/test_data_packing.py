@@ -1,12 +1,15 @@
 """Rows, their order, and their way to the replicas."""
 
+import hashlib
 import random
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from pipetune.data import packing
 from pipetune.data.dataset import open_dataset
 from pipetune.data.dummy import DummyLoader
 from pipetune.data.loader import MicroBatch, Position, Share, StepLoader
@@ -61,6 +64,56 @@ def test_the_order_that_checkpoints_rely_on_never_changes():
     assert rows_of(lengths, 12, epoch=0, seed=42) == [[1, 10], [5, 7, 11], [0, 4], [2, 6], [3, 8, 9]]
     assert rows_of(lengths, 12, epoch=1, seed=42) == [[3, 8, 9], [5, 10], [1, 7, 11], [0, 4], [2, 6]]
     assert rows_of(lengths[:5], 12, pack=False, seed=42) == [[1], [0], [2], [4], [3]]
+
+
+@pytest.mark.parametrize(
+    ("capacity", "seed", "expected"),
+    [(200, 42, "eb2ae3007a31"), (2048, 42, "e3661d7ede0b"), (2048, None, "b11dc41aaf52"), (100000, 7, "163e68aee5d2")],
+)
+def test_the_order_of_many_examples_never_changes_either(capacity, seed, expected):
+    lengths = [2 + number**3 % (capacity - 1) for number in range(5000)]
+    assert hashlib.sha256(str(rows_of(lengths, capacity, 1, seed=seed)).encode()).hexdigest()[:12] == expected
+
+
+@quick
+@given(CASES, st.integers(0, 99))
+def test_every_epoch_has_rows_of_the_same_lengths(case, seed):
+    lengths, capacity = case
+    epochs = [rows_of(lengths, capacity, epoch, seed=seed) for epoch in (0, 1)]
+    first, second = (sorted(sorted(lengths[index] for index in row) for row in rows) for rows in epochs)
+    assert first == second
+
+
+def test_equal_random_keys_keep_their_order(monkeypatch):
+    keys = np.arange(999, dtype="<u8") % 3
+    stream = SimpleNamespace(digest=lambda size: keys.tobytes())
+    monkeypatch.setattr(packing, "hashlib", SimpleNamespace(shake_128=lambda text: stream))
+    assert packing.permutation(999, 0, "").tolist() == sorted(range(999), key=lambda index: index % 3)
+
+
+def test_a_kept_plan_gives_the_same_rows_and_is_used_for_nothing_else(tmp_path, monkeypatch):
+    lengths = [2 + number**3 % 29 for number in range(200)]
+    cases = [(lengths, 40, 1), (lengths, 41, 1), (lengths, 40, 2), (lengths, 40, None), (lengths[::-1], 40, 1)]
+    expected = [rows_of(lengths, capacity, seed=seed) for lengths, capacity, seed in cases]
+    plan, planned = packing._plan, []
+    monkeypatch.setattr(packing, "_plan", lambda *arguments: planned.append(1) or plan(*arguments))
+    monkeypatch.setattr(packing, "MIN_EXAMPLES_OF_A_KEPT_PLAN", 200)
+
+    def plans_made(folder=tmp_path):
+        planned.clear()
+        for (lengths, capacity, seed), rows in zip(cases, expected, strict=True):
+            assert list(Packing(np.array(lengths), capacity, pack=True, seed=seed, folder=folder).rows(0)) == rows
+        return len(planned)
+
+    assert (plans_made(), plans_made()) == (5, 0)
+    emptied, cut, flipped, *_ = tmp_path.iterdir()
+    emptied.write_bytes(b"")
+    cut.write_bytes(cut.read_bytes()[:-30])
+    content = bytearray(flipped.read_bytes())
+    content[400] ^= 1
+    flipped.write_bytes(content)
+    assert (plans_made(), plans_made()) == (3, 0)
+    assert plans_made(folder=emptied / "cannot be made") == 5
 
 
 def test_the_seed_and_the_epoch_alone_decide_the_order(tmp_path):

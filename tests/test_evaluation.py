@@ -1,5 +1,6 @@
 """Evaluation in a run and by `pipetune eval`, against plain transformers and sacrebleu."""
 
+import functools
 import json
 import math
 import shutil
@@ -15,11 +16,13 @@ from pipetune.engine.ranking import Ranking
 from pipetune.engine.run_state import Best
 from pipetune.general_util.config_loading import config_from, load_config
 from pipetune.general_util.errors import UserError
+from pipetune.launch.evaluate import Table
 from pipetune.launch.evaluate_rank import evaluate_models
 from support import commands, tiny
 from support.plugins import hook
 from support.ranks import run, train
 from support.reference import load_model, mean_loss, stored_tensors
+from test_gpu import TOLERANCES, on_gpus
 
 WORDS = ["red", "green", "blue", "gold", "grey"]
 COLOURS = [{"prompt": f"{word}?", "completion": f"it is {word} , I say"} for word in WORDS]
@@ -42,7 +45,9 @@ def plain_answers(folder, rows, max_new_tokens):
         prompt = tokenizer.apply_chat_template(
             [{"role": "user", "content": row["prompt"]}], add_generation_prompt=True, return_tensors="pt"
         )
-        ids = model.generate(**prompt, max_new_tokens=max_new_tokens, do_sample=False)[0, prompt["input_ids"].shape[1] :]
+        ids = model.generate(**prompt, max_new_tokens=max_new_tokens, do_sample=False)[
+            0, prompt["input_ids"].shape[1] :
+        ]
         answers.append(tokenizer.decode(ids).removesuffix("<|end|>").strip())
     return answers
 
@@ -116,6 +121,7 @@ def test_generated_answers_are_scored_as_plain_transformers_and_sacrebleu_do(col
     assert rows[-1]["eval_exact_match"] == 0.8
     manifest = json.loads((settings["output_dir"] / "checkpoint-90" / "manifest.json").read_text())
     assert manifest["best_step"] == max(rows, key=lambda row: row["eval_exact_match"])["step"]
+    assert f"The best is checkpoint-{manifest['best_step']}, with eval_exact_match 0.8000" in result.output
 
 
 def test_the_command_gives_each_checkpoint_the_figures_that_the_run_saw(colour_run):
@@ -144,6 +150,53 @@ def test_a_run_on_s3_is_scored_without_its_optimiser_and_leaves_no_copies(colour
     expected = {row["step"]: row["eval_loss"] for row in result.metrics if "eval_loss" in row and row["step"] != 60}
     assert {row["step"]: row["eval_loss"] for row in scored} == pytest.approx(expected, rel=1e-5)
     assert not list(tmp_path.rglob("*.safetensors"))
+
+
+def remove_after_first_score(folder):
+    from pipetune.general_util.distributed import World
+
+    def deliver_and_remove(world, result, deliver=World.deliver):
+        deliver(world, result)
+        shutil.rmtree(folder, ignore_errors=True)
+
+    World.deliver = deliver_and_remove
+
+
+def test_a_checkpoint_that_is_pruned_before_its_turn_is_left_out(colour_run, tmp_path):
+    settings, _ = colour_run
+    folder = shutil.copytree(settings["output_dir"], tmp_path / "run")
+    own = dict(model_name_or_path=folder, eval_file=settings["eval_file"], cache_dir=settings["cache_dir"])
+    result = run(1, evaluate_models, functools.partial(remove_after_first_score, folder / "checkpoint-60"), **own)
+    assert [row["step"] for row in delivered(result)] == [30, 90]
+    assert "checkpoint-60 was removed before its turn" in result.output
+
+
+def test_plain_text_may_stand_beside_a_set_with_replies(colour_run, tmp_path, capsys):
+    settings, _ = colour_run
+    sets = {"prose": tiny.write_jsonl(tmp_path / "prose.jsonl", [{"text": "no reply"}]), "chat": settings["eval_file"]}
+    own = settings | dict(model_name_or_path=settings["output_dir"] / "final", eval_file=sets, output_dir=tmp_path)
+    (row,) = delivered(run(1, evaluate_models, **own))
+    assert row["eval_exact_match"] == row["eval_chat_exact_match"] == 0.8
+    assert {sample["set"] for sample in row["samples"]} == {"chat"}
+    Table(["eval_prose_loss", "eval_prose_bleu"]).add(row)
+    assert capsys.readouterr().out.splitlines()[1].split()[:2] == [f"{row['eval_prose_loss']:.4f}", "-"]
+    run(1, **own | dict(best_metric="eval_prose_bleu")).refused("eval_file.prose has no example", "best_metric")
+
+
+@pytest.mark.parametrize(
+    "gpus, precision, changes",
+    [(1, "fp32", {}), (1, "bf16", {}), (2, "fp32", dict(schedule="dualpipev")), (4, "bf16", dict(num_stages=2))],
+)
+def test_on_gpus(gpus, precision, changes, settings, tmp_path):
+    settings |= changes | dict(env=on_gpus(gpus), precision=precision, learning_rate=0.05)
+    settings |= dict(eval_file=settings["train_file"], eval_samples=2, generation={"max_new_tokens": 4})
+    in_the_run, final = train(gpus, **settings).metrics[-1], settings["output_dir"] / "final"
+    (afterwards,) = delivered(run(gpus, evaluate_models, **settings | dict(model_name_or_path=final, output_dir=None)))
+    expected = plain_figures(final, tiny.token_examples(44))
+    for row in (in_the_run, afterwards):
+        assert row["eval_loss"] == pytest.approx(expected["eval_loss"], rel=TOLERANCES[precision])
+        assert row["eval_accuracy"] == pytest.approx(expected["eval_accuracy"], abs=TOLERANCES[precision])
+    assert len(afterwards["samples"]) == 2
 
 
 def no_optimiser():
@@ -184,6 +237,21 @@ def test_the_best_by_a_direction_is_kept_across_resumes_until_the_set_changes(se
     settings |= dict(eval_file={"own": tiny.write_jsonl(tmp_path / "other.jsonl", tiny.token_examples(9))})
     train(1, max_steps=5, **settings).ended_with(0, "of step 1, was not scored by eval_own_loss")
     assert kept() == {5}
+
+
+def test_an_evaluation_that_a_stop_cut_off_is_made_up_for_when_the_run_gets_longer(settings):
+    settings |= dict(eval_file=settings["train_file"], save_total_limit=1, learning_rate=0.2)
+    settings |= dict(save_best=True, best_direction="max")
+    run(1, max_steps=1, callbacks=[hook("StopAfter", step=1)], **settings).ended_with(75)
+    result = train(1, max_steps=4, **settings)
+    assert [row["step"] for row in result.metrics if "eval_loss" in row] == [1, 4]
+    assert {path.name for path in settings["output_dir"].glob("checkpoint-*")} == {"checkpoint-1", "checkpoint-4"}
+
+
+def test_samples_need_a_tokenizer(settings, tmp_path):
+    bare = shutil.copytree(settings["model_name_or_path"], tmp_path / "bare", ignore=shutil.ignore_patterns("tok*"))
+    settings |= dict(model_name_or_path=bare, eval_file=settings["train_file"], eval_samples=1)
+    run(1, **settings).refused("eval_samples needs a tokenizer")
 
 
 def test_ranking_knows_directions_ties_and_an_earlier_releases_best():

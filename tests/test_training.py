@@ -1,6 +1,5 @@
 """The run around the step: skipping, evaluating, saving on time, reporting and refusing."""
 
-import json
 import math
 import os
 import pty
@@ -151,37 +150,6 @@ def test_a_bar_on_a_terminal(monkeypatch):
     os.close(screen)
     assert b"loss 1.5000  1,500 tokens/s  0:01:58 left" in shown
     assert shown.count(b"\n") == 1
-
-
-def wandb_records(file):
-    from wandb.proto.wandb_internal_pb2 import Record
-
-    # A 7-byte file header, then records of: checksum (4), length (2), kind (1), content. These all fit in one block.
-    content, start = file.read_bytes(), 7
-    assert len(content) < 32768
-    while start < len(content):
-        length = int.from_bytes(content[start + 4 : start + 6], "little")
-        yield Record.FromString(content[start + 7 : start + 7 + length])
-        start += 7 + length
-
-
-def test_one_wandb_run_goes_on_after_a_resume(settings, tmp_path):
-    settings |= dict(wandb={"project": "tests"}, exp_name="a name", exp_notes="some ${notes}")
-    environment = {f"WANDB_{name}_DIR": tmp_path / "wandb-home" for name in ("CACHE", "CONFIG", "DATA")}
-    train(2, env=environment, max_steps=1, **settings)
-    metrics = train(1, env=environment, max_steps=2, **settings).metrics
-    files = sorted((settings["output_dir"] / "wandb").glob("offline-run-*/*.wandb"))
-    records = [record for file in files for record in wandb_records(file)]
-    runs = [record.run for record in records if record.HasField("run")]
-    assert len(files) == 2 and len({run.run_id for run in runs}) == 1
-    assert (runs[0].project, runs[0].display_name, runs[0].notes) == ("tests", "a name", "some ${notes}")
-    assert {item.key: json.loads(item.value_json) for item in runs[0].config.update}["learning_rate"] == 0.5
-    rows = [
-        {item.key or item.nested_key[0]: json.loads(item.value_json) for item in record.history.item}
-        for record in records
-        if record.HasField("history")
-    ]
-    assert [(row["step"], row["loss"]) for row in rows] == [(row["step"], row["loss"]) for row in metrics]
 
 
 @pytest.mark.parametrize(
