@@ -41,6 +41,7 @@ setup(
     ],
     extras_require={
         "flash": ["flash-attn>=2.7"],
+        "liger": ["liger-kernel>=0.8,<0.9"],
         "tensorboard": ["tensorboard"],
         "bench": ["trl>=1.20,<1.21"],
         "dev": [

@@ -42,7 +42,7 @@ def build_engine(config: Config, source: ModelSource, plan: Plan, world: World, 
             rounded.append(name)
         return tensor.to(dtype)
 
-    layers = ModelLayers(source, config, plan.arithmetic.kernel, world.device, read, plan.layout.recomputed)
+    layers = ModelLayers(source, config, plan.arithmetic.kernel, world.device, read, plan.layout.recomputed, grid.split)
     stage = build_stage(config, layers, plan.layout, world)
     _check_parameters(stage, layers.parameters, world)
     tie = _tie(layers.parameters, grid, world) if source.tied and grid.head_stage else None
@@ -73,11 +73,15 @@ def build_stage(config: Config, layers: ModelLayers, layout: Layout, world: Worl
     """Collective. Reads this rank's weights."""
     # NCCL connects a group at its first use, which needs every rank. A message between stages has only two.
     torch.distributed.all_reduce(torch.zeros(1, device=world.device))
+    if config.tf32:
+        torch.backends.cuda.matmul.fp32_precision = "tf32"
     loss = HeadLoss(load_hook("pp_loss_fn", config.pp_loss_fn) if config.pp_loss_fn else None)
     if layout.grid.folded:
         stage: Stage = FoldedStage(layers, layout, loss, layout.grid.rows_per_micro_batch * config.max_seq_length)
     else:
         stage = Stage(layers, layout, loss)
+    for layer in (layer for piece in stage.pieces() for layer in piece):
+        layers.fuse(layer)
     stage.register_forward_hook(lambda *_: world.progress())
     return stage
 

@@ -12,6 +12,8 @@ from torch.utils.checkpoint import checkpoint
 from transformers.models.llama.modeling_llama import LlamaDecoderLayer, LlamaRMSNorm, LlamaRotaryEmbedding
 
 from .attention import Boundaries, Kernel
+from .elementwise import Kernels
+from .fusing import with_kernel
 
 Pair = tuple[Tensor, Tensor]
 
@@ -22,9 +24,9 @@ class BlockArguments:
     This is no module, so that nothing casts the rotary frequencies to 16 bits.
     """
 
-    def __init__(self, model_config: Any, kernel: Kernel, device: torch.device) -> None:
+    def __init__(self, model_config: Any, kernel: Kernel, device: torch.device, kernels: Kernels | None = None) -> None:
         self._rotary = LlamaRotaryEmbedding(model_config).to(device)
-        self._kernel = kernel
+        self._kernel, self._kernels = kernel, kernels
         self._positions: Tensor | None = None
         self._arguments: dict[str, Any] = {}
         self._announced: tuple[Tensor, Boundaries] | None = None
@@ -37,8 +39,9 @@ class BlockArguments:
         if positions is not self._positions:
             self._positions = positions
             known = self._announced[1] if self._announced and self._announced[0] is positions else None
+            tables = self._rotary(hidden, positions.unsqueeze(0))
             self._arguments = {
-                "position_embeddings": self._rotary(hidden, positions.unsqueeze(0)),
+                "position_embeddings": with_kernel(tables, self._kernels) if self._kernels else tables,
                 "boundaries": known or Boundaries.from_positions(positions),
                 "kernel": self._kernel,
             }

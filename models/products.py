@@ -30,6 +30,8 @@ def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
     """`total += left @ right`, where `total` may have more bits."""
     if left.dtype == total.dtype and not suits_onednn(left):
         total.addmm_(left, right)
+    elif left.is_cuda and torch.cuda.get_device_capability(left.device) >= (8, 0):
+        torch.addmm(total, left, right, out_dtype=total.dtype, out=total)  # never rounded to 16 bits
     else:
         total.add_(product(left, right))
 

@@ -12,6 +12,8 @@ from ..general_util.config import Config
 from ..general_util.errors import UserError
 from ..general_util.hooks import load_hook
 from .attention import IMPLEMENTATION, Kernel
+from .elementwise import choose_kernels
+from .fusing import fuse
 from .layers import Block, BlockArguments, Embedding, Head
 from .naming import EMBEDDING, HEAD
 from .products import speed_up_linears
@@ -54,20 +56,25 @@ class ModelLayers:
         device: torch.device,
         read: Callable[[str], Tensor],
         recomputed: Container[int] = (),
+        split: bool = False,
     ) -> None:
-        """`recomputed` names layers to recompute where activation_checkpointing does not say all."""
+        """`recomputed` names layers to recompute where activation_checkpointing does not say all.
+
+        With `split`, weight gradients are to wait, which they cannot do inside a compiled block.
+        """
         self.parameters: dict[str, nn.Parameter] = {}
         self.width: int = source.config.hidden_size
         self._tied = source.tied
         self._read = read
         self._device = device
-        self._compile = config.compile
+        self._compile_whole = config.compile and not (split or config.liger)
+        self._kernels = None if self._compile_whole else choose_kernels(config.liger, config.compile, device)
         if config.compile:  # training, recomputing and evaluating each need their own variants of the same code
             torch.compiler.config.recompile_limit = 64
 
         model_config = copy.deepcopy(source.config)
         model_config._attn_implementation = IMPLEMENTATION
-        self.block_arguments = shared = BlockArguments(model_config, kernel, device)
+        self.block_arguments = shared = BlockArguments(model_config, kernel, device, self._kernels)
         recompute_all = config.activation_checkpointing is True
         last = source.layer_count - 1
         self.specs: list[Any] = [
@@ -83,6 +90,11 @@ class ModelLayers:
         if config.get_layers:
             self.specs = _checked(load_hook("get_layers", config.get_layers)(list(self.specs)), source.layer_count)
 
+    def fuse(self, layer: Any) -> None:
+        """Once it is built. Inside a user's wrapper, autograd may be used in ways that the kernels do not allow."""
+        if self._kernels and type(layer) in (Block, Head):
+            fuse(layer, self._kernels)
+
     def spec_edges(self, layer_edges: list[int]) -> list[int]:
         """Cuts between layers as cuts in `specs`, where a user's extra layer stays with the one before it."""
         places = {spec.layer: place for place, spec in enumerate(self.specs) if isinstance(spec, ModelLayerSpec)}
@@ -97,7 +109,7 @@ class ModelLayers:
                 self.parameters[name] = nn.Parameter(self._read(name).to(self._device))
             owner, _, attribute = path.rpartition(".")
             module.get_submodule(owner).register_parameter(attribute, self.parameters[name])
-        if self._compile and isinstance(module, Block):
+        if self._compile_whole and isinstance(module, Block):
             module.decoder.compile(dynamic=True)
             module.compiled = True
         elif isinstance(module, Block):
