@@ -2,103 +2,12 @@
 
 import json
 import re
-from functools import cache
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
-from transformers import PreTrainedTokenizerFast
 
 from pipetune.general_util.errors import UserError
 from support import tiny
-from support.rows import chat, examples_of, open_rows, texts_of
-
-# Each family's way with headers, white space and end tokens. The marks give transformers' mask, the expected value.
-STYLES = {
-    "chatml": (
-        "{% for m in messages %}<|turn|>{{ m.role + '\n' }}{% if m.role == 'assistant' %}"
-        "{% generation %}{{ m.content }}<|end|>{% endgeneration %}{% else %}{{ m.content }}<|end|>{% endif %}"
-        "{{ '\n' }}{% endfor %}{% if add_generation_prompt %}<|turn|>assistant\n{% endif %}"
-    ),
-    "llama2": (
-        "{% set system = messages[0].role == 'system' %}{% for m in messages[system | int:] %}"
-        "{% if m.role == 'user' %}{{ bos_token }}[INST] {% if system and loop.first %}"
-        "{{ '<<SYS>>\n' + messages[0].content + '\n<</SYS>>\n\n' }}{% endif %}{{ m.content | trim }} [/INST]"
-        "{% else %}{% generation %}{{ ' ' + m.content | trim + ' ' + eos_token }}{% endgeneration %}{% endif %}"
-        "{% endfor %}"
-    ),
-    "llama3": (
-        "{{ bos_token }}{% for m in messages %}<|turn|>{{ m.role }}<|turn|>{{ '\n\n' }}{% if m.role == 'assistant' %}"
-        "{% generation %}{{ m.content | trim }}<|end|>{% endgeneration %}{% else %}{{ m.content | trim }}<|end|>"
-        "{% endif %}{% endfor %}{% if add_generation_prompt %}<|turn|>assistant<|turn|>{{ '\n\n' }}{% endif %}"
-    ),
-    # The system message moves to the last question, so a turn's text depends on the turns that follow it.
-    "mistral": (
-        "{{ bos_token }}{% set last = messages | selectattr('role', 'eq', 'user') | list | last %}"
-        "{% for m in messages %}{% if m.role == 'user' %}[INST] "
-        "{% if m is sameas last and messages[0].role == 'system' %}{{ messages[0].content + '\n\n' }}{% endif %}"
-        "{{ m.content }}[/INST]{% elif m.role == 'assistant' %}"
-        "{% generation %}{{ ' ' + m.content | trim + eos_token }}{% endgeneration %}{% endif %}{% endfor %}"
-    ),
-}
-WORDS = ["a", "the", "user", "assistant", " ", "  ", "\n", "\t", "é", "数", "🙂", "[/INST]", "{{ x }}", "PIPETUNEREPLY"]
-TEXT = st.lists(st.sampled_from([*WORDS, "<|end|>", "</s>", "<|turn|>assistant\n"]), max_size=5).map("".join)
-CONVERSATIONS = st.builds(
-    lambda system, pairs: [{"role": "system", "content": text} for text in system] + chat(*sum(pairs, ())),
-    st.lists(TEXT, max_size=1),
-    st.lists(st.tuples(TEXT, TEXT), min_size=1, max_size=3),
-)
-
-
-def without_marks(template):
-    return re.sub(r"{% (end)?generation %}", "", template)
-
-
-@cache
-def _piece_backend():
-    backend = Tokenizer(models.BPE())
-    backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
-    backend.decoder = decoders.Metaspace(prepend_scheme="first")
-    text = [" ".join(WORDS), *STYLES.values(), "Hello there"]
-    backend.train_from_iterator(text, trainers.BpeTrainer(special_tokens=tiny.SPECIAL_TOKENS, show_progress=False))
-    backend.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
-    return backend
-
-
-def piece_tokenizer(template):
-    """Like Llama 2's: it adds a start token, and a space belongs to the word after it."""
-    return PreTrainedTokenizerFast(
-        tokenizer_object=_piece_backend(), bos_token="<s>", eos_token="</s>", chat_template=template
-    )
-
-
-def expected(tokenizer, messages, template, **options):
-    result = tokenizer.apply_chat_template(
-        messages, chat_template=template, return_assistant_tokens_mask=True, **options
-    )
-    ids = result["input_ids"]
-    return {
-        "input_ids": ids,
-        "labels": [token if flag else -100 for token, flag in zip(ids, result["assistant_masks"], strict=True)],
-    }
-
-
-@pytest.mark.parametrize("make_tokenizer", [tiny.byte_tokenizer, piece_tokenizer])
-@pytest.mark.parametrize("style", STYLES)
-@settings(max_examples=10, deadline=None, derandomize=True, database=None, suppress_health_check=["too_slow"])
-@given(st.lists(CONVERSATIONS, min_size=4, max_size=4))
-def test_any_conversation_gets_transformers_tokens_and_mask(tmp_path_factory, style, make_tokenizer, conversations):
-    tokenizer = make_tokenizer(without_marks(STYLES[style]))
-    dataset = open_rows(tmp_path_factory.mktemp("chat"), [{"messages": each} for each in conversations], tokenizer)
-    assert examples_of(dataset) == [expected(tokenizer, each, STYLES[style]) for each in conversations]
-
-
-@pytest.mark.parametrize("style", STYLES)
-def test_generation_marks_change_nothing(tmp_path, style):
-    messages = chat("a", "the a", "the", " a\n")
-    tokenizer = piece_tokenizer(STYLES[style])
-    assert open_rows(tmp_path, [{"messages": messages}], tokenizer).example(0) == expected(tokenizer, messages, None)
+from support.rows import STYLES, chat, examples_of, expected, open_rows, piece_tokenizer, texts_of, without_marks
 
 
 def test_smollm2_learns_its_end_token_though_it_is_the_pad_token(tmp_path, smollm2_tokenizer):
