@@ -1,5 +1,6 @@
 """Tool calls, in the form that a chat template takes."""
 
+import json
 from collections.abc import Callable
 from itertools import product
 from typing import Any, NamedTuple
@@ -66,4 +67,7 @@ def _with_text_arguments(call: dict[str, Any]) -> dict[str, Any]:
     if isinstance(call.get("function"), dict):
         return call | {"function": _with_text_arguments(call["function"])}
     arguments = call.get("arguments")
-    return call | {"arguments": arguments.as_given()} if isinstance(arguments, Arguments) else call
+    if not isinstance(arguments, dict):
+        return call
+    text = arguments.as_given() if isinstance(arguments, Arguments) else json.dumps(arguments, ensure_ascii=False)
+    return call | {"arguments": text}

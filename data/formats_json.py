@@ -200,4 +200,6 @@ def is_json_lines(lines: list[str]) -> bool:
     with suppress(ValueError, RecursionError):
         rest = first[_SKIMMER.raw_decode(first)[1] :].lstrip()
         return not rest.startswith((",", "{"))
+    if sum(line.startswith("{") and is_one_value(line) for line in lines[1:3]) == 2:
+        return True  # inside the first line's value, they would need a comma between them
     return not first.endswith(("{", "[")) and 2 * objects >= len(lines) - 1

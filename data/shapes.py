@@ -126,8 +126,8 @@ def _exchange(fields: Fields, prompt_name: str, completion_name: str, later: boo
     pair = (prompt_name, completion_name)
     prompt, completion = fields.take(prompt_name), fields.take(completion_name)
     turns = _history(fields.take("history"))
-    needs_template = bool(turns) or isinstance(prompt, list) or isinstance(completion, list)
-    if isinstance(prompt, list):
+    needs_template = bool(turns) or _holds_messages(prompt) or _holds_messages(completion)
+    if _holds_messages(prompt):
         turns += [turn._replace(takes_loss=False) for turn in read_turns(prompt, prompt_name)]
     else:
         prompt = as_text(prompt, prompt_name)
@@ -136,11 +136,16 @@ def _exchange(fields: Fields, prompt_name: str, completion_name: str, later: boo
         if later and prompt_name == "instruction":
             prompt = _with_input(prompt, fields.take("context"))  # Dolly's name for the input
         turns.append(plain_turn("user", prompt))
-    if isinstance(completion, list):
+    if _holds_messages(completion):
         turns += read_turns(completion, completion_name)
     else:
         turns.append(plain_turn("assistant", as_text(completion, completion_name)))
     return _conversation(fields, turns, needs_template, FAMILIAR_NAMES.get(pair) or "/".join(pair), later)
+
+
+def _holds_messages(value: Any) -> bool:
+    """Not a list of texts, such as several accepted answers."""
+    return isinstance(value, list) and (not value or any(isinstance(entry, dict) for entry in value))
 
 
 def _with_input(instruction: str, given: Any) -> str:

@@ -5,7 +5,7 @@ import re
 from itertools import groupby
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from pipetune.general_util.errors import UserError
@@ -41,9 +41,9 @@ def opened(tmp_path_factory, conversations, tokenizer, **options):
     return open_rows(tmp_path_factory.mktemp("chat"), rows, tokenizer, **options)
 
 
-def replies_of(example):
+def replies_of(whole):
     """The positions of each stretch of labels."""
-    labels = example["labels"]
+    labels = whole["labels"]
     return [list(stretch) for trained, stretch in groupby(range(len(labels)), lambda at: labels[at] >= 0) if trained]
 
 
@@ -166,6 +166,7 @@ BAD_LINES = [
 
 
 @quickly
+@example([*BAD_LINES, *"abcd"])  # the first line looks like the start of indented JSON
 @given(st.permutations([*BAD_LINES, *"abcd"]))
 def test_bad_rows_are_skipped_on_request_and_leave_the_others_as_they_are(tmp_path_factory, items):
     folder, tokenizer = tmp_path_factory.mktemp("bad"), tiny.byte_tokenizer(STYLES["gemma"])
