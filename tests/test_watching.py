@@ -94,8 +94,12 @@ def test_the_peak_follows_the_precision(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "NVIDIA A100-SXM4-80GB")
     gpu = torch.device("cuda", 0)
     assert [_published_tflops(gpu, precision) for precision in ("bf16", "fp16", "fp32")] == [312, 312, 19.5]
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
-    assert _published_tflops(gpu, "fp32") == 156
+    matmul, before = torch.backends.cuda.matmul, torch.backends.cuda.matmul.fp32_precision
+    try:  # monkeypatch cannot undo this
+        matmul.fp32_precision = "tf32"
+        assert _published_tflops(gpu, "fp32") == 156
+    finally:
+        matmul.fp32_precision = before
     assert _published_tflops(torch.device("cpu"), "fp32") is None
 
 
