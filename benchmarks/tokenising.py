@@ -182,7 +182,8 @@ def measure(name: str, folder: Path, processes: int) -> tuple[dict[str, Any], di
     return result, phases
 
 
-def compare(size: int, folder: Path, processes: int, repeated: Path | None) -> None:
+def compare(size: int, folder: Path, processes: int, repeated: Path | None) -> tuple[Phase, Phase]:
+    """Prints every phase, and returns the tokenising of pipetune and of datasets."""
     write_examples(folder / "rows.jsonl", size, repeated)
     ours, cold = measure("pipetune", folder, processes)
     theirs, peer = measure("datasets", folder, processes)
@@ -201,6 +202,16 @@ def compare(size: int, folder: Path, processes: int, repeated: Path | None) -> N
     }.items():
         print(f"| {label} | {phase.seconds:.2f} | {phase.cpu_seconds:.2f} | {phase.peak_mb:,.0f} |")
     sys.stdout.flush()
+    return cold["tokenise"], peer["tokenise"]
+
+
+def show_growth(results: dict[int, tuple[Phase, Phase]]) -> None:
+    """Linear time leaves the time for an example unchanged, and flat memory the peak."""
+    print("\n| Examples | pipetune, µs each | datasets, µs each | pipetune, peak MB | datasets, peak MB |")
+    print("|---|---|---|---|---|")
+    for size, phases in results.items():
+        cells = [size, *(1e6 * phase.seconds / size for phase in phases), *(phase.peak_mb for phase in phases)]
+        print("| " + " | ".join(f"{cell:,.0f}" for cell in cells) + " |")
 
 
 def main() -> None:
@@ -221,9 +232,11 @@ def main() -> None:
     lines = Path("/proc/cpuinfo").read_text().splitlines()
     processor = next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), "CPU")
     print(f"{options.processes} processes on {len(os.sched_getaffinity(0))} cores of {processor}; {MODEL}")
+    results = {}
     for size in options.sizes:
         with tempfile.TemporaryDirectory(prefix="pipetune-benchmark-", dir=options.folder) as folder:
-            compare(size, Path(folder), options.processes, options.examples)
+            results[size] = compare(size, Path(folder), options.processes, options.examples)
+    show_growth(results)
 
 
 if __name__ == "__main__":

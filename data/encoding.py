@@ -50,8 +50,8 @@ class Settings:
     @classmethod
     def of(cls, config: Config, tokenizer: Any, vocab_size: int) -> "Settings":
         backend = getattr(tokenizer, "backend_tokenizer", None)
-        if backend is not None:
-            backend = Tokenizer.from_str(backend.to_str())
+        if backend is not None and (backend.truncation or backend.padding):
+            backend = Tokenizer.from_str(backend.to_str())  # a copy, which is half of a warm start's time
             backend.no_truncation()
             backend.no_padding()
         templates = getattr(tokenizer, "chat_template", None)

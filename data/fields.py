@@ -2,12 +2,14 @@
 
 import ast
 import json
+import re
 import warnings
 from typing import Any
 
 from .sources import MAX_NESTING, BadRow, Decimal
 
 MAX_PYTHON_CHARACTERS = 1 << 22  # Python's parser needs a hundred times the text's size in memory
+_STRING_OR_GAP = re.compile(r"""(["'])(?:(?!\1)[^\\]|\\.)*+\1?|\}(?=\s+\{)""")
 
 
 class Fields:
@@ -79,9 +81,14 @@ def from_cell(value: Any, name: str) -> Any:
             raise
         try:
             with warnings.catch_warnings(action="ignore"):
-                return from_json(json.dumps(ast.literal_eval(value)), name)
+                return from_json(json.dumps(ast.literal_eval(_with_commas(value))), name)
         except (SyntaxError, ValueError, TypeError, MemoryError, RecursionError):
             raise problem from None
+
+
+def _with_commas(text: str) -> str:
+    """NumPy prints none between objects, and `datasets` writes its lists to CSV that way."""
+    return _STRING_OR_GAP.sub(lambda found: "}," if found[0][0] == "}" else found[0], text)
 
 
 def from_json(value: Any, name: str) -> Any:

@@ -13,7 +13,7 @@ from typing import IO
 
 from ..general_util.errors import UserError
 from .formats_text import undecodable
-from .rows import MAX_ROW_CHARACTERS, TOO_DEEP, is_usual_field, too_large
+from .rows import MAX_ROW_CHARACTERS, TOO_DEEP, is_conversation, is_usual_field, too_large
 
 WINDOW_CHARACTERS = 1 << 18
 LONGEST_TOKEN = 16  # a value that fails or ends this near the window's end may only be cut, as -Infinity can be
@@ -38,6 +38,13 @@ class _Window:
             self._extend()
         self._advance(found.start())
         return found[0]
+
+    def is_at_conversation(self) -> bool:
+        if self.peek() != "[":
+            return False
+        if len(self._text) - self._at < WINDOW_CHARACTERS // 2 and not self._ended:
+            self._extend()  # so that the first message is in view
+        return is_conversation(self._text[self._at :])
 
     def accept(self, mark: str) -> bool:
         if found := self.peek() == mark:
@@ -119,7 +126,7 @@ def read_json(file: IO[str], name: str, wrapper: str | None, by_line: bool) -> I
 
 def _top_level(window: _Window) -> Iterator[tuple[int, str]]:
     while window.peek():
-        if window.accept("["):
+        if not window.is_at_conversation() and window.accept("["):
             yield from _elements(window)
         else:
             yield window.line, window.value()
@@ -194,7 +201,7 @@ def is_json_lines(lines: list[str]) -> bool:
     first = lines[0]
     objects = sum(line.startswith("{") and line.endswith("}") for line in lines[1:])
     if first.startswith("["):
-        return first.endswith("]") and objects > 0
+        return first.endswith("]") and (objects > 0 or is_conversation(first))
     if not first.startswith("{"):
         return True
     with suppress(ValueError, RecursionError):

@@ -63,6 +63,8 @@ def _turn(fields: Fields, name: str) -> Turn:
         raise BadRow(f"{name} needs a role and a content; its fields are {fields.describe()}.")
     if role not in ROLES:
         raise BadRow(f"{name} has the role {given_role!r}. Use one of: {', '.join(ROLES)}, or ShareGPT's human, gpt.")
+    if weight in ("0", "1"):  # where every value is stored as text
+        weight = int(weight)
     if weight not in (None, 0, 1):
         raise BadRow(f"{name} has the weight {weight!r}. Use 0 or 1.")
     message = {"role": role, "content": _content(content, role, f"{name}.content"), **fields.unused}

@@ -113,8 +113,8 @@ def _ask_datasets(request: Request, cache: Path) -> Split:
             builder.download_and_prepare()
             files = [os.path.abspath(file["filename"]) for file in builder.as_dataset(name).cache_files]
     except (datasets.exceptions.DatasetsError, FileNotFoundError, RuntimeError, ValueError) as error:
-        if isinstance(error.__cause__, errors.GatedRepoError):
-            raise error.__cause__ from None
+        if "is a gated dataset" in str(error):  # datasets discards the hub's own error
+            raise _gated(request.key, request.address) from error
         if str(error).startswith("Config name is missing"):
             raise UserError(
                 f"{request.key}: {request.address} has the configs {', '.join(configs)}. Choose one, as in "
@@ -190,7 +190,7 @@ def _asking(key: str, address: str) -> Iterator[None]:
     try:
         yield
     except errors.GatedRepoError as error:
-        raise UserError(f"{key}: {address} is gated. Ask for access on its hub page, and set HF_TOKEN.") from error
+        raise _gated(key, address) from error
     except errors.RepositoryNotFoundError as error:
         raise UserError(
             f"{key}: {address} is neither a folder nor a data set on the hub. Check the name; a private one needs "
@@ -209,6 +209,10 @@ def _asking(key: str, address: str) -> Iterator[None]:
         if status in (401, 403, 404):
             raise UserError(f"{failed} ({reason}). Check the name and HF_TOKEN.") from error
         raise PipetuneError(f"{failed} ({reason}).") from error
+
+
+def _gated(key: str, address: str) -> UserError:
+    return UserError(f"{key}: {address} is gated. Ask for access on its hub page, and set HF_TOKEN.")
 
 
 def _digest(*parts: object) -> str:

@@ -1,7 +1,9 @@
 """A row on its way from a file to the tokenising processes. Whatever the file's format, it travels as JSON text."""
 
 import json
+import re
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from ..general_util.errors import UserError
@@ -20,6 +22,8 @@ USUAL_FIELDS = LIST_FIELDS | {
     *("prompt", "instruction", "question", "query", "input", "inputs", "system", "text"),
     *("completion", "output", "answer", "response", "target", "targets"),
 }
+FIRST_SPEAKERS = ("system", "developer", "user", "human", "assistant", "gpt")
+_LIST_OF_OBJECTS = re.compile(r"\[\s*(?=\{)")
 
 
 class BadRow(Exception):
@@ -38,6 +42,16 @@ class Decimal(float):
 
 def is_usual_field(name: str) -> bool:
     return name.strip().lower() in USUAL_FIELDS
+
+
+def is_conversation(text: str) -> bool:
+    """Whether JSON text starts a list of messages, which is a row, and not a list of rows."""
+    with suppress(ValueError, RecursionError):
+        if start := _LIST_OF_OBJECTS.match(text):
+            first = {name.lower(): value for name, value in json.JSONDecoder().raw_decode(text, start.end())[0].items()}
+            speaker = first.get("role", first.get("from"))
+            return str(speaker).lower() in FIRST_SPEAKERS and not any(map(is_usual_field, first))
+    return False
 
 
 def too_large(place: str) -> UserError:
@@ -71,7 +85,7 @@ def parse_row(line: RawRow) -> dict[str, Any]:
         raise line
     if not _is_unicode(line):
         raise BadRow("not valid UTF-8. Save the file as UTF-8.")
-    if line.startswith("["):
+    if line.startswith("[") and not is_conversation(line):
         raise BadRow('a JSON array. A row is an object, such as {"messages": [...]}.')
     try:
         row = _DECODER.decode(line)
@@ -83,6 +97,8 @@ def parse_row(line: RawRow) -> dict[str, Any]:
         raise BadRow(TOO_DEEP) from error
     except ValueError as error:
         raise BadRow("a number has too many digits. Put it in quotes.") from error
+    if isinstance(row, list):
+        row = {"messages": row}
     if not isinstance(row, dict):
         raise BadRow(f'{line[:60]!r} is not an object. A row looks like {{"text": "..."}}.')
     if line.count("[") + line.count("{") > MAX_NESTING and _too_deep(row):

@@ -1,5 +1,6 @@
 """Recognising a row's shape, and turning it into conversations, a text or token ids."""
 
+import json
 from dataclasses import dataclass
 from typing import Any
 
@@ -220,8 +221,11 @@ def _tokens(fields: Fields) -> Tokens:
 
 def _integers(fields: Fields, name: str, length: int | None = None) -> list[int]:
     values = from_cell(fields.take(name), name)
-    if not isinstance(values, list) or not set(map(type, values)) <= {int}:
+    if not isinstance(values, list):
         raise BadRow(f"{name} must be a flat list of whole numbers.")
+    if not set(map(type, values)) <= {int}:
+        other = next(value for value in values if type(value) is not int)
+        raise BadRow(f"{name} must be a flat list of whole numbers, but holds {json.dumps(other)[:60]}.")
     if length is not None and len(values) != length:
         raise BadRow(f"{name} has {len(values)} entries and input_ids has {length}. They must be equally long.")
     return values

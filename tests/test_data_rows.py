@@ -41,9 +41,10 @@ def test_each_shape_is_the_conversation_that_it_stands_for(tmp_path, row, column
     assert texts_of(dataset)[0][1] == "".join(m["content"] + "<|end|>" for m in messages if m["role"] == "assistant")
 
 
-def test_replies_in_a_prompt_or_with_no_weight_take_no_loss(tmp_path):
+@pytest.mark.parametrize("weights", [(0, 1), (0.0, 1.0), ("0", "1"), (False, True)])
+def test_replies_in_a_prompt_or_with_no_weight_take_no_loss(tmp_path, weights):
     weighted = chat("a", "b", "c", "d")
-    weighted[1]["weight"] = 0
+    weighted[1]["weight"], weighted[3]["weight"] = weights
     dataset = open_rows(tmp_path, [{"messages": weighted}, {"prompt": chat("a", "b", "c"), "completion": "d"}])
     assert [trained for _, trained in texts_of(dataset)] == ["d<|end|>"] * 2
 
@@ -167,7 +168,7 @@ def test_other_ways_to_save_a_file_give_the_same_text(tmp_path, save):
         (b'{"messages": [{"who": "user", "says": "a"}]}', r"messages\[0\] needs a role and a content"),
         (b'{"messages": [{"role": "user", "content": [{"type": "image"}]}]}', "may hold only parts"),
         (b'{"input_ids": [1, 2], "labels": [1]}', "equally long"),
-        (b'{"input_ids": [1, 2.0]}', "whole numbers"),
+        (b'{"input_ids": [1, 2.0]}', "whole numbers, but holds 2.0"),
         (b'{"input_ids": [1, 260]}', "input_ids holds 260, outside"),
         (b'{"input_ids": [1, 2], "labels": [-1, 2]}', "labels holds -1, outside"),
     ],

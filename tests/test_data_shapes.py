@@ -123,6 +123,34 @@ def test_a_row_is_named_and_read_as_the_conversations_that_it_stands_for(
     assert (dataset.summary.shapes, dataset.summary.notes) == (f"{shape} (1)", ())
 
 
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda rows: "\n".join(map(json.dumps, rows)),
+        lambda rows: "\n".join(json.dumps(row, indent=1) for row in rows),
+        lambda rows: json.dumps(rows, indent=1),
+        json.dumps,
+    ],
+)
+def test_a_row_may_be_a_bare_list_of_messages(tmp_path, tokenizer, write):
+    conversations = [[SYSTEM, *chat("a", "b")], chat("c", "d", "e", "f")]
+    dataset = open_rows(tmp_path, write(conversations).encode(), tokenizer)
+    assert examples_of(dataset) == [expected(tokenizer, each, TEMPLATE) for each in conversations]
+
+
+def test_an_array_of_rows_that_have_a_role_is_no_conversation(tmp_path):
+    rows = [{"role": "user", "prompt": "a", "completion": "b"}] * 2
+    assert open_rows(tmp_path, json.dumps(rows).encode()).summary.shapes == "prompt/completion (2)"
+
+
+def test_messages_that_went_from_arrow_to_csv_are_read(tmp_path, tokenizer):
+    conversations = [chat("it's } {", 'a "} {" b\\', "'} {\"\n" * 30, "é"), chat("a", "b")]
+    table = pyarrow.Table.from_pylist([{"messages": each} for each in conversations])
+    table.to_pandas().to_csv(tmp_path / "rows.csv", index=False)
+    dataset = open_rows(tmp_path, None, tokenizer, train_file=tmp_path / "rows.csv")
+    assert examples_of(dataset) == [expected(tokenizer, each, TEMPLATE) for each in conversations]
+
+
 def test_sharegpt_spells_the_assistant_in_many_ways(tmp_path, tokenizer):
     spellings = ["gpt", "chatgpt", "bing", "bard", "model", "bot", "ai", "assistant"]
     rows = [{"conversations": turns(("human", "a"), (role, "b"))} for role in spellings]
@@ -204,7 +232,8 @@ def test_a_template_may_take_null_content_and_arguments_as_text(tmp_path):
         return [*chat("Add"), calling(CALL | {"arguments": arguments}, content=content), RESULT, ANSWER]
 
     rows = [{"messages": conversation('{"x":1}', "")}, {"messages": conversation({"x": 1}, None)}]
-    wanted = [expected(tokenizer, conversation(text, None), template) for text in ('{"x":1}', '{"x": 1}')]
+    lenient = template.replace("m.content is none", "not m.content")  # apply_chat_template removes nulls
+    wanted = [expected(tokenizer, conversation(text, ""), lenient) for text in ('{"x":1}', '{"x": 1}')]
     assert examples_of(open_rows(tmp_path, rows, tokenizer)) == wanted
 
 
