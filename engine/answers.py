@@ -16,6 +16,7 @@ T = TypeVar("T")
 class Question:
     prompt: list[int]
     reference: str
+    reference_tokens: int  # without the end token
 
 
 def spread(items: Sequence[T], count: int | None) -> list[T]:
@@ -45,7 +46,7 @@ def choose_questions(
                 f"answer_pattern={config.answer_pattern} finds nothing in this reference of {label}, so no answer "
                 f"could match it: {reference[-200:]!r}"
             )
-        questions.append(Question(answer[0], reference))
+        questions.append(Question(answer[0], reference, len(answer[1]) - (answer[1][-1] in stop_ids)))
     return questions, dataset.summary.examples - len(answerable)
 
 

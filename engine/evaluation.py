@@ -3,6 +3,7 @@
 import hashlib
 import json
 import math
+import re
 from dataclasses import dataclass, field
 
 from ..data.dataset import set_label
@@ -47,9 +48,11 @@ class Evaluation:
 
     @property
     def basis(self) -> str:
-        """A digest of what the figures depend on besides the weights. Only those with the same can be compared."""
+        """A digest of what `best_metric` depends on besides the weights. Only scores with the same can be compared."""
         config = self._config
-        parts: list[object] = [{name: feed.summary.fingerprint for name, feed in self.feeds.items()}]
+        scored = re.fullmatch("eval_(.+)_(?:loss|ppl|accuracy|exact_match|bleu)", config.best_metric)
+        names = [scored[1]] if scored and scored[1] in self.feeds else self.feeds
+        parts: list[object] = [{name: self.feeds[name].summary.fingerprint for name in names}]
         if config.best_metric.endswith(("_exact_match", "_bleu")):
             generation = config.generation.model_dump(exclude={"batch_size"})
             parts += [generation, config.eval_max_answers, config.answer_pattern]
@@ -88,6 +91,12 @@ class Evaluation:
             self._questions[name] = chosen
             left_out = f"; {unasked:,} example(s) have no whole reply to ask for" if unasked else ""
             self.notes.append(f"{label}: each evaluation generates {len(chosen):,} answer(s){left_out}")
+            limit = config.generation.max_new_tokens
+            if config.eval_metrics and (cut := [n for asked in chosen if (n := asked.reference_tokens) > limit]):
+                self.notes.append(
+                    f"{label}: {len(cut):,} reference(s) have up to {max(cut):,} tokens, but answers are cut off at "
+                    f"generation.max_new_tokens={limit}, which lowers their scores"
+                )
         # A set of plain text may stand beside sets with replies, as long as no score of its answers is needed.
         for name, questions in self._questions.items():
             ranks = config.save_best and config.best_metric in (f"eval_{name}_{score}" for score in config.eval_metrics)

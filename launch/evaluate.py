@@ -3,10 +3,17 @@
 import argparse
 import json
 import math
+import os
+import signal
+import sys
+from collections.abc import Sequence
 from typing import Any
 
 from ..general_util.errors import UserError
 from .arguments import add_settings
+from .figures import format_figure
+
+ALL_SETS = "(all)"
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -21,18 +28,22 @@ def run(arguments: argparse.Namespace) -> int:
     from ..general_util.config_loading import load_config
     from .supervisor import Options, launch
 
-    config = load_config(arguments.settings, arguments.config)
+    # A run's own settings may rank by a figure that this call does not measure.
+    config = load_config([*arguments.settings, "save_best=false"], arguments.config)
     config.require("model_name_or_path")
     if not config.eval_sets:
         raise UserError("There is nothing to evaluate on. Add eval_file=..., or train_file=... eval_fraction=....")
     config = config.model_copy(update={"from_scratch": False})  # as a run's own training_config.yaml may have it
-    show = _print_line if arguments.jsonl else Table(config.eval_figures).add
-    return launch(config, Options.of(arguments), "pipetune.launch.evaluate_rank", task={}, receive=show)
+    show = _print_line if arguments.jsonl else Table(list(config.eval_sets), config.eval_metrics).add
+    try:
+        return launch(config, Options.of(arguments), "pipetune.launch.evaluate_rank", task={}, receive=show)
+    except BrokenPipeError:  # as after `| head`
+        return 128 + signal.SIGPIPE
 
 
 def _print_line(result: dict[str, Any]) -> None:
     finite = {key: None if _is_not_finite(value) else value for key, value in result.items()}
-    print(json.dumps(finite), flush=True)
+    _print(json.dumps(finite))
 
 
 def _is_not_finite(value: object) -> bool:
@@ -40,19 +51,36 @@ def _is_not_finite(value: object) -> bool:
 
 
 class Table:
-    """Rows are printed as they come, since a checkpoint can take minutes."""
+    """A row for each model and set. Rows are printed as they come, since a checkpoint can take minutes."""
 
-    def __init__(self, figures: list[str]) -> None:
-        self._widths = {key: max(len(key), 10) for key in figures}
+    def __init__(self, sets: list[str], metrics: Sequence[str]) -> None:
+        self._figures = ["loss", "ppl", "accuracy", *metrics]
+        self._prefixes = {ALL_SETS: "eval_"} | {name: f"eval_{name}_" for name in sets if name}
         self._begun = False
 
     def add(self, result: dict[str, Any]) -> None:
-        if not self._begun:
-            print(*(key.rjust(width) for key, width in self._widths.items()), "model", sep="  ")
+        lines = [] if self._begun else [self._line([f"eval_{key}" for key in self._figures], "set", "model")]
         self._begun = True
-        cells = [(f"{result[key]:.4f}" if key in result else "-").rjust(width) for key, width in self._widths.items()]
-        print(*cells, result["model"], sep="  ")
-        for sample in result.get("samples", ()):
-            for key in ("prompt", "reference", "answer"):
-                print(f"    {key + ':':<10} {sample[key]!r}")
-        print(end="", flush=True)
+        for name, prefix in self._prefixes.items():
+            values = [result.get(prefix + key) for key in self._figures]
+            lines.append(self._line(["-" if x is None else format_figure(x) for x in values], name, result["model"]))
+            for sample in result.get("samples", ()):
+                if (sample["set"] or ALL_SETS) == name:
+                    lines += [f"    {key + ':':<10} {sample[key]!r}" for key in ("prompt", "reference", "answer")]
+        _print("\n".join(lines))
+
+    def _line(self, cells: list[str], name: str, model: str) -> str:
+        cells = [cell.rjust(max(len(f"eval_{key}"), 11)) for key, cell in zip(self._figures, cells, strict=True)]
+        if len(self._prefixes) > 1:
+            cells.append(name.ljust(max(map(len, self._prefixes))))
+        return "  ".join([*cells, model])
+
+
+def _print(text: str) -> None:
+    try:
+        print(text.encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding), flush=True)
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python's last flush would complain too
+        if isinstance(error, BrokenPipeError):
+            raise
+        raise UserError(f"Cannot write the scores to stdout: {error.strerror}. Choose another place.") from error

@@ -11,6 +11,7 @@ import numpy as np
 from markupsafe import Markup
 
 from ..general_util.metrics import MEMORY_PREFIX, SAMPLES
+from .figures import format_figure
 from .report_charts import COLOURS, MOST_POINTS, Chart, draw
 from .report_run import RunRecord, Series
 
@@ -87,7 +88,7 @@ def _evaluation(record: RunRecord) -> Section:
     for name in dict.fromkeys(name for lines in by_metric.values() for name in lines):
         own = [lines.get(name) for lines in by_metric.values()]
         step = max(series.steps[-1] for series in own if series)
-        figures = [f"{series.values[-1]:.5g}" if series and series.steps[-1] == step else "" for series in own]
+        figures = [format_figure(series.values[-1]) if series and series.steps[-1] == step else "" for series in own]
         rows.append([name, f"{step:,.0f}", *figures])
     tables = [Table("Latest figures", ["Set", "Step", *titles.values()], rows)] if rows else []
     return Section("Evaluation", _pictures(record, charts), tables)

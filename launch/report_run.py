@@ -14,10 +14,12 @@ import numpy as np
 
 from ..checkpoint.history import History, newest
 from ..checkpoint.manifest import MANIFEST, Manifest
+from ..general_util.config_file import read_settings
 from ..general_util.errors import PipetuneError, UserError
 from ..general_util.metrics import METRICS, SAMPLES, Row
 from ..general_util.sinks import SAMPLE_FIELDS
 
+CONFIG = "training_config.yaml"
 LARGEST = 1e100  # beyond this, a figure is as good as infinite, and the arithmetic of an axis overflows
 
 
@@ -38,6 +40,7 @@ class RunRecord:
     saves: set[int] = field(default_factory=set)
     kept: set[int] = field(default_factory=set)  # the saves that are in this folder now
     best: int | None = None
+    best_metric: str = ""
     restarts: set[int] = field(default_factory=set)  # the steps that training went on from
     skipped: set[int] = field(default_factory=set)
     samples: dict[int, list[dict[str, str]]] = field(default_factory=dict)
@@ -53,6 +56,8 @@ def read_run(folder: Path) -> RunRecord:
         if (folder / SAMPLES).is_file():
             _read_samples(record)
         _read_checkpoints(record)
+        if record.best is not None and (folder / CONFIG).is_file():
+            _read_best_metric(record)
     except OSError as error:
         raise UserError(f"Cannot read {error.filename or folder}: {error.strerror}.") from error
     return record
@@ -86,7 +91,9 @@ def _read_metrics(record: RunRecord) -> None:
             if value is not None and not isinstance(value, int | float):
                 not_numbers.add(key)
     if record.notes and not steps:
-        raise UserError(f"{record.folder / METRICS} has no row of a run. Each line must be a JSON object with a step.")
+        raise UserError(
+            f"{record.folder / METRICS} has no row of a run. Each line must be a JSON object with an integer step."
+        )
     if not_numbers:
         record.notes.append(f"{METRICS}: values that are not numbers are left out of {sorted(not_numbers)[:10]!a}.")
     record.first_step, record.last_step = min(steps, default=0), max(steps, default=0)
@@ -123,6 +130,13 @@ def _read_checkpoints(record: RunRecord) -> None:
     record.saves |= record.kept
     record.best = manifests[max(manifests)].best_step
     record.restarts |= set(_restarts(newest(manifest.history for manifest in manifests.values())))
+
+
+def _read_best_metric(record: RunRecord) -> None:
+    try:
+        record.best_metric = str(read_settings(record.folder / CONFIG).get("best_metric", "eval_loss"))
+    except UserError as error:
+        record.notes.append(f"The best checkpoint's metric is not known. {error}")
 
 
 def _restarts(history: History) -> Iterator[int]:

@@ -1,14 +1,17 @@
 """Evaluation in a run and by `pipetune eval`, against plain transformers and sacrebleu."""
 
+import contextlib
 import functools
 import json
 import math
+import os
 import shutil
 import subprocess
 
 import pytest
 import sacrebleu
 import torch
+from test_gpu import TOLERANCES, on_gpus
 
 from pipetune.data.dataset import open_dataset
 from pipetune.engine.answers import pick, spread
@@ -16,13 +19,13 @@ from pipetune.engine.ranking import Ranking
 from pipetune.engine.run_state import Best
 from pipetune.general_util.config_loading import config_from, load_config
 from pipetune.general_util.errors import UserError
+from pipetune.launch import cli, supervisor
 from pipetune.launch.evaluate import Table
 from pipetune.launch.evaluate_rank import evaluate_models
 from support import commands, tiny
 from support.plugins import hook
 from support.ranks import run, train
 from support.reference import load_model, mean_loss, stored_tensors
-from test_gpu import TOLERANCES, on_gpus
 
 WORDS = ["red", "green", "blue", "gold", "grey"]
 COLOURS = [{"prompt": f"{word}?", "completion": f"it is {word} , I say"} for word in WORDS]
@@ -140,6 +143,17 @@ def test_the_command_gives_each_checkpoint_the_figures_that_the_run_saw(colour_r
     assert before == {path: path.stat().st_mtime_ns for path in folder.rglob("*")}
 
 
+@pytest.mark.parametrize("full, status, error", [(False, 141, ""), (True, 2, "Cannot write the scores to stdout")])
+def test_the_command_ignores_a_runs_ranking_and_survives_a_closed_stdout(full, status, error, monkeypatch, capsys):
+    ranking = ["save_best=true", "best_metric=eval_bleu"]
+    reader, writer = os.pipe()
+    os.close(reader)
+    monkeypatch.setattr(supervisor, "launch", lambda *given, task, receive: receive({"model": "m"}))
+    with open(writer, "w") as pipe, open("/dev/full", "w") as disk, contextlib.redirect_stdout(disk if full else pipe):
+        assert cli.main(["eval", "model_name_or_path=m", "eval_file=a", *ranking]) == status
+    assert error in (shown := capsys.readouterr().err) and len(shown.splitlines()) == full
+
+
 def test_a_run_on_s3_is_scored_without_its_optimiser_and_leaves_no_copies(colour_run, s3, tmp_path):
     settings, result = colour_run
     for path in settings["output_dir"].glob("checkpoint-[39]0/*.*"):
@@ -175,11 +189,20 @@ def test_plain_text_may_stand_beside_a_set_with_replies(colour_run, tmp_path, ca
     settings, _ = colour_run
     sets = {"prose": tiny.write_jsonl(tmp_path / "prose.jsonl", [{"text": "no reply"}]), "chat": settings["eval_file"]}
     own = settings | dict(model_name_or_path=settings["output_dir"] / "final", eval_file=sets, output_dir=tmp_path)
-    (row,) = delivered(run(1, evaluate_models, **own))
-    assert row["eval_exact_match"] == row["eval_chat_exact_match"] == 0.8
+    result = run(1, evaluate_models, **own | dict(generation={"max_new_tokens": 18}))
+    (row,) = delivered(result)
+    assert row["eval_exact_match"] == row["eval_chat_exact_match"] == 0.6  # "green" makes its answer too long
+    assert "eval_file.chat: 1 reference(s) have up to 19 tokens, but answers are cut off" in result.output
     assert {sample["set"] for sample in row["samples"]} == {"chat"}
-    Table(["eval_prose_loss", "eval_prose_bleu"]).add(row)
-    assert capsys.readouterr().out.splitlines()[1].split()[:2] == [f"{row['eval_prose_loss']:.4f}", "-"]
+    Table(list(sets), ["bleu"]).add(row)
+    header, *lines = (line.split() for line in capsys.readouterr().out.splitlines())
+    assert header == ["eval_loss", "eval_ppl", "eval_accuracy", "eval_bleu", "set", "model"]
+    assert [(line[0], *line[3:5]) for line in lines[:3]] == [
+        (f"{row['eval_loss']:.4f}", f"{row['eval_bleu']:.4f}", "(all)"),
+        (f"{row['eval_prose_loss']:.4f}", "-", "prose"),
+        (f"{row['eval_chat_loss']:.4f}", f"{row['eval_chat_bleu']:.4f}", "chat"),
+    ]
+    assert [line[0] for line in lines[3:]] == ["prompt:", "reference:", "answer:"] * 2
     run(1, **own | dict(best_metric="eval_prose_bleu")).refused("eval_file.prose has no example", "best_metric")
 
 
@@ -232,6 +255,7 @@ def test_the_best_by_a_direction_is_kept_across_resumes_until_the_set_changes(se
     settings |= dict(eval_file={"own": settings["train_file"]}, eval_steps=1, save_total_limit=1, learning_rate=0.2)
     settings |= dict(save_best=True, best_metric="eval_own_loss", best_direction="max")
     train(1, max_steps=2, **settings)
+    settings["eval_file"]["added"] = tiny.write_jsonl(tmp_path / "added.jsonl", tiny.token_examples(2))
     train(2, max_steps=4, **settings)
     assert kept() == {1, 4}
     settings |= dict(eval_file={"own": tiny.write_jsonl(tmp_path / "other.jsonl", tiny.token_examples(9))})

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from test_gpu import on_gpus
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from pipetune.engine import generation_batches
@@ -20,7 +21,6 @@ from pipetune.models.cache import KeyValueCache, Span
 from support import generating, ranks, tiny
 from support.generating import STOP_IDS, answers_of, plain_answers, plain_model, uneven_prompts
 from support.reference import stored_tensors
-from test_gpu import on_gpus
 
 NEW_TOKENS = 12
 PROMPTS = uneven_prompts(14)

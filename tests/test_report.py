@@ -75,6 +75,7 @@ def whole(tmp_path_factory):
     write_rows(folder / "samples.jsonl", [sample | dict(step=5), sample | dict(step=20, answer=MARKUP)])
     write_checkpoint(folder, 15, starts=(0, 10), best=15)
     write_checkpoint(folder, 20, starts=(0, 10, 17, 15), best=15)  # the start from 17 was given up
+    (folder / "training_config.yaml").write_text("best_metric: eval_bleu")
     return rows, report(folder)
 
 
@@ -99,7 +100,7 @@ def test_each_set_and_stage_has_a_named_curve(whole):
     for title, key in {"BLEU": "eval_bleu", "Exact match": "eval_exact_match"}.items():
         np.testing.assert_allclose(page.charts[title].curve(), pairs(rows, key), rtol=1e-4)
     header, together, *_ = page.tables["Latest figures"]
-    assert dict(zip(header, together, strict=True))["Evaluation loss"] == "1.5"
+    assert dict(zip(header, together, strict=True))["Evaluation loss"] == "1.5000"
 
 
 def test_every_chart_marks_checkpoints_restarts_and_skipped_steps(whole):
@@ -112,6 +113,7 @@ def test_the_facts_sum_the_run_up(whole):
     expected = {"Last step": "20", "Lowest evaluation loss": "1.25 at step 15", "Tokens": "30,000"}
     expected |= {"Time in steps": "0:02:00", "Checkpoints here": "15, 20", "Restarts from": "10, 15"}
     assert expected.items() <= whole[1].facts.items() and not whole[1].warnings
+    assert "best checkpoint (step 15, by eval_bleu)" in whole[1].source
 
 
 def test_the_page_refers_to_nothing_outside_itself(whole):
