@@ -1,5 +1,6 @@
 """Recognising a row's shape, and turning it into conversations, a text or token ids."""
 
+import json
 from dataclasses import dataclass
 from typing import Any
 
@@ -126,8 +127,8 @@ def _exchange(fields: Fields, prompt_name: str, completion_name: str, later: boo
     pair = (prompt_name, completion_name)
     prompt, completion = fields.take(prompt_name), fields.take(completion_name)
     turns = _history(fields.take("history"))
-    needs_template = bool(turns) or isinstance(prompt, list) or isinstance(completion, list)
-    if isinstance(prompt, list):
+    needs_template = bool(turns) or _holds_messages(prompt) or _holds_messages(completion)
+    if _holds_messages(prompt):
         turns += [turn._replace(takes_loss=False) for turn in read_turns(prompt, prompt_name)]
     else:
         prompt = as_text(prompt, prompt_name)
@@ -136,11 +137,16 @@ def _exchange(fields: Fields, prompt_name: str, completion_name: str, later: boo
         if later and prompt_name == "instruction":
             prompt = _with_input(prompt, fields.take("context"))  # Dolly's name for the input
         turns.append(plain_turn("user", prompt))
-    if isinstance(completion, list):
+    if _holds_messages(completion):
         turns += read_turns(completion, completion_name)
     else:
         turns.append(plain_turn("assistant", as_text(completion, completion_name)))
     return _conversation(fields, turns, needs_template, FAMILIAR_NAMES.get(pair) or "/".join(pair), later)
+
+
+def _holds_messages(value: Any) -> bool:
+    """Not a list of texts, such as several accepted answers."""
+    return isinstance(value, list) and (not value or any(isinstance(entry, dict) for entry in value))
 
 
 def _with_input(instruction: str, given: Any) -> str:
@@ -215,8 +221,11 @@ def _tokens(fields: Fields) -> Tokens:
 
 def _integers(fields: Fields, name: str, length: int | None = None) -> list[int]:
     values = from_cell(fields.take(name), name)
-    if not isinstance(values, list) or not set(map(type, values)) <= {int}:
+    if not isinstance(values, list):
         raise BadRow(f"{name} must be a flat list of whole numbers.")
+    if not set(map(type, values)) <= {int}:
+        other = next(value for value in values if type(value) is not int)
+        raise BadRow(f"{name} must be a flat list of whole numbers, but holds {json.dumps(other)[:60]}.")
     if length is not None and len(values) != length:
         raise BadRow(f"{name} has {len(values)} entries and input_ids has {length}. They must be equally long.")
     return values
