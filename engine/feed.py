@@ -13,6 +13,7 @@ from ..general_util.hooks import load_hook
 from ..models.partition import Costs
 from ..models.source import ModelSource
 from .layout import Grid
+from .workload import Workload
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,9 @@ class Feed:
             self._loader = StepLoader(self.dataset, grid.share(world.rank), collator, config.seed, _row_cost(source))
             summary = self.dataset.summary
         self.summary = _agreed(set_label(key, config, name), world.channel.gather(summary), world.hosts)
+        may_fill = config.packing or config.collator
+        longest = config.max_seq_length if may_fill or not self.dataset else int(self.dataset.lengths.max())
+        self.workload = Workload.of(self.summary, world.channel.gather(longest)[0])
 
     def prefetch(self, position: Position) -> None:
         """Not collective."""

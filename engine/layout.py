@@ -63,8 +63,12 @@ class Layout:
     def edges(self) -> list[int]:
         return [0, *itertools.accumulate(self.chunks)]
 
+    @property
+    def pieces(self) -> list[range]:
+        return [range(*pair) for pair in itertools.pairwise(self.edges)]
+
     def ranges(self, stage: int) -> list[range]:
-        pieces = [range(*pair) for pair in itertools.pairwise(self.edges)]
+        pieces = self.pieces
         return [pieces[stage], pieces[-1 - stage]] if self.grid.folded else [pieces[stage]]
 
     def layers(self, stage: int) -> list[int]:
@@ -75,7 +79,11 @@ class Layout:
             passes = [self.costs.of_passes(layer, layer in self.recomputed) for layer in layers]
             return PieceCost(*map(sum, zip(*passes, strict=True)))
 
-        return tuple(of_piece(range(*pair)) for pair in itertools.pairwise(self.edges))
+        return tuple(map(of_piece, self.pieces))
+
+    def load(self, stage: int) -> float:
+        """The cost of a micro-batch to this stage."""
+        return sum(sum(self.costs.of_passes(layer, layer in self.recomputed)) for layer in self.layers(stage))
 
     def describe(self) -> str:
         grid = self.grid
@@ -83,11 +91,12 @@ class Layout:
             f"{grid.stages} stage(s) x {grid.replicas} replica(s), {grid.schedule}; "
             f"{grid.global_batch_size} rows a step, in {grid.micro_batches} micro-batch(es) on each replica"
         ]
-        total = self.costs.of_layers(list(range(self.edges[-1])))
+        total = sum(map(self.load, range(grid.stages)))
         for stage in range(grid.stages):
             parts = ", ".join(part for piece in self.ranges(stage) for part in self._name_layers(piece))
-            share = self.costs.of_layers(self.layers(stage)) / total
-            lines.append(f"  stage {stage}: {parts} ({share:.0%} of the work)")
+            count = len(self.recomputed.intersection(self.layers(stage)))
+            recomputed = f"; recomputes {count} block(s)" if count else ""
+            lines.append(f"  stage {stage}: {parts} ({self.load(stage) / total:.0%} of the work{recomputed})")
         return "\n".join(lines)
 
     def _name_layers(self, piece: range) -> list[str]:
@@ -130,7 +139,7 @@ def plan_grid(config: Config, source: ModelSource, hosts: list[str], global_batc
 
 
 def plan_layout(config: Config, source: ModelSource, grid: Grid, data: Summary | None) -> Layout:
-    """Without data, every token counts as one that needs logits, as in generation."""
+    """By arithmetic alone, with no regard to memory. Without data, every token needs logits, as in generation."""
     sizes = (data.tokens, data.supervised_tokens, data.squared_lengths) if data else (1, 1, 1)
     costs = Costs.of(source, *sizes, config.activation_checkpointing is True)
     recomputed = frozenset(range(1, costs.blocks + 1) if costs.recomputes else ())

@@ -11,13 +11,17 @@ from .checkpoint_methods import random_file
 from .ds_config import build_ds_config
 from .evaluation import Evaluation
 from .feed import Feed
+from .fitting import choose_grid, fit
+from .forecast import Forecast, Forecaster
 from .identity import check_data, check_model, check_optimizer, describe_data, describe_model
-from .layout import Layout, plan_grid, plan_layout
+from .layout import Layout, plan_grid
+from .machine import GIB, machine_of
 from .optimizer import RateSchedule
 from .precision import Arithmetic, choose_arithmetic
 from .run_state import Batch, RunState
 from .stage_state import layers_to_read, optimizer_file
 from .stored import StoredFolder
+from .workload import Workload
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,7 @@ class Plan:
     saved: Saved | None = None  # the checkpoint to resume from
     stored: StoredFolder | None = None  # and this rank's files of it, unless there is nothing left to do
     evaluator: Evaluation | None = None
+    forecast: Forecast | None = None
 
     def describe(self) -> str:
         data = self.training.summary
@@ -44,9 +49,23 @@ class Plan:
             self.layout.describe(),
             self.arithmetic.describe(),
         ]
+        if self.forecast:
+            lines.append(_about_memory(self.forecast))
         if self.saved:
             lines.append(f"Resuming from {self.saved.where}")
         return "\n".join(lines)
+
+
+def _about_memory(forecast: Forecast) -> str:
+    if forecast.fits:
+        most, size = max(forecast.device_bytes) / GIB, forecast.machine.device_bytes / GIB
+        return f"The fullest rank will need about {most:,.1f} of its {size:,.1f} GiB"
+    remedy = (
+        "Use more stages, activation_checkpointing=auto, offload_optimizer=true or a lower max_seq_length"
+        if forecast.excess
+        else "save_blocking=true spares the copy that a save makes"
+    )
+    return f"warning: this run will probably not fit: {forecast.shortage()}. {remedy}; `pipetune plan` shows what fits."
 
 
 def plan_run(config: Config, ds_cfg: dict[str, Any], source: ModelSource, archive: Archive, world: World) -> Plan:
@@ -64,12 +83,16 @@ def plan_run(config: Config, ds_cfg: dict[str, Any], source: ModelSource, archiv
 def _plan_from(saved: Saved | None, config: Config, ds_cfg: dict[str, Any], source: ModelSource, world: World) -> Plan:
     before = RunState.from_json(saved.state) if saved else None
     kept_batch = before.batch.global_batch_size if before and before.batch.was_set_as_in(config) else None
-    grid = plan_grid(config, source, world.hosts, kept_batch)
-    arithmetic = choose_arithmetic(config, source, world, grid.replicas)
+    arithmetic = choose_arithmetic(config, source, world, plan_grid(config, source, world.hosts).replicas)
+    # The schedule decides which ranks read the data, so it is chosen without it.
+    forecaster = Forecaster(config, source, arithmetic, machine_of(world).within(config), Workload.heaviest(config))
+    grid = world.channel.gather(choose_grid(forecaster, kept_batch))[0]
     training = Feed("train_file", config, source, grid, world)
     source.add_stop_tokens(training.summary.end_token_ids)
     evaluator = Evaluation(config, source, grid, world) if config.eval_sets else None
-    layout = plan_layout(config, source, grid, training.summary)
+    # Rank 0's word counts: ranks that round differently must not wait for each other in different orders.
+    forecast = world.channel.gather(fit(replace(forecaster, workload=training.workload), grid))[0]
+    layout = forecast.layout
 
     state = RunState(
         model=describe_model(source, layout, world, before.model if before else None),
@@ -87,7 +110,9 @@ def _plan_from(saved: Saved | None, config: Config, ds_cfg: dict[str, Any], sour
     rates = RateSchedule.of(config, state.total_steps(config, training.summary.rows))
     ds_config = build_ds_config(config, ds_cfg, grid, arithmetic, rates, source.config.hidden_size)
     first_set = next(iter(evaluator.feeds.values())) if evaluator else None
-    return Plan(layout, arithmetic, rates, ds_config, training, first_set, state, saved, evaluator=evaluator)
+    return Plan(
+        layout, arithmetic, rates, ds_config, training, first_set, state, saved, evaluator=evaluator, forecast=forecast
+    )
 
 
 def _needed_files(saved: Saved, source: ModelSource, layout: Layout, world: World) -> list[str]:

@@ -14,6 +14,9 @@ class Gpu:
     fp32: float
     tf32: float | None  # None before Ampere, which also brought bf16
     half: float  # fp16 or bf16 products, summed in fp32
+    usable_gib: float  # what the driver offers
+    bandwidth_gb: float  # of its memory, a second
+    link_gb: float  # a second to another GPU of its host: two thirds of NVLink's rate, or less of PCIe's
 
     def peak_tflops(self, precision: str, tf32: bool = False) -> float:
         """`tf32` says whether torch may use that format for fp32 products."""
@@ -23,23 +26,27 @@ class Gpu:
 
 
 GPUS = (
-    Gpu("T4", r"\bT4G?\b", 16, 8.1, None, 65),
-    Gpu("V100 16GB", r"\bV100-SXM2-16GB$", 16, 15.7, None, 125),
-    Gpu("V100 32GB", r"\bV100-SXM2-32GB$", 32, 15.7, None, 125),
-    Gpu("V100 PCIe 16GB", r"\bV100-PCIE-16GB$", 16, 14, None, 112),
-    Gpu("V100 PCIe 32GB", r"\bV100-PCIE-32GB$", 32, 14, None, 112),
-    Gpu("A10G", r"\bA10G$", 24, 35, 35, 70),
-    Gpu("L4", r"\bL4$", 24, 30.3, 60, 121),
-    Gpu("L40S", r"\bL40S$", 48, 91.6, 183, 362),
-    Gpu("A100 40GB", r"\bA100\b.*\b40GB\b", 40, 19.5, 156, 312),
-    Gpu("A100 80GB", r"\bA100\b.*\b80GB\b", 80, 19.5, 156, 312),
-    Gpu("H100", r"\bH100 (80GB HBM3|SXM.*)$", 80, 67, 494.5, 989),
-    Gpu("H100 PCIe", r"\bH100 PCIe$", 80, 51, 378, 756),
-    Gpu("H100 NVL", r"\bH100 NVL$", 94, 60, 417.5, 835.5),
-    Gpu("H200", r"\bH200$", 141, 67, 494.5, 989),
-    Gpu("H200 NVL", r"\bH200 NVL$", 141, 60, 417.5, 835.5),
-    Gpu("B200", r"\bB200$", 180, 75, 1125, 2250),
+    Gpu("T4", r"\bT4G?\b", 16, 8.1, None, 65, 14.5, 320, 8),
+    Gpu("V100 16GB", r"\bV100-SXM2-16GB$", 16, 15.7, None, 125, 15.7, 900, 100),
+    Gpu("V100 32GB", r"\bV100-SXM2-32GB$", 32, 15.7, None, 125, 31.7, 900, 100),
+    Gpu("V100 PCIe 16GB", r"\bV100-PCIE-16GB$", 16, 14, None, 112, 15.7, 900, 8),
+    Gpu("V100 PCIe 32GB", r"\bV100-PCIE-32GB$", 32, 14, None, 112, 31.7, 900, 8),
+    Gpu("A10G", r"\bA10G$", 24, 35, 35, 70, 22, 600, 10),
+    Gpu("L4", r"\bL4$", 24, 30.3, 60, 121, 22, 300, 10),
+    Gpu("L40S", r"\bL40S$", 48, 91.6, 183, 362, 44.3, 864, 10),
+    Gpu("A100 40GB", r"\bA100\b.*\b40GB\b", 40, 19.5, 156, 312, 39.4, 1555, 200),
+    Gpu("A100 80GB", r"\bA100\b.*\b80GB\b", 80, 19.5, 156, 312, 79.1, 2039, 200),
+    Gpu("H100", r"\bH100 (80GB HBM3|SXM.*)$", 80, 67, 494.5, 989, 79.1, 3350, 300),
+    Gpu("H100 PCIe", r"\bH100 PCIe$", 80, 51, 378, 756, 79.1, 2000, 25),
+    Gpu("H100 NVL", r"\bH100 NVL$", 94, 60, 417.5, 835.5, 93, 3900, 25),
+    Gpu("H200", r"\bH200$", 141, 67, 494.5, 989, 139.7, 4800, 300),
+    Gpu("H200 NVL", r"\bH200 NVL$", 141, 60, 417.5, 835.5, 139.7, 4800, 25),
+    Gpu("B200", r"\bB200$", 180, 75, 1125, 2250, 178.3, 7700, 600),
 )
+
+
+def named_gpu(name: str) -> Gpu:
+    return next(gpu for gpu in GPUS if gpu.name == name)
 
 
 def find_gpu(device_name: str) -> Gpu | None:

@@ -1,7 +1,7 @@
 """Command-line parsing that `pipetune` and trainer_pipe.py share."""
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 from ..general_util.errors import UserError
@@ -27,3 +27,13 @@ class Parser(argparse.ArgumentParser):
 def add_settings(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--config", metavar="FILE.yaml", help="settings from a file, or a recipe's name")
     parser.add_argument("settings", nargs="*", metavar="key=value", help="settings, which win over --config")
+
+
+def whole_number(least: int, most: int | None = None) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not text.isdecimal() or int(text) < least or (most and int(text) > most):
+            limits = f"from {least} to {most}" if most else f"of at least {least}"
+            raise argparse.ArgumentTypeError(f"needs a whole number {limits}, not {text!r}")
+        return int(text)
+
+    return parse

@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from importlib import metadata
 
 from ..general_util.errors import PipetuneError, UserError
-from . import evaluate, generate, report
-from .arguments import Parser, add_settings
+from . import evaluate, generate, plan, report
+from .arguments import Parser, add_settings, whole_number
 from .verdict import verdict_on
 
 Command = Callable[[argparse.Namespace], int | None]
@@ -43,10 +43,10 @@ def _parser() -> Parser:
     add_settings(train)
     train.add_argument("--list-keys", action="store_true", help="show every setting with its default, and exit")
     add_host_options(train)
-    train.add_argument("--max-restarts", type=_whole(0), default=0, metavar="N", help="start again after a fault")
+    train.add_argument("--max-restarts", type=whole_number(0), default=0, metavar="N", help="start again after a fault")
     train.add_argument(
         "--restart-wait",
-        type=_whole(0),
+        type=whole_number(0),
         default=600,
         metavar="SECONDS",
         help="how long a restart waits for hosts (600)",
@@ -60,6 +60,7 @@ def _parser() -> Parser:
     add_settings(data)
     data.add_argument("--jsonl", action="store_true", help="print only input_ids and labels, a line for each example")
 
+    plan.add_options(add("plan", plan.run, "compare the layouts for a model and some hardware, before any launch"))
     evaluate.add_options(add("eval", evaluate.run, "score a model, a checkpoint, or all checkpoints in a run's folder"))
     generate.add_options(add("generate", generate.run, "answer prompts with a model that is spread over the stages"))
     report.add_options(add("report", report.run, "draw a run's charts and sample answers into one HTML file"))
@@ -78,7 +79,7 @@ def _parser() -> Parser:
 
     hostfile = add("hostfile", _hostfile, "print a hostfile of the running EC2 instances that have some tags")
     hostfile.add_argument("--tag", action="append", required=True, metavar="KEY=VALUE", help="may be repeated")
-    hostfile.add_argument("--slots", type=_whole(1), metavar="N", help="ranks on each host (its GPUs)")
+    hostfile.add_argument("--slots", type=whole_number(1), metavar="N", help="ranks on each host (its GPUs)")
     hostfile.add_argument("--region", help="default: AWS_REGION, or the profile's")
     hostfile.add_argument("--output", type=_path, metavar="FILE", help="replace this file instead, in one step")
     return parser
@@ -87,7 +88,10 @@ def _parser() -> Parser:
 def add_host_options(parser: argparse.ArgumentParser) -> None:
     where = parser.add_mutually_exclusive_group()
     where.add_argument(
-        "--nproc", type=_whole(1), metavar="N", help="ranks on this host (the visible GPUs, or num_stages on a CPU)"
+        "--nproc",
+        type=whole_number(1),
+        metavar="N",
+        help="ranks on this host (the visible GPUs, or num_stages on a CPU)",
     )
     where.add_argument("--hostfile", type=_path, metavar="FILE", help="run over ssh on these hosts: `HOST slots=N`")
     parser.add_argument(
@@ -96,7 +100,7 @@ def add_host_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--master-port",
         "--master_port",
-        type=_whole(1, 65535),
+        type=whole_number(1, 65535),
         default=29500,
         metavar="PORT",
         help="and its port (29500)",
@@ -117,16 +121,6 @@ class _ShowVersion(argparse.Action):
     def __call__(self, parser: argparse.ArgumentParser, *rest: object, **options: object) -> None:
         print(f"pipetune {metadata.version('pipetune')}")
         parser.exit()
-
-
-def _whole(least: int, most: int | None = None) -> Callable[[str], int]:
-    def parse(text: str) -> int:
-        if not text.isdecimal() or int(text) < least or (most and int(text) > most):
-            limits = f"from {least} to {most}" if most else f"of at least {least}"
-            raise argparse.ArgumentTypeError(f"needs a whole number {limits}, not {text!r}")
-        return int(text)
-
-    return parse
 
 
 def _path(text: str) -> str:

@@ -1,14 +1,19 @@
 """Cutting the layers into stages of equal arithmetic cost."""
 
+import functools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from .source import ModelSource
 
+Load = Callable[[int, int], tuple[float, ...]]
+"""(stage, its number of blocks) -> what the cut keeps as low as it can on the worst stage."""
+
 
 @dataclass(frozen=True)
 class Costs:
-    """Floating-point operations of a forward and backward pass over some data. The embedding is a look-up, and free."""
+    """Of a forward and backward pass over some data: operations, or seconds. The embedding is a look-up, and free."""
 
     block: float
     head: float
@@ -17,7 +22,9 @@ class Costs:
     matrix_share: float = 1.0  # of a block's forward pass, the products with its weights
 
     @classmethod
-    def of(cls, source: ModelSource, tokens: int, supervised: int, squared_lengths: int, recompute: bool) -> "Costs":
+    def of(
+        cls, source: ModelSource, tokens: float, supervised: float, squared_lengths: float, recompute: bool
+    ) -> "Costs":
         model = source.config
         matrices = sum(math.prod(shape) for shape in source.shapes(1).values() if len(shape) == 2)
         # Causal attention makes two products over half of each example's square.
@@ -45,32 +52,36 @@ class Costs:
         return sum(self.head if layer > self.blocks else self.block for layer in layers if layer > 0)
 
 
-def straight_partition(costs: Costs, stages: int) -> list[int]:
+def straight_partition(costs: Costs, stages: int, load: Load | None = None) -> list[int]:
     """The number of layers on each stage."""
     ends = [(stage == 0) + (stage == stages - 1) for stage in range(stages)]
-    blocks = _deal_blocks(costs, least=[0 if end else 1 for end in ends], head_stage=stages - 1)
+    blocks = _deal_blocks(costs, least=[0 if end else 1 for end in ends], head_stage=stages - 1, load=load)
     return [count + end for count, end in zip(blocks, ends, strict=True)]
 
 
-def folded_partition(costs: Costs, stages: int) -> list[int]:
+def folded_partition(costs: Costs, stages: int, load: Load | None = None) -> list[int]:
     """The number of layers in each of 2 x stages chunks. A stage has one on the way out and one on the way back."""
-    blocks = _deal_blocks(costs, least=[0] + [2] * (stages - 1), head_stage=0)
-    outward = [(count + 1) // 2 for count in blocks]
-    outward[0] = min(blocks[0], round((blocks[0] + costs.head / costs.block) / 2))
+    blocks = _deal_blocks(costs, least=[0] + [2] * (stages - 1), head_stage=0, load=load)
+    return fold(blocks, min(blocks[0], round((blocks[0] + costs.head / costs.block) / 2)))
+
+
+def fold(blocks: list[int], first: int, odd_ones_out: bool = True) -> list[int]:
+    """The chunks of stages with so many blocks. Stage 0 has `first` on the way out, and the others half."""
+    outward = [first, *((count + odd_ones_out) // 2 for count in blocks[1:])]
     back = [count - out for count, out in zip(blocks, outward, strict=True)]
     outward[0] += 1
     back[0] += 1
     return outward + back[::-1]
 
 
-def _deal_blocks(costs: Costs, least: list[int], head_stage: int) -> list[int]:
-    """Blocks cost the same, so giving each to the lightest stage minimises the heaviest."""
-    blocks = list(least)
+def _deal_blocks(costs: Costs, least: list[int], head_stage: int, load: Load | None) -> list[int]:
+    """Loads only grow, so giving each block to the stage that is then lightest minimises the heaviest."""
 
-    def load(stage: int) -> float:
-        return blocks[stage] * costs.block + (costs.head if stage == head_stage else 0)
+    def arithmetic(stage: int, count: int) -> tuple[float, ...]:
+        return (count * costs.block + (costs.head if stage == head_stage else 0),)
 
+    blocks, weigh = list(least), functools.cache(load or arithmetic)
     for _ in range(costs.blocks - sum(least)):
         # On a tie the later stage takes it: it holds fewer micro-batches at a time.
-        blocks[min(reversed(range(len(blocks))), key=load)] += 1
+        blocks[min(reversed(range(len(blocks))), key=lambda stage: weigh(stage, blocks[stage] + 1))] += 1
     return blocks

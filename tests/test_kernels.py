@@ -97,6 +97,9 @@ def test_liger_is_refused_without_a_gpu():
 
 @pytest.mark.skipif(not importlib.util.find_spec("liger_kernel"), reason="needs liger-kernel")
 def test_ligers_kernels_in_tritons_interpreter():
-    program = "import test_kernels as t; t.check_block(t.elementwise.liger_kernels())"
+    program = (
+        "import liger_kernel.ops.rms_norm as norm; norm.rsqrt = norm.tl.rsqrt;"  # the interpreter has no libdevice
+        "import test_kernels as t; t.check_block(t.elementwise.liger_kernels())"
+    )
     environment = os.environ | {"TRITON_INTERPRET": "1"}
     subprocess.run([sys.executable, "-c", program], cwd=os.path.dirname(__file__), env=environment, check=True)
