@@ -23,7 +23,7 @@ def choose_grid(forecaster: Forecaster, global_batch_size: int | None = None) ->
 
 def rank(forecast: Forecast) -> tuple[float, float]:
     """Lower is better."""
-    return forecast.excess, forecast.seconds
+    return max(0.0, max(forecast.device_bytes) - forecast.machine.aim), forecast.seconds
 
 
 def fit(forecaster: Forecaster, grid: Grid) -> Forecast:
@@ -43,7 +43,7 @@ def fit(forecaster: Forecaster, grid: Grid) -> Forecast:
 def _quick_rank(forecaster: Forecaster, layout: Layout) -> tuple[float, float]:
     memory, orders = forecaster.memory(layout.grid), forecaster.orders(layout, QUICK)
     peak = max(memory.on_stage(layout, stage, order, layout.recomputed) for stage, order in enumerate(orders))
-    return max(0.0, peak - forecaster.machine.device_bytes), forecaster.seconds_of_passes(layout, QUICK)
+    return max(0.0, peak - forecaster.machine.aim), forecaster.seconds_of_passes(layout, QUICK)
 
 
 def _variants(grid: Grid, chunks: list[int]) -> Iterator[list[int]]:
@@ -64,7 +64,7 @@ def _variants(grid: Grid, chunks: list[int]) -> Iterator[list[int]]:
 
 def _rough_load(forecaster: Forecaster, grid: Grid, costs: Costs, stage: int, blocks: int) -> tuple[float, float]:
     """The bytes that a stage would lack with so many blocks, and its time. No schedule exists yet to be played."""
-    memory, size = forecaster.memory(grid), forecaster.machine.device_bytes
+    memory, size = forecaster.memory(grid), forecaster.machine.aim
     ends = [0] * (stage == 0) + [costs.blocks + 1] * (stage == grid.head_stage)
     layers = [*ends, *range(1, blocks + 1)]
     in_flight = min(forecaster.workload.batches(grid), grid.stages if grid.folded else grid.stages - stage)
@@ -85,7 +85,7 @@ def _with_recomputation(forecaster: Forecaster, layout: Layout, *most_works: int
 
     A stage's earliest blocks come first: on the way out, micro-batches are held longest.
     """
-    memory, size = forecaster.memory(layout.grid), forecaster.machine.device_bytes
+    memory, size = forecaster.memory(layout.grid), forecaster.machine.aim
     if forecaster.config.activation_checkpointing != "auto":
         every = range(1, layout.costs.blocks + 1)
         return replace(layout, recomputed=frozenset(every if forecaster.config.activation_checkpointing else ()))

@@ -25,6 +25,11 @@ class Machine:
     host_bytes: float
     network: float = USUAL_NETWORK  # bytes a second, out of each host
 
+    @property
+    def aim(self) -> float:
+        """The bytes that the auto settings fill at most. The rest is for the forecast's error."""
+        return 0.92 * self.device_bytes
+
     def within(self, config: Config) -> "Machine":
         return replace(self, device_bytes=config.device_memory_gb * GIB) if config.device_memory_gb else self
 

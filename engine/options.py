@@ -7,7 +7,7 @@ from typing import Any
 from ..general_util.config import Config
 from ..general_util.errors import UserError
 from ..models.source import ModelSource
-from .fitting import fit
+from .fitting import fit, rank
 from .forecast import Forecast, Forecaster
 from .layout import plan_grid
 from .machine import Machine
@@ -29,7 +29,7 @@ class Option:
 def list_options(
     config: Config, source: ModelSource, machine: Machine, workload: Workload, measured: Pace | None = None
 ) -> list[Option]:
-    """Those that fit come first, the fastest leading. What the config sets is kept."""
+    """The fastest that fits with room to spare comes first. What the config sets is kept."""
     ranks = len(machine.hosts)
 
     def option(**settings: Any) -> Option:
@@ -49,7 +49,13 @@ def list_options(
     options = [with_remedies(option(**shape)) for shape in _shapes(config, source.layer_count, ranks)]
     if not options:
         raise UserError(f"No number of stages that divides {ranks} rank(s) suits this schedule and partition.")
-    return sorted(options, key=lambda each: (not each.forecast.fits, each.forecast.excess, -each.tokens_per_second))
+    return sorted(options, key=lambda each: (not each.forecast.fits, *_per_token(each)))
+
+
+def _per_token(option: Option) -> tuple[float, float]:
+    """gradient_accumulation_steps makes a step's size depend on the layout."""
+    shortage, seconds = rank(option.forecast)
+    return shortage, seconds / option.forecast.tokens
 
 
 def _shapes(config: Config, layers: int, ranks: int) -> Iterator[dict[str, Any]]:

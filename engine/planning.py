@@ -1,7 +1,8 @@
 """Everything about a run that can be settled, and checked, before a weight is loaded."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 from ..checkpoint.archive import Archive, Saved
 from ..general_util.config import Config
@@ -22,6 +23,8 @@ from .run_state import Batch, RunState
 from .stage_state import layers_to_read, optimizer_file
 from .stored import StoredFolder
 from .workload import Workload
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -86,12 +89,11 @@ def _plan_from(saved: Saved | None, config: Config, ds_cfg: dict[str, Any], sour
     arithmetic = choose_arithmetic(config, source, world, plan_grid(config, source, world.hosts).replicas)
     # The schedule decides which ranks read the data, so it is chosen without it.
     forecaster = Forecaster(config, source, arithmetic, machine_of(world).within(config), Workload.heaviest(config))
-    grid = world.channel.gather(choose_grid(forecaster, kept_batch))[0]
+    grid = _decided_once(world, lambda: choose_grid(forecaster, kept_batch))
     training = Feed("train_file", config, source, grid, world)
     source.add_stop_tokens(training.summary.end_token_ids)
     evaluator = Evaluation(config, source, grid, world) if config.eval_sets else None
-    # Rank 0's word counts: ranks that round differently must not wait for each other in different orders.
-    forecast = world.channel.gather(fit(replace(forecaster, workload=training.workload), grid))[0]
+    forecast = _decided_once(world, lambda: fit(replace(forecaster, workload=training.workload), grid))
     layout = forecast.layout
 
     state = RunState(
@@ -113,6 +115,12 @@ def _plan_from(saved: Saved | None, config: Config, ds_cfg: dict[str, Any], sour
     return Plan(
         layout, arithmetic, rates, ds_config, training, first_set, state, saved, evaluator=evaluator, forecast=forecast
     )
+
+
+def _decided_once(world: World, decide: Callable[[], T]) -> T:
+    decision = world.channel.gather(decide() if world.rank == 0 else None)[0]
+    assert decision is not None
+    return decision
 
 
 def _needed_files(saved: Saved, source: ModelSource, layout: Layout, world: World) -> list[str]:

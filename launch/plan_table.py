@@ -129,7 +129,7 @@ def _describe(option: Option, config: Config) -> str:
     mfu = f" (MFU {figures['mfu']:.0%})" if "mfu" in figures else ""
     lines = [
         f"{title}: {option.tokens_per_second:,.0f} tokens/s{mfu}",
-        f"  {figures['step_seconds']:,.2f} s a step of {grid.global_batch_size} rows, {figures['idle']:.0%} of it idle; "
+        f"  {figures['step_seconds']:,.2f} s a step of {grid.global_batch_size} rows, {figures['idle']:.0%} idle; "
         f"{figures['host_gib']:,.1f} GiB on a host",
         _by_stage("layers", figures["layers"]),
         *([_by_stage("recomputed", figures["recomputed"])] if any(figures["recomputed"]) else []),

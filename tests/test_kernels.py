@@ -98,7 +98,7 @@ def test_liger_is_refused_without_a_gpu():
 @pytest.mark.skipif(not importlib.util.find_spec("liger_kernel"), reason="needs liger-kernel")
 def test_ligers_kernels_in_tritons_interpreter():
     program = (
-        "import liger_kernel.ops.rms_norm as norm; norm.rsqrt = norm.tl.rsqrt;"  # the interpreter has no libdevice
+        "import liger_kernel.ops.rms_norm as norm; norm.rsqrt = lambda x: norm.tl.rsqrt(x);"  # it has no libdevice
         "import test_kernels as t; t.check_block(t.elementwise.liger_kernels())"
     )
     environment = os.environ | {"TRITON_INTERPRET": "1"}

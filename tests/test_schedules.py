@@ -79,7 +79,7 @@ def test_no_deadlock_each_piece_of_work_once_and_bounded_memory(schedule):
         pieces = stages if schedule == "1f1b" else 2 * stages
         for costs in some_costs(pieces, seed=100 * stages + batches):
             done = play(plan_programs(schedule, stages, batches, costs), pieces)
-            assert Counter(sum(done, [])) == Counter(itertools.product(kinds, range(pieces), range(batches)))
+            assert Counter(itertools.chain(*done)) == Counter(itertools.product(kinds, range(pieces), range(batches)))
             limits = {"1f1b": range(stages, 0, -1), "dualpipev": [2 * stages + 1] * stages}
             for order, limit in zip(done, limits.get(schedule, [2 * stages + 1] * stages), strict=True):
                 assert most_held(order, kinds[-1]) <= limit
@@ -90,7 +90,9 @@ def test_evaluation_gets_through_too(schedule):
     for stages, batches in SIZES:
         route = route_of(schedule, stages)
         done = play(with_transfers(route, forward_orders(route, batches), lambda work: 1), route.pieces)
-        assert Counter(sum(done, [])) == Counter(itertools.product(["forward"], range(route.pieces), range(batches)))
+        assert Counter(itertools.chain(*done)) == Counter(
+            itertools.product(["forward"], range(route.pieces), range(batches))
+        )
 
 
 def test_the_player_notices_a_deadlock():
