@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from ..general_util.config import Config
 from ..general_util.console import Console
+from ..general_util.errors import Stopped
 from ..general_util.files import cache_root
 from .rank import run_rank
 
@@ -47,7 +48,7 @@ def evaluate_models(config: Config, world: "World", console: Console) -> None:
                 largest = max((feed.summary for feed in evaluation.feeds.values()), key=lambda data: data.tokens)
                 scores = evaluation.run(*load_for_inference(own, source, world, largest))
             if scores is None:
-                return
+                raise Stopped(f"Stopped before {where} was scored.")
             samples = {"samples": scores.samples} if scores.samples else {}
             world.deliver({"model": where, "step": step, **scores.figures, **samples})
             gc.collect()  # the layers refer to each other, and two models may not fit

@@ -185,6 +185,17 @@ def test_a_checkpoint_that_is_pruned_before_its_turn_is_left_out(colour_run, tmp
     assert "checkpoint-60 was removed before its turn" in result.output
 
 
+def stop_unseen_by_the_watcher():
+    from pipetune.general_util.distributed import World
+
+    World.stop_request = lambda world: "SIGTERM"
+
+
+def test_a_stop_does_not_pass_for_success(untied, token_file, tmp_path):
+    own = dict(model_name_or_path=untied, eval_file=token_file, cache_dir=tmp_path)
+    run(1, evaluate_models, stop_unseen_by_the_watcher, **own).ended_with(75, f"Stopped before {untied} was scored")
+
+
 def test_plain_text_may_stand_beside_a_set_with_replies(colour_run, tmp_path, capsys):
     settings, _ = colour_run
     sets = {"prose": tiny.write_jsonl(tmp_path / "prose.jsonl", [{"text": "no reply"}]), "chat": settings["eval_file"]}
