@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
-from typing import IO
+from typing import IO, Any
 
 from ..general_util.errors import UserError
 from .formats_text import numbered_lines
@@ -121,7 +121,7 @@ def _records(file: IO[str], name: str, table: Table) -> Iterator[tuple[int, list
             yield line if line_end == "\n" or not line.endswith(line_end) else line.removesuffix(line_end) + "\n"
 
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
-    quoting = csv.QUOTE_MINIMAL if table.has_quoting else csv.QUOTE_NONE
+    quoting: Any = csv.QUOTE_MINIMAL if table.has_quoting else csv.QUOTE_NONE
     reader = csv.reader(
         lines(), delimiter=table.delimiter, quoting=quoting, skipinitialspace=table.has_spaces, strict=True
     )

@@ -113,7 +113,8 @@ def read_plain_text(file: IO[str], name: str) -> Iterator[tuple[int, str]]:
 
 def _short_lines(file: IO[str], name: str) -> Iterator[tuple[int, str]]:
     """A corpus may be one line. It comes in parts that are cut before a space, where a token starts anyway."""
-    number, word, size = 1, [], 0
+    word: list[str] = []
+    number, size = 1, 0
     try:
         while part := file.readline(DOCUMENT_CHARACTERS):
             text = part if word else part.lstrip("\ufeff")

@@ -2,9 +2,9 @@
 
 import unicodedata
 from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from tokenizers import Encoding, Tokenizer, decoders
 
@@ -27,7 +27,9 @@ class _TokenBytes(dict[int, bytes]):
         self._tokenizer = tokenizer
 
     def __missing__(self, index: int) -> bytes:
-        self[index] = self._tokenizer.id_to_token(index).translate(_TO_LATIN_1).encode("latin-1", "ignore")
+        token = self._tokenizer.id_to_token(index)
+        assert token is not None
+        self[index] = token.translate(_TO_LATIN_1).encode("latin-1", "ignore")
         return self[index]
 
 
@@ -63,9 +65,10 @@ class SpanFinder:
 def _by_offsets(encoding: Encoding, stretches: list[Span]) -> Tokenised:
     """A few look-ups cost less than the list of all offsets."""
     tokens, spans = range(len(encoding)), []
+    offsets = cast(Callable[[int], Span], encoding.token_to_chars)  # None only for tokens that a post-processor adds
     for start, end in stretches:
-        first = bisect_right(tokens, start, key=lambda token: encoding.token_to_chars(token)[1])
-        spans.append((first, bisect_left(tokens, end, first, key=lambda token: encoding.token_to_chars(token)[0])))
+        first = bisect_right(tokens, start, key=lambda token: offsets(token)[1])
+        spans.append((first, bisect_left(tokens, end, first, key=lambda token: offsets(token)[0])))
     return Tokenised(encoding.ids, spans)
 
 
