@@ -1,6 +1,7 @@
-"""How fast a step ran, and how much memory each stage has needed."""
+"""How fast a step ran, what each stage did with its time, and how much memory it has needed."""
 
 import resource
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import torch
@@ -8,9 +9,10 @@ import torch
 from ..general_util.config import Config
 from ..general_util.distributed import World
 from ..general_util.hardware import find_gpu
-from ..general_util.metrics import Row, memory_key
+from ..general_util.metrics import USES_OF_TIME, Row, memory_key, share_key
 from ..models.partition import Costs
 from ..models.source import ModelSource
+from .stopwatch import Interval
 
 if TYPE_CHECKING:
     from .feed import StepData
@@ -24,9 +26,10 @@ class Gauges:
         self._flops_per_token = _model_flops(source, tokens=1)
         self._flops_per_target = _model_flops(source, supervised=1)
         self._flops_per_pair = _model_flops(source, squared_lengths=1)
+        self._seconds = [dict.fromkeys(USES_OF_TIME, 0.0) for _ in range(self._grid.stages)]
 
-    def after_step(self, data: "StepData", seconds: float) -> Row:
-        """Collective, with one small message."""
+    def after_step(self, data: "StepData", seconds: float, intervals: Sequence[Interval] = ()) -> Row:
+        """Collective, with two small messages."""
         world, grid = self._world, self._grid
         own_squares = _squared_lengths(data) if grid.stage_of(world.rank) == 0 else 0
         own_memory = [0] * world.size
@@ -46,6 +49,33 @@ class Gauges:
         for stage in range(grid.stages):
             fullest = max(memory[grid.rank_of(stage, replica)] for replica in range(grid.replicas))
             row[memory_key(stage)] = round(fullest / 2**30, 3)
+        return row | self._shares(seconds, intervals)
+
+    def describe_shares(self) -> str:
+        """Over the steps so far, or nothing if there were none."""
+        return "\n".join(
+            f"stage {stage}: {spent['compute'] / total:.0%} of the time computing, {spent['waiting'] / total:.0%} "
+            f"waiting, {spent['optimizer'] / total:.0%} in the optimiser"
+            for stage, spent in enumerate(self._seconds)
+            if (total := sum(spent.values()))
+        )
+
+    def _shares(self, seconds: float, intervals: Sequence[Interval]) -> Row:
+        """Summing gradients among ranks counts as waiting."""
+        grid = self._grid
+        updating, computing = (
+            sum(each.end - each.start for each in intervals if each.activity in activities)
+            for activities in (("optimizer",), ("forward", "backward", "weights"))
+        )
+        own = [computing, max(0.0, seconds - computing - updating), updating]
+        place = grid.stage_of(self._world.rank)
+        sums = iter(self._world.channel.sum([part * (stage == place) for stage in range(grid.stages) for part in own]))
+        row: Row = {}
+        for stage, so_far in enumerate(self._seconds):
+            spent = {use: next(sums) for use in USES_OF_TIME}
+            for use, part in spent.items():
+                so_far[use] += part
+                row[share_key(use, stage)] = round(part / sum(spent.values()), 4)
         return row
 
 

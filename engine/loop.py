@@ -12,8 +12,11 @@ from .evaluation import perplexity
 from .gauges import Gauges
 from .pipeline import Engine
 from .planning import Plan
+from .profiling import profiled
 from .ranking import Ranking
 from .reporting import Reporter
+
+TIMELINE_STEPS = 100
 
 
 class Loop:
@@ -40,6 +43,7 @@ class Loop:
         self._unannounced: list[tuple[int, Path]] = []
         self._stop_request: str | None = None
         self._save_overdue = False
+        self._first_step = self._state.step + 1
 
     def run(self) -> None:
         """Returns with the last checkpoint on disk. On a stop request it raises `Stopped`, with all uploaded."""
@@ -56,7 +60,8 @@ class Loop:
         if self._is_best():
             self._save()
         while state.step < self._plan.rates.total_steps and not self._stop_request:
-            self._train_step()
+            with profiled(self._config, state.step + 1, self._world, self._engine.console):
+                self._train_step()
             self._confer()
             self._evaluate_if_due()
             if self._is_best() or self._save_overdue or _is_multiple(state.step, self._config.save_steps):
@@ -66,6 +71,8 @@ class Loop:
         stop_request = self._stop_request
         self._confer()
         self._reporter.end_progress()
+        if self._gauges and (shares := self._gauges.describe_shares()):
+            self._reporter.say(shares)
         if stop_request:
             self._archive.finish()
             saved = f"after step {state.step}, which is saved" if state.step else "before the first step"
@@ -96,8 +103,11 @@ class Loop:
             "tokens": data.tokens,
             "step_seconds": time.perf_counter() - started,
         }
+        intervals = self._engine.stopwatch.intervals()
         if self._gauges:
-            row |= self._gauges.after_step(data, row["step_seconds"])
+            row |= self._gauges.after_step(data, row["step_seconds"], intervals)
+        if state.step <= self._first_step + 1 or _is_multiple(state.step, TIMELINE_STEPS):  # the first one warms up
+            self._reporter.timeline(state.step, self._world.channel.gather(intervals))
         if update.skipped:
             row["skipped"] = True
             self._reporter.say(f"step {state.step} is skipped: its gradient is not finite")

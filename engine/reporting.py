@@ -1,5 +1,6 @@
 """Rank 0's account of a run: the config, metrics, sample answers, sinks and the progress bar. Others report nothing."""
 
+import json
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import TracebackType
@@ -11,11 +12,12 @@ from ..general_util.config_loading import config_as_yaml
 from ..general_util.console import Console
 from ..general_util.errors import Stopped
 from ..general_util.files import write_atomically
-from ..general_util.metrics import SAMPLES, MetricsFile, Row, WandbRun
+from ..general_util.metrics import SAMPLES, TIMELINE, MetricsFile, Row, WandbRun
 from ..general_util.sinks import Sample, Sink
 from ..general_util.tensorboard_log import TensorBoardLog, check_tensorboard_is_installed
 from .planning import Plan
 from .progress import ProgressDisplay, describe_evaluation, describe_samples
+from .stopwatch import Interval
 
 
 class Reporter:
@@ -87,6 +89,18 @@ class Reporter:
         for sink in self._sinks:
             sink.samples(step, samples)
 
+    def timeline(self, step: int, by_rank: Sequence[Sequence[Interval]]) -> None:
+        """Replaces the one before. It shows the first replica."""
+        if not self._active:
+            return
+        grid = self._plan.layout.grid
+        stages = [
+            [(*each[:3], round(each.start, 6), round(each.end, 6)) for each in by_rank[grid.rank_of(stage, 0)]]
+            for stage in range(grid.stages)
+        ]
+        content = json.dumps({"step": step, "schedule": grid.schedule, "stages": stages}).encode()
+        self._try(TIMELINE, "is out of date", lambda: write_atomically(self._folder / TIMELINE, content))
+
     def save_pause(self, step: int, seconds: float) -> None:
         if self._active:
             self._write(self._metrics, lambda file: file.amend(step, {"save_seconds": seconds}))
@@ -101,9 +115,12 @@ class Reporter:
             self._display.close()
 
     def _write(self, file: MetricsFile, write: Callable[[MetricsFile], None]) -> None:
+        self._try(file.name, "misses rows", lambda: write(file))
+
+    def _try(self, name: str, consequence: str, write: Callable[[], None]) -> None:
         try:
-            write(file)
+            write()
         except OSError as error:  # whether a full disk ends the run is for the next save to say
-            if file.name not in self._failed_files:
-                self._console.alert(f"{file.name} misses rows, as it cannot be written: {error.strerror}.")
-            self._failed_files.add(file.name)
+            if name not in self._failed_files:
+                self._console.alert(f"{name} {consequence}, as it cannot be written: {error.strerror}.")
+            self._failed_files.add(name)

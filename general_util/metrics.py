@@ -20,11 +20,17 @@ Row = dict[str, Any]
 
 METRICS = "metrics.jsonl"
 SAMPLES = "samples.jsonl"
+TIMELINE = "timeline.json"
 MEMORY_PREFIX = "memory_gib_stage_"
+USES_OF_TIME = ("compute", "waiting", "optimizer")
 
 
 def memory_key(stage: int) -> str:
     return f"{MEMORY_PREFIX}{stage}"
+
+
+def share_key(use: str, stage: int) -> str:
+    return f"{use}_share_stage_{stage}"
 
 
 class MetricsFile:

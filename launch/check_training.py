@@ -50,7 +50,7 @@ def compare_training(config: Config, folder: Path, world: World) -> Iterator[str
     source = open_model(config)
     grid = plan_grid(config, source, world.hosts)
     arithmetic = choose_arithmetic(config, source, world, grid.replicas)
-    yield f"{grid.stages} stage(s) x {grid.replicas} replica(s), {grid.schedule}, {arithmetic.describe()}"
+    yield f"{grid.stages} stage(s) x {grid.replicas} replica(s), schedule={config.schedule}, {arithmetic.describe()}"
     train(config, world, Console(world.rank))  # this console writes to stdout, which is the rank's log by now
     if world.rank:
         return

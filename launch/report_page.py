@@ -1,5 +1,6 @@
 """The report's page. To add a section, write a function from a RunRecord to a Section and list it in SECTIONS."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
@@ -10,10 +11,11 @@ import jinja2
 import numpy as np
 from markupsafe import Markup
 
-from ..general_util.metrics import MEMORY_PREFIX, SAMPLES
+from ..general_util.metrics import MEMORY_PREFIX, SAMPLES, TIMELINE, USES_OF_TIME, share_key
 from .figures import format_figure
 from .report_charts import COLOURS, MOST_POINTS, Chart, draw
 from .report_run import RunRecord, Series
+from .report_timeline import Timeline, draw_timeline
 
 TEMPLATE = Path(__file__).with_name("report.html")
 EVAL_TITLES = {
@@ -113,6 +115,26 @@ def _throughput(record: RunRecord) -> Section:
     return Section("Throughput", _pictures(record, charts))
 
 
+def _time(record: RunRecord) -> Section:
+    rows = []
+    for stage in itertools.count():
+        shares = [record.series.get(share_key(use, stage)) for use in USES_OF_TIME]
+        if not all(shares):
+            break
+        rows.append([str(stage), *(f"{np.median(share.values):.1%}" for share in shares if share)])
+    tables = [Table("Median shares of a step", ["Stage", "Computing", "Waiting", "Optimiser"], rows)] if rows else []
+    try:
+        timeline = Timeline.read(record.folder / TIMELINE)
+    except FileNotFoundError:
+        return Section("Where the time goes", tables=tables)
+    except (OSError, ValueError) as error:
+        record.notes.append(f"{TIMELINE} is left out: {error}")
+        return Section("Where the time goes", tables=tables)
+    picture = Picture(f"Step {timeline.step:,}, {timeline.schedule}", draw_timeline(timeline), wide=True)
+    note = "Numbers are micro-batches, and gaps are waits. Pale passes belong to the layers on the way back."
+    return Section("Where the time goes", [picture], tables, note)
+
+
 def _samples(record: RunRecord) -> Section:
     steps = sorted(record.samples, reverse=True)
     tables, shown = [], 0
@@ -129,7 +151,7 @@ def _samples(record: RunRecord) -> Section:
     return Section("Sample answers", tables=tables, note=note)
 
 
-SECTIONS: list[Callable[[RunRecord], Section]] = [_training, _evaluation, _throughput, _samples]
+SECTIONS: list[Callable[[RunRecord], Section]] = [_training, _evaluation, _throughput, _time, _samples]
 
 
 def _lines(record: RunRecord, **keys: str) -> dict[str, Series]:

@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 from transformers import LlamaConfig
@@ -95,11 +96,24 @@ def test_liger_is_refused_without_a_gpu():
         elementwise.choose_kernels(True, False, CPU)
 
 
+def check_liger():
+    """Triton's interpreter lacks libdevice, and leaves a kernel's float arguments as Python's."""
+    from liger_kernel.ops import rms_norm
+    from triton import language
+    from triton.runtime import interpreter
+
+    convert = interpreter._implicit_cvt
+
+    def with_floats(value):
+        if not isinstance(value, float):
+            return convert(value)
+        return language.tensor(interpreter.TensorHandle(np.float32([value]), language.float32), language.float32)
+
+    interpreter._implicit_cvt, rms_norm.rsqrt = with_floats, lambda x: language.rsqrt(x)
+    check_block(elementwise.liger_kernels())
+
+
 @pytest.mark.skipif(not importlib.util.find_spec("liger_kernel"), reason="needs liger-kernel")
 def test_ligers_kernels_in_tritons_interpreter():
-    program = (
-        "import liger_kernel.ops.rms_norm as norm; norm.rsqrt = lambda x: norm.tl.rsqrt(x);"  # it has no libdevice
-        "import test_kernels as t; t.check_block(t.elementwise.liger_kernels())"
-    )
-    environment = os.environ | {"TRITON_INTERPRET": "1"}
-    subprocess.run([sys.executable, "-c", program], cwd=os.path.dirname(__file__), env=environment, check=True)
+    command = [sys.executable, "-c", "import test_kernels; test_kernels.check_liger()"]
+    subprocess.run(command, cwd=os.path.dirname(__file__), env=os.environ | {"TRITON_INTERPRET": "1"}, check=True)
