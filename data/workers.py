@@ -5,6 +5,7 @@ multiprocessing's spawn would import the user's main script again. A worker ends
 its parent, however that dies.
 """
 
+import gc
 import os
 import pickle
 import signal
@@ -151,6 +152,7 @@ def _serve() -> None:
     # Launchers signal a rank's children too, but whether to stop is the rank's decision.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
         signal.signal(number, signal.SIG_IGN)
+    gc.set_threshold(50_000)  # searching each batch's objects for cycles would take a tenth of the time
     with suppress(EOFError, pickle.UnpicklingError, BrokenPipeError), open(os.dup(1), "wb") as replies:
         os.dup2(2, 1)  # what a library prints must not land among the replies
         encoder = Encoder(pickle.load(sys.stdin.buffer))
