@@ -120,7 +120,7 @@ class S3Folder:
 
     def versions_of(self, names: builtins.list[str]) -> dict[str, tuple[int, str]]:
         """Lists little more than these files: the folder may be a bucket of millions."""
-        return self.versions(os.path.commonprefix(names))  # noqa: RUF071, S3 matches by characters too
+        return self.versions(os.path.commonprefix(names))  # noqa: RUF071  (S3 matches by characters too)
 
     def read_part(self, name: str, start: int, count: int) -> bytes:
         with self._trying("read", name) as client:

@@ -38,7 +38,7 @@ Metrics = list[dict[str, Any]]
 def compare_training(config: Config, folder: Path, world: World) -> Iterator[str]:
     """Collective. SGD, because Adam would hide an error of scale."""
     config = adopt_ds_cfg(config, read_ds_cfg(config.ds_cfg))
-    per_stage = 1 if config.schedule == "1f1b" else 2  # dualpipev needs two blocks and two micro-batches
+    per_stage = 1 if config.schedule == "1f1b" else 2  # a fold needs two blocks and two micro-batches
     rows = max(4, per_stage * world.size)
     model, examples = _make_model(max(4, per_stage * (config.num_stages or world.size))), _make_examples(rows)
     inputs = folder / f"inputs-{world.rank}"
@@ -49,8 +49,9 @@ def compare_training(config: Config, folder: Path, world: World) -> Iterator[str
 
     source = open_model(config)
     grid = plan_grid(config, source, world.hosts)
+    config = config.model_copy(update={"schedule": grid.schedule})  # so small a model's speed should not decide
     arithmetic = choose_arithmetic(config, source, world, grid.replicas)
-    yield f"{grid.stages} stage(s) x {grid.replicas} replica(s), schedule={config.schedule}, {arithmetic.describe()}"
+    yield f"{grid.stages} stage(s) x {grid.replicas} replica(s), {grid.schedule}, {arithmetic.describe()}"
     train(config, world, Console(world.rank))  # this console writes to stdout, which is the rank's log by now
     if world.rank:
         return

@@ -41,7 +41,7 @@ def test_two_real_hosts_pass_with_a_runs_own_settings_and_keep_no_file(tmp_path)
 
 def test_stages_and_replicas_pass_in_fp32(tmp_path):
     result = ranks.train(4, check, output_dir=tmp_path / "check", num_stages=2)
-    result.ended_with(0, "all-reduce of 4 ranks", "S3\n  not tried", "2 stage(s) x 2 replica(s), dualpipev, fp32")
+    result.ended_with(0, "all-reduce of 4 ranks", "S3\n  not tried", "2 stage(s) x 2 replica(s), zero_bubble, fp32")
 
 
 def deepen():

@@ -56,6 +56,12 @@ def test_attention_kernels(kernel, settings):
         (1, "fp32", {}),
         (1, "bf16", dict(attention="sdpa", activation_checkpointing=True)),
         (1, "bf16", dict(compile=True)),
+        (1, "bf16", dict(compile=True, schedule="zero_bubble")),
+        (1, "bf16", dict(liger=True, schedule="zero_bubble")),
+        (1, "fp32", dict(tf32=True)),
+        (2, "fp32", dict(schedule="zero_bubble", profile=2)),
+        (4, "bf16", dict(schedule="zero_bubble")),
+        (4, "bf16", dict(schedule="zero_bubble", num_stages=2)),
         (1, "bf16", dict(offload_optimizer=True, schedule="dualpipev")),
         (1, "fp16", dict(ds_cfg={"fp16": {"initial_scale_power": 10}})),
         (2, "fp32", dict(schedule="1f1b")),
@@ -67,10 +73,14 @@ def test_attention_kernels(kernel, settings):
 )
 def test_same_numbers(gpus, precision, changes, settings):
     settings |= changes | dict(precision=precision, learning_rate=0.05, max_grad_norm=0.5)
-    result = train(gpus, env=on_gpus(gpus), **settings)
+    environment = on_gpus(gpus)
+    if changes.get("liger") and not importlib.util.find_spec("liger_kernel"):
+        pytest.skip("needs liger-kernel")
+    tolerance = TOLERANCES["fp16" if changes.get("tf32") else precision]  # TF32 has fp16's mantissa
+    result = train(gpus, env=environment, **settings)
     reference = train_plainly(settings)
-    assert_same_metrics(result.metrics, reference, TOLERANCES[precision])
-    assert_same_update(settings["output_dir"] / "final", reference, TOLERANCES[precision])
+    assert_same_metrics(result.metrics, reference, tolerance)
+    assert_same_update(settings["output_dir"] / "final", reference, tolerance)
 
 
 @pytest.mark.parametrize("gpus", [1, 2])
@@ -82,3 +92,22 @@ def test_a_resume_is_exact_with_dropout(gpus, settings, tmp_path):
     train(gpus, **settings)
     resumed, whole = (stored_tensors(tmp_path / name / "final") for name in ("run", "whole"))
     torch.testing.assert_close(resumed, whole, rtol=0, atol=0)
+
+
+def forbid_waits_during_passes():
+    from pipetune.engine.passes import Passes
+
+    def strictly(method):
+        def checked(*arguments):
+            torch.cuda.set_sync_debug_mode("error")
+            method(*arguments)
+            torch.cuda.set_sync_debug_mode("default")
+
+        return checked
+
+    Passes.forward, Passes.backward = strictly(Passes.forward), strictly(Passes.backward)
+
+
+def test_the_host_never_waits_for_the_device_during_the_passes(settings):
+    result = train(1, prepare=forbid_waits_during_passes, env=on_gpus(1), schedule="zero_bubble", **settings)
+    assert all(0 < row["compute_share_stage_0"] < 1 for row in result.metrics)

@@ -16,11 +16,27 @@ from pipetune.engine.pipeline import Engine
 RELINKING = ["self._hp_optimizer_states_linked", "def _lazy_init_hp_params_optimizer_state(self)"]
 USED = {
     module: ["def _partition_layers(self, method", "def _set_bounds(self, start", "self.parts["],
-    dualpipev: ["super()._partition_layers(method)", "_INSTRUCTION_MAP = {", "self.active_phase ="],
-    pipe_engine: ["self._INSTRUCTION_MAP[type(cmd)]", "schedule.ReduceTiedGrads:", "schedule.OptimizerStep:"],
+    dualpipev: [
+        "super()._partition_layers(method)",
+        "_INSTRUCTION_MAP = {",
+        "self.active_phase =",
+        "def _train_schedule(self)",
+    ],
+    pipe_engine: [
+        "self._INSTRUCTION_MAP[type(cmd)]",
+        "schedule.ReduceTiedGrads:",
+        "schedule.OptimizerStep:",
+        "= self._train_schedule()",
+        "def _next_batch(self)",
+    ],
     engine: ["self.optimizer._global_grad_norm", "self.optimizer.overflow", "self.clip_fp32_gradients()"],
-    bf16_optimizer: ["._hp_grad =", *RELINKING],
-    stage_1_and_2: ["def get_gradient_for_reduction(self, param)", "PIPE_REPLICATED", *RELINKING],
+    bf16_optimizer: ["._hp_grad =", "._index_in_param_group =", "self.fp32_groups_has_gradients[", *RELINKING],
+    stage_1_and_2: [
+        "def get_gradient_for_reduction(self, param)",
+        "self.use_grad_accum_attribute =",
+        "PIPE_REPLICATED",
+        *RELINKING,
+    ],
     utils: ["PIPE_REPLICATED"],
     get_full_hp_param: ["._hp_mapping.get_hp_fragment(optim_state_key)"],
     loss_scaler: ["self.raise_error_at_min_scale", *(f"self.{field} =" for field in LOSS_SCALE_FIELDS)],

@@ -10,9 +10,21 @@ from support.reference import assert_same_metrics, assert_same_update, train_pla
 
 ONE_F = dict(schedule="1f1b")
 FOLDED = dict(schedule="dualpipev")
+SPLIT = dict(schedule="zero_bubble")
 TWO_BY_TWO = dict(num_stages=2)
 # A large epsilon keeps Adam sensitive to the gradient's scale, and steady where a gradient is nearly zero.
 ADAM = dict(optimizer="adamw", learning_rate=0.02, adam_epsilon=1e-2, adam_betas=[0.8, 0.9], weight_decay=0.1)
+
+
+BOTH_WAYS = pytest.mark.parametrize("split", [False, True], ids=["", "zero_bubble"])
+
+
+def under(changes, split):
+    """Every case runs on its own schedule, and on zero_bubble."""
+    if not split:
+        return ONE_F | changes
+    folded = {(1, 6, 1): [1, 2, 1, 1, 2, 1], (3, 3, 2): [2, 1, 1, 1, 2, 1]}
+    return changes | SPLIT | {"partition": folded[tuple(changes["partition"])] if "partition" in changes else "auto"}
 
 
 def compare(ranks, settings, tolerance=1e-5, frozen=(), **options):
@@ -50,8 +62,9 @@ def compare(ranks, settings, tolerance=1e-5, frozen=(), **options):
         ),
     ],
 )
-def test_fp32(ranks, model, changes, settings, request):
-    settings |= dict(model_name_or_path=request.getfixturevalue(model), max_grad_norm=0.5) | changes
+@BOTH_WAYS
+def test_fp32(ranks, model, changes, split, settings, request):
+    settings |= dict(model_name_or_path=request.getfixturevalue(model), max_grad_norm=0.5) | under(changes, split)
     reference = compare(ranks, settings)
     assert min(row["grad_norm"] for row in reference.metrics) > 0.5, "clipping should be active"
 
@@ -67,8 +80,9 @@ def test_fp32(ranks, model, changes, settings, request):
         pytest.param(3, "fp16", ONE_F | dict(offload_optimizer=True), id="fp16 3 stages offload"),
     ],
 )
-def test_16_bits(ranks, precision, changes, settings):
-    settings |= dict(precision=precision, learning_rate=0.05, max_grad_norm=0.5, **changes)
+@BOTH_WAYS
+def test_16_bits(ranks, precision, changes, split, settings):
+    settings |= dict(precision=precision, learning_rate=0.05, max_grad_norm=0.5, **under(changes, split))
     settings["ds_cfg"] = {"fp16": {"initial_scale_power": 10}}
     # Four times the spacing of each format's numbers.
     tolerance = 4 * torch.finfo({"bf16": torch.bfloat16, "fp16": torch.float16}[precision]).eps
@@ -85,7 +99,7 @@ def test_biases_rope_scaling_and_a_padding_row(settings, tmp_path):
         head_dim=16,
         pad_token_id=7,
     )
-    compare(2, settings | dict(weight_decay=0.1))
+    compare(2, settings | SPLIT | dict(weight_decay=0.1))
 
 
 @pytest.mark.parametrize(
@@ -95,8 +109,9 @@ def test_biases_rope_scaling_and_a_padding_row(settings, tmp_path):
         pytest.param(["embed"], ONE_F | dict(activation_checkpointing=True, zero_stage=1), id="before recomputation"),
     ],
 )
-def test_frozen_parameters(parts, changes, settings):
-    compare(3, settings | changes | dict(get_layers=hook("freeze", parts=parts)), frozen=parts)
+@BOTH_WAYS
+def test_frozen_parameters(parts, changes, split, settings):
+    compare(3, settings | under(changes, split) | dict(get_layers=hook("freeze", parts=parts)), frozen=parts)
 
 
 def test_frozen_weights_come_back_unrounded_from_bf16(settings):
@@ -105,25 +120,25 @@ def test_frozen_weights_come_back_unrounded_from_bf16(settings):
 
 
 def apply_nccls_rule():
-    """NCCL hangs if the first use of the default group is a batch of sends between only some of its ranks."""
+    """NCCL hangs if the first use of the default group is a send between only some of its ranks."""
     distributed, connected = torch.distributed, []
-    all_reduce, batch = distributed.all_reduce, distributed.batch_isend_irecv
+    all_reduce, send = distributed.all_reduce, distributed.isend
 
     def noting_all_reduce(tensor, *arguments, **options):
         connected.append(options.get("group") is None and len(arguments) < 2)
         return all_reduce(tensor, *arguments, **options)
 
-    def checked_batch(operations):
+    def checked_send(*arguments):
         assert any(connected)
-        print("batched", flush=True)
-        return batch(operations)
+        print("sending", flush=True)
+        return send(*arguments)
 
-    distributed.all_reduce, distributed.batch_isend_irecv = noting_all_reduce, checked_batch
+    distributed.all_reduce, distributed.isend = noting_all_reduce, checked_send
 
 
-def test_all_ranks_connect_before_dualpipev_sends(settings):
+def test_all_ranks_connect_before_a_stage_sends(settings):
     compare(3, settings | FOLDED, prepare=apply_nccls_rule)
-    assert "batched" in (settings["output_dir"] / "logs/rank-2.log").read_text()
+    assert "sending" in (settings["output_dir"] / "logs/rank-2.log").read_text()
 
 
 def trace_without_a_compiler():
@@ -134,6 +149,21 @@ def trace_without_a_compiler():
         compile_module(module, backend="aot_eager", **options)
 
     torch.nn.Module.compile = compile_and_say
+
+
+def trace_functions_without_a_compiler():
+    compile_function = torch.compile
+
+    def compile_and_say(function, **options):
+        print("compiling", function.__name__, flush=True)
+        return compile_function(function, backend="aot_eager", **options)
+
+    torch.compile = compile_and_say
+
+
+def test_zero_bubble_compiles_only_the_element_wise_work(settings):
+    compare(1, settings | SPLIT | dict(compile=True), prepare=trace_functions_without_a_compiler)
+    assert (settings["output_dir"] / "logs/rank-0.log").read_text().count("compiling _plain_") == 3
 
 
 def test_compiled_blocks(settings):

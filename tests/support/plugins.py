@@ -94,3 +94,17 @@ class Noise(torch.nn.Module):
 
 def with_noise(layers):
     return [layers[0], Noise(), *layers[1:]]
+
+
+class Pause(torch.nn.Module):
+    def __init__(self, seconds):
+        super().__init__()
+        self.seconds = seconds
+
+    def forward(self, inputs):
+        time.sleep(self.seconds)
+        return inputs
+
+
+def with_pause(layers, after, seconds):
+    return [*layers[: after + 1], Pause(seconds), *layers[after + 1 :]]

@@ -1,0 +1,27 @@
+"""Published shapes of models, and `pipetune plan` inside the test's process."""
+
+import json
+
+from transformers import LlamaConfig
+
+from pipetune.launch import cli
+
+KEYS = "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads vocab_size".split()  # noqa: SIM905
+MODELS = {
+    "Llama 3 8B": (4096, 14336, 32, 32, 8, 128256),
+    "nanotron 8.86B": (4096, 14336, 32, 32, 32, 131072),
+    "LLaMA 65B": (8192, 22016, 80, 64, 64, 32000),
+    "Llama 3 70B": (8192, 28672, 80, 64, 8, 128256),
+}
+
+
+def config_only(folder, model):
+    LlamaConfig(**dict(zip(KEYS, MODELS[model], strict=True))).save_pretrained(folder)
+    return f"model_name_or_path={folder}"
+
+
+def plan(capsys, *arguments, status=0):
+    """The layouts, best first."""
+    capsys.readouterr()
+    assert cli.main(["plan", "--jsonl", *map(str, arguments)]) == status
+    return [json.loads(line) for line in capsys.readouterr().out.splitlines()]
