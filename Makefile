@@ -17,7 +17,9 @@ $(READY): setup.py constraints.txt
 demo: $(READY)
 	$(BIN)/python examples/demo.py
 
+# Hundreds of ranks import the package, and each would compile it where Python may not write its cache.
 test: $(READY)
+	$(BIN)/python -m compileall -q $(PACKAGES) trainer_pipe.py tests/support
 	PATH="$(CURDIR)/$(BIN):$$PATH" pytest --numprocesses 2 --dist worksteal $(TESTS)
 
 # mypy and import-linter need the folders to lie in a package called pipetune.

@@ -123,7 +123,7 @@ def test_the_cut_follows_the_data_and_no_other_is_much_faster(tmp_path):
         (dict(), "zero_bubble"),
         (dict(ranks=1), "1f1b"),
         (dict(per_host=1, network=1e9 / 8), "1f1b"),  # the fold doubles what the links carry
-        (dict(model="Llama 3 70B", ranks=32, gib=60, global_batch_size=8), "1f1b"),  # embedding and head on one GPU
+        (dict(ranks=16, gib=24, global_batch_size=4), "1f1b"),  # embedding and head would share one GPU
     ],
 )
 def test_the_automatic_schedule(changes, schedule, tmp_path):
@@ -200,7 +200,8 @@ def test_a_run_has_the_checkpoint_that_its_plan_shows(settings, capsys):
     settings |= dict(optimizer="adamw", precision="bf16", num_stages=2, schedule="zero_bubble")
     [layout] = plan(capsys, *(f"{key}={value}" for key, value in settings.items()), "--gpu", "H100", "--count", "2")
     train(2, **settings)
-    tensors = stored_tensors(settings["output_dir"] / "checkpoint-3", "**/*layer*.safetensors")
+    tensors = stored_tensors(settings["output_dir"] / "checkpoint-3", "**/*.safetensors")
+    tensors = {name: tensor for name, tensor in tensors.items() if "weight" in name}
     assert layout["checkpoint_gib"] * GIB == sum(tensor.nbytes for tensor in tensors.values())
     assert layout["checkpoint_gib"] * GIB == 14 * load_model(settings["model_name_or_path"]).num_parameters()
 
