@@ -5,6 +5,7 @@ import json
 import math
 import re
 from dataclasses import dataclass, field
+from typing import Any
 
 from ..data.dataset import set_label
 from ..data.loader import Position
@@ -34,7 +35,8 @@ class Evaluation:
     """Making one, and each run, is collective."""
 
     def __init__(self, config: Config, source: ModelSource, grid: Grid, world: World) -> None:
-        self._config, self._world, self._tokenizer = config, world, source.tokenizer
+        self._config, self._world = config, world
+        self._tokenizer: Any = source.tokenizer  # None only where nothing is generated
         self.feeds = {name: Feed("eval_file", config, source, grid, world, name) for name in config.eval_sets}
         self.notes = [note for feed in self.feeds.values() for note in feed.summary.notes]
         ends = {token for feed in self.feeds.values() for token in feed.summary.end_token_ids}

@@ -74,7 +74,7 @@ class _Pieces:
         if not parcel.spans:
             self._caches.pop((piece, parcel.lane), None)
             return parcel
-        tensors = parcel.tensors
+        tensors: Any = parcel.tensors  # whatever one layer hands to the next
         with self._caches[piece, parcel.lane].serving(parcel.spans, self._world.device):
             for layer in self._layers[piece]:
                 tensors = layer(tensors)

@@ -6,7 +6,7 @@ import math
 import shlex
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import psutil
 
@@ -111,7 +111,7 @@ class WandbRun(Sink):
         if self._run.url:
             self._console.say(f"wandb: {self._run.url}")
 
-    def _start(self, mode: str | None = None) -> Any:
+    def _start(self, mode: Literal["offline"] | None = None) -> Any:
         import wandb
 
         config = self._config

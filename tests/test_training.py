@@ -1,6 +1,5 @@
 """The run around the step: skipping, evaluating, saving on time, reporting and refusing."""
 
-import math
 import os
 import pty
 import sys
@@ -18,7 +17,6 @@ from support.reference import (
     assert_same_metrics,
     assert_same_update,
     load_model,
-    mean_loss,
     stored_tensors,
     train_plainly,
 )
