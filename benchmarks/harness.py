@@ -4,6 +4,7 @@ import argparse
 import itertools
 import json
 import os
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -22,8 +23,11 @@ from pipetune.data.sources import find_sources, read_lines
 from pipetune.general_util.config_file import settings_as_yaml
 from pipetune.general_util.config_loading import load_config
 from pipetune.general_util.errors import PipetuneError
+from pipetune.models.footprint import Footprint
+from pipetune.models.products import suits_onednn
 
 HERE = Path(__file__).resolve().parent
+PIPETUNE = Path(sysconfig.get_path("scripts"), "pipetune")
 GPUS = torch.cuda.device_count()
 CORES = len(os.sched_getaffinity(0))
 
@@ -38,6 +42,13 @@ def option_parser(description: str) -> argparse.ArgumentParser:
     parser.add_argument("--folder", help="where to write meanwhile; default: the temporary folder")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="a setting for pipetune")
     return parser
+
+
+def add_step_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--rounds", type=positive, default=3, help="in each, every contender runs once")
+    parser.add_argument("--steps", type=positive, default=10 if GPUS else 1, help="timed steps, after one to warm up")
+    parser.add_argument("--examples", type=positive, default=72 * GPUS or 16, help="in each step")
+    parser.add_argument("--row", type=positive, default=2048 if GPUS else 512, help="pipetune's max_seq_length")
 
 
 def positive(text: str) -> int:
@@ -64,15 +75,19 @@ def describe_hardware(ranks: int) -> str:
     return f"{ranks} ranks on {CORES} cores of {name}, torch {torch.__version__}"
 
 
-def run(command: Sequence[str | Path], ranks: int, log: Path) -> None:
-    """Give the ranks equal parts of the cores, and show their output only if they fail."""
-    variables = {
+def rank_variables(ranks: int) -> dict[str, str]:
+    """The ranks get equal parts of the cores."""
+    return {
         "OMP_NUM_THREADS": str(max(1, CORES // ranks)),
         "HF_HUB_DISABLE_TELEMETRY": "1",  # TRL would report each run
         "PYTHONPATH": os.pathsep.join(filter(None, [str(HERE), os.environ.get("PYTHONPATH")])),
     }
+
+
+def run(command: Sequence[str | Path], ranks: int, log: Path) -> None:
+    """Shows the output only on a failure."""
     with log.open("w") as file:
-        status = subprocess.run(command, env=os.environ | variables, stdout=file, stderr=file).returncode
+        status = subprocess.run(command, env=os.environ | rank_variables(ranks), stdout=file, stderr=file).returncode
     if status:
         sys.exit(f"{log.read_text()[-8000:]}\n{log.stem} failed with status {status}.")
 
@@ -82,9 +97,9 @@ def write_settings(path: Path, **settings: Any) -> str:
     return str(path)
 
 
-def run_pipetune(config_file: str, options: argparse.Namespace, log: Path) -> None:
-    program = Path(sysconfig.get_path("scripts"), "pipetune")
-    run([program, "train", "--nproc", str(options.ranks), "--config", config_file, *options.set], options.ranks, log)
+def run_pipetune(config_file: str, options: argparse.Namespace, log: Path, ranks: int | None = None) -> None:
+    ranks = ranks or options.ranks
+    run([PIPETUNE, "train", "--nproc", str(ranks), "--config", config_file, *options.set], ranks, log)
 
 
 def read_jsonl(path: Path) -> list[Any]:
@@ -101,13 +116,14 @@ class Work:
     settings: dict[str, Any]
     summary: Summary
     model_config: Any
+    parameters: int
 
     @classmethod
-    def prepare(cls, options: argparse.Namespace, folder: Path, examples: int, steps: int) -> "Work":
+    def prepare(cls, options: argparse.Namespace, folder: Path, examples: int, steps: int, **settings: Any) -> "Work":
         lines = (line for source in find_sources("train_file", options.train_file) for _, line in read_lines(source))
         sample = folder / "sample.jsonl"
         sample.write_text("\n".join(itertools.islice(lines, examples)), "utf-8", "surrogateescape")
-        settings = dict(model_name_or_path=options.model, train_file=sample, cache_dir=folder / "cache")
+        settings |= dict(model_name_or_path=options.model, train_file=sample, cache_dir=folder / "cache")
         config = load_config(options.set, write_settings(folder / "data.yaml", **settings))
         source = open_model(config)
         dataset = open_dataset("train_file", config, source.tokenizer, source.config.vocab_size)
@@ -115,30 +131,55 @@ class Work:
             sys.exit(f"The first {examples} rows of {options.train_file} give {dataset.summary.examples} examples.")
         (folder / "examples.json").write_text(json.dumps([dataset.example(index) for index in range(examples)]))
         settings |= dict(global_batch_size=dataset.summary.rows, max_steps=steps, lr_scheduler="constant")
-        return cls(options, folder, steps, settings, dataset.summary, source.config)
+        return cls(
+            options, folder, steps, settings, dataset.summary, source.config, sum(Footprint.of(source).parameters)
+        )
 
-    def through_pipetune(self, name: str, onednn: bool = True, **settings: Any) -> Records:
-        """The run's folder is `folder / name`."""
+    def describe(self) -> str:
+        data, settings = self.summary, " ".join(self.options.set) or "defaults"
+        return (
+            f"A step: {data.examples} examples, {data.tokens:,} tokens, {data.supervised_tokens:,} of them supervised.\n"
+            f"pipetune packs them into {data.rows} rows. Its other settings: {settings}."
+        )
+
+    def kernels(self) -> dict[str, bool]:
+        """pipetune's faster products on AMD's CPUs say nothing about other hardware, so there it also runs without."""
+        return {"pipetune": True} | (
+            {"pipetune without oneDNN": False} if not GPUS and suits_onednn(torch.zeros(1)) else {}
+        )
+
+    def config_file(self, name: str, onednn: bool = True, **settings: Any) -> str:
         callback = {"_target_": "recorder.PipetuneRecorder", "stem": self._stem(name), "onednn": onednn}
-        settings |= dict(output_dir=self.folder / name, callbacks=[callback])
-        config_file = write_settings(self.folder / f"{name}.yaml", **self.settings | settings)
-        run_pipetune(config_file, self.options, self.folder / f"{name}.log")
-        return self._records(name, self.options.ranks)
+        own = dict(output_dir=self.folder / name, callbacks=[callback])
+        return write_settings(self.folder / f"{name}.yaml", **self.settings | own | settings)
+
+    def task(self, name: str, **task: Any) -> dict[str, Any]:
+        """What each rank of a peer's script gets, as JSON."""
+        task |= dict(model=self.options.model, examples=str(self.folder / "examples.json"), steps=self.steps)
+        return task | dict(stem=self._stem(name), folder=str(self.folder / name))
+
+    def through_pipetune(self, name: str, onednn: bool = True, ranks: int | None = None, **settings: Any) -> Records:
+        """The run's folder is `folder / name`."""
+        self.forget(name)
+        ranks = ranks or self.options.ranks
+        run_pipetune(self.config_file(name, onednn, **settings), self.options, self.folder / f"{name}.log", ranks)
+        return self.records(name, ranks)
 
     def through_script(self, name: str, script: str, ranks: int, **task: Any) -> Records:
-        """Each rank of the script gets the task as JSON."""
-        task |= dict(model=self.options.model, examples=str(self.folder / "examples.json"), steps=self.steps)
-        task |= dict(stem=self._stem(name), folder=str(self.folder / name))
+        self.forget(name)
         torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-        run(
-            [*torchrun, f"--nproc-per-node={ranks}", HERE / script, json.dumps(task)],
-            ranks,
-            self.folder / f"{name}.log",
-        )
-        return self._records(name, ranks)
+        command = [*torchrun, f"--nproc-per-node={ranks}", HERE / script, json.dumps(self.task(name, **task))]
+        run(command, ranks, self.folder / f"{name}.log")
+        return self.records(name, ranks)
+
+    def records(self, name: str, ranks: int) -> Records:
+        return [read_jsonl(Path(f"{self._stem(name)}{rank}.jsonl")) for rank in range(ranks)]
+
+    def forget(self, name: str) -> None:
+        """What the last run of this name left, which the next would go on from."""
+        shutil.rmtree(self.folder / name, ignore_errors=True)
+        for path in self.folder.glob(f"{name}-rank*.jsonl"):
+            path.unlink()
 
     def _stem(self, name: str) -> str:
         return str(self.folder / f"{name}-rank")
-
-    def _records(self, name: str, ranks: int) -> Records:
-        return [read_jsonl(Path(f"{self._stem(name)}{rank}.jsonl")) for rank in range(ranks)]

@@ -37,9 +37,10 @@ def peak_bytes() -> int:
 class Recorder:
     def __init__(self, stem: str) -> None:
         self._path = Path(f"{stem}{os.environ.get('RANK', 0)}.jsonl")
+        self._idle_bytes = peak_bytes()
 
     def record(self, **figures: float) -> None:
-        row = {"clock": clock(), "peak_bytes": peak_bytes(), **figures}
+        row = {"clock": clock(), "peak_bytes": peak_bytes(), "added_bytes": peak_bytes() - self._idle_bytes, **figures}
         with self._path.open("a") as file:
             print(json.dumps(row), file=file)
 

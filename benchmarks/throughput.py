@@ -1,4 +1,4 @@
-"""Training speed and memory of pipetune, TRL's SFTTrainer and a stock DeepSpeed pipeline, on the same work.
+"""Training speed and memory of pipetune, TRL, a stock DeepSpeed pipeline and torch's pipelining, on the same work.
 
     python benchmarks/throughput.py gsm8k_train.jsonl
 
@@ -6,17 +6,14 @@ docs/benchmarks.md has the method.
 """
 
 import math
-import sys
 from collections.abc import Iterator
+from functools import partial
 
-import torch
-from harness import GPUS, Records, Work, describe_hardware, option_parser, positive, scratch_folder
+from harness import GPUS, Work, add_step_options, describe_hardware, option_parser, positive, scratch_folder
+from race import Contender, print_ratios, print_speeds, race
 
-from pipetune.models.products import suits_onednn
-
-CONTENDERS = ["pipetune", "pipetune-plain", "trl", "trl-single", "deepspeed"]
-# pipetune's faster products on AMD's CPUs say nothing about other hardware, so there it also runs without them.
-USUAL = ["pipetune", *["pipetune-plain"] * (not GPUS and suits_onednn(torch.zeros(1))), "trl", "deepspeed"]
+CONTENDERS = ["pipetune", "trl", "trl-single", "deepspeed", "pipelining"]
+SCHEDULES = ["1F1B", "ZBVZeroBubble", "DualPipeV"]
 
 
 def useful_operations(work: Work) -> float:
@@ -34,77 +31,54 @@ def matrix_rates(work: Work) -> dict[str, float]:
     return {kernel: sum(rank[kernel] for rank in ranks) for kernel in ("torch", "oneDNN") if kernel in ranks[0]}
 
 
-def measure(work: Work) -> Iterator[tuple[str, Records]]:
+def trainers(work: Work) -> Iterator[Contender]:
     chosen, ranks = work.options.contenders, work.options.ranks
-    if "pipetune" in chosen:
-        yield "pipetune", work.through_pipetune("pipetune")
-    if "pipetune-plain" in chosen:
-        yield "pipetune without oneDNN", work.through_pipetune("pipetune-plain", onednn=False)
     for name, processes in [("trl", ranks), ("trl-single", 1)]:
         for batch in dict.fromkeys(work.options.trl_batch) if name in chosen else []:
-            records = work.through_script(f"{name}-{batch}", "peer_trl.py", processes, batch=batch)
-            yield f"TRL SFTTrainer, {'DDP' if processes > 1 else 'one process'}, batch {batch}", records
+            run = partial(work.through_script, name, "peer_trl.py", processes, batch=batch)
+            yield Contender(f"TRL SFTTrainer, {'DDP' if processes > 1 else 'one process'}, batch {batch}", run, "trl")
     if "deepspeed" in chosen:
-        yield "Stock DeepSpeed pipeline", work.through_script("deepspeed", "peer_deepspeed.py", ranks)
+        yield Contender("Stock DeepSpeed pipeline", partial(work.through_script, "stock", "peer_deepspeed.py", ranks))
 
 
-def step_seconds(records: Records) -> float:
-    """From the end of the first step, which warms up, to the end of the last."""
-    ends = [max(row["clock"] for row in step) for step in zip(*records, strict=True)]
-    return (ends[-1] - ends[0]) / (len(ends) - 1)
+def torch_schedules(work: Work) -> Iterator[Contender]:
+    for schedule in SCHEDULES if "pipelining" in work.options.contenders else []:
+        task = dict(schedule=schedule, config=work.config_file("pipelining"), set=work.options.set)
+        run = partial(work.through_script, "pipelining", "peer_pipelining.py", work.options.ranks, **task)
+        yield Contender(f"torch pipelining, {schedule}", run, "pipelining")
 
 
 def main() -> None:
     parser = option_parser(__doc__)
-    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=USUAL)
-    parser.add_argument("--steps", type=positive, default=10 if GPUS else 1, help="timed steps, after one to warm up")
-    parser.add_argument("--examples", type=positive, help="in each step; default: 72, for each GPU if there are any")
+    add_step_options(parser)
+    usual = [name for name in CONTENDERS if name != "trl-single"]
+    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=usual)
     parser.add_argument(
-        "--trl-batch",
-        nargs="+",
-        type=positive,
-        default=[9 if GPUS else 3],
-        help="examples in a micro-batch; each is run",
+        "--trl-batch", nargs="+", type=positive, default=[4, 8] if GPUS else [2, 4], help="examples in a micro-batch"
     )
     options = parser.parse_args()
-    examples = options.examples or 72 * (options.ranks if GPUS else 1)
     multiple = math.lcm(*options.trl_batch) * (options.ranks if "trl" in options.contenders else 1)
-    if examples % multiple and {"trl", "trl-single"} & set(options.contenders):
+    if options.examples % multiple and {"trl", "trl-single"} & set(options.contenders):
         parser.error(f"--examples must be a multiple of {multiple}, or TRL would repeat some. Or change --trl-batch.")
 
     with scratch_folder(options) as folder:
-        work = Work.prepare(options, folder, examples, options.steps + 1)
-        data = work.summary
-        print(f"{options.model}; {describe_hardware(options.ranks)}")
-        print(f"A step: {examples} examples, {data.tokens:,} tokens, {data.supervised_tokens:,} of them supervised.")
-        print(f"pipetune packs them into {data.rows} rows. Its other settings: {' '.join(options.set) or 'defaults'}.")
+        work = Work.prepare(options, folder, options.examples, options.steps + 1, max_seq_length=options.row)
+        print(f"{options.model}; {describe_hardware(options.ranks)}\n{work.describe()}")
         rates = matrix_rates(work)
-        rate = max(rates.values())
         listed = ", ".join(f"{value / 1e9:,.0f} GFLOP/s by {kernel}" for kernel, value in rates.items())
-        print(f"Matrix products, all ranks together: {listed}.\n")
-        print("| Contender | Real tokens/s | Peak MB per rank | Share of the matrix rate | First loss | Last loss |")
-        print("|---|---|---|---|---|---|", flush=True)
-        speeds, first_losses = {}, []
-        for name, records in measure(work):
-            seconds = step_seconds(records)
-            speeds[name] = data.tokens / seconds
-            share = useful_operations(work) / seconds / rate
-            first_losses.append(records[0][0]["loss"])
-            peaks = " / ".join(f"{rank[-1]['peak_bytes'] / 1e6:,.0f}" for rank in records)
-            print(
-                f"| {name} | {speeds[name]:,.0f} | {peaks} | {share:.0%} "
-                f"| {first_losses[-1]:.4f} | {records[0][-1]['loss']:.4f} |",
-                flush=True,
-            )
+        print(f"Matrix products, all ranks together: {listed}.\n", flush=True)
+        ours = [
+            Contender(name, partial(work.through_pipetune, "pipetune", onednn))
+            for name, onednn in work.kernels().items()
+            if "pipetune" in options.contenders
+        ]
+        peers, schedules = list(trainers(work)), list(torch_schedules(work))
+        race(everyone := ours + peers + schedules, options.rounds)
 
-    if not math.isclose(min(first_losses), max(first_losses), rel_tol=2e-2 if GPUS else 1e-4):
-        sys.exit("The first losses differ, so the contenders did not do the same work.")
-    if peers := [name for name in speeds if not name.startswith("pipetune")]:
-        peer = max(peers, key=speeds.__getitem__)
-        print(f"\nThe fastest peer: {peer}.")
-        for name in speeds:
-            if name not in peers:
-                print(f"{name} is {speeds[name] / speeds[peer]:.2f}x as fast.")
+    share = useful_operations(work) / max(rates.values())
+    print_speeds(everyone, work.summary.tokens, lambda seconds: f"{share / seconds:.0%}")
+    print_ratios(ours, peers)
+    print_ratios(ours[-1:], schedules)  # with the same matrix kernel
 
 
 if __name__ == "__main__":
