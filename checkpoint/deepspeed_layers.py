@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from transformers import LlamaConfig
+from transformers import PreTrainedConfig
 
 from ..general_util.errors import UserError
 from ..models.files import ModelFiles, some_of
@@ -35,7 +35,7 @@ def layer_file(layer: int) -> str:
     return f"{TAG}/layer_{layer:02d}-model_states.pt"
 
 
-def layer_keys(config: LlamaConfig) -> Iterator[dict[str, str]]:
+def layer_keys(config: PreTrainedConfig) -> Iterator[dict[str, str]]:
     """For each layer, the keys of its file and the parameters that they hold."""
     yield {"weight": EMBEDDING}
     for layer in range(1, config.num_hidden_layers + 1):
@@ -48,7 +48,7 @@ def holds_layer_files(files: ModelFiles) -> bool:
     return any(LAYER_FILE.fullmatch(posixpath.basename(name)) for name in files.names)
 
 
-def deepspeed_weights(files: ModelFiles, config: LlamaConfig) -> Weights:
+def deepspeed_weights(files: ModelFiles, config: PreTrainedConfig) -> Weights:
     found = _find_layer_files(files)
     layers = list(layer_keys(config))
     needed = range(len(layers) - config.tie_word_embeddings)

@@ -10,6 +10,7 @@ from ..general_util.distributed import COLLECTIVE_TIMEOUT, World
 from ..general_util.errors import UserError
 from ..general_util.hooks import load_hook
 from ..general_util.seeding import make_deterministic, seed_generators
+from ..models.families import final_cap
 from ..models.files import some_of
 from ..models.loss import HeadLoss
 from ..models.naming import EMBEDDING
@@ -75,7 +76,9 @@ def build_stage(config: Config, layers: ModelLayers, layout: Layout, world: Worl
     torch.distributed.all_reduce(torch.zeros(1, device=world.device))
     if config.tf32:
         torch.backends.cuda.matmul.fp32_precision = "tf32"
-    loss = HeadLoss(load_hook("pp_loss_fn", config.pp_loss_fn) if config.pp_loss_fn else None)
+    loss = HeadLoss(
+        load_hook("pp_loss_fn", config.pp_loss_fn) if config.pp_loss_fn else None, final_cap(layers.model_config)
+    )
     if layout.grid.folded:
         stage: Stage = FoldedStage(layers, layout, loss, layout.grid.rows_per_micro_batch * config.max_seq_length)
     else:

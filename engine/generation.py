@@ -8,15 +8,13 @@ from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor, nn
-from transformers.models.llama.modeling_llama import LlamaAttention
+from torch import Tensor
 
 from ..general_util.config import Generation
 from ..general_util.distributed import World
 from ..general_util.errors import UserError
 from ..models.architecture import fixed_rope_length
 from ..models.cache import KeyValueCache, Span
-from ..models.products import product
 from .generation_batches import Batches
 from .generation_ring import Parcel, Ring
 from .generation_sampling import choose_tokens
@@ -64,7 +62,7 @@ class _Pieces:
         self, stage: "Stage", ring: Ring, world: World, batches: Batches | None, settings: Generation, seed: int
     ) -> None:
         self._layers = dict(zip(ring.own, stage.pieces(), strict=True))
-        self._head = ring.size - 1
+        self._head, self._logits = ring.size - 1, stage.loss_fn.logits
         self._world, self._batches, self._settings, self._seed = world, batches, settings, seed
         self._caches: defaultdict[tuple[int, int], KeyValueCache] = defaultdict(KeyValueCache)
 
@@ -96,15 +94,14 @@ class _Pieces:
 
     def _choose(self, spans: list[Span], hidden: Tensor, weight: Tensor) -> list[int]:
         newest = [end - 1 for end in itertools.accumulate(span.end - span.start for span in spans)]
-        logits = product(hidden[newest], weight.T).float()
+        logits = self._logits(hidden[newest], weight)
         return choose_tokens(logits, self._settings, [(self._seed, span.sequence, span.end) for span in spans])
 
 
-def _agree_on_limit(stage: nn.Module, world: World, prompts: list[list[int]], max_length: int | None) -> int:
+def _agree_on_limit(stage: "Stage", world: World, prompts: list[list[int]], max_length: int | None) -> int:
     """The most tokens in a sequence. Every rank raises if one of rank 0's prompts cannot be answered."""
-    limits = [fixed_rope_length(module.config) for module in stage.modules() if isinstance(module, LlamaAttention)]
     lengths = list(map(len, prompts)) if world.rank == 0 else []
-    own = min(filter(None, [*limits, max_length, sys.maxsize]))
+    own = min(filter(None, [fixed_rope_length(stage.model_config), max_length, sys.maxsize]))
     reports = world.channel.gather((own, min(lengths, default=1), max(lengths, default=0)))
     limit, (_, shortest, longest) = min(report[0] for report in reports), reports[0]
     if not shortest:

@@ -141,4 +141,4 @@ class Memory:
 
     @property
     def _saved(self) -> int:
-        return self.model.saved(self.arithmetic.attends_per_example)
+        return self.model.saved(self.arithmetic.attends_per_example, self._size)

@@ -30,6 +30,7 @@ class Stage(GivenEdges, PipelineModule):
         self.layout = layout
         self.stand_ins = nn.ParameterList()
         self._block_arguments = layers.block_arguments
+        self.model_config = layers.model_config
         self.width: int = layers.width
         self.dtype = next(iter(layers.parameters.values())).dtype
 

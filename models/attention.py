@@ -5,16 +5,19 @@ import itertools
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
 from torch.nn.attention.varlen import varlen_attn
+from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
 from ..general_util.errors import UserError
+from .families import family_of
 
 IMPLEMENTATION = "pipetune_packed"
+QUERIES_AT_ONCE = 512
 
 
 @dataclass(frozen=True)
@@ -31,43 +34,124 @@ class Boundaries:
         return cls(lengths, torch.tensor(edges, dtype=torch.int32, device=positions.device))
 
 
-Kernel = Callable[[Tensor, Tensor, Tensor, Boundaries, float, float], Tensor]
-"""(query, key, value, boundaries, scale, dropout) -> output. Tensors are [tokens, heads, head size]."""
+class Limits(NamedTuple):
+    window: int | None = None  # the tokens that one sees, itself included
+    cap: float | None = None  # scores become cap x tanh(scores / cap)
 
-CACHED_ATTENTION: ContextVar[Callable[[int, Tensor, Tensor, Tensor, Kernel, float], Tensor] | None] = ContextVar(
-    "cached_attention", default=None
-)
-"""Set while generating: (layer, query, key, value, kernel, scale) -> output. Users' wrappers pass on no arguments."""
+    @property
+    def sides(self) -> tuple[int, int]:
+        """The tokens seen before and after, as flash attention counts them."""
+        return (self.window or 0) - 1, 0
+
+
+UNLIMITED = Limits()
+
+
+class Kernel(Protocol):
+    """Tensors are [tokens, heads, head size]."""
+
+    __name__: str
+
+    def __call__(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        boundaries: Boundaries,
+        scale: float,
+        dropout: float,
+        limits: Limits = ...,
+    ) -> Tensor: ...
+
+
+CachedAttention = Callable[[int, Tensor, Tensor, Tensor, Kernel, float, Limits], Tensor]
+"""(layer, query, key, value, kernel, scale, limits) -> output"""
+CACHED_ATTENTION: ContextVar[CachedAttention | None] = ContextVar("cached_attention", default=None)
+"""Set while generating. Users' wrappers pass on no arguments."""
 
 
 def per_example_sdpa(
-    query: Tensor, key: Tensor, value: Tensor, boundaries: Boundaries, scale: float, dropout: float
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    boundaries: Boundaries,
+    scale: float,
+    dropout: float,
+    limits: Limits = UNLIMITED,
 ) -> Tensor:
     if query.is_cuda:  # given shared heads, CUDA can fall back to a kernel that builds the S x S scores
         key, value = (part.repeat_interleave(query.shape[1] // part.shape[1], dim=1) for part in (key, value))
     outputs = []
     for example in zip(*(part.split(boundaries.lengths) for part in (query, key, value)), strict=True):
         q, k, v = (part.transpose(0, 1).unsqueeze(0) for part in example)
-        output = nn.functional.scaled_dot_product_attention(
-            q, k, v, is_causal=True, scale=scale, dropout_p=dropout, enable_gqa=q.shape[1] != k.shape[1]
-        )
+        if limits.cap or (limits.window and limits.window < q.shape[2]):
+            output = _in_bands(q, k, v, scale, dropout, limits)
+        else:
+            output = nn.functional.scaled_dot_product_attention(
+                q, k, v, is_causal=True, scale=scale, dropout_p=dropout, enable_gqa=q.shape[1] != k.shape[1]
+            )
         outputs.append(output.squeeze(0).transpose(0, 1))
     return torch.cat(outputs)
 
 
+def _in_bands(query: Tensor, key: Tensor, value: Tensor, scale: float, dropout: float, limits: Limits) -> Tensor:
+    """Some queries at a time, with the keys that they see. Their masks and scores are made again, not kept."""
+    length, outputs = query.shape[2], []
+    window = limits.window or length
+
+    def band(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        visible = torch.ones(q.shape[2], k.shape[2], dtype=torch.bool, device=q.device)
+        earlier = k.shape[2] - q.shape[2]
+        return masked_attention(q, k, v, visible.tril(earlier).triu(earlier - window + 1), scale, dropout, limits.cap)
+
+    for start in range(0, length, QUERIES_AT_ONCE):
+        seen = slice(max(0, start - window + 1), start + QUERIES_AT_ONCE)
+        parts = query[:, :, start : seen.stop], key[:, :, seen], value[:, :, seen]
+        outputs.append(checkpoint(band, *parts, use_reentrant=False) if torch.is_grad_enabled() else band(*parts))
+    return torch.cat(outputs, dim=2)
+
+
+def masked_attention(
+    query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None, scale: float, dropout: float, cap: float | None
+) -> Tensor:
+    """Tensors are [batch, heads, tokens, head size]. SDPA cannot cap its scores."""
+    groups = query.shape[1] // key.shape[1]
+    if not cap:
+        return nn.functional.scaled_dot_product_attention(
+            query, key, value, visible, dropout, scale=scale, enable_gqa=groups > 1
+        )
+    if groups > 1:
+        key, value = key.repeat_interleave(groups, dim=1), value.repeat_interleave(groups, dim=1)
+    scores = torch.tanh((query @ key.mT).float() * (scale / cap)) * cap
+    weights = (scores if visible is None else scores.masked_fill(~visible, -torch.inf)).softmax(-1).to(value.dtype)
+    return nn.functional.dropout(weights, dropout) @ value
+
+
 def torch_varlen(
-    query: Tensor, key: Tensor, value: Tensor, boundaries: Boundaries, scale: float, dropout: float
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    boundaries: Boundaries,
+    scale: float,
+    dropout: float,
+    limits: Limits = UNLIMITED,
 ) -> Tensor:
     offsets, longest = boundaries.offsets, max(boundaries.lengths)
     output = varlen_attn(
-        query, key, value, offsets, offsets, longest, longest, scale=scale, window_size=(-1, 0), enable_gqa=True
+        query, key, value, offsets, offsets, longest, longest, scale=scale, window_size=limits.sides, enable_gqa=True
     )
     assert isinstance(output, Tensor)
     return output
 
 
 def flash_varlen(
-    query: Tensor, key: Tensor, value: Tensor, boundaries: Boundaries, scale: float, dropout: float
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    boundaries: Boundaries,
+    scale: float,
+    dropout: float,
+    limits: Limits = UNLIMITED,
 ) -> Tensor:
     offsets, longest = boundaries.offsets, max(boundaries.lengths)
     return importlib.import_module("flash_attn").flash_attn_varlen_func(
@@ -75,6 +159,8 @@ def flash_varlen(
         dropout_p=dropout,
         softmax_scale=scale,
         causal=True,
+        window_size=limits.sides if limits.window else (-1, -1),
+        softcap=limits.cap or 0.0,
         deterministic=torch.are_deterministic_algorithms_enabled(),
     )
 
@@ -86,8 +172,9 @@ def choose_kernel(setting: str, model_config: Any, device: torch.device, dtype: 
         raise UserError(f"attention=flash cannot run here: {flash_obstacle}. Use attention=auto.")
     if setting != "sdpa" and not flash_obstacle:
         return flash_varlen
-    # torch's variable-length kernel has no dropout.
-    return per_example_sdpa if obstacle or model_config.attention_dropout else torch_varlen
+    # torch's variable-length kernel has no dropout and no cap.
+    capped = "attn_logit_softcapping" in family_of(model_config).settings and model_config.attn_logit_softcapping
+    return per_example_sdpa if obstacle or model_config.attention_dropout or capped else torch_varlen
 
 
 def _varlen_obstacle(head_size: int, device: torch.device, dtype: torch.dtype) -> str | None:
@@ -122,12 +209,15 @@ def _packed_attention(
     scaling: float,
     boundaries: Boundaries,
     kernel: Kernel,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
     **unused: Any,
 ) -> tuple[Tensor, None]:
     query, key, value = (part.squeeze(0).transpose(0, 1) for part in (query, key, value))
+    limits = Limits(sliding_window, softcap)
     if attend := CACHED_ATTENTION.get():
-        return attend(module.layer_idx, query, key, value, kernel, scaling).unsqueeze(0), None
-    return kernel(query, key, value, boundaries, scaling, dropout).unsqueeze(0), None
+        return attend(module.layer_idx, query, key, value, kernel, scaling, limits).unsqueeze(0), None
+    return kernel(query, key, value, boundaries, scaling, dropout, limits).unsqueeze(0), None
 
 
 AttentionInterface.register(IMPLEMENTATION, _packed_attention)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .attention import CACHED_ATTENTION, Boundaries, Kernel
+from .attention import CACHED_ATTENTION, Boundaries, Kernel, Limits, masked_attention
 
 GROWTH = 64  # tokens
 
@@ -66,19 +66,25 @@ class _Pass:
         offsets = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device=device)
         self._prompts = Boundaries(lengths, offsets)
 
-    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, kernel: Kernel, scale: float) -> Tensor:
+    def attend(
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, kernel: Kernel, scale: float, limits: Limits
+    ) -> Tensor:
         store = self._store(layer, key)
         store[0][self._token_rows, :, self._token_places] = key
         store[1][self._token_rows, :, self._token_places] = value
         count, outputs = self._going_on, []
         if count:
             keys, values = store[:, :count, :, : self._longest]
+            visible = self._visible
+            if limits.window and limits.window < self._longest:
+                ages = self._token_places[:count].view(-1, 1, 1, 1) - torch.arange(self._longest, device=key.device)
+                visible = (ages >= 0) & (ages < limits.window)
             # The heads that share a key pass for a run of queries, so that no key is repeated.
             grouped = query[:count].unflatten(1, (key.shape[1], -1))
-            output = nn.functional.scaled_dot_product_attention(grouped, keys, values, self._visible, scale=scale)
+            output = masked_attention(grouped, keys, values, visible, scale, 0.0, limits.cap)
             outputs.append(output.flatten(1, 2))
         if self._prompts.lengths:
-            outputs.append(kernel(query[count:], key[count:], value[count:], self._prompts, scale, 0.0))
+            outputs.append(kernel(query[count:], key[count:], value[count:], self._prompts, scale, 0.0, limits))
         return torch.cat(outputs)
 
     def _store(self, layer: int, key: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Collection
 from dataclasses import dataclass
 
+from .families import family_of
 from .source import ModelSource
 
 
@@ -17,20 +18,28 @@ class Footprint:
     queries: int  # all heads together
     keys: int
     inner: int
+    normed: int  # all that a block's norms take in, for a token
+    fused: tuple[str, ...]
 
     @classmethod
     def of(cls, source: ModelSource) -> "Footprint":
         model = source.config
         sizes = [[math.prod(shape) for shape in source.shapes(layer).values()] for layer in range(source.layer_count)]
+        queries, keys = model.num_attention_heads * model.head_dim, model.num_key_value_heads * model.head_dim
+        norms = [name for name in source.shapes(1) if name.endswith("norm.weight")]
         return cls(
             parameters=tuple(map(sum, sizes)),
             largest=max(map(max, sizes)),
             tied=source.tied,
             vocabulary=model.vocab_size,
             width=model.hidden_size,
-            queries=model.num_attention_heads * model.head_dim,
-            keys=model.num_key_value_heads * model.head_dim,
+            queries=queries,
+            keys=keys,
             inner=model.intermediate_size,
+            normed=sum(
+                queries if "q_norm" in name else keys if "k_norm" in name else model.hidden_size for name in norms
+            ),
+            fused=family_of(model).like_llama,
         )
 
     @property
@@ -42,9 +51,11 @@ class Footprint:
         copy = self.tied and self.head in layers and 0 not in layers
         return sum(self.parameters[layer] for layer in layers) + copy * self.parameters[0]
 
-    def saved(self, per_example_attention: bool) -> int:
+    def saved(self, per_example_attention: bool, itemsize: int) -> int:
         """By a block, for each token. The inputs and output gradients that waiting products keep are no more."""
-        return 4 * self.width + (2 + per_example_attention) * self.queries + 2 * self.keys + 3 * self.inner
+        norms = self.normed * (1 if "norm" in self.fused else 8 // itemsize)  # else two tensors in fp32
+        attention = (2 + per_example_attention) * self.queries + 2 * self.keys
+        return norms + 2 * self.width + attention + (3 if "gate" in self.fused else 4) * self.inner
 
     @property
     def passing(self) -> int:

@@ -7,11 +7,16 @@ from typing import Any
 
 from torch import Tensor, nn
 from transformers.activations import SiLUActivation
-from transformers.models.llama.modeling_llama import LlamaAttention, LlamaMLP, LlamaRMSNorm
 
 from .elementwise import Kernels
+from .families import FAMILIES
 
 ROTATE = "pipetune_rotate"
+_KINDS = {
+    (family.module, family.name + {"norm": "RMSNorm", "gate": "MLP", "rotate": "Attention"}[kind]): kind
+    for family in FAMILIES.values()
+    for kind in family.like_llama
+}
 
 
 class _FusedNorm(nn.Module):
@@ -37,10 +42,11 @@ class _FusedMlp(nn.Module):
 def fuse(module: nn.Module, kernels: Kernels) -> None:
     """What a user has replaced or subclassed stays as it is."""
     for child in module.modules():
-        if type(child) is LlamaAttention:
+        kind = _KINDS.get((type(child).__module__, type(child).__name__))
+        if kind == "rotate":
             _let_tables_rotate(sys.modules[type(child).__module__])
-        elif mixin := {LlamaRMSNorm: _FusedNorm, LlamaMLP: _FusedMlp}.get(type(child)):
-            child.__class__ = _mixed(mixin, type(child))
+        elif kind:
+            child.__class__ = _mixed(_FusedNorm if kind == "norm" else _FusedMlp, type(child))
             vars(child).update(kernels=kernels)
 
 
@@ -52,7 +58,7 @@ def with_kernel(tables: tuple[Tensor, Tensor], kernels: Kernels) -> tuple[Tensor
 
 @functools.cache
 def _mixed(mixin: type, original: type) -> type:
-    return type(original.__name__, (mixin, original), {})
+    return type(original.__name__, (mixin, original), {"__module__": __name__})
 
 
 @functools.cache

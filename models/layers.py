@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
-from transformers.models.llama.modeling_llama import LlamaDecoderLayer, LlamaRMSNorm, LlamaRotaryEmbedding
 
 from .attention import Boundaries, Kernel
 from .elementwise import Kernels
+from .families import family_of
 from .fusing import with_kernel
 
 Pair = tuple[Tensor, Tensor]
@@ -25,46 +25,53 @@ class BlockArguments:
     """
 
     def __init__(self, model_config: Any, kernel: Kernel, device: torch.device, kernels: Kernels | None = None) -> None:
-        self._rotary = LlamaRotaryEmbedding(model_config).to(device)
-        self._kernel, self._kernels = kernel, kernels
+        family = family_of(model_config)
+        self._rotary = family.part("RotaryEmbedding")(model_config).to(device)
+        self._kernel, self._kernels = kernel, kernels if "rotate" in family.like_llama else None
         self._positions: Tensor | None = None
-        self._arguments: dict[str, Any] = {}
+        self._boundaries: Boundaries | None = None
+        self._tables: dict[tuple[str, ...], Pair] = {}
         self._announced: tuple[Tensor, Boundaries] | None = None
 
     def announce(self, positions: Tensor, boundaries: Boundaries) -> None:
         """Spares reading these positions, for which the host would wait until a GPU has caught up."""
         self._announced = positions, boundaries
 
-    def __call__(self, hidden: Tensor, positions: Tensor) -> dict[str, Any]:
+    def __call__(self, hidden: Tensor, positions: Tensor, *rope_kind: str) -> dict[str, Any]:
+        """`rope_kind` is the layer's type, in a family whose RoPE depends on it."""
         if positions is not self._positions:
-            self._positions = positions
             known = self._announced[1] if self._announced and self._announced[0] is positions else None
-            tables = self._rotary(hidden, positions.unsqueeze(0))
-            self._arguments = {
-                "position_embeddings": with_kernel(tables, self._kernels) if self._kernels else tables,
-                "boundaries": known or Boundaries.from_positions(positions),
-                "kernel": self._kernel,
-            }
-        return self._arguments
+            self._positions, self._tables = positions, {}
+            self._boundaries = known or Boundaries.from_positions(positions)
+        if rope_kind not in self._tables:
+            tables = self._rotary(hidden, positions.unsqueeze(0), *rope_kind)
+            self._tables[rope_kind] = with_kernel(tables, self._kernels) if self._kernels else tables
+        return {"position_embeddings": self._tables[rope_kind], "boundaries": self._boundaries, "kernel": self._kernel}
 
 
 class Embedding(nn.Module):
     def __init__(self, model_config: Any) -> None:
         super().__init__()
         self.embed_tokens = nn.Embedding(model_config.vocab_size, model_config.hidden_size, model_config.pad_token_id)
+        self.scale = model_config.hidden_size**0.5 if family_of(model_config).scales_embedding else None
 
     def stored_name(self, name: str) -> str:
         return f"model.{name}"
 
     def forward(self, inputs: Pair) -> Pair:
         input_ids, positions = inputs
-        return self.embed_tokens(input_ids), positions
+        hidden = self.embed_tokens(input_ids)
+        if self.scale:  # transformers rounds the factor to the weights' format
+            hidden = hidden * torch.tensor(self.scale, device="cpu").to(hidden.dtype).item()
+        return hidden, positions
 
 
 class Block(nn.Module):
     def __init__(self, model_config: Any, index: int, arguments: BlockArguments, recompute: bool) -> None:
         super().__init__()
-        self.decoder = LlamaDecoderLayer(model_config, index)
+        family = family_of(model_config)
+        self.decoder = family.part("DecoderLayer")(model_config, index)
+        self.rope_kind = (model_config.layer_types[index],) if family.rope_by_layer_type else ()
         self.index = index
         self.arguments = arguments
         self.recompute = recompute
@@ -75,7 +82,7 @@ class Block(nn.Module):
 
     def forward(self, inputs: Pair) -> Pair:
         hidden, positions = inputs
-        arguments = self.arguments(hidden, positions)
+        arguments = self.arguments(hidden, positions, *self.rope_kind)
         if self.recompute and torch.is_grad_enabled():
             # The reentrant kind gives no gradients behind a frozen embedding.
             output = checkpoint(self.decoder, hidden.unsqueeze(0), use_reentrant=False, **arguments)
@@ -89,7 +96,7 @@ class Head(nn.Module):
 
     def __init__(self, model_config: Any) -> None:
         super().__init__()
-        self.norm = LlamaRMSNorm(model_config.hidden_size, eps=model_config.rms_norm_eps)
+        self.norm = family_of(model_config).part("RMSNorm")(model_config.hidden_size, eps=model_config.rms_norm_eps)
         self.lm_head = nn.Linear(model_config.hidden_size, model_config.vocab_size, bias=False)
 
     def stored_name(self, name: str) -> str:

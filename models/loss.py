@@ -36,10 +36,15 @@ class HeadLoss:
     by, loss scale included. Gradients are made at that size, so that fp16 neither loses nor overflows them.
     """
 
-    def __init__(self, token_loss: TokenLoss | None = None) -> None:
-        self.token_loss = token_loss
+    def __init__(self, token_loss: TokenLoss | None = None, cap: float | None = None) -> None:
+        self.token_loss, self.cap = token_loss, cap
         self.factor = 1.0
         self.gradient_scale = 1.0
+
+    def logits(self, hidden: Tensor, weight: Tensor) -> Tensor:
+        """In fp32, outside autograd."""
+        logits = product(hidden, weight.T).float()
+        return logits.div_(self.cap).tanh_().mul_(self.cap) if self.cap else logits
 
     def __call__(self, outputs: tuple[Tensor, Tensor], labels: Tensor) -> Tensor:
         return self.on(outputs, Targets.of(labels))
@@ -53,7 +58,7 @@ class HeadLoss:
         if not torch.is_grad_enabled():
             hidden, weight = hidden.detach(), weight.detach()
         hidden = hidden.index_select(0, targets.places)
-        total = _ChunkedHead.apply(hidden, weight, targets.labels, self.token_loss, self.gradient_scale, weight_sum)
+        total = _ChunkedHead.apply(hidden, weight, targets.labels, self, weight_sum)
         return total * self.factor
 
     @torch.no_grad()
@@ -62,7 +67,7 @@ class HeadLoss:
         hidden, weight = outputs
         sums = hidden.new_zeros(2, dtype=torch.float64)
         for chunk in _chunks(len(targets.places), weight):
-            logits, labels = product(hidden[targets.places[chunk]], weight.T).float(), targets.labels[chunk]
+            logits, labels = self.logits(hidden[targets.places[chunk]], weight), targets.labels[chunk]
             sums[1] += (logits.argmax(dim=1) == labels).sum()
             sums[0] += _loss(self.token_loss, logits, labels, None)[0]
         return sums
@@ -77,22 +82,22 @@ class _ChunkedHead(torch.autograd.Function):
         hidden: Tensor,
         weight: Tensor,
         labels: Tensor,
-        token_loss: TokenLoss | None,
-        scale: float,
+        head: HeadLoss,
         weight_sum: Tensor | None,
     ) -> Tensor:
         hidden_gradient = torch.empty_like(hidden) if ctx.needs_input_grad[0] else None
         weight_gradient = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
         weight_sum = weight_gradient if weight_sum is None else weight_sum
         training = hidden_gradient is not None or weight_sum is not None
-        total = hidden.new_zeros((), dtype=torch.float32)
+        total, scale = hidden.new_zeros((), dtype=torch.float32), head.gradient_scale
         for chunk in _chunks(len(labels), weight):
-            logits = product(hidden[chunk], weight.T).float()
-            loss, gradient = _loss(token_loss, logits, labels[chunk], scale if training else None)
+            logits = head.logits(hidden[chunk], weight)
+            slopes = (logits / head.cap).square_().neg_().add_(1) if head.cap and training else None
+            loss, gradient = _loss(head.token_loss, logits, labels[chunk], scale if training else None)
             total += loss
             if gradient is None:
                 continue
-            gradient = gradient.to(weight.dtype)
+            gradient = (gradient if slopes is None else slopes.mul_(gradient)).to(weight.dtype)
             if hidden_gradient is not None:
                 hidden_gradient[chunk] = product(gradient, weight)
             if weight_sum is not None:
@@ -105,7 +110,7 @@ class _ChunkedHead(torch.autograd.Function):
     def backward(ctx: Any, *output_gradients: Tensor) -> tuple[Tensor | None, ...]:
         correction = output_gradients[0] / ctx.scale
         gradients, ctx.gradients = ctx.gradients, None
-        return *(part if part is None else part.mul_(correction) for part in gradients), None, None, None, None
+        return *(part if part is None else part.mul_(correction) for part in gradients), None, None, None
 
 
 def _viewed_whole(view: Tensor) -> Tensor | None:

@@ -1,9 +1,14 @@
-"""Which of a LLaMA's parameters belong to which pipeline layer, and what the files are called.
+"""Which of a model's parameters belong to which pipeline layer, and what the files are called.
 
 A model with L blocks has the layers 0 (embedding), 1..L (blocks) and L + 1 (final norm and head).
 """
 
-from transformers import LlamaConfig
+import copy
+
+import torch
+from transformers import PreTrainedConfig
+
+from .families import family_of
 
 EMBEDDING = "model.embed_tokens.weight"
 FINAL_NORM = "model.norm.weight"
@@ -15,6 +20,9 @@ INDEX = "model.safetensors.index.json"
 
 Shape = tuple[int, ...]
 
+_SHAPING = ("hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "head_dim")
+_BLOCKS: dict[tuple[str, ...], dict[str, Shape]] = {}
+
 
 def block_prefix(layer: int) -> str:
     return f"model.layers.{layer - 1}."
@@ -24,7 +32,7 @@ def layer_file(layer: int, layer_count: int) -> str:
     return f"model-{layer + 1:05d}-of-{layer_count:05d}.safetensors"
 
 
-def layer_shapes(config: LlamaConfig, layer: int) -> dict[str, Shape]:
+def layer_shapes(config: PreTrainedConfig, layer: int) -> dict[str, Shape]:
     """The parameters that the layer's file stores. A tied head is stored once, as the embedding."""
     if not 0 <= layer <= config.num_hidden_layers + 1:
         raise IndexError(f"a model of {config.num_hidden_layers} blocks has no pipeline layer {layer}")
@@ -37,20 +45,11 @@ def layer_shapes(config: LlamaConfig, layer: int) -> dict[str, Shape]:
     return norm if config.tie_word_embeddings else norm | {HEAD: table}
 
 
-def _block_shapes(config: LlamaConfig) -> dict[str, Shape]:
-    hidden, inner = config.hidden_size, config.intermediate_size
-    queries, keys = config.num_attention_heads * config.head_dim, config.num_key_value_heads * config.head_dim
-    shapes: dict[str, Shape] = {}
-    for name, outputs, inputs, biased in [
-        ("self_attn.q_proj", queries, hidden, config.attention_bias),
-        ("self_attn.k_proj", keys, hidden, config.attention_bias),
-        ("self_attn.v_proj", keys, hidden, config.attention_bias),
-        ("self_attn.o_proj", hidden, queries, config.attention_bias),
-        ("mlp.gate_proj", inner, hidden, config.mlp_bias),
-        ("mlp.up_proj", inner, hidden, config.mlp_bias),
-        ("mlp.down_proj", hidden, inner, config.mlp_bias),
-    ]:
-        shapes[f"{name}.weight"] = (outputs, inputs)
-        if biased:
-            shapes[f"{name}.bias"] = (outputs,)
-    return shapes | {"input_layernorm.weight": (hidden,), "post_attention_layernorm.weight": (hidden,)}
+def _block_shapes(config: PreTrainedConfig) -> dict[str, Shape]:
+    """As transformers builds a block. All of a model's are alike."""
+    key = config.model_type, *(repr(getattr(config, name, None)) for name in _SHAPING + family_of(config).settings)
+    if key not in _BLOCKS:
+        with torch.device("meta"):
+            block = family_of(config).part("DecoderLayer")(copy.deepcopy(config), 0)
+        _BLOCKS[key] = {name: tuple(parameter.shape) for name, parameter in block.named_parameters()}
+    return _BLOCKS[key]

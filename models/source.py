@@ -4,6 +4,7 @@ import hashlib
 import json
 import math
 from collections.abc import Iterable
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,13 +14,14 @@ from transformers import GenerationConfig
 from ..general_util.errors import UserError
 from . import naming
 from .architecture import describe_architecture, parse_config, portable
+from .families import family_of
 from .files import ModelFiles, some_of
 from .naming import CONFIG, EMBEDDING, GENERATION_CONFIG, HEAD, INDEX, Shape
 from .tokenizer import open_vocabulary
 from .weights import FLOAT_TYPES, Weights
 
 ROWS_AT_ONCE = 256
-TYPICAL_WEIGHT = naming.block_prefix(1) + "self_attn.q_proj.weight"  # norms and embeddings are at times kept wider
+TYPICAL_WEIGHT = naming.block_prefix(1) + "self_attn.o_proj.weight"  # norms and embeddings are at times kept wider
 
 
 class ModelSource:
@@ -41,7 +43,7 @@ class ModelSource:
         self.config = parse_config(self._settings, files.describe(CONFIG))
         self.tied = bool(self.config.tie_word_embeddings)
         self.layer_count: int = self.config.num_hidden_layers + 2
-        self._stored_shapes = {name: shape for n in range(self.layer_count) for name, shape in self.shapes(n).items()}
+        self._stored_rows: int = self.config.vocab_size
         if weights is not None:
             self._check_names(weights)
         self.dtype = self._find_dtype()
@@ -60,6 +62,12 @@ class ModelSource:
             self._generation = portable(GenerationConfig.from_model_config(self.config).to_diff_dict())
         if not all(isinstance(token, int) for token in self._stop_tokens()):
             raise UserError(f"{files.describe(GENERATION_CONFIG)}: eos_token_id must be a token id or a list of them.")
+
+    @cached_property
+    def _stored_shapes(self) -> dict[str, Shape]:
+        """Before any growth of the vocabulary. It imports the family's layers, which `pipetune data` does without."""
+        shapes = {name: shape for layer in range(self.layer_count) for name, shape in self.shapes(layer).items()}
+        return shapes | {name: (self._stored_rows, shapes[name][1]) for name in (EMBEDDING, HEAD) if name in shapes}
 
     def shapes(self, layer: int) -> dict[str, Shape]:
         """The parameters stored in this layer's file."""
@@ -94,7 +102,8 @@ class ModelSource:
     def side_files(self, dtype: torch.dtype, total_size: int | None = None) -> dict[str, bytes]:
         """What `from_pretrained` needs beside layer files of this dtype. Give `total_size` if dtypes are mixed."""
         # The source's own spelling is kept: transformers 4 ignores the RoPE settings as version 5 writes them.
-        settings = self._settings | {"architectures": ["LlamaForCausalLM"], "vocab_size": self.config.vocab_size}
+        settings = self._settings | {"vocab_size": self.config.vocab_size}
+        settings["architectures"] = [f"{family_of(self.config).name}ForCausalLM"]
         for key in {"dtype"} | ({"torch_dtype"} & settings.keys()):
             settings[key] = str(dtype).removeprefix("torch.")
         layers = range(self.layer_count)
@@ -179,7 +188,8 @@ class ModelSource:
         """transformers' initialisation, from a generator of the parameter's own so that the layout does not matter."""
         shape = self.shapes(0)[EMBEDDING] if name in (EMBEDDING, HEAD) else self._stored_shapes[name]
         if len(shape) == 1:
-            return torch.full(shape, 0.0 if name.endswith(".bias") else 1.0, dtype=self.dtype)
+            is_zero = name.endswith(".bias") or family_of(self.config).norms_add_one
+            return torch.full(shape, 0.0 if is_zero else 1.0, dtype=self.dtype)
         seed = int.from_bytes(hashlib.sha256(f"{self._seed} {name}".encode()).digest()[:8], "little")
         tensor = torch.empty(shape, dtype=self.dtype)
         tensor.normal_(std=self.config.initializer_range, generator=torch.Generator().manual_seed(seed))

@@ -63,6 +63,7 @@ class ModelLayers:
         With `split`, weight gradients are to wait, which they cannot do inside a compiled block.
         """
         self.parameters: dict[str, nn.Parameter] = {}
+        self.model_config = source.config
         self.width: int = source.config.hidden_size
         self._tied = source.tied
         self._read = read

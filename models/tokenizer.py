@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from tokenizers import AddedToken
-from transformers import AutoTokenizer, LlamaConfig, PreTrainedTokenizerBase
+from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
 
 from ..general_util.errors import UserError
 from .files import ModelFiles
@@ -35,7 +35,7 @@ class Vocabulary:
 
 
 def open_vocabulary(
-    files: ModelFiles, config: LlamaConfig, extended_vocab: list[str] | str | None, chat_template: str | None
+    files: ModelFiles, config: PreTrainedConfig, extended_vocab: list[str] | str | None, chat_template: str | None
 ) -> Vocabulary:
     tokens = read_tokens(extended_vocab)
     template = read_chat_template(chat_template) if chat_template else None
@@ -71,7 +71,7 @@ def open_vocabulary(
     return Vocabulary(tokenizer, size_before, size, saved)
 
 
-def _load(saved: dict[str, bytes], folder: Path, config: LlamaConfig, where: str) -> PreTrainedTokenizerBase:
+def _load(saved: dict[str, bytes], folder: Path, config: PreTrainedConfig, where: str) -> PreTrainedTokenizerBase:
     for name, content in saved.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(content)

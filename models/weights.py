@@ -27,7 +27,7 @@ class Stored(NamedTuple):
 
 
 class Weights:
-    """Where each parameter is stored, by its name in LlamaForCausalLM."""
+    """Where each parameter is stored, by its name in the family's ForCausalLM class."""
 
     def __init__(self, files: ModelFiles) -> None:
         self.files = files
@@ -95,7 +95,7 @@ def hugging_face_weights(files: ModelFiles) -> Weights | None:
         return None
     weights = Weights(files)
     holders = _read_index(files, entry) if entry.endswith(".json") else dict.fromkeys(weights.contents(entry), entry)
-    # LlamaModel saves its names without the prefix.
+    # A model without a head, such as LlamaModel, saves its names without the prefix.
     prefix = "" if any(key.startswith("model.") for key in holders) else "model."
     for key, file in holders.items():
         if not key.endswith(ROTARY_BUFFER):
