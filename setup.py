@@ -5,7 +5,7 @@ FOLDERS = ["conf", "launch", "engine", "checkpoint", "models", "data", "general_
 setup(
     name="pipetune",
     version="0.1.0",
-    description="Fine-tune Hugging Face LLaMA models with DeepSpeed pipeline parallelism",
+    description="Fine-tune Hugging Face LLaMA-family models with DeepSpeed pipeline parallelism",
     license="Apache-2.0",
     python_requires=">=3.11",
     # One namespace, so that nothing called `data` or `models` lands in site-packages.
@@ -43,7 +43,7 @@ setup(
         "flash": ["flash-attn>=2.7"],
         "liger": ["liger-kernel>=0.8,<0.9"],
         "tensorboard": ["tensorboard"],
-        "bench": ["trl>=1.20,<1.21"],
+        "bench": ["peft", "trl>=1.20,<1.21"],
         "dev": [
             "build",
             "hypothesis",
@@ -51,6 +51,7 @@ setup(
             "moto[server]",
             "mypy",
             "pandas",
+            "peft",
             "pytest",
             "pytest-xdist",
             "ruff",

@@ -51,7 +51,7 @@ def train(config: Config, world: "World", console: Console) -> None:
 
         archive.save_final(plan.state.step, engine.stage_state.final_files())
         archive.finish()
-        console.say(f"Done. The model is in {archive.folder / 'final'}")
+        console.say(f"Done. The {'adapter' if source.adapter else 'model'} is in {archive.folder / 'final'}")
 
 
 if __name__ == "__main__":

@@ -11,11 +11,13 @@ from typing import Any, BinaryIO, Literal, get_args
 import torch
 
 from ..general_util.errors import PipetuneError, UserError
+from ..models.adapter_files import ADAPTER_WEIGHTS, BASE_RECORD, under_pefts_names
+from ..models.files import LocalFiles
 from ..models.naming import EMBEDDING, HEAD, INDEX
 from ..models.source import ModelSource
 from ..models.weights import Place, Weights
 from . import deepspeed_layers
-from .locate import find_weights, open_files
+from .locate import find_weights, open_with_base
 from .manifest import MANIFEST, Entry, Manifest
 from .staging import Staging, staging
 from .tensor_file import write_file, writing
@@ -45,18 +47,31 @@ def convert(
         raise UserError(f"--format must be pipetune or deepspeed, not {format!r}.")
     cast = _parse_dtype(dtype)
     with staging(os.fspath(dst), overwrite) as stage:
-        entries = _rewrite(os.fspath(src), stage, format, cast, extended_vocab)
+        entries = _rewrite(_open(os.fspath(src), stage, extended_vocab), stage, format, cast)
         _write_verified(stage.result / MANIFEST, Manifest("shards", entries).to_bytes())
         stage.publish()
 
 
 def export(
-    src: str | os.PathLike[str], dst: str | os.PathLike[str], *, dtype: str | None = None, overwrite: bool = False
+    src: str | os.PathLike[str],
+    dst: str | os.PathLike[str],
+    *,
+    dtype: str | None = None,
+    overwrite: bool = False,
+    base: str | None = None,
+    adapter: bool = False,
 ) -> None:
-    """Write shards or a checkpoint as a plain Hugging Face model."""
+    """Write shards or a checkpoint as a plain Hugging Face model.
+
+    An adapter is merged into its base, or into `base`. With `adapter` it stays one, in peft's layout.
+    """
     cast = _parse_dtype(dtype)
     with staging(os.fspath(dst), overwrite) as stage:
-        _rewrite(os.fspath(src), stage, "pipetune", cast, None)
+        source = _open(os.fspath(src), stage, None, base)
+        if adapter:
+            _write_adapter(source, stage, cast)
+        else:
+            _rewrite(source, stage, "pipetune", cast)
         stage.publish()
 
 
@@ -66,24 +81,48 @@ def _parse_dtype(name: str | None) -> torch.dtype | None:
     return DTYPES[name] if name else None
 
 
-def _rewrite(
-    src: str, stage: Staging, format: Format, cast: torch.dtype | None, extended_vocab: list[str] | str | None
-) -> dict[str, Entry]:
+def _open(src: str, stage: Staging, extended_vocab: list[str] | str | None, base: str | None = None) -> ModelSource:
     if os.path.exists(local := os.path.expanduser(src)):
         stage.spare([Path(local), *Path(local).glob("*")])
     stage.check_destination()
-    files = open_files(src, stage.scratch)
-    weights = find_weights(files)
-    source = ModelSource(files, weights, extended_vocab=extended_vocab)
-    if cast not in (None, source.dtype):
+    files, adapter_files = open_with_base(src, stage.scratch, base)
+    if base and not adapter_files:
+        raise UserError(f"--base is for an adapter, and {src} is a whole model.")
+    if isinstance(files, LocalFiles):
+        stage.spare([files.folder, *files.folder.glob("*")])
+    source = ModelSource(files, find_weights(files), extended_vocab=extended_vocab, adapter_files=adapter_files)
+    if adapter_files and source.adapter and source.adapter.stored:
+        _use_masters(source.adapter.stored)
+        recorded = adapter_files.json(BASE_RECORD).get("checksum") if BASE_RECORD in adapter_files.names else None
+        if recorded and recorded != source.base_checksum():
+            raise UserError(
+                f"{src} was trained on other weights than those of {files.where}. Give its base with --base."
+            )
+    return source
+
+
+def _write_adapter(source: ModelSource, stage: Staging, cast: torch.dtype | None) -> None:
+    if not source.adapter:
+        raise UserError(f"--adapter needs an adapter or a checkpoint of one, and {source.name} is a whole model.")
+    tensors = {name: _cast(source.read(name), cast, name) for name in source.adapter.names}
+    _write_verified(stage.result / ADAPTER_WEIGHTS, under_pefts_names(tensors, source.tied))
+    for file, content in source.adapter_side_files(source.base_checksum(), by_layer=False).items():
+        _write_verified(stage.result / file, content)
+
+
+def _rewrite(source: ModelSource, stage: Staging, format: Format, cast: torch.dtype | None) -> dict[str, Entry]:
+    weights = source.weights
+    assert weights
+    if cast not in (None, source.dtype) and not source.adapter:  # an adapter was trained on the rounded weights
         _use_masters(weights)
     plan = _plan(source, format)
     _check_room(source, plan, cast or source.dtype, stage)
 
     entries, total_size = {}, 0
+    kept = source.dtype if source.adapter else None  # merging widens
     downloads = _Downloads(source, weights, plan, stage.scratch)
     for file, keys in plan.items():
-        tensors = {key: _cast(source.read(name), cast, name) for key, name in keys.items()}
+        tensors = {key: _cast(source.read_merged(name), cast or kept, name) for key, name in keys.items()}
         total_size += sum(tensor.nbytes for tensor in tensors.values())
         entries[file] = _write_verified(stage.result / file, tensors)
         del tensors  # before the next layer is read
@@ -113,7 +152,7 @@ def _plan(source: ModelSource, format: Format) -> Plan:
 
 
 def _check_room(source: ModelSource, plan: Plan, dtype: torch.dtype, stage: Staging) -> None:
-    shapes = {name: shape for layer in range(source.layer_count) for name, shape in source.shapes(layer).items()}
+    shapes = source.all_shapes()
     shapes.setdefault(HEAD, shapes[EMBEDDING])
     needed = dtype.itemsize * sum(math.prod(shapes[name]) for keys in plan.values() for name in keys.values())
     if needed > (free := shutil.disk_usage(stage.result).free):

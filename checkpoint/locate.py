@@ -9,6 +9,7 @@ from ..general_util.config import Config
 from ..general_util.errors import UserError
 from ..general_util.files import cache_root
 from ..models import naming
+from ..models.adapter_files import base_of, is_adapter
 from ..models.architecture import check_rope_is_fixed, parse_config
 from ..models.files import Header, LocalFiles, ModelFiles, some_of
 from ..models.naming import CONFIG, INDEX
@@ -24,26 +25,58 @@ SCRATCH_HINT = " To train from random weights, set from_scratch=true."
 
 def open_model(config: Config, downloads: Path | None = None) -> ModelSource:
     """The model that a run starts from. Its weights are neither read nor fetched until they are asked for."""
-    files = open_files(config.require("model_name_or_path"), downloads or cache_root(config.cache_dir) / "models")
+    cache = downloads or cache_root(config.cache_dir) / "models"
+    files, adapter_files = open_with_base(config.require("model_name_or_path"), cache, config.lora.base)
     source = ModelSource(
         files,
         None if config.from_scratch else find_weights(files, SCRATCH_HINT),
         extended_vocab=config.extended_vocab,
         chat_template=config.chat_template,
         seed=config.seed,
+        lora=config.lora,
+        adapter_files=adapter_files,
     )
     check_rope_is_fixed(source.config, config.max_seq_length, source.name)
     return source
 
 
+def open_reference_model(config: Config, name: str) -> ModelSource:
+    """Another model than the run's, which therefore has none of its lora settings."""
+    plain = config.lora.model_copy(
+        update={"rank": 0, "alpha": None, "targets": "all", "train_modules": [], "base": None}
+    )
+    return open_model(config.model_copy(update={"model_name_or_path": name, "from_scratch": False, "lora": plain}))
+
+
+def open_with_base(name: str, cache: Path, base: str | None = None) -> tuple[ModelFiles, ModelFiles | None]:
+    """A model's files and None; or the files of an adapter's base, and the adapter's."""
+    files = open_files(name, cache, or_adapter=True)
+    if not is_adapter(files):
+        return files, None
+    base = base or base_of(files)
+    try:
+        return open_files(base, cache), files
+    except UserError as error:
+        raise UserError(
+            f"{name} is an adapter whose base cannot be opened. {error} If the base has moved, set lora.base, or "
+            "--base for export."
+        ) from error
+
+
 def checkpoints_in(name: str, cache: Path) -> dict[int, str]:
     """Where the complete checkpoints of a run's folder are, by rising step. A model has none."""
     files = _reach(name, cache)
-    return {} if CONFIG in files.names else {step: files.describe(f"checkpoint-{step}") for step in _steps(files)}
+    return (
+        {}
+        if CONFIG in files.names or is_adapter(files)
+        else {step: files.describe(f"checkpoint-{step}") for step in _steps(files)}
+    )
 
 
-def open_files(name: str, cache: Path) -> ModelFiles:
+def open_files(name: str, cache: Path, or_adapter: bool = False) -> ModelFiles:
     files = _reach(name, cache)
+    if is_adapter(files) and not or_adapter:
+        raise UserError(f"{files.where} is an adapter, not a model. Merge it with `pipetune export` first.")
     manifest = files.path(MANIFEST).read_bytes() if MANIFEST in files.names else None
     if manifest is not None and is_ours(manifest):
         try:
@@ -55,7 +88,7 @@ def open_files(name: str, cache: Path) -> ModelFiles:
             f"{files.where} is an incomplete checkpoint: its {MANIFEST}, which is written last, is "
             f"{'missing' if manifest is None else 'unreadable'}. Use another checkpoint."
         )
-    if CONFIG not in files.names:
+    if CONFIG not in files.names and not is_adapter(files):
         raise UserError(_explain_no_config(files))
     return files
 
@@ -132,7 +165,7 @@ def _reach(name: str, cache: Path) -> ModelFiles:
 
 def _is_our_checkpoint(files: ModelFiles) -> bool:
     """transformers' Trainer calls its folders checkpoint-N too, and those are models like any other."""
-    if any(name.startswith(("optimizer/model-", "random/rank-")) for name in files.names):
+    if any(name.startswith(("optimizer/model-", "optimizer/adapter-", "random/rank-")) for name in files.names):
         return True
     name = files.folder.resolve().name if isinstance(files, LocalFiles) else posixpath.basename(files.where.rstrip("/"))
     if not CHECKPOINT.fullmatch(name) or "trainer_state.json" in files.names:
@@ -140,7 +173,7 @@ def _is_our_checkpoint(files: ModelFiles) -> bool:
     if "state.json" in files.names:
         return True
     if CONFIG not in files.names or INDEX not in files.names:
-        return any(name.startswith("model-") for name in files.names)
+        return any(name.startswith(("model-", "adapter-")) for name in files.names)
     config = parse_config(files.json(CONFIG), files.describe(CONFIG))
     count = config.num_hidden_layers + 2
     ours = {name: naming.layer_file(n, count) for n in range(count) for name in naming.layer_shapes(config, n)}
@@ -161,8 +194,6 @@ def _explain_no_config(files: ModelFiles) -> str:
         )
     if "training_config.yaml" in files.names:
         return f"{files.where} is a run's folder, not a model, and holds no complete checkpoint."
-    if "adapter_config.json" in files.names:
-        return f"{files.where} is an adapter, not a model. Merge it into its base model first."
     if holds_layer_files(files):
         return (
             f"{files.where} has DeepSpeed layer files but no {CONFIG}. Give the folder that holds `latest`, "

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from ..general_util.errors import UserError
 from ..general_util.files import sync_folder
+from ..models.adapter_files import ADAPTER_WEIGHTS
 from ..models.naming import CONFIG
 from .tensor_file import writing
 
@@ -34,7 +35,8 @@ class Staging:
             return
         if not self.overwrite:
             raise UserError(f"{folder} is not empty. Give a new folder, or add --overwrite to replace it.")
-        if not (folder / CONFIG).is_file() or (folder / "optimizer").is_dir():
+        is_model = (folder / CONFIG).is_file() or (folder / ADAPTER_WEIGHTS).is_file()
+        if not is_model or (folder / "optimizer").is_dir():
             raise UserError(
                 f"--overwrite replaces only a model's folder, and {folder} is a checkpoint or has no {CONFIG}. "
                 "Give a new folder, or delete this one yourself."

@@ -8,6 +8,19 @@ attention: auto  # auto, flash (flash-attn) or sdpa (torch's own kernels)
 compile: false  # torch.compile each decoder block
 liger: false  # Use Liger's element-wise kernels on a GPU; needs pipetune[liger]
 activation_checkpointing: auto  # Recompute blocks in the backward pass: true, false, or auto for as few as memory needs
+lora:  # Train a low-rank adapter on a frozen model (docs/lora.md)
+  rank: 0  # 0 trains all parameters, unless model_name_or_path is an adapter
+  alpha: null  # The update is scaled by alpha / rank; null is twice the rank
+  targets: all  # all of the blocks' linear layers, or their names: [q_proj,v_proj]
+  dropout: null  # On the adapter's input; null is 0, or a stored adapter's own
+  train_modules: []  # Modules to train in full: [embed_tokens,lm_head]
+  base: null  # Where a stored adapter's base model is now; null takes the one that it names
+
+# Objective
+objective: sft  # sft learns replies; dpo learns to prefer chosen ones to rejected ones (docs/dpo.md)
+dpo:  # For objective=dpo
+  beta: 0.1  # How closely the model is held to the reference
+  reference: null  # The reference model; null is the model that the run starts from
 
 # Data
 train_file: null  # A file, folder, glob, s3:// or hf: address, a list of those, or a _target_ that yields rows

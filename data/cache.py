@@ -28,7 +28,16 @@ from .workers import Pool, worker_count
 
 SIZE_BYTES = 8
 HASH = np.dtype(f"<u{DIGEST_BYTES}")
-TABLE = np.dtype([("length", TOKEN), ("supervised", TOKEN), ("answer", TOKEN, 2), ("digest", HASH), ("origin", HASH)])
+TABLE = np.dtype(
+    [
+        ("length", TOKEN),
+        ("supervised", TOKEN),
+        ("answer", TOKEN, 2),
+        ("seam", TOKEN),
+        ("digest", HASH),
+        ("origin", HASH),
+    ]
+)
 LIBRARIES = ("tokenizers", "transformers", "jinja2", "pyarrow")
 # Every other module of this package counts towards the key, so that a new one cannot be forgotten.
 AFTER_THE_CACHE = ("dataset", "dummy", "loader", "mixing", "packing", "preview")
@@ -164,7 +173,7 @@ def _table(batch: Encoded) -> np.ndarray:
     ends = 2 * np.cumsum(lengths)
     counted = np.cumsum(np.frombuffer(batch.tokens, TOKEN) != IGNORE)
     table["supervised"] = counted[ends - 1] - counted[ends - lengths]
-    table["answer"] = batch.answers
+    table["answer"], table["seam"] = batch.answers, batch.seams
     table["digest"] = np.frombuffer(batch.digests, HASH)
     table["origin"] = np.frombuffer(batch.origins, HASH)
     return table

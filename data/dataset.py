@@ -74,6 +74,7 @@ class PackedDataset:
         picks = slice(None) if chosen is None else chosen
         self.lengths = table["length"][picks].astype(np.int64)
         self.supervised = table["supervised"][picks].copy()
+        self.seams = table["seam"][picks].astype(np.int64) if config.objective == "dpo" else None
         self._answers = table["answer"][picks].copy()
         self._starts = (np.cumsum(table["length"], dtype=np.int64) - table["length"])[picks]
         fingerprint = hashlib.sha256(table["digest"][picks].tobytes()).hexdigest()
@@ -94,7 +95,7 @@ class PackedDataset:
             rows=len(packing),
             tokens=int(self.lengths.sum()),
             supervised_tokens=int(self.supervised.sum()),
-            squared_lengths=int(self.lengths @ self.lengths),
+            squared_lengths=self.squared_lengths(slice(None)),
             end_token_ids=tuple(sorted({token for number in used for token in entries[number].tally.end_token_ids})),
             notes=tuple(notes),
             shapes=", ".join(f"{shape} ({rows:,})" for shape, rows in shapes.items()),
@@ -112,6 +113,21 @@ class PackedDataset:
         start = 2 * (self._starts[index] - self._entry_starts[number])
         input_ids, labels = self._mapped(number)[start : start + 2 * self.lengths[index]].reshape(2, -1).tolist()
         return {"input_ids": input_ids, "labels": labels}
+
+    def sequences(self, index: int) -> list[dict[str, list[int]]]:
+        """The example itself or, of a pair, the chosen and the rejected sequence."""
+        example = self.example(index)
+        if self.seams is None:
+            return [example]
+        parts = slice(self.seams[index]), slice(self.seams[index], None)
+        return [{key: values[part] for key, values in example.items()} for part in parts]
+
+    def squared_lengths(self, indices: np.ndarray | slice) -> int:
+        """Of these examples' sequences, which is what their attention costs."""
+        lengths = self.lengths[indices]
+        if self.seams is None:
+            return int(lengths @ lengths)
+        return int((self.seams[indices] ** 2 + (lengths - self.seams[indices]) ** 2).sum())
 
     def answer(self, index: int) -> tuple[list[int], list[int]] | None:
         """The prompt of the last reply, and that reply with its end token. None for plain text or a cut reply."""

@@ -19,6 +19,7 @@ from .chat import Span, Unskippable
 from .notes import MAX_REMARKS as MAX_REMARKS
 from .notes import UNUSED_FIELD as UNUSED_FIELD
 from .notes import Tally as Tally
+from .pairs import Pair, fair_share, read_pair
 from .shapes import IGNORE, Conversation, Fields, Instances, Text, Tokens, normalise
 from .sources import BadRow, Source, parse_row
 from .spans import Tokenised
@@ -46,6 +47,7 @@ class Settings:
     train_on: str = "replies"
     too_long: str = "truncate"
     bad_rows: str = "error"
+    pairs: bool = False
 
     @classmethod
     def of(cls, config: Config, tokenizer: Any, vocab_size: int) -> "Settings":
@@ -69,6 +71,7 @@ class Settings:
             train_on=config.train_on,
             too_long=config.too_long,
             bad_rows=config.bad_rows,
+            pairs=config.objective == "dpo",
         )
 
     @cached_property
@@ -88,15 +91,24 @@ class Encoded:
     answers: list[Span] = field(default_factory=list)
     # Of each example, a digest of its ids before any cut, which all pieces of a text share.
     origins: bytearray = field(default_factory=bytearray)
+    # A pair is one example, so that nothing parts it. This is where its rejected sequence starts; else 0.
+    seams: list[int] = field(default_factory=list)
 
     def append(
-        self, input_ids: list[int], labels: list[int], supervised: int, answer: Span = NO_ANSWER, origin: bytes = b""
+        self,
+        input_ids: list[int],
+        labels: list[int],
+        supervised: int,
+        answer: Span = NO_ANSWER,
+        origin: bytes = b"",
+        seam: int = 0,
     ) -> None:
         content = _packed(input_ids + labels)
         self.tokens += content
         self.lengths.append(len(input_ids))
         self.answers.append(answer)
-        self.digests += _digest(content)
+        self.seams.append(seam)
+        self.digests += _digest(content + _packed([seam]) if seam else content)
         self.origins += origin or _digest(content[: len(content) // 2])
         self.tally.supervised += supervised
 
@@ -153,8 +165,11 @@ class Encoder:
     def _read(self, line: Any) -> _Row | BadRow:
         try:
             fields = Fields(parse_row(line))
-            row = normalise(fields, self._settings.prompt_column, self._settings.completion_column)
-            parts: Sequence[Conversation | Text | Tokens] = row.conversations if isinstance(row, Instances) else [row]
+            prompt, completion = self._settings.prompt_column, self._settings.completion_column
+            row = read_pair(fields, prompt) if self._settings.pairs else normalise(fields, prompt, completion)
+            parts: Sequence[Conversation | Text | Tokens] = (
+                row.sides if isinstance(row, Pair) else row.conversations if isinstance(row, Instances) else [row]
+            )
             drafts = [part if isinstance(part, Tokens) else self._text_encoder.draft(part) for part in parts]
         except BadRow as problem:
             return problem
@@ -176,11 +191,15 @@ class Encoder:
     def _add(self, row: _Row, tokenised: list[Tokenised | None], number: int, encoded: Encoded) -> None:
         tally = encoded.tally
         # All parts first: a row that turns out bad must leave nothing behind.
-        results = [self._examples(part, tokens, tally) for part, tokens in zip(row.parts, tokenised, strict=True)]
+        parts = list(zip(row.parts, tokenised, strict=True))
+        results = [] if self._settings.pairs else [self._examples(part, tokens, tally) for part, tokens in parts]
+        if self._settings.pairs:
+            for kind in sorted(self._add_pair([self._whole(part, tokens, tally) for part, tokens in parts], encoded)):
+                tally.remark(kind, number)
         tally.count(row.shape)
         for name in row.unused:
             tally.remark(UNUSED_FIELD + repr(name), number)
-        if not results:
+        if not parts:
             tally.remark("no target", number)
         for examples, remarks, origin in results:
             for input_ids, labels, answer in examples:
@@ -195,10 +214,32 @@ class Encoder:
             for kind in sorted(remarks):
                 tally.remark(kind, number)
 
-    def _examples(
-        self, part: Draft | Tokens, tokenised: Tokenised | None, tally: Tally
-    ) -> tuple[list[Labelled], set[str], bytes]:
-        """What fits of the part, the remarks on it and, if it was too long, the digest of all its ids."""
+    def _add_pair(self, sides: list[tuple[Labelled, set[str]]], encoded: Encoded) -> set[str]:
+        """Returns the remarks on it."""
+        remarks, lengths = sides[0][1] | sides[1][1], [len(whole.input_ids) for whole, _ in sides]
+        most, is_cut = max(lengths), sum(lengths) > self._settings.max_length
+        if is_cut:
+            if self._refuses(sum(lengths), " in its two sequences together"):
+                return {"too long"}
+            most = fair_share(lengths, self._settings.max_length)
+        chosen, rejected = (Labelled(whole.input_ids[:most], [IGNORE, *whole.labels[1:most]]) for whole, _ in sides)
+        counts = [len(side.labels) - side.labels.count(IGNORE) for side in (chosen, rejected)]
+        if not all(counts):
+            return remarks | {"cut away" if is_cut else "no target"}
+        start, end = sides[0][0].answer
+        # Pairs with one prompt fall on one side of eval_fraction.
+        prompt = next(place for place, label in enumerate(chosen.labels) if label != IGNORE)
+        encoded.append(
+            chosen.input_ids + rejected.input_ids,
+            chosen.labels + rejected.labels,
+            sum(counts),
+            (start, end) if 0 < start < end <= most else NO_ANSWER,
+            _digest(_packed(chosen.input_ids[:prompt] if prompt > 1 else chosen.input_ids)),
+            seam=len(chosen.input_ids),
+        )
+        return remarks | {kind for kind, holds in [("cut", is_cut), ("same pair", chosen == rejected)] if holds}
+
+    def _whole(self, part: Draft | Tokens, tokenised: Tokenised | None, tally: Tally) -> tuple[Labelled, set[str]]:
         remarks: set[str] = set()
         if isinstance(part, Tokens):
             whole = _as_given(part, remarks)
@@ -208,18 +249,28 @@ class Encoder:
             remarks.update(part.remarks)
         if isinstance(part, Tokens) or not self._text_encoder.fits_vocabulary:
             check_vocabulary(whole.input_ids, whole.labels, self._settings.vocab_size)
-        limit = self._settings.max_length
+        return whole, remarks
+
+    def _refuses(self, tokens: int, where: str = "") -> bool:
+        """Whether what is too long is dropped, and not cut."""
+        if self._settings.too_long == "error":
+            raise Unskippable(
+                f"{tokens:,} tokens{where}, more than max_seq_length={self._settings.max_length}. "
+                "Raise that, or set too_long to truncate or drop."
+            )
+        return self._settings.too_long == "drop"
+
+    def _examples(
+        self, part: Draft | Tokens, tokenised: Tokenised | None, tally: Tally
+    ) -> tuple[list[Labelled], set[str], bytes]:
+        """What fits of the part, the remarks on it and, if it was too long, the digest of all its ids."""
+        (whole, remarks), limit = self._whole(part, tokenised, tally), self._settings.max_length
         if len(whole.input_ids) <= limit:
             return [whole], remarks, b""
         origin = _digest(_packed(whole.input_ids))
         if isinstance(part, Draft) and isinstance(part.row, Text):
             return _split(whole, limit), remarks | {"split"}, origin
-        if self._settings.too_long == "error":
-            raise Unskippable(
-                f"{len(whole.input_ids):,} tokens, more than max_seq_length={limit}. "
-                "Raise that, or set too_long to truncate or drop."
-            )
-        if self._settings.too_long == "drop":
+        if self._refuses(len(whole.input_ids)):
             return [], {"too long"}, origin
         answer = whole.answer if whole.answer[1] <= limit else NO_ANSWER
         return [Labelled(whole.input_ids[:limit], whole.labels[:limit], answer)], remarks | {"cut"}, origin

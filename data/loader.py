@@ -18,8 +18,8 @@ DEFAULT_GLOBAL_BATCH_SIZE = 16
 
 Example = dict[str, list[int]]
 Collator = Callable[[list[Example]], Any]
-RowCost = Callable[[np.ndarray, np.ndarray], float]
-"""(the length of each example, the number of its targets) -> the work that a row of them is."""
+RowCost = Callable[[int, int, int], float]
+"""(tokens, targets, squared lengths) -> the work that a row is."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,8 @@ class MicroBatch:
     labels: torch.Tensor
     tokens: int
     supervised: int
+    pairs: Sequence[int] = ()  # for DPO: their indices in the data set
+    reference: torch.Tensor | None = None  # and their two log-probabilities under the reference
 
     @classmethod
     def of(cls, examples: Sequence[Example]) -> "MicroBatch":
@@ -85,6 +87,7 @@ class StepLoader:
         """With `row_cost` the replicas get equal work; without, they take the rows in turn."""
         self._dataset, self._share, self._collator, self._seed = dataset, share, collator, seed
         self._row_cost = row_cost
+        self.reference: torch.Tensor | None = None
 
     def step(self, position: Position) -> list[MicroBatch]:
         """Exactly `share.micro_batches`, weightless where the rows run out."""
@@ -93,12 +96,16 @@ class StepLoader:
         batches = []
         for start in range(0, len(own), share.rows_per_micro_batch):
             group = own[start : start + share.rows_per_micro_batch]
-            examples = [self._dataset.example(index) for row in group for index in rows[row]]
+            indices = [int(index) for row in group for index in rows[row]]
+            examples = [sequence for index in indices for sequence in self._dataset.sequences(index)]
             if self._collator is not None:
                 # The first and the last stage each call it, and must get the same result.
                 with seeded(self._seed, f"collator/{position.epoch}/{group[0]}"):
                     examples = self._checked(self._collator(examples))
-            batches.append(MicroBatch.of(examples))
+            batches.append(batch := MicroBatch.of(examples))
+            if self._dataset.seams is not None:
+                zeros = torch.zeros(len(indices), 2, dtype=torch.float64)  # while the reference itself is scored
+                batch.pairs, batch.reference = indices, zeros if self.reference is None else self.reference[indices]
         return batches + [MicroBatch.weightless() for _ in range(share.micro_batches - len(batches))]
 
     def _own_rows(self, rows: Sequence[Sequence[int]], of_step: range) -> Sequence[int]:
@@ -106,7 +113,12 @@ class StepLoader:
         if self._row_cost is None or share.replicas == 1:
             return of_step[share.replica :: share.replicas]
         examples = (np.asarray(rows[row]) for row in of_step)
-        costs = [self._row_cost(dataset.lengths[indices], dataset.supervised[indices]) for indices in examples]
+        costs = [
+            self._row_cost(
+                int(dataset.lengths[row].sum()), int(dataset.supervised[row].sum()), dataset.squared_lengths(row)
+            )
+            for row in examples
+        ]
         hands = deal_evenly(costs, share.replicas, share.micro_batches * share.rows_per_micro_batch)
         return [of_step[index] for index in hands[share.replica]]
 

@@ -15,6 +15,7 @@ NOTES = {
     "cut": "truncated to max_seq_length={limit}",
     "cut away": "dropped, with no token to train on within max_seq_length={limit}",
     "too long": "dropped as longer than max_seq_length={limit}",
+    "same pair": "whose chosen and rejected tokens are the same, which teaches nothing",
     "no target": "dropped, with no token to train on",
     "split": "split into pieces of at most max_seq_length={limit}",
     "padded": "stripped of the padding that attention_mask marks",

@@ -14,6 +14,7 @@ import numpy as np
 from ..general_util.config import Config
 from .dataset import PackedDataset, open_dataset, set_label
 from .loader import DEFAULT_GLOBAL_BATCH_SIZE
+from .pairs import SIDES
 from .shapes import IGNORE
 
 EXAMPLES_SHOWN = 3
@@ -53,7 +54,8 @@ def _print_examples(dataset: PackedDataset) -> None:
     for note in dataset.summary.notes:
         print(_escaped(note), file=sys.stderr)
     for index in range(dataset.summary.examples):
-        print(json.dumps(dataset.example(index)))
+        sequences = dataset.sequences(index)
+        print(json.dumps(dict(zip(SIDES, sequences, strict=True)) if sequences[1:] else sequences[0]))
 
 
 def _overview(datasets: dict[str, PackedDataset]) -> Iterator[str]:
@@ -97,7 +99,8 @@ def _report(label: str, dataset: PackedDataset, tokenizer: Any, steps: str | Non
     opening, closing = _marks()
     for index, origin in _shown(dataset):
         yield f"\nExample {index + 1:,}{origin}, {lengths[index]:,} tokens; the loss falls on {opening}these{closing}:"
-        yield _marked(dataset.example(index), tokenizer)
+        for side, sequence in zip(SIDES, sequences := dataset.sequences(index), strict=False):
+            yield f"--- {side}\n" * (len(sequences) > 1) + _marked(sequence, tokenizer)
 
 
 def _sources(dataset: PackedDataset) -> Iterator[str]:

@@ -108,6 +108,8 @@ def _empty_row(fields: Fields) -> Conversation | Text:
     for name in ("input_ids", "messages", *SHAREGPT_FIELDS, "instances"):
         if name in fields and not fields.filled(name):
             raise BadRow(f"{name} is empty. Fill it in, or remove the row.")
+    if "chosen" in fields and "rejected" in fields:
+        raise BadRow("it has a chosen and a rejected reply. Set objective=dpo, or columns.completion=chosen.")
     pairs = ", ".join(" and ".join(pair) for pair in (*EXCHANGES, LATER_EXCHANGES[0]))
     raise BadRow(
         f"its fields are {fields.describe()}, but a row needs one of: messages, conversations, {pairs}, text, "

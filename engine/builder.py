@@ -3,58 +3,76 @@
 import torch
 from torch import Tensor, nn
 
+from ..checkpoint.locate import open_reference_model
+from ..data.dataset import PackedDataset
 from ..general_util.allocator import keep_freed_memory
 from ..general_util.config import Config
 from ..general_util.console import Console
 from ..general_util.distributed import COLLECTIVE_TIMEOUT, World
 from ..general_util.errors import UserError
-from ..general_util.hooks import load_hook
 from ..general_util.seeding import make_deterministic, seed_generators
-from ..models.families import final_cap
 from ..models.files import some_of
-from ..models.loss import HeadLoss
+from ..models.lora import unlearned_tokens
 from ..models.naming import EMBEDDING
 from ..models.source import ModelSource
 from ..models.specs import ModelLayers
 from . import internals
-from .layout import Grid, Layout
+from .answers import spread
+from .layout import Grid
+from .loading import build_stage
 from .optimizer import build_optimizer, group_parameters
 from .pipeline import Engine, FoldedEngine, Tie
 from .planning import Plan
-from .stage import FoldedStage, Stage
+from .reference import REFERENCE, References, attach_references, check_same_tokens
+from .stage import Stage
 from .stage_state import StageState
+
+EXAMPLES_SEARCHED = 200  # for the tokens that the template adds
 
 
 def build_engine(config: Config, source: ModelSource, plan: Plan, world: World, console: Console) -> Engine:
     """Collective."""
     grid, dtype = plan.layout.grid, plan.arithmetic.dtype
+    references = _references(config, source, plan, world, console) if config.objective == "dpo" else {}
     if config.deterministic:
         make_deterministic()
     seed_generators(config.seed)  # the same on every rank, so that a hook does the same to each replica
-    files = {name: source.layer_file(layer) for layer in range(source.layer_count) for name in source.shapes(layer)}
+    files = source.checkpoint_places()
     rounded: list[str] = []
 
     def read(name: str) -> Tensor:
-        if plan.stored:
+        if plan.stored and name in files:
             return plan.stored.tensor(files[name], name).to(dtype, copy=True)
         with world.patient():
             tensor = source.read(name)
-        if dtype not in (torch.float32, tensor.dtype):
+        if name in files and dtype not in (torch.float32, tensor.dtype):
             rounded.append(name)
         return tensor.to(dtype)
 
     layers = ModelLayers(source, config, plan.arithmetic.kernel, world.device, read, plan.layout.recomputed, grid.split)
     stage = build_stage(config, layers, plan.layout, world)
     _check_parameters(stage, layers.parameters, world)
+    if unsaved := [
+        name for name, parameter in layers.parameters.items() if parameter.requires_grad and name not in files
+    ]:
+        raise UserError(
+            f"get_layers unfroze {some_of(unsaved)}, which an adapter does not hold. Use lora.train_modules."
+        )
+    if source.adapter and EMBEDDING not in files and world.rank == 0 and plan.training.dataset:
+        _warn_of_unlearned_tokens(source, layers.parameters[EMBEDDING], plan.training.dataset, console)
     tie = _tie(layers.parameters, grid, world) if source.tied and grid.head_stage else None
 
     groups = group_parameters(list(layers.parameters.values()), config.weight_decay)
     for group in groups:
         group["params"] = group["params"] or [stage.add_stand_in(dtype, world.device)]
-    stage_state = StageState(source, plan.layout, world.rank, layers.parameters, dtype)
+    stage_state = StageState(
+        source, plan.layout, world.rank, layers.parameters, dtype, world.channel, plan.state.model["checksum"]
+    )
     engine = (FoldedEngine if grid.folded else Engine)(
         stage, build_optimizer(config, groups), plan.ds_config, plan.rates, tie, stage_state, plan.state, world, console
     )
+
+    engine.references = references
 
     seed_generators(config.seed, world.rank, 0)
     if plan.saved and plan.stored:
@@ -70,23 +88,32 @@ def build_engine(config: Config, source: ModelSource, plan: Plan, world: World, 
     return engine
 
 
-def build_stage(config: Config, layers: ModelLayers, layout: Layout, world: World) -> Stage:
-    """Collective. Reads this rank's weights."""
-    # NCCL connects a group at its first use, which needs every rank. A message between stages has only two.
-    torch.distributed.all_reduce(torch.zeros(1, device=world.device))
-    if config.tf32:
-        torch.backends.cuda.matmul.fp32_precision = "tf32"
-    loss = HeadLoss(
-        load_hook("pp_loss_fn", config.pp_loss_fn) if config.pp_loss_fn else None, final_cap(layers.model_config)
-    )
-    if layout.grid.folded:
-        stage: Stage = FoldedStage(layers, layout, loss, layout.grid.rows_per_micro_batch * config.max_seq_length)
-    else:
-        stage = Stage(layers, layout, loss)
-    for layer in (layer for piece in stage.pieces() for layer in piece):
-        layers.fuse(layer)
-    stage.register_forward_hook(lambda *_: world.progress())
-    return stage
+def _references(config: Config, source: ModelSource, plan: Plan, world: World, console: Console) -> References:
+    """A resumed run takes its checkpoint's, whatever has become of the reference model."""
+    stored = plan.stored
+    known = {key: stored.tensor(REFERENCE, key) for key in stored.shapes(REFERENCE)} if stored else {}
+
+    def open_reference() -> ModelSource:
+        return (
+            check_same_tokens(open_reference_model(config, name), source) if (name := config.dpo.reference) else source
+        )
+
+    feeds = [plan.training, *(plan.evaluator.feeds.values() if plan.evaluator else ())]
+    return attach_references(config, feeds, known, open_reference, world, console)
+
+
+def _warn_of_unlearned_tokens(
+    source: ModelSource, embedding: nn.Parameter, data: PackedDataset, console: Console
+) -> None:
+    added = source.tokenizer.added_tokens_decoder if source.tokenizer is not None else {}
+    sample = spread(range(data.summary.examples), EXAMPLES_SEARCHED)
+    used = {token for index in sample for token in data.example(index)["input_ids"]}
+    if tokens := unlearned_tokens(embedding, used, added):
+        console.say(
+            f"warning: the data uses {some_of(repr(added[token].content) for token in tokens)}, which the base model "
+            "seems never to have learned, and which LoRA leaves frozen. It may not learn to end its replies. Start "
+            "from an instruction-tuned model, or add lora.train_modules=[embed_tokens,lm_head]."
+        )
 
 
 def _check_parameters(stage: Stage, parameters: dict[str, nn.Parameter], world: World) -> None:

@@ -16,9 +16,9 @@ from ..general_util.errors import UserError
 from ..general_util.files import write_atomically
 from ..general_util.seeding import generator_states, restore_generators, seed_generators
 from ..models.files import some_of
-from ..models.naming import INDEX
 from .identity import check_data
 from .optimizer import set_updates_made, updates_made
+from .reference import REFERENCE, References
 from .run_state import STATE, RunState
 from .stage_state import MASTER, StageState, optimizer_file
 from .stored import StoredFolder
@@ -40,6 +40,7 @@ class CheckpointMethods:
     run_state: RunState
     client_state: dict[str, Any]
     """JSON values of the user's, which every checkpoint keeps and a resume restores. Rank 0's are saved."""
+    references: References
     skipped_on_load: list[str]
     optimizer: Any
     basic_optimizer: Any
@@ -86,7 +87,9 @@ class CheckpointMethods:
             raise UserError(f"{stored.folder} holds only weights. Load it with load_module_only=True.")
         if state and with_progress:
             check_data(state["data"], self.run_state.data, str(stored.folder))
-        files = stored.json(INDEX, channel)["weight_map"]
+        if (index := self.stage_state.source.checkpoint_index) not in stored.names:
+            raise UserError(f"{stored.folder} has no {index}. Of it and this run, one has an adapter and one has not.")
+        files = stored.json(index, channel)["weight_map"]
         self.load_tensors(stored, files, state if with_optimizer else None, load_module_strict)
         if state and with_progress:
             loaded = RunState.from_json(state)
@@ -101,7 +104,9 @@ class CheckpointMethods:
         yield from self.stage_state.checkpoint_files()
         yield random_file(self.world.rank), generator_states(self.world.device)
         if self.world.rank == 0:
-            yield from self.stage_state.source.side_files(self.stage_state.dtype).items()
+            yield from self.stage_state.side_files().items()
+            if self.references:
+                yield REFERENCE, self.references
             yield STATE, state
 
     def load_tensors(
@@ -117,7 +122,7 @@ class CheckpointMethods:
             copies = list(self._plan_copies(stored, files, state is not None, problems))
         except Damaged as error:
             damage = str(error)
-        reports = self.world.channel.gather((damage, problems, list(self.stage_state.parameters)))
+        reports = self.world.channel.gather((damage, problems, list(self.stage_state.saved)))
         if damage := next(filter(None, (report[0] for report in reports)), None):
             raise Damaged(damage)
         known = {name for report in reports for name in report[2]}
@@ -152,7 +157,7 @@ class CheckpointMethods:
         self, stored: StoredFolder, files: dict[str, str], with_optimizer: bool, problems: list[str]
     ) -> Iterator[tuple[Callable[[Any], None], str, str]]:
         stage, shapes = self.stage_state, functools.cache(stored.shapes)
-        for name, parameter in stage.parameters.items():
+        for name, parameter in stage.saved.items():
             shape = shapes(files[name]).get(name) if name in files else None
             if shape != tuple(parameter.shape):
                 problems.append(f"{name} ({'missing' if shape is None else f'stored as {list(shape)}'})")

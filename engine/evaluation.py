@@ -52,7 +52,9 @@ class Evaluation:
     def basis(self) -> str:
         """A digest of what `best_metric` depends on besides the weights. Only scores with the same can be compared."""
         config = self._config
-        scored = re.fullmatch("eval_(.+)_(?:loss|ppl|accuracy|exact_match|bleu)", config.best_metric)
+        scored = re.fullmatch(
+            f"eval_(.+)_(?:{'|'.join([*config.loss_figures, *config.eval_metrics])})", config.best_metric
+        )
         names = [scored[1]] if scored and scored[1] in self.feeds else self.feeds
         parts: list[object] = [{name: self.feeds[name].summary.fingerprint for name in names}]
         if config.best_metric.endswith(("_exact_match", "_bleu")):
@@ -62,7 +64,7 @@ class Evaluation:
 
     def run(self, stage: Stage, layout: Layout) -> Scores | None:
         """None if a stop request cut it short."""
-        sums: dict[str, tuple[float, int]] = {}
+        sums: dict[str, dict[str, float]] = {}
         answers: dict[str, list[str]] = {}
         with leaving_no_trace(stage, self._world.device):
             for name, feed in self.feeds.items():
@@ -119,11 +121,12 @@ class Evaluation:
         return [as_text(ids, self._tokenizer, self._stop_ids) for ids in new_tokens] if prompts else []
 
     def _figures(
-        self, prefix: str, names: list[str], sums: dict[str, tuple[float, int]], answers: dict[str, list[str]]
+        self, prefix: str, names: list[str], sums: dict[str, dict[str, float]], answers: dict[str, list[str]]
     ) -> dict[str, float]:
-        tokens = sum(self.feeds[name].summary.supervised_tokens for name in names)
-        loss, right = (sum(part) / tokens for part in zip(*(sums[name] for name in names), strict=True))
-        figures = {"loss": loss, "ppl": perplexity(loss), "accuracy": right} | score_answers(
+        terms = sum(self.feeds[name].terms for name in names)
+        means = {key: sum(sums[name][key] for name in names) / terms for key in sums[names[0]]}
+        means["ppl"] = perplexity(means["loss"])
+        figures = {key: means[key] for key in self._config.loss_figures} | score_answers(
             [answer for name in names for answer in answers[name]],
             [question.reference for name in names for question in self._questions[name]],
             self._config,
@@ -142,19 +145,20 @@ def evaluate(engine: Engine, feed: Feed, world: World) -> float | None:
     """The mean loss over all supervised tokens, or None if a stop request cut it short. Collective."""
     with leaving_no_trace(engine.module, world.device):
         total = _sum_over(feed, engine.module, world)
-    return None if total is None else total[0] / feed.summary.supervised_tokens
+    return None if total is None else total["loss"] / feed.terms
 
 
 def perplexity(loss: float) -> float:
     return math.inf if loss > 700 else math.exp(loss)
 
 
-def _sum_over(feed: Feed, stage: Stage, world: World) -> tuple[float, int] | None:
-    total_loss, total_right, position = 0.0, 0, Position()
+def _sum_over(feed: Feed, stage: Stage, world: World) -> dict[str, float] | None:
+    totals, position = dict.fromkeys(stage.loss_fn.figures, 0.0), Position()
     while position.epoch == 0:
         own = score(stage, feed.grid, world, feed.step(position).batches)
-        loss, right, stopping = world.channel.sum([*own, bool(world.stop_request())])
+        *sums, stopping = world.channel.sum([*own, bool(world.stop_request())])
         if stopping:
             return None
-        total_loss, total_right, position = total_loss + loss, total_right + int(right), feed.after(position)
-    return total_loss, total_right
+        totals = {key: total + part for (key, total), part in zip(totals.items(), sums, strict=True)}
+        position = feed.after(position)
+    return totals

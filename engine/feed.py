@@ -3,6 +3,8 @@
 import zlib
 from dataclasses import dataclass
 
+from torch import Tensor
+
 from ..data.dataset import Key, PackedDataset, Summary, open_dataset, set_label
 from ..data.dummy import DummyLoader
 from ..data.loader import MicroBatch, Position, RowCost, StepLoader
@@ -21,6 +23,12 @@ class StepData:
     batches: list[MicroBatch]  # this replica's
     tokens: int  # of all replicas
     supervised: int
+    pairs: int = 0
+
+    @property
+    def terms(self) -> int:
+        """Over which the loss is the mean."""
+        return self.pairs or self.supervised
 
 
 class Feed:
@@ -28,7 +36,7 @@ class Feed:
 
     def __init__(self, key: Key, config: Config, source: ModelSource, grid: Grid, world: World, name: str = "") -> None:
         """`name` picks one of several evaluation sets."""
-        self.grid, self._world = grid, world
+        self.grid, self._world, self._has_pairs = grid, world, config.objective == "dpo"
         self.dataset: PackedDataset | None = None
         self._loader: StepLoader | DummyLoader = DummyLoader(grid.share(world.rank))
         self._may_prefetch = not config.collator  # a collator may depend on what a callback does after this step
@@ -45,6 +53,15 @@ class Feed:
         longest = config.max_seq_length if may_fill or not self.dataset else int(self.dataset.lengths.max())
         self.workload = Workload.of(self.summary, world.channel.gather(longest)[0])
 
+    @property
+    def terms(self) -> int:
+        """Over which a whole epoch's loss is the mean."""
+        return self.summary.examples if self._has_pairs else self.summary.supervised_tokens
+
+    def set_reference(self, log_probabilities: Tensor) -> None:
+        if isinstance(self._loader, StepLoader):
+            self._loader.reference, self._prefetched = log_probabilities, None
+
     def prefetch(self, position: Position) -> None:
         """Not collective."""
         if self._may_prefetch:
@@ -55,18 +72,19 @@ class Feed:
         batches = ready[1] if ready and ready[0] == position else self._loader.step(position)
         stage = self.grid.stage_of(self._world.rank)
         counts = [sum(batch.tokens for batch in batches), sum(batch.supervised for batch in batches)]
+        counts.append(sum(len(batch.pairs) for batch in batches))
         # The first stage adds its checksum and the head's stage takes it away.
         sign = (stage == 0) - (stage == self.grid.head_stage)
         difference = sign and sign * _checksum(batches)
-        tokens, supervised, difference_of_all = self._world.channel.sum(
-            [*(counts if stage == 0 else [0, 0]), difference]
+        tokens, supervised, pairs, difference_of_all = self._world.channel.sum(
+            [*(counts if stage == 0 else [0, 0, 0]), difference]
         )
         if difference_of_all:
             raise UserError(
                 "The first and the last stage got different micro-batches. A collator must give the same result for "
                 "the same examples; the random generators of Python, NumPy and torch are seeded for it."
             )
-        return StepData(batches, int(tokens), int(supervised))
+        return StepData(batches, int(tokens), int(supervised), int(pairs))
 
     def after(self, position: Position) -> Position:
         return position.after_step(self.summary.rows, self.grid.global_batch_size)
@@ -77,9 +95,7 @@ def _row_cost(source: ModelSource) -> RowCost:
     units = (1, 0, 0), (0, 1, 0), (0, 0, 1)
     token, target, pair = (int(Costs.of(source, *unit, recompute=False).of_layers(layers)) for unit in units)
     # Whole numbers, so that every host deals the rows alike.
-    return lambda lengths, targets: (
-        token * int(lengths.sum()) + target * int(targets.sum()) + pair * int(lengths @ lengths)
-    )
+    return lambda tokens, targets, squares: token * tokens + target * targets + pair * squares
 
 
 def _agreed(key: str, summaries: list[Summary | None], hosts: list[str]) -> Summary:

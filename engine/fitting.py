@@ -72,7 +72,7 @@ def _rough_load(forecaster: Forecaster, grid: Grid, costs: Costs, stage: int, bl
         peak = memory.on_device(layers, in_flight * memory.kept(blocks, count), count > 0)
         if peak <= size:
             break
-    return max(0.0, peak - size), costs.of_layers(layers) + count * costs.block / 3
+    return max(0.0, peak - size), costs.of_layers(layers) + count * costs.forward
 
 
 def _counts_to_try(forecaster: Forecaster, blocks: int, least: int = 0) -> range:

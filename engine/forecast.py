@@ -72,7 +72,9 @@ class Forecaster:
     def costs(self, grid: Grid) -> Costs:
         """Of a micro-batch, in seconds."""
         costs = costs_of(self.source, self.workload, self.workload.batch_rows(grid))
-        return replace(costs, block=costs.block * self.pace.block, head=costs.head * self.pace.head)
+        products = 2 + self.model.head_trains
+        head = costs.head * (products + (self.config.objective == "dpo")) / products  # DPO makes its logits twice
+        return replace(costs, block=costs.block * self.pace.block, head=head * self.pace.head)
 
     def memory(self, grid: Grid) -> Memory:
         return Memory(self.config, self.model, self.arithmetic, grid, self.machine, self.workload)
@@ -95,7 +97,7 @@ class Forecaster:
     def forecast(self, layout: Layout) -> Forecast:
         grid, memory, orders = layout.grid, self.memory(layout.grid), self.orders(layout)
         stages, rows = range(grid.stages), self.workload.step_rows(grid)
-        counts = [self.model.stored(layout.layers(stage)) for stage in stages]
+        counts = [self.model.stored(layout.layers(stage), only_trained=True) for stage in stages]
         updates = [count * self.pace.update / (grid.replicas if self.arithmetic.zero_stage else 1) for count in counts]
         exchanges = [self._exchange(grid, stage, counts[stage]) for stage in stages]
         seconds = self.seconds_of_passes(layout) + max(exchanges) + max(updates)
@@ -135,7 +137,7 @@ class Forecaster:
             seconds += sent * count * (replicas - 1) / replicas / self._slowest(rings)
         if self.model.tied and grid.head_stage and stage in (0, grid.head_stage):
             ends = [(grid.rank_of(0, replica), grid.rank_of(grid.head_stage, replica)) for replica in range(replicas)]
-            seconds += 4 * self.model.parameters[0] / self._slowest(ends)
+            seconds += 4 * self.model.trained[0] / self._slowest(ends)
         return seconds
 
     def _slowest(self, pairs: list[tuple[int, int]]) -> float:

@@ -178,7 +178,7 @@ def _bytes_between_hosts(grid: Grid, config: Config, source: ModelSource, hosts:
 
     tokens = grid.global_batch_size * config.max_seq_length / grid.replicas
     activations = tokens * source.config.hidden_size * 2 * (4 if grid.folded else 2)
-    sizes = [sum(map(math.prod, source.shapes(layer).values())) for layer in range(source.layer_count)]
+    sizes = [sum(map(math.prod, source.trained_shapes(layer).values())) for layer in range(source.layer_count)]
     ring_gradients = 2 * 4 * sum(sizes) / grid.stages * (grid.replicas - 1) / grid.replicas
     total = 0.0
     for stage, replica in itertools.product(range(grid.stages), range(grid.replicas)):

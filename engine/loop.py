@@ -90,14 +90,14 @@ class Loop:
         following = self._plan.training.after(state.position)
         is_last = state.step + 1 >= self._plan.rates.total_steps
         prefetch = None if is_last else lambda: self._plan.training.prefetch(following)
-        update = self._engine.train_step(data.batches, data.supervised, prefetch)
+        update = self._engine.train_step(data.batches, data.terms, prefetch)
         state.step += 1
         state.position = following
         state.skipped_in_a_row = state.skipped_in_a_row + 1 if update.skipped else 0
         row: Row = {
             "step": state.step,
             "loss": update.loss,
-            "ppl": perplexity(update.loss),
+            **(update.figures or {"ppl": perplexity(update.loss)}),
             "grad_norm": update.grad_norm,
             "lr": update.lr,
             "tokens": data.tokens,

@@ -33,15 +33,16 @@ class Memory:
 
     def on_device(self, layers: Collection[int], activations: float, recomputes: bool) -> float:
         """The peak of a rank, where the micro-batches in flight keep `activations` bytes at most."""
-        count = self.model.stored(layers)
+        count = self.model.stored(layers, only_trained=True)
+        frozen = (self.model.stored(layers) - count) * self._size
         passes = activations + self._in_hand(layers, recomputes)
         changing = max(passes, self._for_update(count)) * FRAGMENTATION[self._device]
         beside = CUDA_ON_DEVICE if self.machine.gpu else self.on_host(layers)
-        return count * self._state + changing + beside
+        return frozen + count * self._state + changing + beside
 
     def on_host(self, layers: Collection[int]) -> float:
         """What a rank needs besides its device's memory."""
-        config, count, replicas = self.config, self.model.stored(layers), self.grid.replicas
+        config, count, replicas = self.config, self.model.stored(layers, only_trained=True), self.grid.replicas
         total = INTERPRETER + CUDA_ON_HOST * bool(self.machine.gpu)
         if self._offloaded:
             share = count / replicas
@@ -52,7 +53,7 @@ class Memory:
         return total + (12 * self.model.largest if self.machine.gpu else 0)
 
     def checkpoint(self) -> int:
-        return sum(self.model.parameters) * self._checkpoint
+        return sum(self.model.trained) * self._checkpoint
 
     def kept(self, blocks: int, recomputed: int) -> float:
         """By one micro-batch in one piece."""
@@ -95,7 +96,7 @@ class Memory:
         logits = min(targets * model.vocabulary, LOGITS_PER_CHUNK[self._device])
         # Without a product that adds to fp32 in place, the head's gradient is made whole first.
         in_place = self.machine.gpu and (self.machine.gpu.tf32 or size == 4)
-        in_head = 8 * logits + (0 if in_place else size * model.vocabulary * model.width)
+        in_head = 8 * logits + (0 if in_place or not model.head_trains else size * model.vocabulary * model.width)
         return self._tokens * size * messages + max(in_block, in_head + 4 * self._tokens * size * model.width)
 
     def _for_update(self, count: int) -> float:
@@ -106,7 +107,7 @@ class Memory:
         return (4 if self._offloaded else 8) * count / replicas + 4 * self.model.largest
 
     def _pinned(self, size: float) -> float:
-        return 2 ** math.ceil(math.log2(size))
+        return 2 ** math.ceil(math.log2(max(1, size)))
 
     @property
     def _state(self) -> float:

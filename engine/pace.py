@@ -45,11 +45,11 @@ def published_pace(gpu: Gpu, config: Config, source: ModelSource, arithmetic: Ar
     costs, size = costs_of(source, workload, rows), arithmetic.dtype.itemsize
     rate, bandwidth = gpu.peak_tflops(arithmetic.precision, config.tf32) * 1e12, MEMORY * gpu.bandwidth_gb * 1e9
     block = costs.block / rate * (costs.matrix_share / PRODUCTS + (1 - costs.matrix_share) / ATTENTION)
-    block += (rows * workload.tokens * model.traffic * size + 8 * model.parameters[1]) / bandwidth
+    block += (rows * workload.tokens * model.traffic * size + 8 * model.trained[1]) / bandwidth
     # The loss passes over the fp32 logits ten times, and the head's gradient is added to.
     head = (
         costs.head / rate / PRODUCTS
-        + model.vocabulary * (40 * rows * workload.supervised + 8 * model.width) / bandwidth
+        + model.vocabulary * (40 * rows * workload.supervised + 8 * model.width * model.head_trains) / bandwidth
     )
     update = OFFLOADED_UPDATE if config.offload_optimizer else 60 / bandwidth
     return Pace(max(block, LAUNCHES) / costs.block, head / costs.head, update)
@@ -59,7 +59,12 @@ def measured_pace(
     config: Config, source: ModelSource, arithmetic: Arithmetic, workload: Workload, device: torch.device
 ) -> Pace:
     """Runs a block, the head and the optimiser as training does, on random weights and a typical micro-batch."""
-    shapes = {name: shape for layer in (0, 1, source.layer_count - 1) for name, shape in source.shapes(layer).items()}
+    number = max(range(1, source.layer_count - 1), key=lambda layer: len(source.trained_shapes(layer)))
+    shapes = {
+        name: shape
+        for layer in (0, number, source.layer_count - 1)
+        for name, shape in (source.shapes(layer) | source.trained_shapes(layer)).items()
+    }
 
     def read(name: str) -> torch.Tensor:
         return torch.empty(shapes[name], dtype=arithmetic.dtype, device=device).uniform_(-0.03, 0.03)
@@ -67,8 +72,12 @@ def measured_pace(
     layers = ModelLayers(
         source, config.model_copy(update={"get_layers": None}), arithmetic.kernel, device, read, (), True
     )
-    block, head = layers.specs[1].build(), layers.specs[-1].build()
-    sums = {parameter: torch.zeros_like(parameter, dtype=torch.float32) for parameter in layers.parameters.values()}
+    block, head = layers.specs[number].build(), layers.specs[-1].build()
+    sums = {
+        parameter: torch.zeros_like(parameter, dtype=torch.float32)
+        for parameter in layers.parameters.values()
+        if parameter.requires_grad
+    }
     gradients = WeightGradients(sums, sums.__getitem__)
     for layer in (block, head):
         layers.fuse(layer)

@@ -118,7 +118,9 @@ class Passes:
             if has_inputs:
                 inputs = self._upload(batches[index].input_ids), self._upload(batches[index].positions)
             if has_labels:
-                targets = Targets(*map(self._upload, Targets.of(batches[index].labels)))
+                batch = batches[index]
+                found = Targets.of(batch.labels, batch.positions, batch.reference)
+                targets = Targets(*(self._upload(part) for part in found if part is not None))
             offsets = self._upload(torch.tensor([0, *lengths[index]]).cumsum(0, dtype=torch.int32))
             loads.append(_Load(Boundaries(lengths[index], offsets), inputs, targets))
         return loads

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -12,7 +12,7 @@ from deepspeed.runtime.bf16_optimizer import BF16_Optimizer
 from deepspeed.runtime.config import DeepSpeedConfig
 from deepspeed.runtime.pipe.dualpipev import DualPipeVEngine
 from deepspeed.runtime.pipe.engine import PipelineEngine
-from torch import Tensor, nn
+from torch import nn
 
 from ..data.loader import MicroBatch
 from ..general_util.console import Console
@@ -20,12 +20,14 @@ from ..general_util.distributed import World
 from ..models.gradients import Job, WeightGradients, redirect_gradients
 from ..models.layers import Block, Embedding
 from ..models.loss import IGNORED
+from ..models.preference import PreferenceLoss
 from . import internals
 from .checkpoint_methods import CheckpointMethods
 from .instructions import StepSchedule
 from .optimizer import RateSchedule, create_moments
 from .passes import Passes
 from .run_state import RunState
+from .scoring import add_up
 from .stage import Stage
 from .stage_state import StageState
 from .stopwatch import Stopwatch
@@ -46,6 +48,7 @@ class Update:
     grad_norm: float
     lr: float
     skipped: bool
+    figures: dict[str, float] = field(default_factory=dict)  # the loss's further means
 
 
 @internals.with_own_instructions
@@ -79,6 +82,7 @@ class Engine(CheckpointMethods, PipelineEngine):
         self.world = world
         self.console = console
         self.client_state = {}
+        self.references = {}
         self.skipped_on_load = []
         self.uses_zero = self.optimizer is not optimizer
         create_moments(optimizer)
@@ -102,7 +106,7 @@ class Engine(CheckpointMethods, PipelineEngine):
     def train_step(
         self, batches: list[MicroBatch], supervised: int, meanwhile: Callable[[], None] | None = None
     ) -> Update:
-        """`supervised` counts the targets of the whole step, on all replicas.
+        """`supervised` counts the targets of the whole step, on all replicas; for DPO, its pairs.
 
         `meanwhile` is called when the passes are queued, and a GPU is still busy with them.
         """
@@ -114,7 +118,15 @@ class Engine(CheckpointMethods, PipelineEngine):
         self.module.loss_fn.factor = self.micro_batches * self.dp_world_size / max(1, supervised)
         loss = self.train_batch(_as_pairs(batches))
         norm = self.get_global_grad_norm()
-        return Update(float(loss), float(norm), rate, skipped=not self.was_step_applied())
+        return Update(float(loss), float(norm), rate, not self.was_step_applied(), self._figures(supervised))
+
+    def _figures(self, count: int) -> dict[str, float]:
+        loss_fn = self.module.loss_fn
+        if not isinstance(loss_fn, PreferenceLoss):
+            return {}
+        sums = self.world.channel.sum(add_up(loss_fn.noted, len(loss_fn.figures)))
+        loss_fn.noted.clear()
+        return {key: total / count for key, total in zip(loss_fn.figures, sums, strict=True) if key != "loss"}
 
     def summed_loss(self, batches: list[MicroBatch]) -> float:
         """The loss summed over this replica's targets on the stage with the head, and 0 on the others."""
@@ -201,12 +213,13 @@ class FoldedEngine(Engine, DualPipeVEngine):
     pass
 
 
-def _as_pairs(batches: list[MicroBatch]) -> Iterator[tuple[tuple[Tensor, Tensor], Tensor]]:
-    return (((batch.input_ids, batch.positions), batch.labels) for batch in batches)
+def _as_pairs(batches: list[MicroBatch]) -> Iterator[tuple[Any, ...]]:
+    """(inputs, labels), as DeepSpeed takes them. DPO's have the reference as a third."""
+    for batch in batches:
+        yield (batch.input_ids, batch.positions), batch.labels, *([] if batch.reference is None else [batch.reference])
 
 
-def _from_pair(pair: tuple[tuple[Tensor, Tensor], Tensor]) -> MicroBatch:
-    (input_ids, positions), labels = pair
-    return MicroBatch(
-        input_ids.cpu(), positions.cpu().long(), labels.cpu(), len(labels), int((labels != IGNORED).sum())
-    )
+def _from_pair(pair: tuple[Any, ...]) -> MicroBatch:
+    (input_ids, positions), labels, *reference = pair
+    counts = len(labels), int((labels != IGNORED).sum())
+    return MicroBatch(input_ids.cpu(), positions.cpu().long(), labels.cpu(), *counts, (), *reference)

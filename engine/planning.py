@@ -7,6 +7,9 @@ from typing import Any, TypeVar
 from ..checkpoint.archive import Archive, Saved
 from ..general_util.config import Config
 from ..general_util.distributed import World
+from ..general_util.errors import UserError
+from ..models.footprint import Footprint
+from ..models.naming import EMBEDDING, HEAD
 from ..models.source import ModelSource
 from .checkpoint_methods import random_file
 from .ds_config import build_ds_config
@@ -19,6 +22,7 @@ from .layout import Layout, plan_grid
 from .machine import GIB, machine_of
 from .optimizer import RateSchedule
 from .precision import Arithmetic, choose_arithmetic
+from .reference import REFERENCE
 from .run_state import Batch, RunState
 from .stage_state import layers_to_read, optimizer_file
 from .stored import StoredFolder
@@ -40,6 +44,7 @@ class Plan:
     stored: StoredFolder | None = None  # and this rank's files of it, unless there is nothing left to do
     evaluator: Evaluation | None = None
     forecast: Forecast | None = None
+    what_trains: str = ""
 
     def describe(self) -> str:
         data = self.training.summary
@@ -49,6 +54,7 @@ class Plan:
             f"train_file: read as {data.shapes}",
             *data.notes,
             *(self.evaluator.notes if self.evaluator else ()),
+            *filter(None, [self.what_trains]),
             self.layout.describe(),
             self.arithmetic.describe(),
         ]
@@ -71,8 +77,31 @@ def _about_memory(forecast: Forecast) -> str:
     return f"warning: this run will probably not fit: {forecast.shortage()}. {remedy}; `pipetune plan` shows what fits."
 
 
+def _about_adapter(source: ModelSource) -> str:
+    if not source.adapter:
+        return ""
+    described, model = source.adapter.describe(), Footprint.of(source)
+    in_full = f", and {', '.join(described['train_modules'])} in full" if described["train_modules"] else ""
+    return (
+        f"LoRA of rank {described['rank']} on {', '.join(described['targets'])}{in_full}: "
+        f"{sum(model.trained):,} of {sum(model.parameters):,} parameters train"
+    )
+
+
+def _check_lora(config: Config, source: ModelSource) -> None:
+    lora = config.lora
+    if not source.adapter and (lora.alpha or lora.dropout or lora.train_modules or lora.targets != "all"):
+        raise UserError("There are lora settings, but with lora.rank=0 all parameters would train. Set lora.rank.")
+    tables = {EMBEDDING, HEAD} & source.all_shapes().keys()
+    if source.adapter and config.extended_vocab and not tables <= source.adapter.full:
+        raise UserError(
+            "LoRA would leave extended_vocab's tokens untrained. Add lora.train_modules=[embed_tokens,lm_head]."
+        )
+
+
 def plan_run(config: Config, ds_cfg: dict[str, Any], source: ModelSource, archive: Archive, world: World) -> Plan:
     """Collective. Starts from the newest checkpoint that is whole, if there is one."""
+    _check_lora(config, source)
     for saved in archive.candidates():
         plan = _plan_from(saved, config, ds_cfg, source, world)
         if plan.state.step >= plan.rates.total_steps and archive.has_final(saved):
@@ -113,7 +142,17 @@ def _plan_from(saved: Saved | None, config: Config, ds_cfg: dict[str, Any], sour
     ds_config = build_ds_config(config, ds_cfg, grid, arithmetic, rates, source.config.hidden_size)
     first_set = next(iter(evaluator.feeds.values())) if evaluator else None
     return Plan(
-        layout, arithmetic, rates, ds_config, training, first_set, state, saved, evaluator=evaluator, forecast=forecast
+        layout,
+        arithmetic,
+        rates,
+        ds_config,
+        training,
+        first_set,
+        state,
+        saved,
+        evaluator=evaluator,
+        forecast=forecast,
+        what_trains=_about_adapter(source),
     )
 
 
@@ -124,6 +163,8 @@ def _decided_once(world: World, decide: Callable[[], T]) -> T:
 
 
 def _needed_files(saved: Saved, source: ModelSource, layout: Layout, world: World) -> list[str]:
-    weights = [source.layer_file(layer) for layer in layers_to_read(source, layout, world.rank)]
+    layers = [layer for layer in layers_to_read(source, layout, world.rank) if source.trained_shapes(layer)]
+    weights = [source.checkpoint_file(layer) for layer in layers]
     states = [name for name in map(optimizer_file, weights) if name in saved.manifest.files]
-    return weights + states + [random_file(world.rank)] * (saved.state["ranks"] == world.size)
+    reference = [REFERENCE] * (world.rank == 0 and REFERENCE in saved.manifest.files)
+    return weights + states + reference + [random_file(world.rank)] * (saved.state["ranks"] == world.size)

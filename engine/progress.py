@@ -43,7 +43,12 @@ class ProgressDisplay:
         speed = sum(recent["tokens"] for recent in self._recent) / seconds
         left = timedelta(seconds=round((self._total_steps - row["step"]) * seconds / len(self._recent)))
         mfu = f"  {row['mfu']:.1%} MFU" if "mfu" in row else ""
-        figures = f"loss {row['loss']:.4f}  {speed:,.0f} tokens/s{mfu}  {left} left"
+        rewards = (
+            f"  margin {row['reward_margin']:.3f}  accuracy {row['reward_accuracy']:.0%}"
+            if "reward_margin" in row
+            else ""
+        )
+        figures = f"loss {row['loss']:.4f}{rewards}  {speed:,.0f} tokens/s{mfu}  {left} left"
         line = f"step {row['step']}/{self._total_steps}  {figures}"
         if self._bar:
             self._bar.update(self._task, completed=row["step"], description=figures, refresh=True)

@@ -1,21 +1,36 @@
-"""The summed loss and the right guesses of some micro-batches, through the pipeline with no backward pass."""
+"""What the head makes of some micro-batches, through the pipeline with no backward pass."""
 
 import math
+from collections.abc import Callable
 
 import torch
+from torch import Tensor
 
 from ..data.loader import MicroBatch
 from ..general_util.distributed import World
+from ..models.layers import Pair
+from ..models.loss import Targets
 from .layout import Grid
 from .passes import Passes
 from .stage import Stage
 from .timetable import Transfer, forward_orders, with_transfers
 
 
+def score(stage: Stage, grid: Grid, world: World, batches: list[MicroBatch]) -> list[float]:
+    """Collective. This replica's sums of the loss's `figures` on the stage with the head, and zeros on the others."""
+    return add_up(head_results(stage, grid, world, batches, stage.loss_fn.score), len(stage.loss_fn.figures))
+
+
+def add_up(sums: list[Tensor], count: int) -> list[float]:
+    return list(map(math.fsum, torch.stack(sums).T.tolist())) if sums else [0.0] * count
+
+
 @torch.no_grad()
-def score(stage: Stage, grid: Grid, world: World, batches: list[MicroBatch]) -> tuple[float, int]:
-    """Collective. This replica's sums on the stage with the head, and zeros on the others."""
-    passes = Passes(stage, grid, world, batches, stage.loss_fn.score)
+def head_results(
+    stage: Stage, grid: Grid, world: World, batches: list[MicroBatch], head: Callable[[Pair, Targets], Tensor]
+) -> list[Tensor]:
+    """Collective. One for each micro-batch with a target, on the stage with the head."""
+    passes = Passes(stage, grid, world, batches, head)
     programs = with_transfers(passes.route, forward_orders(passes.route, len(passes)), lambda work: 1.0)
     for action in programs[grid.stage_of(world.rank)]:
         if isinstance(action, Transfer):
@@ -24,5 +39,4 @@ def score(stage: Stage, grid: Grid, world: World, batches: list[MicroBatch]) -> 
             passes.await_input(action)
             passes.forward(action)
     passes.finish()
-    losses, right = torch.stack(passes.head_results).T.tolist() if passes.head_results else ([], [])
-    return math.fsum(losses), int(sum(right))
+    return passes.head_results

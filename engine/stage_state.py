@@ -10,9 +10,12 @@ from deepspeed.utils import (
     safe_set_full_fp32_param,
     safe_set_full_optimizer_state,
 )
+from safetensors.torch import load, save
 from torch import Tensor, nn
 
 from ..checkpoint.tensor_file import Content
+from ..general_util.distributed import Channel
+from ..models.adapter_files import ADAPTER_WEIGHTS, under_pefts_names
 from ..models.source import ModelSource
 from . import internals
 from .layout import Layout
@@ -35,10 +38,21 @@ class StageState:
     """What reads masters or moments is collective among the replicas of a stage."""
 
     def __init__(
-        self, source: ModelSource, layout: Layout, rank: int, parameters: dict[str, nn.Parameter], dtype: torch.dtype
+        self,
+        source: ModelSource,
+        layout: Layout,
+        rank: int,
+        parameters: dict[str, nn.Parameter],
+        dtype: torch.dtype,
+        channel: Channel | None = None,
+        base_checksum: str = "",
     ) -> None:
+        """An adapter needs the last two."""
+        self._channel, self._base_checksum = channel, base_checksum
         self.source = source
         self.parameters = parameters
+        adapter = source.adapter
+        self.saved = {name: value for name, value in parameters.items() if not adapter or name in adapter.names}
         self.dtype = dtype
         self._rank = rank
         self._grid = layout.grid
@@ -68,24 +82,48 @@ class StageState:
         """This rank's share of the layer and optimiser files. The tensors may be views of live ones."""
         kinds = ((MASTER,) if self.dtype != torch.float32 else ()) + self.moments
         for layer in self._layers:
-            names, file = self.source.shapes(layer), self.source.layer_file(layer)
+            names, file = self.source.trained_shapes(layer), self.source.checkpoint_file(layer)
             trained = [name for name in names if self.parameters[name].requires_grad]
             state = {f"{name}.{kind}": self._whole(layer, name, kind) for name in trained for kind in kinds}
-            if self._writes(layer):
+            if names and self._writes(layer):
                 yield file, {name: self.parameters[name].detach() for name in names}
                 if state:
                     yield optimizer_file(file), state
 
+    def side_files(self) -> dict[str, bytes]:
+        """Of a checkpoint."""
+        if self.source.adapter:
+            return self.source.adapter_side_files(self._base_checksum, by_layer=True)
+        return self.source.side_files(self.dtype)
+
     def final_files(self) -> Iterator[tuple[str, Content]]:
-        """This rank's share of the trained model, in the source's dtype."""
+        """This rank's share of the trained model, in the source's dtype, or of the adapter, in fp32."""
+        if self.source.adapter:
+            yield from self._final_adapter()
+            return
         for layer in self._layers:
-            weights = {
-                name: self._final_weight(layer, name).to(self.source.dtype) for name in self.source.shapes(layer)
-            }
+            weights = {name: self._final_weight(layer, name, self.source.dtype) for name in self.source.shapes(layer)}
             if self._writes(layer):
                 yield self.source.layer_file(layer), weights
         if self._rank == 0:
             yield from self.source.side_files(self.source.dtype).items()
+
+    def _final_adapter(self) -> Iterator[tuple[str, Content]]:
+        """peft reads a single file, so rank 0 collects it."""
+        assert self._channel
+        tensors = {}
+        for layer in self._layers:
+            for name in self.source.trained_shapes(layer):
+                weight = self._final_weight(layer, name, torch.float32)
+                if self._writes(layer):
+                    tensors[name] = weight.to("cpu", copy=True)
+        if self._rank:
+            self._channel.send(save(tensors), 0)
+            return
+        for rank in range(1, self._channel.size):
+            tensors |= load(bytes(self._channel.receive(rank)))
+        yield ADAPTER_WEIGHTS, under_pefts_names(tensors, self.source.tied)
+        yield from self.source.adapter_side_files(self._base_checksum, by_layer=False).items()
 
     def _writes(self, layer: int) -> bool:
         return layer % self._grid.replicas == self._grid.replica_of(self._rank)
@@ -103,11 +141,11 @@ class StageState:
             gathered = safe_get_full_optimizer_state(parameter, kind)
         return gathered.cpu() if self._writes(layer) else torch.empty(0)
 
-    def _final_weight(self, layer: int, name: str) -> Tensor:
+    def _final_weight(self, layer: int, name: str, dtype: torch.dtype) -> Tensor:
         live = self.parameters[name].detach()
-        if self.dtype in (torch.float32, self.source.dtype):
-            return live
+        if self.dtype in (torch.float32, dtype):
+            return live.to(dtype)
         if self.parameters[name].requires_grad:
-            return self._whole(layer, name, MASTER)
+            return self._whole(layer, name, MASTER).to(dtype)
         original = self.source.read(name)  # a frozen weight has no master, and should not come back rounded
-        return original if torch.equal(original.to(live), live) else live
+        return (original if torch.equal(original.to(live), live) else live).to(dtype)

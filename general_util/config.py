@@ -36,6 +36,20 @@ class Generation(Section):
     batch_size: Positive
 
 
+class Lora(Section):
+    rank: Count
+    alpha: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None
+    targets: Literal["all"] | Annotated[list[Text], Field(min_length=1)]
+    dropout: Fraction | None
+    train_modules: list[Text]
+    base: Text | None
+
+
+class Dpo(Section):
+    beta: Annotated[float, Field(gt=0, allow_inf_nan=False)]
+    reference: Text | None
+
+
 class Wandb(Section):
     project: Text | None
 
@@ -49,6 +63,10 @@ class Config(Section):
     compile: bool
     liger: bool
     activation_checkpointing: Literal["auto"] | bool
+    lora: Lora
+
+    objective: Literal["sft", "dpo"]
+    dpo: Dpo
 
     train_file: Sources | None
     train_weights: list[Amount] | None
@@ -147,6 +165,22 @@ class Config(Section):
         return self
 
     @model_validator(mode="after")
+    def _check_objective(self) -> Self:
+        if self.from_scratch and self.lora.rank:
+            raise ValueError("lora.rank needs a trained base model: remove from_scratch=true")
+        if self.objective == "sft" and self.dpo.reference:
+            raise ValueError("dpo.reference needs objective=dpo")
+        conflicts = {
+            "pp_loss_fn": self.pp_loss_fn,
+            "collator": self.collator,
+            "columns.completion": self.columns.completion,
+            "train_on=all": self.train_on == "all",
+        }
+        for key in (key for key, given in conflicts.items() if given and self.objective == "dpo"):
+            raise ValueError(f"objective=dpo compares whole chosen and rejected replies: remove {key}")
+        return self
+
+    @model_validator(mode="after")
     def _check_data(self) -> Self:
         if self.train_weights is not None:
             sources = len(self.train_file) if isinstance(self.train_file, list) else 1
@@ -185,10 +219,15 @@ class Config(Section):
         return {"": self.eval_file} if self.eval_file or self.eval_fraction else {}
 
     @property
+    def loss_figures(self) -> tuple[str, ...]:
+        """What an evaluation measures without generating."""
+        return ("loss", "reward_accuracy", "reward_margin") if self.objective == "dpo" else ("loss", "ppl", "accuracy")
+
+    @property
     def eval_figures(self) -> list[str]:
         """The keys of an evaluation's row: those of all sets together, then each named set's own."""
         prefixes = ["", *(f"{name}_" for name in self.eval_sets if name)]
-        return [f"eval_{prefix}{key}" for prefix in prefixes for key in ("loss", "ppl", "accuracy", *self.eval_metrics)]
+        return [f"eval_{prefix}{key}" for prefix in prefixes for key in (*self.loss_figures, *self.eval_metrics)]
 
     def require(self, key: str) -> Any:
         """The value of a key that has no default and that the caller cannot do without."""

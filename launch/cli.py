@@ -30,7 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _parser() -> Parser:
-    parser = Parser(prog="pipetune", description="Fine-tune Hugging Face LLaMA models across pipeline stages.")
+    parser = Parser(prog="pipetune", description="Fine-tune Hugging Face LLaMA-family models across pipeline stages.")
     parser.add_argument("--version", action=_ShowVersion, nargs=0, help="show the version and exit")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
 
@@ -71,7 +71,9 @@ def _parser() -> Parser:
     convert.add_argument("--extended-vocab", metavar="TOKENS", help="tokens to add: [a,b], or a file with one a line")
 
     export = add("export", _export, "write shards or a checkpoint as a plain Hugging Face model")
-    _add_copy_options(export, "shards, a checkpoint or DeepSpeed layer files, in a folder or at an s3:// address")
+    _add_copy_options(export, "shards, a checkpoint, an adapter or DeepSpeed layer files, in a folder or on S3")
+    export.add_argument("--base", type=_path, metavar="MODEL", help="an adapter's base model, if it has moved")
+    export.add_argument("--adapter", action="store_true", help="write an adapter for peft instead of merging it")
 
     check = add("check", _check, "try out the hosts, their links and S3, and compare a tiny run with transformers")
     add_settings(check)
@@ -182,7 +184,14 @@ def _export(arguments: argparse.Namespace) -> None:
     from ..checkpoint.conversion import export
 
     _exit_on_sigterm()
-    export(arguments.src, arguments.dst, dtype=arguments.dtype, overwrite=arguments.overwrite)
+    export(
+        arguments.src,
+        arguments.dst,
+        dtype=arguments.dtype,
+        overwrite=arguments.overwrite,
+        base=arguments.base,
+        adapter=arguments.adapter,
+    )
     print(f"Wrote {arguments.dst}")
 
 

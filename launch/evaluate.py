@@ -34,7 +34,9 @@ def run(arguments: argparse.Namespace) -> int:
     if not config.eval_sets:
         raise UserError("There is nothing to evaluate on. Add eval_file=..., or train_file=... eval_fraction=....")
     config = config.model_copy(update={"from_scratch": False})  # as a run's own training_config.yaml may have it
-    show = _print_line if arguments.jsonl else Table(list(config.eval_sets), config.eval_metrics).add
+    show = (
+        _print_line if arguments.jsonl else Table(list(config.eval_sets), config.eval_metrics, config.loss_figures).add
+    )
     try:
         return launch(config, Options.of(arguments), "pipetune.launch.evaluate_rank", task={}, receive=show)
     except BrokenPipeError:  # as after `| head`
@@ -53,8 +55,10 @@ def _is_not_finite(value: object) -> bool:
 class Table:
     """A row for each model and set. Rows are printed as they come, since a checkpoint can take minutes."""
 
-    def __init__(self, sets: list[str], metrics: Sequence[str]) -> None:
-        self._figures = ["loss", "ppl", "accuracy", *metrics]
+    def __init__(
+        self, sets: list[str], metrics: Sequence[str], basic: Sequence[str] = ("loss", "ppl", "accuracy")
+    ) -> None:
+        self._figures = [*basic, *metrics]
         self._prefixes = {ALL_SETS: "eval_"} | {name: f"eval_{name}_" for name in sets if name}
         self._begun = False
 

@@ -11,12 +11,14 @@ from typing import TYPE_CHECKING
 
 from ..general_util.config import Config
 from ..general_util.console import Console
-from ..general_util.errors import Stopped
+from ..general_util.errors import Stopped, UserError
 from ..general_util.files import cache_root
 from .rank import run_rank
 
 if TYPE_CHECKING:
+    from ..engine.evaluation import Evaluation
     from ..general_util.distributed import World
+    from ..models.source import ModelSource
 
 
 def evaluate_models(config: Config, world: "World", console: Console) -> None:
@@ -45,6 +47,8 @@ def evaluate_models(config: Config, world: "World", console: Console) -> None:
                     evaluation = Evaluation(own, source, plan_inference_grid(own, source, world), world)
                     for note in evaluation.notes:
                         console.say(note)
+                    if config.objective == "dpo":
+                        _attach_references(own, source, evaluation, world, console)
                 largest = max((feed.summary for feed in evaluation.feeds.values()), key=lambda data: data.tokens)
                 scores = evaluation.run(*load_for_inference(own, source, world, largest))
             if scores is None:
@@ -52,6 +56,33 @@ def evaluate_models(config: Config, world: "World", console: Console) -> None:
             samples = {"samples": scores.samples} if scores.samples else {}
             world.deliver({"model": where, "step": step, **scores.figures, **samples})
             gc.collect()  # the layers refer to each other, and two models may not fit
+
+
+def _attach_references(
+    config: Config, source: "ModelSource", evaluation: "Evaluation", world: "World", console: Console
+) -> None:
+    """Unless dpo.reference names one, a checkpoint is held against its run's reference."""
+    from safetensors.torch import load_file
+
+    from ..checkpoint.locate import open_reference_model
+    from ..engine.reference import REFERENCE, attach_references, check_same_tokens
+    from ..engine.run_state import STATE
+
+    name, known = config.dpo.reference, {}
+    files = source.adapter.stored.files if source.adapter and source.adapter.stored else source.files
+    if not name and REFERENCE in files.names:
+        with world.patient():
+            state, known = files.json(STATE), load_file(files.path(REFERENCE))
+        name = state["data"].get("dpo.reference") or state["model"]["name"]
+    if not name:
+        raise UserError(
+            f"{source.name} is no checkpoint of a DPO run, so its reference is not known. Set dpo.reference."
+        )
+
+    def open_reference() -> "ModelSource":
+        return check_same_tokens(open_reference_model(config, name), source)
+
+    attach_references(config, evaluation.feeds.values(), known, open_reference, world, console)
 
 
 @contextmanager

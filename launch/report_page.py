@@ -21,6 +21,8 @@ TEMPLATE = Path(__file__).with_name("report.html")
 EVAL_TITLES = {
     "loss": "Evaluation loss",
     "ppl": "Perplexity",
+    "reward_accuracy": "Reward accuracy",
+    "reward_margin": "Reward margin",
     "accuracy": "Token accuracy",
     "exact_match": "Exact match",
     "bleu": "BLEU",
@@ -74,6 +76,8 @@ def _training(record: RunRecord) -> Section:
         Chart("Loss", _lines(record, training="loss", evaluation="eval_loss"), wide=True),
         Chart("Learning rate", _lines(record, lr="lr"), from_zero=True),
         Chart("Gradient norm, before clipping", _lines(record, norm="grad_norm")),
+        Chart("Reward margin in training", _lines(record, margin="reward_margin")),
+        Chart("Reward accuracy in training", _lines(record, share="reward_accuracy"), from_zero=True, percent=True),
     ]
     return Section("Training", _pictures(record, charts))
 

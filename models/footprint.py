@@ -11,7 +11,8 @@ from .source import ModelSource
 @dataclass(frozen=True)
 class Footprint:
     parameters: tuple[int, ...]  # of each layer; a tied head has only its norm
-    largest: int  # of the tensors
+    trained: tuple[int, ...]  # of those
+    largest: int  # of the tensors that train
     tied: bool
     vocabulary: int
     width: int
@@ -23,13 +24,14 @@ class Footprint:
 
     @classmethod
     def of(cls, source: ModelSource) -> "Footprint":
-        model = source.config
-        sizes = [[math.prod(shape) for shape in source.shapes(layer).values()] for layer in range(source.layer_count)]
+        model, layers = source.config, range(source.layer_count)
+        sizes = [[math.prod(shape) for shape in (source.shapes(n) | source.trained_shapes(n)).values()] for n in layers]
         queries, keys = model.num_attention_heads * model.head_dim, model.num_key_value_heads * model.head_dim
         norms = [name for name in source.shapes(1) if name.endswith("norm.weight")]
         return cls(
             parameters=tuple(map(sum, sizes)),
-            largest=max(map(max, sizes)),
+            trained=tuple(sum(map(math.prod, source.trained_shapes(n).values())) for n in layers),
+            largest=max(math.prod(shape) for n in layers for shape in source.trained_shapes(n).values()),
             tied=source.tied,
             vocabulary=model.vocab_size,
             width=model.hidden_size,
@@ -46,10 +48,15 @@ class Footprint:
     def head(self) -> int:
         return len(self.parameters) - 1
 
-    def stored(self, layers: Collection[int]) -> int:
+    def stored(self, layers: Collection[int], only_trained: bool = False) -> int:
         """A tied head on another stage than the embedding has a copy of it."""
         copy = self.tied and self.head in layers and 0 not in layers
-        return sum(self.parameters[layer] for layer in layers) + copy * self.parameters[0]
+        counts = self.trained if only_trained else self.parameters
+        return sum(counts[layer] for layer in layers) + copy * counts[0]
+
+    @property
+    def head_trains(self) -> bool:
+        return self.trained[0 if self.tied else -1] >= self.vocabulary * self.width
 
     def saved(self, per_example_attention: bool, itemsize: int) -> int:
         """By a block, for each token. The inputs and output gradients that waiting products keep are no more."""

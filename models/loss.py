@@ -1,6 +1,6 @@
 """The head and the loss, in chunks and on supervised tokens only. The full logits never exist."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -22,11 +22,15 @@ class Targets(NamedTuple):
 
     places: Tensor
     labels: Tensor
+    sequences: Tensor | None = None  # for pairs: to which of the micro-batch's sequences each belongs
+    reference: Tensor | None = None  # and the reference's two log-probabilities of each pair
 
     @classmethod
-    def of(cls, labels: Tensor) -> "Targets":
+    def of(cls, labels: Tensor, positions: Tensor | None = None, reference: Tensor | None = None) -> "Targets":
         places = (labels != IGNORED).nonzero().flatten()
-        return cls(places, labels[places])
+        if positions is None or reference is None:
+            return cls(places, labels[places])
+        return cls(places, labels[places], (positions == 0).cumsum(0)[places] - 1, reference)
 
 
 class HeadLoss:
@@ -35,6 +39,8 @@ class HeadLoss:
     The engine sets both numbers before each step. `gradient_scale` is what the backward pass will multiply the sum
     by, loss scale included. Gradients are made at that size, so that fp16 neither loses nor overflows them.
     """
+
+    figures: tuple[str, ...] = ("loss", "accuracy")  # what `score` sums
 
     def __init__(self, token_loss: TokenLoss | None = None, cap: float | None = None) -> None:
         self.token_loss, self.cap = token_loss, cap
@@ -51,6 +57,16 @@ class HeadLoss:
 
     def on(self, outputs: tuple[Tensor, Tensor], targets: Targets, gradients: WeightGradients | None = None) -> Tensor:
         """With `gradients`, the head's own is added to its sum at once, so `gradient_scale` must be exact."""
+        return self.weighted(outputs, targets, gradients, None) * self.factor
+
+    def weighted(
+        self,
+        outputs: tuple[Tensor, Tensor],
+        targets: Targets,
+        gradients: WeightGradients | None,
+        weights: Tensor | None,
+    ) -> Tensor:
+        """The summed loss. In its gradient, each target counts by its weight."""
         hidden, weight = outputs
         weight_sum = None
         if gradients and (parameter := _viewed_whole(weight)) is not None and gradients.takes(parameter):
@@ -58,16 +74,19 @@ class HeadLoss:
         if not torch.is_grad_enabled():
             hidden, weight = hidden.detach(), weight.detach()
         hidden = hidden.index_select(0, targets.places)
-        total = _ChunkedHead.apply(hidden, weight, targets.labels, self, weight_sum)
-        return total * self.factor
+        return _ChunkedHead.apply(hidden, weight, targets.labels, self, weights, weight_sum)
+
+    def chunks_of_logits(self, outputs: tuple[Tensor, Tensor], targets: Targets) -> Iterator[tuple[slice, Tensor]]:
+        hidden, weight = outputs
+        for chunk in _chunks(len(targets.places), weight):
+            yield chunk, self.logits(hidden[targets.places[chunk]], weight)
 
     @torch.no_grad()
     def score(self, outputs: tuple[Tensor, Tensor], targets: Targets) -> Tensor:
         """Two fp64 numbers: the summed loss, and how many targets are the likeliest token."""
-        hidden, weight = outputs
-        sums = hidden.new_zeros(2, dtype=torch.float64)
-        for chunk in _chunks(len(targets.places), weight):
-            logits, labels = self.logits(hidden[targets.places[chunk]], weight), targets.labels[chunk]
+        sums = outputs[0].new_zeros(2, dtype=torch.float64)
+        for chunk, logits in self.chunks_of_logits(outputs, targets):
+            labels = targets.labels[chunk]
             sums[1] += (logits.argmax(dim=1) == labels).sum()
             sums[0] += _loss(self.token_loss, logits, labels, None)[0]
         return sums
@@ -83,6 +102,7 @@ class _ChunkedHead(torch.autograd.Function):
         weight: Tensor,
         labels: Tensor,
         head: HeadLoss,
+        weights: Tensor | None,
         weight_sum: Tensor | None,
     ) -> Tensor:
         hidden_gradient = torch.empty_like(hidden) if ctx.needs_input_grad[0] else None
@@ -93,7 +113,8 @@ class _ChunkedHead(torch.autograd.Function):
         for chunk in _chunks(len(labels), weight):
             logits = head.logits(hidden[chunk], weight)
             slopes = (logits / head.cap).square_().neg_().add_(1) if head.cap and training else None
-            loss, gradient = _loss(head.token_loss, logits, labels[chunk], scale if training else None)
+            scales = scale if weights is None else scale * weights[chunk].unsqueeze(1)
+            loss, gradient = _loss(head.token_loss, logits, labels[chunk], scales if training else None)
             total += loss
             if gradient is None:
                 continue
@@ -110,7 +131,7 @@ class _ChunkedHead(torch.autograd.Function):
     def backward(ctx: Any, *output_gradients: Tensor) -> tuple[Tensor | None, ...]:
         correction = output_gradients[0] / ctx.scale
         gradients, ctx.gradients = ctx.gradients, None
-        return *(part if part is None else part.mul_(correction) for part in gradients), None, None, None
+        return *(part if part is None else part.mul_(correction) for part in gradients), None, None, None, None
 
 
 def _viewed_whole(view: Tensor) -> Tensor | None:
@@ -125,13 +146,13 @@ def _chunks(tokens: int, weight: Tensor) -> list[slice]:
 
 
 def _loss(
-    token_loss: TokenLoss | None, logits: Tensor, labels: Tensor, scale: float | None
+    token_loss: TokenLoss | None, logits: Tensor, labels: Tensor, scale: Tensor | float | None
 ) -> tuple[Tensor, Tensor | None]:
     """The sum and, given a scale, its gradient."""
     return _own_loss(token_loss, logits, labels, scale) if token_loss else _cross_entropy(logits, labels, scale)
 
 
-def _cross_entropy(logits: Tensor, labels: Tensor, scale: float | None) -> tuple[Tensor, Tensor | None]:
+def _cross_entropy(logits: Tensor, labels: Tensor, scale: Tensor | float | None) -> tuple[Tensor, Tensor | None]:
     """Works in place: `logits` becomes the gradient."""
     targets = labels.unsqueeze(1)
     logits -= logits.amax(dim=1, keepdim=True)
@@ -144,7 +165,7 @@ def _cross_entropy(logits: Tensor, labels: Tensor, scale: float | None) -> tuple
 
 
 def _own_loss(
-    token_loss: TokenLoss, logits: Tensor, labels: Tensor, scale: float | None
+    token_loss: TokenLoss, logits: Tensor, labels: Tensor, scale: Tensor | float | None
 ) -> tuple[Tensor, Tensor | None]:
     with torch.set_grad_enabled(scale is not None):
         losses = token_loss(logits.requires_grad_(scale is not None), labels)

@@ -28,8 +28,8 @@ def block_prefix(layer: int) -> str:
     return f"model.layers.{layer - 1}."
 
 
-def layer_file(layer: int, layer_count: int) -> str:
-    return f"model-{layer + 1:05d}-of-{layer_count:05d}.safetensors"
+def layer_file(layer: int, layer_count: int, stem: str = "model") -> str:
+    return f"{stem}-{layer + 1:05d}-of-{layer_count:05d}.safetensors"
 
 
 def layer_shapes(config: PreTrainedConfig, layer: int) -> dict[str, Shape]:

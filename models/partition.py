@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from .naming import EMBEDDING, HEAD, Shape
 from .source import ModelSource
 
 Load = Callable[[int, int], tuple[float, ...]]
@@ -20,22 +21,34 @@ class Costs:
     blocks: int
     recomputes: bool = False  # `block` has a second forward pass in it
     matrix_share: float = 1.0  # of a block's forward pass, the products with its weights
+    frozen_share: float = 0.0  # and those of them whose weights get no gradient
 
     @classmethod
     def of(
         cls, source: ModelSource, tokens: float, supervised: float, squared_lengths: float, recompute: bool
     ) -> "Costs":
         model = source.config
-        matrices = sum(math.prod(shape) for shape in source.shapes(1).values() if len(shape) == 2)
+        blocks, trained = source.layer_count - 2, source.trained_shapes
+        # An adapter may differ from block to block, but hardly in cost.
+        some = range(1, blocks + 1) if source.adapter else [1]
+        matrices = sum(_matrices(source.shapes(layer) | trained(layer)) for layer in some) / len(some)
+        frozen = matrices - sum(_matrices(trained(layer)) for layer in some) / len(some)
+        head_trains = not source.adapter or (EMBEDDING if source.tied else HEAD) in source.adapter.full
         # Causal attention makes two products over half of each example's square.
         forward = 2 * matrices * tokens + 2 * model.num_attention_heads * model.head_dim * squared_lengths
         return cls(
-            block=forward * (4 if recompute else 3),
-            head=6 * model.vocab_size * model.hidden_size * supervised,
-            blocks=source.layer_count - 2,
+            block=forward * (4 if recompute else 3) - 2 * frozen * tokens,
+            head=(6 if head_trains else 4) * model.vocab_size * model.hidden_size * supervised,
+            blocks=blocks,
             recomputes=recompute,
             matrix_share=2 * matrices * tokens / forward if forward else 1.0,
+            frozen_share=2 * frozen * tokens / forward if forward else 0.0,
         )
+
+    @property
+    def forward(self) -> float:
+        """Of a block."""
+        return self.block / (3 + self.recomputes - self.frozen_share)
 
     def of_passes(self, layer: int, recomputed: bool) -> tuple[float, float, float]:
         """Forward, backward, and the weight gradients that may wait."""
@@ -43,13 +56,17 @@ class Costs:
             return 0.0, 0.0, 0.0
         if layer > self.blocks:  # the loss takes its gradients as it goes
             return self.head, 0.0, 0.0
-        forward = self.block / (4 if self.recomputes else 3)
+        forward = self.forward
         if recomputed:  # waiting would keep the activations that recomputing is meant to spare
-            return forward, 3 * forward, 0.0
-        return forward, (2 - self.matrix_share) * forward, self.matrix_share * forward
+            return forward, (3 - self.frozen_share) * forward, 0.0
+        return forward, (2 - self.matrix_share) * forward, (self.matrix_share - self.frozen_share) * forward
 
     def of_layers(self, layers: list[int]) -> float:
         return sum(self.head if layer > self.blocks else self.block for layer in layers if layer > 0)
+
+
+def _matrices(shapes: dict[str, Shape]) -> int:
+    return sum(math.prod(shape) for shape in shapes.values() if len(shape) == 2)
 
 
 def straight_partition(costs: Costs, stages: int, load: Load | None = None) -> list[int]:

@@ -45,7 +45,7 @@ class HubFiles(ModelFiles):
             try:
                 self.names = frozenset(self._api.list_repo_files(self._repo, revision=self.commit))
             except UNREACHABLE:
-                if (config := self._cached(CONFIG)) is None:
+                if (config := self._cached(CONFIG) or self._cached("adapter_config.json")) is None:
                     raise
                 self.names, self.fully_listed = list_folder(config.parent), False
         self._headers = cache / self.commit

@@ -11,13 +11,16 @@ import numpy as np
 import torch
 from transformers import GenerationConfig
 
+from ..general_util.config import Lora
 from ..general_util.errors import UserError
 from . import naming
+from .adapter import DOWN, UP, Adapter, generator_for
+from .adapter_files import ADAPTER_CONFIG, ADAPTER_INDEX, BASE_RECORD, adapter_config, read_adapter, with_settings
 from .architecture import describe_architecture, parse_config, portable
 from .families import family_of
 from .files import ModelFiles, some_of
 from .naming import CONFIG, EMBEDDING, GENERATION_CONFIG, HEAD, INDEX, Shape
-from .tokenizer import open_vocabulary
+from .tokenizer import VOCABULARIES, open_vocabulary
 from .weights import FLOAT_TYPES, Weights
 
 ROWS_AT_ONCE = 256
@@ -33,9 +36,12 @@ class ModelSource:
         extended_vocab: list[str] | str | None = None,
         chat_template: str | None = None,
         seed: int = 0,
+        lora: Lora | None = None,
+        adapter_files: ModelFiles | None = None,
     ) -> None:
-        """Without `weights`, parameters are drawn at random from `seed`."""
-        self.name = files.where
+        """Without `weights`, parameters are drawn at random from `seed`. With an adapter, `files` are its base."""
+        self.name = (adapter_files or files).where
+        self.adapter: Adapter | None = None
         self.files = files
         self.weights = weights
         self._seed = seed
@@ -48,7 +54,10 @@ class ModelSource:
             self._check_names(weights)
         self.dtype = self._find_dtype()
 
-        self._vocabulary = open_vocabulary(files, self.config, extended_vocab, chat_template)
+        has_tokenizer = adapter_files and adapter_files.names & VOCABULARIES
+        self._vocabulary = open_vocabulary(
+            adapter_files if adapter_files and has_tokenizer else files, self.config, extended_vocab, chat_template
+        )
         self.tokenizer = self._vocabulary.tokenizer
         self.config.vocab_size = max(self.config.vocab_size, self._vocabulary.size)
         if not -self.config.vocab_size <= (self.config.pad_token_id or 0) < self.config.vocab_size:
@@ -56,6 +65,9 @@ class ModelSource:
                 f"{files.describe(CONFIG)} has pad_token_id={self.config.pad_token_id}, but the vocabulary has only "
                 f"{self.config.vocab_size} tokens. Set it to null there: pipetune does not pad."
             )
+        self._find_adapter(lora, adapter_files)
+        if adapter_files and GENERATION_CONFIG in adapter_files.names:
+            files = adapter_files
         if GENERATION_CONFIG in files.names:
             self._generation = portable(files.json(GENERATION_CONFIG))
         else:
@@ -66,12 +78,30 @@ class ModelSource:
     @cached_property
     def _stored_shapes(self) -> dict[str, Shape]:
         """Before any growth of the vocabulary. It imports the family's layers, which `pipetune data` does without."""
-        shapes = {name: shape for layer in range(self.layer_count) for name, shape in self.shapes(layer).items()}
+        shapes = self.all_shapes()
         return shapes | {name: (self._stored_rows, shapes[name][1]) for name in (EMBEDDING, HEAD) if name in shapes}
 
     def shapes(self, layer: int) -> dict[str, Shape]:
         """The parameters stored in this layer's file."""
         return naming.layer_shapes(self.config, layer)
+
+    def all_shapes(self) -> dict[str, Shape]:
+        return {name: shape for layer in range(self.layer_count) for name, shape in self.shapes(layer).items()}
+
+    def trained_shapes(self, layer: int) -> dict[str, Shape]:
+        """The parameters of this layer that a checkpoint holds: all, or an adapter's."""
+        return self.adapter.shapes(self.shapes(layer)) if self.adapter else self.shapes(layer)
+
+    def checkpoint_file(self, layer: int) -> str:
+        return naming.layer_file(layer, self.layer_count, "adapter" if self.adapter else "model")
+
+    @property
+    def checkpoint_index(self) -> str:
+        return ADAPTER_INDEX if self.adapter else INDEX
+
+    def checkpoint_places(self) -> dict[str, str]:
+        """Each parameter's file."""
+        return {name: self.checkpoint_file(n) for n in range(self.layer_count) for name in self.trained_shapes(n)}
 
     def layer_file(self, layer: int) -> str:
         return naming.layer_file(layer, self.layer_count)
@@ -80,6 +110,30 @@ class ModelSource:
         """A parameter in CPU memory of its own and in its stored dtype, the same on every rank."""
         if self.tied and name == HEAD:
             name = EMBEDDING
+        if self.adapter and name in self.adapter.names:
+            if self.adapter.stored:
+                return self.adapter.stored.read(name)
+            if name not in self.adapter.full:
+                base = name.removesuffix(DOWN).removesuffix(UP) + ".weight"
+                return self.adapter.draw(name, self.adapter.shapes({base: self._stored_shapes[base]})[name], self._seed)
+        return self._read_base(name)
+
+    def read_merged(self, name: str) -> torch.Tensor:
+        """With the adapter's update in it, and then in fp32."""
+        tensor, module = self.read(name), name.removesuffix(".weight")
+        if self.adapter and module in self.adapter.targets:
+            down, up = (self.read(module + end).float() for end in (DOWN, UP))
+            return tensor.float().addmm_(up, down, alpha=self.adapter.scale)
+        return tensor
+
+    def base_checksum(self) -> str:
+        """Of the last block, without an adapter. In bf16, so that shards that were cast to it count as the same."""
+        checksum = hashlib.sha256()
+        for name in sorted(self.shapes(self.layer_count - 2)):
+            checksum.update(self._read_base(name).to(torch.bfloat16).contiguous().view(torch.uint8).numpy().data)
+        return checksum.hexdigest()
+
+    def _read_base(self, name: str) -> torch.Tensor:
         if self.weights is None:
             return self._draw(name)
         if name == EMBEDDING and self.tied and HEAD in self.weights.places:
@@ -113,13 +167,36 @@ class ModelSource:
             "weight_map": {name: self.layer_file(layer) for layer in layers for name in self.shapes(layer)},
         }
         described = {CONFIG: settings, GENERATION_CONFIG: self._generation, INDEX: index}
+        return self._with_tokenizer(described)
+
+    def adapter_side_files(self, base_checksum: str, by_layer: bool) -> dict[str, bytes]:
+        """What lies beside an adapter's tensors: in a checkpoint's files `by_layer`, or else in peft's one."""
+        assert self.adapter
+        described = {
+            ADAPTER_CONFIG: adapter_config(self.adapter, self.files, self.all_shapes(), self.tied),
+            BASE_RECORD: {"checksum": base_checksum},
+            GENERATION_CONFIG: self._generation,
+        }
+        return self._with_tokenizer(
+            described | ({ADAPTER_INDEX: {"weight_map": self.checkpoint_places()}} if by_layer else {})
+        )
+
+    def _with_tokenizer(self, described: dict[str, Any]) -> dict[str, bytes]:
         return {
             name: (json.dumps(content, indent=2, sort_keys=True) + "\n").encode() for name, content in described.items()
         } | self._vocabulary.files
 
     def architecture(self) -> dict[str, Any]:
         """What decides the shapes and the arithmetic, as JSON values."""
-        return describe_architecture(self.config)
+        return describe_architecture(self.config) | ({"lora": self.adapter.describe()} if self.adapter else {})
+
+    def _find_adapter(self, lora: Lora | None, files: ModelFiles | None) -> None:
+        if files:
+            self.adapter = read_adapter(files, self.all_shapes(), self.tied)
+            if lora:
+                self.adapter = with_settings(self.adapter, lora, self.all_shapes(), self.tied, files.where)
+        elif lora and lora.rank:
+            self.adapter = Adapter.of(lora, self.all_shapes(), self.tied)
 
     def _stop_tokens(self) -> list[int]:
         present = self._generation.get("eos_token_id")
@@ -190,9 +267,8 @@ class ModelSource:
         if len(shape) == 1:
             is_zero = name.endswith(".bias") or family_of(self.config).norms_add_one
             return torch.full(shape, 0.0 if is_zero else 1.0, dtype=self.dtype)
-        seed = int.from_bytes(hashlib.sha256(f"{self._seed} {name}".encode()).digest()[:8], "little")
         tensor = torch.empty(shape, dtype=self.dtype)
-        tensor.normal_(std=self.config.initializer_range, generator=torch.Generator().manual_seed(seed))
+        tensor.normal_(std=self.config.initializer_range, generator=generator_for(name, self._seed))
         pad = self.config.pad_token_id
         if name == EMBEDDING and pad is not None and pad < len(tensor):
             tensor[pad] = 0

@@ -15,6 +15,7 @@ from .attention import IMPLEMENTATION, Kernel
 from .elementwise import choose_kernels
 from .fusing import fuse
 from .layers import Block, BlockArguments, Embedding, Head
+from .lora import add_lora
 from .naming import EMBEDDING, HEAD
 from .products import speed_up_linears
 from .source import ModelSource
@@ -65,7 +66,7 @@ class ModelLayers:
         self.parameters: dict[str, nn.Parameter] = {}
         self.model_config = source.config
         self.width: int = source.config.hidden_size
-        self._tied = source.tied
+        self._tied, self._adapter = source.tied, source.adapter
         self._read = read
         self._device = device
         self._compile_whole = config.compile and not (split or config.liger)
@@ -102,12 +103,18 @@ class ModelLayers:
         return [0, *(places[layer] for layer in layer_edges[1:-1]), len(self.specs)]
 
     def _fill(self, module: Embedding | Block | Head) -> None:
+        adapter = self._adapter
+        for path, child in list(module.named_modules()):
+            if adapter and isinstance(child, nn.Linear) and module.stored_name(path) in adapter.targets:
+                add_lora(child, adapter)
         for path, _ in list(module.named_parameters()):
             name = module.stored_name(path)
             if self._tied and name == HEAD:
                 name = EMBEDDING
             if name not in self.parameters:
-                self.parameters[name] = nn.Parameter(self._read(name).to(self._device))
+                self.parameters[name] = nn.Parameter(
+                    self._read(name).to(self._device), not adapter or name in adapter.names
+                )
             owner, _, attribute = path.rpartition(".")
             module.get_submodule(owner).register_parameter(attribute, self.parameters[name])
         if self._compile_whole and isinstance(module, Block):

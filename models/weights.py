@@ -94,7 +94,7 @@ def hugging_face_weights(files: ModelFiles) -> Weights | None:
     if entry is None:
         return None
     weights = Weights(files)
-    holders = _read_index(files, entry) if entry.endswith(".json") else dict.fromkeys(weights.contents(entry), entry)
+    holders = read_index(files, entry) if entry.endswith(".json") else dict.fromkeys(weights.contents(entry), entry)
     # A model without a head, such as LlamaModel, saves its names without the prefix.
     prefix = "" if any(key.startswith("model.") for key in holders) else "model."
     for key, file in holders.items():
@@ -103,7 +103,7 @@ def hugging_face_weights(files: ModelFiles) -> Weights | None:
     return weights
 
 
-def _read_index(files: ModelFiles, index: str) -> dict[str, str]:
+def read_index(files: ModelFiles, index: str) -> dict[str, str]:
     holders = files.json(index).get("weight_map")
     if not isinstance(holders, dict) or not all(isinstance(file, str) for file in holders.values()):
         raise UserError(f"{files.describe(index)} has no weight_map of names to files. Fetch or copy it again.")

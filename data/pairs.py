@@ -1,0 +1,80 @@
+"""Rows with a chosen and a rejected reply, as two conversations that begin alike."""
+
+from typing import Any, NamedTuple
+
+from .fields import Fields, from_cell
+from .messages import read_turns
+from .shapes import Conversation, Tokens, normalise
+from .sources import BadRow
+
+SIDES = ("chosen", "rejected")
+PROMPTS = ("prompt", "question", "instruction", "input", "messages", "conversations")
+
+
+class Pair(NamedTuple):
+    sides: list[Conversation | Tokens]
+    shape: str = "prompt/chosen/rejected"
+
+
+def read_pair(fields: Fields, prompt_column: str | None) -> Pair:
+    if not all(side in fields for side in SIDES):
+        raise BadRow(f"objective=dpo needs prompt, chosen and rejected, and the row's fields are {fields.describe()}.")
+    replies = [_listed(fields.take(side)) for side in SIDES]
+    if all(isinstance(reply, dict) for reply in replies):
+        return Pair([_side(reply) for reply in replies], "pairs of token ids")
+    names = [prompt_column] if prompt_column else [name for name in PROMPTS if fields.filled(name)] or ["prompt"]
+    if prompt_column and prompt_column not in fields:
+        raise BadRow(f"columns.prompt is {prompt_column!r}, and the row's fields are {fields.describe()}.")
+    name, prompt = names[0], fields.take(names[0])
+    if name in ("messages", "conversations"):
+        prompt = from_cell(prompt, name)
+    if name == "instruction" and isinstance(prompt, str) and fields.filled("input"):
+        prompt = f"{prompt}\n\n{fields.take('input')}"
+    if all(isinstance(reply, list) for reply in replies) and (prompt is None or _begins_with_a_prompt(replies[0])):
+        prompt, replies = _without_common_start(*replies, prompt)
+    elif prompt is None:
+        raise BadRow("chosen and rejected need a prompt, unless both are whole conversations, as lists of messages.")
+    shared = {key: fields.take(key) for key in ("system", "tools", "history")}
+    return Pair([_side(shared | {"prompt": prompt, "completion": reply}) for reply in replies])
+
+
+def fair_share(lengths: list[int], limit: int) -> int:
+    """The most tokens of each side with which both fit. One limit for both, so that the cut favours neither."""
+    return max(limit // 2, limit - min(lengths))
+
+
+def _listed(reply: Any) -> Any:
+    """A lone message is a list of one."""
+    return [reply] if isinstance(reply, dict) and "input_ids" not in reply else reply
+
+
+def _begins_with_a_prompt(messages: list[Any]) -> bool:
+    return bool(messages) and read_turns(messages[:1], "chosen")[0].message["role"] in ("system", "developer", "user")
+
+
+def _without_common_start(chosen: list[Any], rejected: list[Any], given: Any) -> tuple[list[Any], list[Any]]:
+    """The conversations hold their prompt, and a `prompt` field only repeats it. Each keeps its last message."""
+    first, second = (
+        [turn.message for turn in read_turns(*side)] for side in zip((chosen, rejected), SIDES, strict=True)
+    )
+    count = 0
+    while count < min(len(first), len(second)) - 1 and first[count] == second[count]:
+        count += 1
+    if not count or any(side[count]["role"] != "assistant" for side in (first, second)):
+        raise BadRow("chosen and rejected must be the same conversation up to a reply, where they part.")
+    said = (
+        [turn.message["content"] for turn in read_turns(given, "prompt")]
+        if isinstance(given, list)
+        else [str(given or "")]
+    )
+    if not all(any(text.strip() in message["content"] for message in first[:count]) for text in said):
+        raise BadRow("chosen and rejected are whole conversations, but the prompt field says something else. Keep one.")
+    return chosen[:count], [chosen[count:], rejected[count:]]
+
+
+def _side(values: dict[str, Any]) -> Conversation | Tokens:
+    columns = (None, None) if "input_ids" in values else ("prompt", "completion")
+    side = normalise(Fields(values), *columns)
+    if not isinstance(side, Conversation | Tokens):
+        raise BadRow("chosen and rejected must each be text, messages, or input_ids with labels.")
+    return side

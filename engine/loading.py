@@ -1,0 +1,60 @@
+"""This rank's layers as a stage, with their weights and no optimiser."""
+
+import torch
+from torch import Tensor, nn
+
+from ..checkpoint.locate import VerifiedFiles
+from ..general_util.config import Config
+from ..general_util.distributed import World
+from ..general_util.hooks import load_hook
+from ..general_util.seeding import make_deterministic, seed_generators
+from ..models.families import final_cap
+from ..models.loss import HeadLoss
+from ..models.preference import PreferenceLoss
+from ..models.source import ModelSource
+from ..models.specs import ModelLayers
+from .layout import Layout
+from .precision import choose_arithmetic
+from .stage import FoldedStage, Stage
+
+
+def build_stage(config: Config, layers: ModelLayers, layout: Layout, world: World) -> Stage:
+    """Collective. Reads this rank's weights."""
+    # NCCL connects a group at its first use, which needs every rank. A message between stages has only two.
+    torch.distributed.all_reduce(torch.zeros(1, device=world.device))
+    if config.tf32:
+        torch.backends.cuda.matmul.fp32_precision = "tf32"
+    cap, token_loss = final_cap(layers.model_config), config.pp_loss_fn and load_hook("pp_loss_fn", config.pp_loss_fn)
+    loss = PreferenceLoss(config.dpo.beta, cap) if config.objective == "dpo" else HeadLoss(token_loss or None, cap)
+    if layout.grid.folded:
+        stage: Stage = FoldedStage(layers, layout, loss, layout.grid.rows_per_micro_batch * config.max_seq_length)
+    else:
+        stage = Stage(layers, layout, loss)
+    for layer in (layer for piece in stage.pieces() for layer in piece):
+        layers.fuse(layer)
+    stage.register_forward_hook(lambda *_: world.progress())
+    return stage
+
+
+def load_stage(
+    config: Config, source: ModelSource, layout: Layout, world: World
+) -> tuple[Stage, dict[str, nn.Parameter]]:
+    """Collective. The stage is for scoring or answering, and its parameters come under their HF names."""
+    arithmetic = choose_arithmetic(config.model_copy(update={"zero_stage": "auto"}), source, world, replicas=1)
+    if config.deterministic:
+        make_deterministic()
+    seed_generators(config.seed)
+
+    def read(name: str) -> Tensor:
+        with world.patient():
+            return source.read(name).to(arithmetic.dtype)
+
+    layers = ModelLayers(source, config, arithmetic.kernel, world.device, read)
+    stage = build_stage(config, layers, layout, world)
+    stage.eval().requires_grad_(False)
+    is_trained = isinstance(source.files, VerifiedFiles) and source.files.manifest.kind != "shards"
+    adapted = source.adapter.names if source.adapter and source.adapter.stored else frozenset()
+    for name, parameter in layers.parameters.items() if config.get_layers else ():
+        if name in adapted or (is_trained and not source.adapter):  # trained weights have the hook's changes already
+            parameter.copy_(read(name))
+    return stage, layers.parameters
