@@ -138,7 +138,7 @@ class Work:
     def describe(self) -> str:
         data, settings = self.summary, " ".join(self.options.set) or "defaults"
         return (
-            f"A step: {data.examples} examples, {data.tokens:,} tokens, {data.supervised_tokens:,} of them supervised.\n"
+            f"A step: {data.examples} examples, {data.tokens:,} tokens, {data.supervised_tokens:,} supervised.\n"
             f"pipetune packs them into {data.rows} rows. Its other settings: {settings}."
         )
 

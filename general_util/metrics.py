@@ -20,7 +20,7 @@ Row = dict[str, Any]
 
 METRICS = "metrics.jsonl"
 SAMPLES = "samples.jsonl"
-TIMELINE = "timeline.json"
+TIMELINE = "logs/timeline.json"
 MEMORY_PREFIX = "memory_gib_stage_"
 USES_OF_TIME = ("compute", "waiting", "optimizer")
 

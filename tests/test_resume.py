@@ -20,11 +20,11 @@ from support.reference import (
 
 STOPPED = 75
 ADAM = dict(optimizer="adamw", learning_rate=0.02, adam_epsilon=1e-2, weight_decay=0.1, lr_scheduler="cosine")
-TIMES = ("step_seconds", "save_seconds")
+MEASURED = ("second", "tflops", "_stage_", "resumed_from")
 
 
 def untimed(metrics):
-    return [{key: value for key, value in row.items() if key not in TIMES} for row in metrics]
+    return [{key: value for key, value in row.items() if not any(part in key for part in MEASURED)} for row in metrics]
 
 
 def stop_after(step, ranks, settings, rank=0, **options):

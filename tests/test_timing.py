@@ -27,7 +27,7 @@ def run(tied, token_file, tmp_path_factory):
 
 
 def test_the_timeline_has_each_pass_once_and_agrees_with_the_shares(run):
-    timeline = json.loads((run.output_dir / "timeline.json").read_text())
+    timeline = json.loads((run.output_dir / "logs/timeline.json").read_text())
     row = run.metrics[timeline["step"] - 1]
     assert (timeline["step"], timeline["schedule"]) == (2, "zero_bubble")
     for stage, intervals in enumerate(timeline["stages"]):
@@ -54,7 +54,7 @@ def test_the_report_draws_each_interval(run):
     assert cli.main(["report", str(run.output_dir)]) == 0
     text = (run.output_dir / "report.html").read_text()
     assert "Step 2, zero_bubble" in text and "Median shares of a step" in text
-    for stage, intervals in enumerate(json.loads((run.output_dir / "timeline.json").read_text())["stages"]):
+    for stage, intervals in enumerate(json.loads((run.output_dir / "logs/timeline.json").read_text())["stages"]):
         assert text.split(f'<g id="stage-{stage}">')[1].split("</g>")[0].count("<path") == len(intervals)
     Page(run.output_dir / "report.html")
 
@@ -62,7 +62,8 @@ def test_the_report_draws_each_interval(run):
 @pytest.mark.parametrize("content", ["", "[]", '{"step": 1, "schedule": "", "stages": [[["nap", 0, 0, 0, 1]]]}'])
 def test_a_damaged_timeline_is_left_out(content, tmp_path, capsys):
     tiny.write_jsonl(tmp_path / "metrics.jsonl", [{"step": 1, "loss": 2.0}])
-    (tmp_path / "timeline.json").write_text(content)
+    (tmp_path / "logs").mkdir()
+    (tmp_path / "logs/timeline.json").write_text(content)
     assert cli.main(["report", str(tmp_path)]) == 0
     assert "timeline.json is left out" in capsys.readouterr().out
 
