@@ -32,7 +32,7 @@ class Piece(nn.Module):
     def forward(self, inputs: Tensor, positions: Tensor) -> Tensor:
         length = int((positions >= 0).sum())
         hidden = self.layers((inputs[0, :length], positions[0, :length]))[0]
-        return nn.functional.pad(hidden, (0, 0, 0, positions.shape[1] - length)).unsqueeze(0)
+        return nn.functional.pad(hidden.unsqueeze(0), (0, 0, 0, positions.shape[1] - length))
 
 
 def main(task: dict) -> None:
