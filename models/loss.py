@@ -8,10 +8,12 @@ from torch import Tensor
 
 from ..general_util.errors import UserError
 from .gradients import WeightGradients
-from .products import add_product, product
+from .products import Workspace, add_product, product
 
 IGNORED = -100
 LOGITS_PER_CHUNK = {"cpu": 2**25, "cuda": 2**28}
+
+_LOGITS = Workspace()
 
 TokenLoss = Callable[[Tensor, Tensor], Tensor]
 """(fp32 logits [tokens, vocabulary], labels [tokens]) -> the loss of each token."""
@@ -87,7 +89,7 @@ class _ChunkedHead(torch.autograd.Function):
         training = hidden_gradient is not None or weight_sum is not None
         total = hidden.new_zeros((), dtype=torch.float32)
         for chunk in _chunks(len(labels), weight):
-            logits = product(hidden[chunk], weight.T).float()
+            logits = (Workspace() if token_loss else _LOGITS).product(hidden[chunk], weight.T, LOGITS_PER_CHUNK['cpu'])
             loss, gradient = _loss(token_loss, logits, labels[chunk], scale if training else None)
             total += loss
             if gradient is None:

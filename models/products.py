@@ -7,6 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+TILE = 2**20  # numbers
+MIN_TILE_ROWS = 512
+
 
 def suits_onednn(tensor: Tensor) -> bool:
     enabled = bool(torch.backends.mkldnn.enabled)
@@ -20,9 +23,15 @@ def _amd_with_onednn() -> bool:
 
 def product(left: Tensor, right: Tensor) -> Tensor:
     """`left @ right`, outside autograd. `left` may have more than two dimensions."""
-    if suits_onednn(left):
-        return torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], "")
-    return left @ right
+    if not suits_onednn(left):
+        return left @ right
+    if right.numel() <= TILE or len(right) <= right.shape[1]:
+        return _by_onednn(left, right)
+    first, *others = _tiles(*right.shape)
+    total = _by_onednn(left[..., first], right[first])
+    for tile in others:
+        total += _by_onednn(left[..., tile], right[tile])
+    return total
 
 
 @torch.no_grad()
@@ -33,7 +42,40 @@ def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
     elif left.is_cuda and torch.cuda.get_device_capability(left.device) >= (8, 0):
         torch.addmm(total, left, right, out_dtype=total.dtype, out=total)  # never rounded to 16 bits
     else:
-        total.add_(product(left, right))
+        for tile in _tiles(*total.shape) if left.is_cpu else [slice(None)]:
+            total[tile] += product(left[tile], right)
+
+
+class Workspace:
+    """For a large product that is soon done with. Made anew in ever other sizes, it would fragment a CPU's heap."""
+
+    def __init__(self) -> None:
+        self._buffer = torch.empty(0, device="cpu")
+
+    @torch.no_grad()
+    def product(self, left: Tensor, right: Tensor, most: int) -> Tensor:
+        """In fp32, and valid until the next call. None will have more than `most` numbers."""
+        if not left.is_cpu:
+            return (left @ right).float()
+        size = len(left) * right.shape[1]
+        if len(self._buffer) < size:  # pages that are never written take no memory
+            self._buffer = torch.empty(max(size, most), dtype=torch.float32, device="cpu")
+        result = self._buffer[:size].view(len(left), right.shape[1])
+        if left.dtype == torch.float32 and not suits_onednn(left):
+            return torch.mm(left, right, out=result)
+        for tile in _tiles(right.shape[1], len(right)):
+            result[:, tile] = product(left, right[:, tile])
+        return result
+
+
+def _tiles(rows: int, columns: int) -> list[slice]:
+    """oneDNN copies its factors and cannot add to a result, so a large matrix goes in parts that stay in the cache."""
+    size = max(MIN_TILE_ROWS, TILE // columns // 64 * 64)
+    return [slice(start, start + size) for start in range(0, rows, size)]
+
+
+def _by_onednn(left: Tensor, right: Tensor) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], "")
 
 
 class OneDnnLinear(nn.Linear):
