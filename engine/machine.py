@@ -13,7 +13,7 @@ from ..general_util.hardware import Gpu, find_gpu, named_gpu
 
 GIB = 2**30
 USUAL_NETWORK = 100e9 / 8
-LOOPBACK = 2e9
+LOOPBACK = 1e9
 TYPICAL_GPU = "A100 80GB"  # for one that is not listed: choosing a layout needs only the ratios of its rates
 
 

@@ -1,13 +1,17 @@
 """How fast a device does each kind of work: from its data sheet, or timed."""
 
+import math
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
 from ..general_util.config import Config
 from ..general_util.hardware import Gpu
+from ..models.families import final_cap
 from ..models.footprint import Footprint
 from ..models.gradients import WeightGradients, redirect_gradients
 from ..models.loss import HeadLoss, Targets
@@ -21,6 +25,7 @@ from .workload import Workload
 # Shares of the data sheet's rates that large products, flash attention and element-wise kernels reach.
 PRODUCTS, ATTENTION, MEMORY = 0.65, 0.33, 0.8
 LAUNCHES = 1.2e-3  # seconds in which the host queues a block's passes, which a GPU cannot beat
+BEYOND_CACHES = 2e7  # parameters; fewer would be timed in the processor's cache
 OFFLOADED_UPDATE = 1.7e-9  # seconds a parameter: both ways over PCIe, and Adam on some cores
 
 
@@ -56,60 +61,87 @@ def published_pace(gpu: Gpu, config: Config, source: ModelSource, arithmetic: Ar
 
 
 def measured_pace(
-    config: Config, source: ModelSource, arithmetic: Arithmetic, workload: Workload, device: torch.device
+    config: Config,
+    source: ModelSource,
+    arithmetic: Arithmetic,
+    workload: Workload,
+    device: torch.device,
+    ranks: int = 1,
 ) -> Pace:
-    """Runs a block, the head and the optimiser as training does, on random weights and a typical micro-batch."""
-    number = max(range(1, source.layer_count - 1), key=lambda layer: len(source.trained_shapes(layer)))
-    shapes = {
-        name: shape
-        for layer in (0, number, source.layer_count - 1)
-        for name, shape in (source.shapes(layer) | source.trained_shapes(layer)).items()
-    }
+    """Runs some blocks, the head and the optimiser as training does, on random weights and a typical micro-batch.
 
-    def read(name: str) -> torch.Tensor:
-        return torch.empty(shapes[name], dtype=arithmetic.dtype, device=device).uniform_(-0.03, 0.03)
+    Ranks on a CPU share its memory and caches, so there all of them run at once.
+    """
+    trials = [_Trial(config, source, arithmetic, workload, device) for _ in range(ranks if device.type == "cpu" else 1)]
+    costs = costs_of(source, workload, config.per_gpu_train_batch_size)
+    with ThreadPoolExecutor(len(trials)) as pool:
 
-    layers = ModelLayers(
-        source, config.model_copy(update={"get_layers": None}), arithmetic.kernel, device, read, (), True
-    )
-    block, head = layers.specs[number].build(), layers.specs[-1].build()
-    sums = {
-        parameter: torch.zeros_like(parameter, dtype=torch.float32)
-        for parameter in layers.parameters.values()
-        if parameter.requires_grad
-    }
-    gradients = WeightGradients(sums, sums.__getitem__)
-    for layer in (block, head):
-        layers.fuse(layer)
-    redirect_gradients(block, gradients, may_wait=False)
+        def seconds(work: Callable[[_Trial], None]) -> float:
+            return max(pool.map(lambda trial: _seconds(partial(work, trial), device), trials))
 
-    rows = config.per_gpu_train_batch_size
-    tokens, targets = round(rows * workload.tokens), max(1, round(rows * workload.supervised))
-    positions = torch.arange(tokens, device=device) % round(workload.squared_lengths / workload.tokens)
-    hidden = torch.randn(tokens, layers.width, dtype=arithmetic.dtype, device=device, requires_grad=True)
-    labels = Targets(torch.arange(targets, device=device), torch.zeros(targets, dtype=torch.int64, device=device))
-    masters = [torch.nn.Parameter(parameter.detach().float()) for parameter in sums]
-    for master, total in zip(masters, sums.values(), strict=True):
-        master.grad = total
-    optimizer = build_optimizer(config, [{"params": masters}])
-
-    def update() -> None:
-        for total in sums.values():
-            total.mul_(1 / (1 + total.norm()))  # as clipping does
-        optimizer.step()
-
-    costs = costs_of(source, workload, rows)
-    with gradients.collecting():
         return Pace(
-            _seconds(lambda: block((hidden, positions))[0].backward(hidden.detach()), device) / costs.block,
-            _seconds(lambda: HeadLoss().on(head((hidden, positions)), labels, gradients).backward(), device)
-            / costs.head,
-            _seconds(update, device) / sum(map(torch.numel, masters)),
+            seconds(_Trial.run_blocks) / len(trials[0].blocks) / costs.block,
+            seconds(_Trial.run_head) / costs.head,
+            seconds(_Trial.update) / sum(map(torch.numel, trials[0].sums)),
         )
 
 
+class _Trial:
+    def __init__(
+        self, config: Config, source: ModelSource, arithmetic: Arithmetic, workload: Workload, device: torch.device
+    ) -> None:
+        head = source.layer_count - 1
+        count = min(head - 1, math.ceil(BEYOND_CACHES / Footprint.of(source).parameters[1]))
+        numbers = sorted(range(1, head), key=lambda layer: -len(source.trained_shapes(layer)))[:count]
+        shapes = {
+            name: shape
+            for n in (0, *numbers, head)
+            for name, shape in (source.shapes(n) | source.trained_shapes(n)).items()
+        }
+
+        def read(name: str) -> torch.Tensor:
+            return torch.empty(shapes[name], dtype=arithmetic.dtype, device=device).uniform_(-0.03, 0.03)
+
+        plain = config.model_copy(update={"get_layers": None, "activation_checkpointing": False})
+        layers = ModelLayers(source, plain, arithmetic.kernel, device, read, split=True)
+        self.blocks = torch.nn.Sequential(*(layers.specs[number].build() for number in numbers))
+        self._head, self._loss = layers.specs[head].build(), HeadLoss(cap=final_cap(source.config))
+        trained = [parameter for parameter in layers.parameters.values() if parameter.requires_grad]
+        self.sums = {parameter: torch.zeros_like(parameter, dtype=torch.float32) for parameter in trained}
+        self._gradients = WeightGradients(trained, self.sums.__getitem__)
+        for layer in (*self.blocks, self._head):
+            layers.fuse(layer)
+        redirect_gradients(self.blocks, self._gradients, may_wait=True)
+
+        rows = config.per_gpu_train_batch_size
+        tokens, targets = round(rows * workload.tokens), max(1, round(rows * workload.supervised))
+        positions = torch.arange(tokens, device=device) % round(workload.squared_lengths / workload.tokens)
+        hidden = torch.randn(tokens, layers.width, dtype=arithmetic.dtype, device=device, requires_grad=True)
+        self._inputs, places = (hidden, positions), torch.arange(targets, device=device)
+        self._targets = Targets(places, torch.zeros_like(places))
+        masters = [torch.nn.Parameter(parameter.detach().float()) for parameter in trained]
+        for master, total in zip(masters, self.sums.values(), strict=True):
+            master.grad = total
+        self._optimizer = build_optimizer(config, [{"params": masters}])
+
+    def run_blocks(self) -> None:
+        with self._gradients.collecting(), self._gradients.holding() as jobs:
+            self.blocks(self._inputs)[0].backward(self._inputs[0].detach())
+        while jobs:
+            jobs.pop()()
+
+    def run_head(self) -> None:
+        with self._gradients.collecting():
+            self._loss.on(self._head(self._inputs), self._targets, self._gradients).backward()
+
+    def update(self) -> None:
+        for total in self.sums.values():
+            total.mul_(1 / (1 + total.norm()))  # as clipping does
+        self._optimizer.step()
+
+
 def _seconds(work: Callable[[], None], device: torch.device) -> float:
-    """The mean over two seconds or so, after one call to warm up."""
+    """The mean over four seconds or so, after one call to warm up."""
 
     def now() -> float:
         if device.type == "cuda":
@@ -118,7 +150,7 @@ def _seconds(work: Callable[[], None], device: torch.device) -> float:
 
     work()
     start, calls = now(), 0
-    while not calls or (now() - start < 2 and calls < 20):
+    while not calls or (now() - start < 4 and calls < 10):
         work()
         calls += 1
     return (now() - start) / calls

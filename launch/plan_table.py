@@ -71,7 +71,7 @@ def _this_machine(config: Config, source: ModelSource, workload: Workload, count
     if config.tf32:
         torch.backends.cuda.matmul.fp32_precision = "tf32"
     keep_freed_memory()
-    return machine, measured_pace(config, source, expected_arithmetic(config, machine.gpu, 1), workload, device)
+    return machine, measured_pace(config, source, expected_arithmetic(config, machine.gpu, 1), workload, device, ranks)
 
 
 def _heading(config: Config, source: ModelSource, best: Option, timed: bool) -> str:

@@ -137,8 +137,8 @@ def _checked_settings(files: ModelFiles) -> dict[str, Any]:
     refused += ["init_lora_weights"] * (settings.get("init_lora_weights", True) not in PLAIN_STARTS)
     if refused:
         raise UserError(
-            f"{where} has {refused[0]}={json.dumps(settings[refused[0]])[:80]}, which pipetune cannot follow. Merge the "
-            "adapter with peft's merge_and_unload, and start from that model."
+            f"{where} has {refused[0]}={json.dumps(settings[refused[0]])[:80]}, which pipetune cannot follow. Merge "
+            "the adapter with peft's merge_and_unload, and start from that model."
         )
     rank, alpha, dropout = settings.get("r"), settings.get("lora_alpha"), settings.get("lora_dropout") or 0
     numbers = type(rank) is int and type(alpha) in (int, float) and type(dropout) in (int, float)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..general_util.errors import UserError
 from .gradients import WeightGradients
-from .products import add_product, product
+from .products import Workspace, add_product, product
 
 IGNORED = -100
 LOGITS_PER_CHUNK = {"cpu": 2**25, "cuda": 2**28}
@@ -44,12 +44,16 @@ class HeadLoss:
 
     def __init__(self, token_loss: TokenLoss | None = None, cap: float | None = None) -> None:
         self.token_loss, self.cap = token_loss, cap
+        self._workspace = Workspace()
         self.factor = 1.0
         self.gradient_scale = 1.0
 
     def logits(self, hidden: Tensor, weight: Tensor) -> Tensor:
-        """In fp32, outside autograd."""
-        logits = product(hidden, weight.T).float()
+        """In fp32, outside autograd, and valid until the next call."""
+        if self.token_loss:  # which may keep what it is given
+            logits = product(hidden, weight.T).float()
+        else:
+            logits = self._workspace.product(hidden, weight.T, LOGITS_PER_CHUNK["cpu"])
         return logits.div_(self.cap).tanh_().mul_(self.cap) if self.cap else logits
 
     def __call__(self, outputs: tuple[Tensor, Tensor], labels: Tensor) -> Tensor:

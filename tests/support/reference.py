@@ -56,12 +56,12 @@ def mean_loss(model, examples, **options):
     return total / targets
 
 
-def train_plainly(settings, frozen=(), skip=(), stop=None, loss=mean_loss):
+def train_plainly(settings, frozen=(), skip=(), stop=None, loss=mean_loss, model=None):
     """`frozen` holds parts of parameters' names, `skip` the steps without an update, and `stop` the last step."""
     config = config_from(**settings)
-    model = load_model(config.model_name_or_path)
+    model = model or load_model(config.model_name_or_path)
     for name, parameter in model.named_parameters():
-        parameter.requires_grad_(not any(part in name for part in frozen))
+        parameter.requires_grad_(parameter.requires_grad and not any(part in name for part in frozen))
     reference = Reference(weights_of(model))
     trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
     undecayed = {name for name in trained if "norm" in name or "bias" in name}
@@ -93,9 +93,9 @@ def train_plainly(settings, frozen=(), skip=(), stop=None, loss=mean_loss):
     return reference
 
 
-def assert_same_update(folder, reference, tolerance=1e-5):
+def assert_same_update(folder, reference, tolerance=1e-5, load=load_model):
     """Each parameter's change, relative to its size. fp32 cannot store a change more finely than the weight."""
-    trained = weights_of(load_model(folder))
+    trained = weights_of(load(folder))
     assert trained.keys() == reference.end.keys()
     for name, expected in reference.end.items():
         change = (expected - reference.start[name]).norm()

@@ -5,7 +5,7 @@ import random
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 SPECIAL_TOKENS = ["<s>", "</s>", "<|turn|>", "<|end|>"]
 VOCAB_SIZE = 256 + len(SPECIAL_TOKENS)
@@ -27,7 +27,7 @@ def byte_tokenizer(chat_template=CHAT_TEMPLATE):
     )
 
 
-def save_model(folder, dtype=torch.float32, seed=0, **changes):
+def save_model(folder, dtype=torch.float32, seed=0, model_type="llama", **changes):
     settings = dict(
         vocab_size=VOCAB_SIZE,
         hidden_size=32,
@@ -41,7 +41,7 @@ def save_model(folder, dtype=torch.float32, seed=0, **changes):
         initializer_range=0.1,
     )
     torch.manual_seed(seed)
-    model = LlamaForCausalLM(LlamaConfig(**settings | changes))
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **settings | changes))
     with torch.no_grad():
         for parameter in model.parameters():
             if parameter.dim() == 1:  # norms of all ones, or biases of all zeros, would hide a mix-up
