@@ -1,5 +1,6 @@
 """Rows with a chosen and a rejected reply, as two conversations that begin alike."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from .fields import Fields, from_cell
@@ -77,4 +78,8 @@ def _side(values: dict[str, Any]) -> Conversation | Tokens:
     side = normalise(Fields(values), *columns)
     if not isinstance(side, Conversation | Tokens):
         raise BadRow("chosen and rejected must each be text, messages, or input_ids with labels.")
-    return side
+    if isinstance(side, Tokens):
+        return side
+    # The replies of a history belong to the prompt.
+    start = len(side.messages) - (len(values["completion"]) if isinstance(values["completion"], list) else 1)
+    return replace(side, trained=[index for index in side.trained if index >= start])

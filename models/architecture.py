@@ -21,7 +21,8 @@ SIZES = [
 ]
 ARITHMETIC = ["rms_norm_eps", "tie_word_embeddings"]
 TEXT_PART = (
-    " Save its text model first: Gemma3ForCausalLM.from_pretrained(MODEL).save_pretrained(FOLDER), with the tokenizer."
+    " To train its text part, save that with the tokenizer: "
+    "AutoModelForCausalLM.from_pretrained(MODEL).model.language_model.save_pretrained(FOLDER)"
 )
 # These point at code and files that do not travel with the saved model.
 LEFT_BEHIND = {"auto_map", "custom_pipelines", "transformers_weights", "name_or_path"}

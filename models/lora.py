@@ -12,7 +12,7 @@ from .adapter import Adapter
 from .products import OneDnnLinear, suits_onednn
 
 FAINT = 0.1  # of the median row's length
-ALIKE = 0.95  # the cosine of two rows
+ALIKE = 0.999  # the cosine of two rows: SmolLM2's chat tokens have 0.9998, and 0.993 once it is instruction-tuned
 SAMPLED_ROWS = 4096
 
 

@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, Gemma3Config, Gemma3ForCausalLM, Gemma3ForConditionalGeneration
+from transformers import AutoModelForCausalLM, Gemma3Config, Gemma3ForConditionalGeneration
 
 from pipetune.checkpoint.conversion import convert, export
 from pipetune.checkpoint.locate import open_model
@@ -23,7 +23,7 @@ QWEN = dict(use_sliding_window=True, sliding_window=5, max_window_layers=3)
 GEMMA = dict(sliding_window=5, head_dim=16, query_pre_attn_scalar=2, final_logit_softcapping=1.5, pad_token_id=7)
 CASES = {
     "mistral": dict(sliding_window=5, head_dim=16),
-    "qwen2": QWEN | dict(tie_word_embeddings=True),
+    "qwen2": QWEN | dict(tie_word_embeddings=True, vocab_size=264),
     "qwen3": QWEN | dict(head_dim=16),
     "gemma2": GEMMA | dict(attn_logit_softcapping=1.0),
     "gemma3_text": GEMMA
@@ -139,9 +139,9 @@ def test_the_advice_for_gemma_3_with_vision_works(models, tmp_path):
     text = plain_model(models["gemma3_text"]).config
     whole = Gemma3ForConditionalGeneration(Gemma3Config(text_config=text, vision_config=vision, mm_tokens_per_image=4))
     whole.save_pretrained(tmp_path / "whole")
-    with pytest.raises(UserError, match=r"Gemma3ForCausalLM\.from_pretrained\(MODEL\)"):
+    with pytest.raises(UserError, match=r"\.model\.language_model\.save_pretrained"):
         open_model(config_from(model_name_or_path=tmp_path / "whole"))
-    Gemma3ForCausalLM.from_pretrained(tmp_path / "whole").save_pretrained(tmp_path / "text")
+    AutoModelForCausalLM.from_pretrained(tmp_path / "whole").model.language_model.save_pretrained(tmp_path / "text")
     weights = read_all(open_model(config_from(model_name_or_path=tmp_path / "text")))
     assert all(
         torch.equal(weights[f"model.{name}"], value) for name, value in whole.model.language_model.named_parameters()

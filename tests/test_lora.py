@@ -257,4 +257,4 @@ def test_plan_knows_what_is_frozen(tmp_path, capsys):
     assert lora["checkpoint_gib"] * 2**30 == 14 * 41_943_040  # as peft counts them for this model
     saved = sum(full["memory_gib"]) - sum(lora["memory_gib"])
     assert saved == pytest.approx(16 * 8.03e9 / 2**30, rel=0.03)
-    assert 1.25 < lora["tokens_per_second"] / full["tokens_per_second"] < 1.6
+    assert 1.25 < lora["tokens_per_second"] / full["tokens_per_second"] < 1.7  # a third fewer products, and no sums

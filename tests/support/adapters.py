@@ -10,7 +10,11 @@ def save_adapter(base, folder, **options):
     """Both of its matrices are random, so that each has a gradient from the first step."""
     torch.manual_seed(1)
     settings = dict(r=4, lora_alpha=6, target_modules="all-linear", init_lora_weights=False, task_type="CAUSAL_LM")
-    get_peft_model(load_model(base), LoraConfig(**settings | options)).save_pretrained(folder)
+    model = get_peft_model(load_model(base), LoraConfig(**settings | options))
+    for name, parameter in model.named_parameters():
+        if "lora_B" in name:  # else the update outweighs the base, and peft's own bf16 gradients are 5% off
+            parameter.data /= 5
+    model.save_pretrained(folder)
     return folder
 
 
