@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from datasets import Dataset
+from peft import LoraConfig
 from recorder import Recorder, take_device
 from transformers import TrainerCallback
 from transformers.utils import is_flash_attn_2_available
@@ -54,9 +55,10 @@ def main(task: dict) -> None:
         report_to="none",
         disable_tqdm=True,
     )
-    SFTTrainer(
-        task["model"], arguments, train_dataset=Dataset.from_list(examples), callbacks=[RecordSteps(task["stem"])]
-    ).train()
+    rank = task["lora"]
+    adapter = rank and LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", task_type="CAUSAL_LM")
+    dataset, callbacks = Dataset.from_list(examples), [RecordSteps(task["stem"])]
+    SFTTrainer(task["model"], arguments, train_dataset=dataset, callbacks=callbacks, peft_config=adapter).train()
     if torch.distributed.is_initialized():
         torch.distributed.destroy_process_group()
 

@@ -22,7 +22,9 @@ def useful_operations(work: Work) -> float:
     queries, keys = model.num_attention_heads * model.head_dim, model.num_key_value_heads * model.head_dim
     block_weights = model.hidden_size * (2 * queries + 2 * keys + 3 * model.intermediate_size)
     blocks = model.num_hidden_layers * (block_weights * data.tokens + queries * data.squared_lengths)
-    return 6 * (blocks + model.hidden_size * model.vocab_size * data.supervised_tokens)
+    head = model.hidden_size * model.vocab_size * data.supervised_tokens
+    frozen = model.num_hidden_layers * block_weights * data.tokens + head if work.options.lora else 0
+    return 6 * (blocks + head) - 2 * frozen
 
 
 def matrix_rates(work: Work) -> dict[str, float]:
@@ -35,7 +37,7 @@ def trainers(work: Work) -> Iterator[Contender]:
     chosen, ranks = work.options.contenders, work.options.ranks
     for name, processes in [("trl", ranks), ("trl-single", 1)]:
         for batch in dict.fromkeys(work.options.trl_batch) if name in chosen else []:
-            run = partial(work.through_script, name, "peer_trl.py", processes, batch=batch)
+            run = partial(work.through_script, name, "peer_trl.py", processes, batch=batch, lora=work.options.lora)
             yield Contender(f"TRL SFTTrainer, {'DDP' if processes > 1 else 'one process'}, batch {batch}", run, "trl")
     if "deepspeed" in chosen:
         yield Contender("Stock DeepSpeed pipeline", partial(work.through_script, "stock", "peer_deepspeed.py", ranks))
@@ -56,7 +58,11 @@ def main() -> None:
     parser.add_argument(
         "--trl-batch", nargs="+", type=positive, default=[4, 8] if GPUS else [2, 4], help="examples in a micro-batch"
     )
+    parser.add_argument("--lora", type=positive, metavar="RANK", help="train an adapter, against TRL with peft")
     options = parser.parse_args()
+    if options.lora:
+        options.contenders = [name for name in options.contenders if name.startswith(("pipetune", "trl"))]
+        options.set.append(f"lora.rank={options.lora}")
     multiple = math.lcm(*options.trl_batch) * (options.ranks if "trl" in options.contenders else 1)
     if options.examples % multiple and {"trl", "trl-single"} & set(options.contenders):
         parser.error(f"--examples must be a multiple of {multiple}, or TRL would repeat some. Or change --trl-batch.")

@@ -9,7 +9,7 @@ from ..general_util.config import Config
 from ..general_util.errors import UserError
 from ..general_util.files import cache_root
 from ..models import naming
-from ..models.adapter_files import base_of, is_adapter
+from ..models.adapter_files import ADAPTER_CONFIG, base_of, is_adapter
 from ..models.architecture import check_rope_is_fixed, parse_config
 from ..models.files import Header, LocalFiles, ModelFiles, some_of
 from ..models.naming import CONFIG, INDEX
@@ -194,6 +194,8 @@ def _explain_no_config(files: ModelFiles) -> str:
         )
     if "training_config.yaml" in files.names:
         return f"{files.where} is a run's folder, not a model, and holds no complete checkpoint."
+    if ADAPTER_CONFIG in files.names:
+        return f"{files.where} has an adapter's config beside a model's weights, and no {CONFIG}. Part the two."
     if holds_layer_files(files):
         return (
             f"{files.where} has DeepSpeed layer files but no {CONFIG}. Give the folder that holds `latest`, "

@@ -32,7 +32,7 @@ def read_pair(fields: Fields, prompt_column: str | None) -> Pair:
     if name == "instruction" and isinstance(prompt, str) and fields.filled("input"):
         prompt = f"{prompt}\n\n{fields.take('input')}"
     if all(isinstance(reply, list) for reply in replies) and (prompt is None or _begins_with_a_prompt(replies[0])):
-        prompt, replies = _without_common_start(*replies, prompt)
+        prompt, replies = _without_common_start(replies[0], replies[1], prompt)
     elif prompt is None:
         raise BadRow("chosen and rejected need a prompt, unless both are whole conversations, as lists of messages.")
     shared = {key: fields.take(key) for key in ("system", "tools", "history")}

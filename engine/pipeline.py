@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -156,7 +155,7 @@ class Engine(CheckpointMethods, PipelineEngine):
             if work.kind == "forward":
                 self._passes.forward(work)
             elif work.kind == "backward":
-                with self._gradients.holding() if self.module.layout.grid.split else nullcontext([]) as jobs:
+                with self._gradients.holding(self.module.layout.grid.split) as jobs:
                     self._passes.backward(work, self._loss_gradient)
                 self._held[work.piece, work.batch] = jobs
             else:

@@ -28,7 +28,8 @@ def choose_kernels(liger: bool, compiled: bool, device: torch.device) -> Kernels
             raise UserError("liger=true needs a GPU. Remove it.")
         return liger_kernels()
     if compiled:
-        return Kernels(*(torch.compile(plain, dynamic=True) for plain in (_plain_norm, _plain_gate, _plain_rotate)))
+        formulas: list[Callable[..., Any]] = [_plain_norm, _plain_gate, _plain_rotate]
+        return Kernels(*(torch.compile(formula, dynamic=True) for formula in formulas))
     return Kernels(_torch_norm if device.type == "cuda" else _Norm.apply, _Gate.apply, _own_rotate)
 
 

@@ -46,7 +46,8 @@ def fuse(module: nn.Module, kernels: Kernels) -> None:
         if kind == "rotate":
             _let_tables_rotate(sys.modules[type(child).__module__])
         elif kind:
-            child.__class__ = _mixed(_FusedNorm if kind == "norm" else _FusedMlp, type(child))
+            original: type = type(child)
+            child.__class__ = _mixed(_FusedNorm if kind == "norm" else _FusedMlp, original)
             vars(child).update(kernels=kernels)
 
 

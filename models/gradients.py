@@ -39,11 +39,12 @@ class WeightGradients:
             self._collecting = False
 
     @contextmanager
-    def holding(self) -> Iterator[list[Job]]:
+    def holding(self, active: bool = True) -> Iterator[list[Job]]:
         """Lists the products that a backward pass leaves for later. Each keeps a layer's input and output gradient."""
-        self._held = []
+        jobs: list[Job] = []
+        self._held = jobs if active else None
         try:
-            yield self._held
+            yield jobs
         finally:
             self._held = None
 

@@ -23,7 +23,7 @@ class LoraLinear(nn.Linear):
     scaling: float
 
     def forward(self, inputs: Tensor) -> Tensor:
-        frozen = (OneDnnLinear if suits_onednn(self.weight) else nn.Linear).forward(self, inputs)  # type: ignore[arg-type]
+        frozen = (OneDnnLinear if suits_onednn(self.weight) else nn.Linear).forward(self, inputs)
         return frozen + self.lora_B(self.lora_A(self.lora_dropout(inputs)) * self.scaling)
 
 
