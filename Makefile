@@ -3,7 +3,7 @@ BIN := .venv/bin
 READY := .venv/.ready
 PACKAGES := launch engine checkpoint models data general_util
 
-.PHONY: install demo test lint
+.PHONY: install demo demo-lora demo-dpo test lint
 
 install: $(READY)
 
@@ -16,6 +16,9 @@ $(READY): setup.py constraints.txt
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
+
+demo-lora demo-dpo: $(READY)
+	$(BIN)/python examples/demo.py --method $(@:demo-%=%)
 
 # Hundreds of ranks import the package, and each would compile it where Python may not write its cache.
 test: $(READY)

@@ -1,5 +1,7 @@
 """Teach SmolLM2-135M-Instruct, on two pipeline stages, to turn reminders into JSON. `make demo` runs this.
 
+With --method lora it trains an adapter. With --method dpo it learns to prefer a short confirmation to a long refusal.
+
 A second run goes on where the first one stopped. Delete the folder to start again.
 """
 
@@ -19,6 +21,17 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import logging
 
 EXAMPLES = 240
+PAIRS = 80
+METHODS = {
+    "full": {"learning_rate": 2e-4},
+    "lora": {"learning_rate": 2e-3, "lora.rank": 16},
+    "dpo": {"learning_rate": 1e-5, "objective": "dpo", "eval_fraction": 0.15},
+}
+REFUSALS = [
+    "I'm sorry, but as an AI I don't have the ability to set reminders.",
+    "I'm sorry for the confusion, but I can't access your calendar.",
+    "I'm sorry, but I can't assist with that.",
+]
 ACTIONS = ["call", "email", "visit", "meet", "pay", "thank", "pick up", "write to"]
 PEOPLE = ["Maria", "Tom", "Aisha", "Ken", "the dentist", "my sister", "the landlord", "the bank"]
 CHORES = [
@@ -43,10 +56,10 @@ UNSEEN = [
 ]
 
 
-def write_examples(path: Path) -> None:
+def write_examples(path: Path, pairs: bool = False) -> None:
     generator = random.Random(0)
     with path.open("w") as file:
-        for _ in range(EXAMPLES):
+        for _ in range(PAIRS if pairs else EXAMPLES):
             errand = f"{generator.choice(ACTIONS)} {generator.choice(PEOPLE)}"
             fields = {
                 "task": generator.choice([errand, generator.choice(CHORES)]),
@@ -54,13 +67,19 @@ def write_examples(path: Path) -> None:
                 "time": f"{generator.randint(1, 11)} {generator.choice(['am', 'pm'])}",
             }
             row = {"prompt": generator.choice(PHRASES).format(**fields), "completion": json.dumps(fields)}
+            if pairs:
+                confirmation = "Noted: {task} on {day} at {time}.".format(**fields)
+                row = {"prompt": row["prompt"], "chosen": confirmation, "rejected": generator.choice(REFUSALS)}
             print(json.dumps(row), file=file)
 
 
-def train(model: str, data: Path, run: Path) -> None:
+def train(model: str, data: Path, run: Path, method: str = "full") -> None:
     settings = dict(model_name_or_path=model, train_file=data, output_dir=run, num_stages=2, max_seq_length=256)
-    settings |= dict(global_batch_size=4, learning_rate=2e-4, warmup_steps=2)
-    arguments = ["train", "--nproc", "2", *(f"{key}={value}" for key, value in settings.items())]
+    settings |= dict(global_batch_size=4, warmup_steps=2) | METHODS[method]
+    pipetune("train", "--nproc", "2", *(f"{key}={value}" for key, value in settings.items()))
+
+
+def pipetune(*arguments: str) -> None:
     print(f"$ pipetune {shlex.join(arguments)}", flush=True)
     # Two stages need two GPUs, or else the CPU.
     devices = {} if torch.cuda.device_count() >= 2 else {"CUDA_VISIBLE_DEVICES": ""}
@@ -89,21 +108,27 @@ def answers(model: str | Path) -> list[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a hub id or a folder")
-    parser.add_argument("--folder", type=Path, default=Path("outputs/demo"), help="for the data and the run (2 GB)")
+    parser.add_argument("--folder", type=Path, help="for the data and the run (2 GB); default: outputs/demo")
+    parser.add_argument("--method", choices=METHODS, default="full")
     options = parser.parse_args()
+    options.folder = options.folder or Path("outputs", f"demo-{options.method}".removesuffix("-full"))
     logging.disable_progress_bar()
     torch.set_num_threads(1)  # on a busy machine, threads that wait for each other make generation many times slower
 
     options.folder.mkdir(parents=True, exist_ok=True)
     data, run = options.folder / "reminders.jsonl", options.folder / "run"
-    write_examples(data)
-    print(f"{data} has {EXAMPLES} examples such as\n  {data.read_text().splitlines()[0]}\n")
-    train(options.model, data, run)
+    write_examples(data, pairs=options.method == "dpo")
+    lines = data.read_text().splitlines()
+    print(f"{data} has {len(lines)} examples such as\n  {lines[0]}\n")
+    train(options.model, data, run, options.method)
+    trained = run / "final"
+    if options.method == "lora":
+        pipetune("export", str(trained), str(trained := options.folder / "merged"), "--overwrite")
 
     print("\nAnswers to prompts that the model has not seen:", flush=True)
-    for prompt, before, after in zip(UNSEEN, answers(options.model), answers(run / "final"), strict=True):
+    for prompt, before, after in zip(UNSEEN, answers(options.model), answers(trained), strict=True):
         print(f"\n{prompt}\n  before: {textwrap.shorten(before, 108)}\n  after:  {after}")
-    print(f"\nThe model is in {run / 'final'}. To train it again, delete {options.folder}.")
+    print(f"\nThe model is in {trained}. To train it again, delete {options.folder}.")
 
 
 if __name__ == "__main__":

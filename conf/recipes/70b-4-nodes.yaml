@@ -1,12 +1,12 @@
 # A 65B or 70B model on four nodes of eight 80 GB GPUs. A run can move between this recipe and 70b-2-nodes.
-# This recipe has not been run. Its memory is calculated: see docs/aws.md.
+# This recipe has not been run. `pipetune plan` estimates its memory.
 #
 #   pipetune train --hostfile FILE --config 70b-4-nodes train_file=FILE output_dir=FOLDER aws_output_bucket=s3://...
 
 model_name_or_path: meta-llama/Llama-3.3-70B-Instruct  # gated: needs HF_TOKEN
 precision: bf16
-num_stages: 32  # 16 stages with two replicas would overfill the GPUs that hold the head
-schedule: 1f1b  # dualpipev would put the embedding and the head on one GPU
+num_stages: 32
+schedule: 1f1b  # the V shapes would put the embedding and the head on one GPU
 activation_checkpointing: true
 
 max_seq_length: 4096  # LLaMA 65B was trained on 2048
