@@ -1,11 +1,14 @@
 """Settling schedule, partition and activation_checkpointing where they say auto: the fastest choice that fits."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 
 from ..models.partition import Costs, fold, folded_partition, straight_partition
 from .forecast import Forecast, Forecaster
 from .layout import Grid, Layout, plan_grid
+from .memory import Memory
+from .timetable import Order
 
 QUICK = 600  # pieces of work to simulate when cuts are compared
 
@@ -68,11 +71,22 @@ def _rough_load(forecaster: Forecaster, grid: Grid, costs: Costs, stage: int, bl
     ends = [0] * (stage == 0) + [costs.blocks + 1] * (stage == grid.head_stage)
     layers = [*ends, *range(1, blocks + 1)]
     in_flight = min(forecaster.workload.batches(grid), grid.stages if grid.folded else grid.stages - stage)
-    for count in _counts_to_try(forecaster, blocks):
-        peak = memory.on_device(layers, in_flight * memory.kept(blocks, count), count > 0)
-        if peak <= size:
-            break
+    peak, count = _fewest(
+        _counts_to_try(forecaster, blocks),
+        lambda count: memory.on_device(layers, in_flight * memory.kept(blocks, count), count > 0),
+        size,
+    )
     return max(0.0, peak - size), costs.of_layers(layers) + count * costs.forward
+
+
+def _fewest(counts: range, peak_with: Callable[[int], float], size: float) -> tuple[float, int]:
+    """The first count of recomputed blocks that fits, or else that comes nearest, after its peak."""
+    tried = []
+    for count in counts:
+        tried.append((peak_with(count), count))
+        if tried[-1][0] <= size:
+            break
+    return min(tried)
 
 
 def _counts_to_try(forecaster: Forecaster, blocks: int, least: int = 0) -> range:
@@ -93,10 +107,13 @@ def _with_recomputation(forecaster: Forecaster, layout: Layout, *most_works: int
         recomputed: set[int] = set()
         for stage, order in enumerate(forecaster.orders(layout, *most_works)):
             blocks = [layer for layer in layout.layers(stage) if 0 < layer <= layout.costs.blocks]
-            for count in _counts_to_try(forecaster, len(blocks), len(layout.recomputed.intersection(blocks))):
-                if memory.on_stage(layout, stage, order, blocks[:count]) <= size:
-                    break
+            counts = _counts_to_try(forecaster, len(blocks), len(layout.recomputed.intersection(blocks)))
+            count = _fewest(counts, partial(_peak, memory, layout, stage, order, blocks), size)[1]
             recomputed.update(blocks[:count])
         if recomputed == layout.recomputed:
             return layout
         layout = replace(layout, recomputed=frozenset(recomputed))
+
+
+def _peak(memory: Memory, layout: Layout, stage: int, order: Order, blocks: list[int], count: int) -> float:
+    return memory.on_stage(layout, stage, order, blocks[:count])

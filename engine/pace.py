@@ -86,6 +86,14 @@ def measured_pace(
         )
 
 
+def trial_bytes(source: ModelSource) -> float:
+    """At most, for `measured_pace` on one rank: the weights of its layers, with sums, masters and moments."""
+    model = Footprint.of(source)
+    blocks = range(1, min(model.head, 1 + math.ceil(BEYOND_CACHES / model.parameters[1])))
+    layers = [*blocks, model.head]
+    return 4 * model.stored(layers) + 16 * model.stored(layers, only_trained=True)
+
+
 class _Trial:
     def __init__(
         self, config: Config, source: ModelSource, arithmetic: Arithmetic, workload: Workload, device: torch.device

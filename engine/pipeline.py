@@ -16,7 +16,7 @@ from torch import nn
 from ..data.loader import MicroBatch
 from ..general_util.console import Console
 from ..general_util.distributed import World
-from ..models.gradients import Job, WeightGradients, redirect_gradients
+from ..models.gradients import Job, WeightGradients, count_hooks, redirect_gradients
 from ..models.layers import Block, Embedding
 from ..models.loss import IGNORED
 from ..models.preference import PreferenceLoss
@@ -65,6 +65,9 @@ class Engine(CheckpointMethods, PipelineEngine):
         console: Console,
     ) -> None:
         self._trained = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        unhooked = [
+            parameter for parameter in self._trained if not count_hooks(parameter)
+        ]  # before DeepSpeed adds its own
         super().__init__(
             args=None,
             model=stage,
@@ -93,7 +96,7 @@ class Engine(CheckpointMethods, PipelineEngine):
         if not self.is_data_parallel and (not self.uses_zero or isinstance(self.optimizer, BF16_Optimizer)):
             self.pipeline_enable_backward_allreduce = False  # it would only copy every gradient twice
         self.stopwatch = Stopwatch(world.device)
-        self._gradients = WeightGradients(self._trained, partial(internals.accumulated_gradient, self.optimizer))
+        self._gradients = WeightGradients(unhooked, partial(internals.accumulated_gradient, self.optimizer))
         self._held: dict[tuple[int, int], list[Job]] = {}
         self._meanwhile: Callable[[], None] | None = None
         for layer in (layer for piece in stage.pieces() for layer in piece):

@@ -29,7 +29,7 @@ class Stage(GivenEdges, PipelineModule):
         super().__init__(layers.specs, topology=topology, loss_fn=loss, dynamic_shape=not grid.folded, **options)
         self.layout = layout
         self.stand_ins = nn.ParameterList()
-        self._block_arguments = layers.block_arguments
+        self._block_arguments, self._has_users_code = layers.block_arguments, layers.has_users_code
         self.model_config = layers.model_config
         self.width: int = layers.width
         self.dtype = next(iter(layers.parameters.values())).dtype
@@ -60,7 +60,9 @@ class Stage(GivenEdges, PipelineModule):
         """`piece` counts this stage's own. DeepSpeed's `eval_batch` gives none."""
         if piece is None:
             return self._forward_for_deepspeed(inputs)
-        if boundaries:
+        if self._has_users_code:  # which may move the examples' boundaries, or work in place
+            inputs = inputs[0].clone(), inputs[1].clone()
+        elif boundaries:
             self._block_arguments.announce(inputs[1], boundaries)
         for layer in self.pieces()[piece]:
             inputs = layer(inputs)

@@ -22,7 +22,7 @@ with redirect_stdout(sys.stderr):  # DeepSpeed's log takes the stream that it fi
     from ..engine.ds_config import adopt_ds_cfg, read_ds_cfg
     from ..engine.machine import GIB, Machine, local_machine
     from ..engine.options import Option, list_options
-    from ..engine.pace import Pace, measured_pace
+    from ..engine.pace import Pace, measured_pace, trial_bytes
     from ..engine.precision import expected_arithmetic
     from ..engine.workload import Workload
 
@@ -42,7 +42,7 @@ def show_plan(config: Config, described: Machine | None, arguments: argparse.Nam
         for option in options:
             print(json.dumps(_figures(option, config) | {"command": _command(option, config, arguments)}))
     else:
-        print(_heading(config, source, options[0], timed=pace is not None))
+        print(_heading(config, source, options[0], _basis(described, pace)))
         for option in options:
             print(_describe(option, config))
     if not options[0].forecast.fits:
@@ -62,10 +62,14 @@ def _workload(config: Config, source: ModelSource) -> Workload:
     return Workload.of(dataset.summary, config.max_seq_length if config.packing else int(dataset.lengths.max()))
 
 
-def _this_machine(config: Config, source: ModelSource, workload: Workload, count: int | None) -> tuple[Machine, Pace]:
+def _this_machine(
+    config: Config, source: ModelSource, workload: Workload, count: int | None
+) -> tuple[Machine, Pace | None]:
     device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
     ranks = count or torch.cuda.device_count() or config.num_stages or 1
     machine = local_machine(device, ranks)
+    if trial_bytes(source) > machine.within(config).device_bytes / 2:  # the other half is for activations
+        return machine, None
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // ranks))
     if config.tf32:
@@ -74,19 +78,22 @@ def _this_machine(config: Config, source: ModelSource, workload: Workload, count
     return machine, measured_pace(config, source, expected_arithmetic(config, machine.gpu, 1), workload, device, ranks)
 
 
-def _heading(config: Config, source: ModelSource, best: Option, timed: bool) -> str:
+def _basis(described: Machine | None, pace: Pace | None) -> str:
+    if described:
+        return "All figures are estimates from the data sheet: pipetune has not run on this hardware."
+    if pace:
+        return "Speeds are estimates, from timing some blocks, the head and the optimiser here."
+    return "The model is too large to be timed here, so the speeds only rank the layouts."
+
+
+def _heading(config: Config, source: ModelSource, best: Option, basis: str) -> str:
     forecast = best.forecast
     machine, precision = forecast.machine, expected_arithmetic(config, forecast.machine.gpu, 1).precision
     parameters = sum(
         torch.Size(shape).numel() for n in range(source.layer_count) for shape in source.shapes(n).values()
     )
-    device = "this machine's device" if timed or not machine.gpu else machine.gpu.name
+    device = machine.gpu.name if machine.gpu and machine.hosts[0] else "this machine's device"
     rows = "the rows of train_file" if config.train_file else "one example in each, every token trained on"
-    basis = (
-        "Speeds are estimates, from timing a block, the head and the optimiser here."
-        if timed
-        else "All figures are estimates from the data sheet: pipetune has not run on this hardware."
-    )
     return (
         f"{source.name}: {parameters / 1e9:,.2f}B parameters in {precision}; "
         f"a checkpoint takes {forecast.checkpoint_bytes / GIB:,.1f} GiB\n"

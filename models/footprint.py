@@ -4,6 +4,7 @@ import math
 from collections.abc import Collection
 from dataclasses import dataclass
 
+from .adapter import DOWN
 from .families import family_of
 from .source import ModelSource
 
@@ -21,6 +22,7 @@ class Footprint:
     inner: int
     normed: int  # all that a block's norms take in, for a token
     fused: tuple[str, ...]
+    dropped: int  # all that an adapter's dropout takes in, for a token in a block
 
     @classmethod
     def of(cls, source: ModelSource) -> "Footprint":
@@ -42,6 +44,7 @@ class Footprint:
                 queries if "q_norm" in name else keys if "k_norm" in name else model.hidden_size for name in norms
             ),
             fused=family_of(model).like_llama,
+            dropped=max(_dropped(source, layer) for layer in layers),
         )
 
     @property
@@ -62,7 +65,8 @@ class Footprint:
         """By a block, for each token. The inputs and output gradients that waiting products keep are no more."""
         norms = self.normed * (1 if "norm" in self.fused else 8 // itemsize)  # else two tensors in fp32
         attention = (2 + per_example_attention) * self.queries + 2 * self.keys
-        return norms + 2 * self.width + attention + (3 if "gate" in self.fused else 4) * self.inner
+        dropout = self.dropped + self.dropped // itemsize  # each copy has a mask of bytes
+        return norms + dropout + 2 * self.width + attention + (3 if "gate" in self.fused else 4) * self.inner
 
     @property
     def passing(self) -> int:
@@ -73,3 +77,9 @@ class Footprint:
     def traffic(self) -> int:
         """For each token, what a block's element-wise work reads and writes, forward and backward."""
         return 34 * self.width + 12 * (self.queries + self.keys) + 16 * self.inner
+
+
+def _dropped(source: ModelSource, layer: int) -> int:
+    if not (source.adapter and source.adapter.dropout):
+        return 0
+    return sum(shape[1] for name, shape in source.trained_shapes(layer).items() if name.endswith(DOWN))

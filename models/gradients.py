@@ -20,10 +20,11 @@ class WeightGradients:
     """Outside `collecting`, and for a weight with a user's hook on it, all is left to autograd."""
 
     def __init__(self, parameters: Iterable[nn.Parameter], sum_of: Callable[[Any], Tensor]) -> None:
+        """The hooks that `parameters` have now are DeepSpeed's, which do what is done here."""
         self.sum_of = sum_of
         # Stands in for the weights in autograd's graph, so that the backward pass reaches their layers.
         self.anchor = torch.zeros((), device="cpu", requires_grad=True)
-        self._own_hooks: dict[Tensor, int] = {parameter: _count_hooks(parameter) for parameter in parameters}
+        self._own_hooks: dict[Tensor, int] = {parameter: count_hooks(parameter) for parameter in parameters}
         self._collecting = False
         self._held: list[Job] | None = None
 
@@ -50,7 +51,7 @@ class WeightGradients:
 
     def takes(self, weight: Tensor) -> bool:
         wanted = self._collecting and torch.is_grad_enabled() and weight.requires_grad
-        return wanted and self._own_hooks.get(weight) == _count_hooks(weight)
+        return wanted and self._own_hooks.get(weight) == count_hooks(weight)
 
     def submit(self, weight: Tensor, gradient: Tensor, inputs: Tensor, may_wait: bool) -> None:
         job = partial(self._add, weight, gradient, inputs.detach())
@@ -124,5 +125,5 @@ def redirect_gradients(module: nn.Module, gradients: WeightGradients, may_wait: 
             vars(child).update(gradients=gradients)
 
 
-def _count_hooks(parameter: Tensor) -> int:
+def count_hooks(parameter: Tensor) -> int:
     return len(parameter._backward_hooks or ()) + len(parameter._post_accumulate_grad_hooks or ())

@@ -89,6 +89,7 @@ class ModelLayers:
             ),
             ModelLayerSpec(last, self._fill, Head, model_config),
         ]
+        self.has_users_code = bool(config.get_layers)
         if config.get_layers:
             self.specs = _checked(load_hook("get_layers", config.get_layers)(list(self.specs)), source.layer_count)
 

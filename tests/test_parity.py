@@ -6,7 +6,7 @@ import torch
 from support import tiny
 from support.plugins import allow_fp16, hook
 from support.ranks import train
-from support.reference import assert_same_metrics, assert_same_update, train_plainly
+from support.reference import assert_same_metrics, assert_same_update, stored_tensors, train_plainly
 
 ONE_F = dict(schedule="1f1b")
 FOLDED = dict(schedule="dualpipev")
@@ -112,6 +112,17 @@ def test_biases_rope_scaling_and_a_padding_row(settings, tmp_path):
 @BOTH_WAYS
 def test_frozen_parameters(parts, changes, split, settings):
     compare(3, settings | under(changes, split) | dict(get_layers=hook("freeze", parts=parts)), frozen=parts)
+
+
+@pytest.mark.parametrize("part", ["embed", "q_proj"])
+def test_a_gradient_hook_from_get_layers_counts(part, settings):
+    compare(2, settings | SPLIT | dict(get_layers=hook("silence", part=part)), frozen=[part])
+
+
+def test_what_a_users_layer_does_to_its_inputs_does_not_depend_on_the_cut(settings, tmp_path):
+    settings |= dict(get_layers=hook("join_examples_and_work_in_place"), learning_rate=0.05)
+    whole, cut = train(1, **settings), train(2, **settings | dict(output_dir=tmp_path / "cut", partition=[4, 4]))
+    torch.testing.assert_close(*(stored_tensors(result.output_dir / "final") for result in (whole, cut)))
 
 
 def test_frozen_weights_come_back_unrounded_from_bf16(settings):

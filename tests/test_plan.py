@@ -111,6 +111,17 @@ def test_early_stages_recompute_more_and_a_given_setting_is_kept(tmp_path):
     assert not without.layout.recomputed and not without.fits
 
 
+def test_nothing_is_recomputed_in_vain(tmp_path):
+    """The peak comes at the update, when no activations are left."""
+    forecast = fitted(forecaster_for(tmp_path, gib=48, precision="fp16", max_seq_length=64, schedule="1f1b"))
+    assert max(forecast.device_bytes) > 0.92 * 48 * GIB and not forecast.layout.recomputed
+
+
+def test_an_adapters_dropout_is_counted(tmp_path):
+    plain, dropping = (forecaster_for(tmp_path, lora=dict(rank=8, dropout=share)).model for share in (0.0, 0.1))
+    assert dropping.saved(False, 2) - plain.saved(False, 2) == 1.5 * (6 * 4096 + 14336)
+
+
 def test_the_cut_follows_the_data_and_no_other_is_much_faster(tmp_path):
     heads = []
     for supervised in (40, 4096):
@@ -183,6 +194,7 @@ def test_the_table_and_the_command(tmp_path, capsys):
         (["--gpu", "T4", "precision=bf16"], "needs Ampere"),
         (["--gpu", "H100", "--count", "8", "num_stages=3"], "does not divide"),
         (["--gpu", "H100", "--network", "nan"], "--network"),
+        (["--count", "4", "device_memory_gb=6"], "No layout fits"),  # and nothing so large is timed
         (["--per-host", "4"], "--per-host goes with --gpu"),
     ],
 )

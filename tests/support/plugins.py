@@ -108,3 +108,31 @@ class Pause(torch.nn.Module):
 
 def with_pause(layers, after, seconds):
     return [*layers[: after + 1], Pause(seconds), *layers[after + 1 :]]
+
+
+def silence(layers, part):
+    """Gradient hooks, set while the layers are built."""
+
+    def change(module):
+        for name, parameter in module.named_parameters():
+            if part in module.stored_name(name):
+                parameter.register_hook(torch.zeros_like)
+
+    return [layer.adapt(change) for layer in layers]
+
+
+def _join_examples(inputs):
+    return inputs[0], torch.arange(len(inputs[1]))
+
+
+class _InPlace(torch.nn.Module):
+    def __init__(self, block):
+        super().__init__()
+        self.block = block
+
+    def forward(self, inputs):
+        return self.block((inputs[0].mul_(0.5), inputs[1]))
+
+
+def join_examples_and_work_in_place(layers):
+    return [layers[0], _join_examples, *layers[1:4], layers[4].adapt(_InPlace), *layers[5:]]
