@@ -11,13 +11,13 @@ from typing import Any, BinaryIO, Literal, get_args
 import torch
 
 from ..general_util.errors import PipetuneError, UserError
-from ..models.adapter_files import ADAPTER_WEIGHTS, BASE_RECORD, under_pefts_names
-from ..models.files import LocalFiles
+from ..models.adapter_files import ADAPTER_WEIGHTS, under_pefts_names
+from ..models.files import LocalFiles, ModelFiles
 from ..models.naming import EMBEDDING, HEAD, INDEX
 from ..models.source import ModelSource
 from ..models.weights import Place, Weights
 from . import deepspeed_layers
-from .locate import find_weights, open_with_base
+from .locate import VerifiedFiles, find_weights, open_with_base
 from .manifest import MANIFEST, Entry, Manifest
 from .staging import Staging, staging
 from .tensor_file import write_file, writing
@@ -91,14 +91,17 @@ def _open(src: str, stage: Staging, extended_vocab: list[str] | str | None, base
     if isinstance(files, LocalFiles):
         stage.spare([files.folder, *files.folder.glob("*")])
     source = ModelSource(files, find_weights(files), extended_vocab=extended_vocab, adapter_files=adapter_files)
-    if adapter_files and source.adapter and source.adapter.stored:
+    source.check_base()
+    if source.adapter and source.adapter.stored and _has_optimizer(source.adapter.stored.files):
         _use_masters(source.adapter.stored)
-        recorded = adapter_files.json(BASE_RECORD).get("checksum") if BASE_RECORD in adapter_files.names else None
-        if recorded and recorded != source.base_checksum():
-            raise UserError(
-                f"{src} was trained on other weights than those of {files.where}. Give its base with --base."
-            )
     return source
+
+
+def _has_optimizer(files: ModelFiles) -> bool:
+    """A copy of a checkpoint may have left it behind. Its weights are then all that there is."""
+    return any(
+        name.startswith("optimizer/") for name in (files.present if isinstance(files, VerifiedFiles) else files.names)
+    )
 
 
 def _write_adapter(source: ModelSource, stage: Staging, cast: torch.dtype | None) -> None:

@@ -41,11 +41,19 @@ def open_model(config: Config, downloads: Path | None = None) -> ModelSource:
 
 
 def open_reference_model(config: Config, name: str) -> ModelSource:
-    """Another model than the run's, which therefore has none of its lora settings."""
-    plain = config.lora.model_copy(
-        update={"rank": 0, "alpha": None, "targets": "all", "train_modules": [], "base": None}
-    )
-    return open_model(config.model_copy(update={"model_name_or_path": name, "from_scratch": False, "lora": plain}))
+    """Another model than the run's, which therefore has none of its lora settings but, at need, the base."""
+
+    def with_base(base: str | None) -> ModelSource:
+        plain = {"rank": 0, "alpha": None, "targets": "all", "train_modules": [], "base": base}
+        changes = {"model_name_or_path": name, "from_scratch": False, "lora": config.lora.model_copy(update=plain)}
+        return open_model(config.model_copy(update=changes))
+
+    try:
+        return with_base(config.lora.base if name == config.model_name_or_path else None)
+    except UserError:
+        if not config.lora.base:
+            raise
+        return with_base(config.lora.base)
 
 
 def open_with_base(name: str, cache: Path, base: str | None = None) -> tuple[ModelFiles, ModelFiles | None]:
@@ -115,7 +123,7 @@ class VerifiedFiles(ModelFiles):
 
     def __init__(self, files: ModelFiles, manifest: Manifest) -> None:
         self.where, self.remote = files.where, files.remote
-        self.names = files.names | manifest.files.keys()
+        self.present, self.names = files.names, files.names | manifest.files.keys()
         self.manifest = manifest
         self._files = files
         self._unchecked = set(manifest.files)

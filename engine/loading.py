@@ -37,9 +37,15 @@ def build_stage(config: Config, layers: ModelLayers, layout: Layout, world: Worl
 
 
 def load_stage(
-    config: Config, source: ModelSource, layout: Layout, world: World
+    config: Config, source: ModelSource, layout: Layout, world: World, as_a_start: bool = False
 ) -> tuple[Stage, dict[str, nn.Parameter]]:
-    """Collective. The stage is for scoring or answering, and its parameters come under their HF names."""
+    """Collective. The stage is for scoring or answering, and its parameters come under their HF names.
+
+    `as_a_start` gives the model that a run would start from, with all that get_layers does to its weights.
+    """
+    if source.layer_count - 2 in layout.layers(layout.grid.stage_of(world.rank)):
+        with world.patient():
+            source.check_base()
     arithmetic = choose_arithmetic(config.model_copy(update={"zero_stage": "auto"}), source, world, replicas=1)
     if config.deterministic:
         make_deterministic()
@@ -54,7 +60,7 @@ def load_stage(
     stage.eval().requires_grad_(False)
     is_trained = isinstance(source.files, VerifiedFiles) and source.files.manifest.kind != "shards"
     adapted = source.adapter.names if source.adapter and source.adapter.stored else frozenset()
-    for name, parameter in layers.parameters.items() if config.get_layers else ():
+    for name, parameter in layers.parameters.items() if config.get_layers and not as_a_start else ():
         if name in adapted or (is_trained and not source.adapter):  # trained weights have the hook's changes already
             parameter.copy_(read(name))
     return stage, layers.parameters

@@ -70,7 +70,7 @@ def _look_up_or_compute(
 ) -> References:
     first = next(iter(feeds.values()))
     layout = _layout(config, source, first)
-    stage, parameters = load_stage(config, source, layout, world)
+    stage, parameters = load_stage(config, source, layout, world, as_a_start=True)
     # A hook's code may change from run to run, and no checksum would tell.
     key = None if config.get_layers else _checksum(source, parameters, world)
     references = {}

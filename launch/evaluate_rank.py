@@ -68,19 +68,26 @@ def _attach_references(
     from ..engine.reference import REFERENCE, attach_references, check_same_tokens
     from ..engine.run_state import STATE
 
-    name, known = config.dpo.reference, {}
+    name, known, start = config.dpo.reference, {}, None
     files = source.adapter.stored.files if source.adapter and source.adapter.stored else source.files
     if not name and REFERENCE in files.names:
         with world.patient():
             state, known = files.json(STATE), load_file(files.path(REFERENCE))
-        name = state["data"].get("dpo.reference") or state["model"]["name"]
+        name = state["data"].get("dpo.reference") or (start := state["model"])["name"]
     if not name:
         raise UserError(
             f"{source.name} is no checkpoint of a DPO run, so its reference is not known. Set dpo.reference."
         )
 
     def open_reference() -> "ModelSource":
-        return check_same_tokens(open_reference_model(config, name), source)
+        reference = check_same_tokens(open_reference_model(config, name), source)
+        if (
+            start
+            and world.rank == 0
+            and (start["checksum"], start.get("adapter")) != (reference.base_checksum(), reference.adapter_checksum())
+        ):
+            raise UserError(f"{name} has changed since it was this run's reference. Set dpo.reference.")
+        return reference
 
     attach_references(config, evaluation.feeds.values(), known, open_reference, world, console)
 

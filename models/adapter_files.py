@@ -44,6 +44,14 @@ def base_of(files: ModelFiles) -> str:
     return f"{name}@{revision}" if revision else name
 
 
+def rows_of_tables(files: ModelFiles, tied: bool) -> int | None:
+    """The vocabulary's size, if the adapter brings both the embedding and the head. It may have been resized."""
+    _checked_settings(files)
+    weights = _find_tensors(files)
+    tables = sorted(weights.places.keys() & {EMBEDDING, HEAD})
+    return next(iter(weights.stored(tables[0]).shape), None) if len(tables) >= 2 - tied else None
+
+
 def read_adapter(files: ModelFiles, shapes: Mapping[str, Shape], tied: bool) -> Adapter:
     """Its tensors say what it adapts. `shapes` has all of the base's parameters."""
     settings, weights = _checked_settings(files), _find_tensors(files)

@@ -40,6 +40,8 @@ def parse_config(settings: dict[str, Any], where: str) -> PreTrainedConfig:
             + TEXT_PART * (model_type == "gemma3")
         )
     family = FAMILIES[model_type]
+    if model_type == "mistral" and "layer_types" in settings:
+        raise UserError(f"{where} has layer_types, so transformers reads it as a Ministral, which pipetune lacks.")
     if settings.get("use_bidirectional_attention"):
         raise UserError(f"{where} has use_bidirectional_attention, and pipetune trains only causal models.")
     if settings.get("quantization_config"):

@@ -15,7 +15,15 @@ from ..general_util.config import Lora
 from ..general_util.errors import UserError
 from . import naming
 from .adapter import DOWN, UP, Adapter, generator_for
-from .adapter_files import ADAPTER_CONFIG, ADAPTER_INDEX, BASE_RECORD, adapter_config, read_adapter, with_settings
+from .adapter_files import (
+    ADAPTER_CONFIG,
+    ADAPTER_INDEX,
+    BASE_RECORD,
+    adapter_config,
+    read_adapter,
+    rows_of_tables,
+    with_settings,
+)
 from .architecture import describe_architecture, parse_config, portable
 from .families import family_of
 from .files import ModelFiles, some_of
@@ -59,7 +67,12 @@ class ModelSource:
             adapter_files if adapter_files and has_tokenizer else files, self.config, extended_vocab, chat_template
         )
         self.tokenizer = self._vocabulary.tokenizer
-        self.config.vocab_size = max(self.config.vocab_size, self._vocabulary.size)
+        # An adapter has to fit its base as peft loads it, so there a surplus of the tokenizer's adds no rows.
+        is_fixed = (adapter_files or (lora and lora.rank)) and not extended_vocab
+        self._tokens = min(self._vocabulary.size, self.config.vocab_size) if is_fixed else self._vocabulary.size
+        self.config.vocab_size = max(self.config.vocab_size, self._tokens)
+        if adapter_files and (rows := rows_of_tables(adapter_files, self.tied)):
+            self.config.vocab_size = rows if is_fixed else max(rows, self._tokens)
         if not -self.config.vocab_size <= (self.config.pad_token_id or 0) < self.config.vocab_size:
             raise UserError(
                 f"{files.describe(CONFIG)} has pad_token_id={self.config.pad_token_id}, but the vocabulary has only "
@@ -131,6 +144,28 @@ class ModelSource:
         checksum = hashlib.sha256()
         for name in sorted(self.shapes(self.layer_count - 2)):
             checksum.update(self._read_base(name).to(torch.bfloat16).contiguous().view(torch.uint8).numpy().data)
+        return checksum.hexdigest()
+
+    def check_base(self, checksum: str | None = None) -> None:
+        """That a stored adapter of ours has the base that it was trained on, whose `base_checksum` may be given."""
+        files = self.adapter.stored.files if self.adapter and self.adapter.stored else None
+        if (
+            files
+            and BASE_RECORD in files.names
+            and files.json(BASE_RECORD).get("checksum") != (checksum or self.base_checksum())
+        ):
+            raise UserError(
+                f"{self.name} was trained on other weights than those of {self.files.where}. Give its base as "
+                f"lora.base, or --base for export. To use it on this one, copy it without {BASE_RECORD} and the manifest."
+            )
+
+    def adapter_checksum(self) -> str | None:
+        """Of a stored adapter's tensors."""
+        if not (self.adapter and self.adapter.stored):
+            return None
+        checksum = hashlib.sha256()
+        for name in sorted(self.adapter.names):
+            checksum.update(_checksum(self.read(name)))
         return checksum.hexdigest()
 
     def _read_base(self, name: str) -> torch.Tensor:
@@ -251,7 +286,7 @@ class ModelSource:
 
     def _grow(self, table: torch.Tensor) -> torch.Tensor:
         """Start each new token at the mean of the old ones, which disturbs the model's predictions least."""
-        first_new, end = min(self._vocabulary.size_before, len(table)), self._vocabulary.size
+        first_new, end = min(self._vocabulary.size_before, len(table)), self._tokens
         if first_new >= end:
             return table
         # NumPy adds in one order, whatever the number of threads.

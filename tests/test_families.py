@@ -121,6 +121,7 @@ def test_random_weights_start_their_norms_as_transformers_does(family, models):
         ("qwen3", dict(model_type=["llama"]), "only these types"),
         ("gemma3_text", dict(use_bidirectional_attention=True), "only causal models"),
         ("mistral", dict(sliding_window=0), "sliding_window=0"),
+        ("mistral", dict(layer_types=["full_attention"] * 6), "Ministral"),
         ("qwen2", dict(layer_types=["chunked_attention"] * 6), "layer_types"),
         ("phi3", {}, "longrope RoPE scaling, whose frequencies change beyond 128"),
     ],

@@ -159,6 +159,38 @@ def test_export_finds_a_base_that_has_moved_and_refuses_another(resumed, tied, t
     assert stored_tensors(tmp_path / "merged").keys() == stored_tensors(tied).keys()
 
 
+def test_an_adapter_is_not_trained_or_asked_on_another_base(resumed, settings, tmp_path):
+    other = tiny.save_model(tmp_path / "other", seed=5, tie_word_embeddings=True)
+    settings |= dict(model_name_or_path=resumed[1].output_dir / "final", lora=dict(base=str(other)))
+    run(1, **settings).refused("trained on other weights")
+    run(1, partial(answer_cases, {"": dict(prompts=[[5]])}, tmp_path), **settings).refused("trained on other weights")
+
+
+def test_a_run_from_another_starting_adapter_is_not_resumed(resumed, settings, tied, tmp_path):
+    train(1, **settings | dict(model_name_or_path=save_adapter(tied, tmp_path / "adapter"), max_steps=1))
+    run(1, **settings | dict(model_name_or_path=resumed[1].output_dir / "final")).refused("its weights differ")
+
+
+def test_a_checkpoint_without_its_optimiser_exports(resumed, tied, tmp_path):
+    folder = resumed[1].output_dir
+    copy = shutil.copytree(folder / "checkpoint-3", tmp_path / "copy", ignore=shutil.ignore_patterns("optimizer"))
+    assert_merges_like_peft(folder / "final", tied, tmp_path / "merged", source=copy)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_vocabulary_is_the_bases_or_the_adapters_as_in_peft(tmp_path):
+    base = tiny.save_model(tmp_path / "base", vocab_size=tiny.VOCAB_SIZE - 1)  # as Gemma 3's tokenizer has one more
+    assert len(open_model(config_from(model_name_or_path=base, lora=dict(rank=2))).read("lm_head.weight")) == 259
+    model = load_model(base)
+    model.resize_token_embeddings(272)
+    options = dict(r=2, target_modules=["q_proj"], modules_to_save=["embed_tokens", "lm_head"], init_lora_weights=False)
+    model = get_peft_model(model, LoraConfig(**options))
+    model.save_pretrained(tmp_path / "adapter", save_embedding_layers=False)
+    export(tmp_path / "adapter", tmp_path / "merged")
+    ids = torch.arange(250, 272)[None]
+    torch.testing.assert_close(load_model(tmp_path / "merged")(ids).logits, model(ids).logits, atol=2e-5, rtol=0)
+
+
 def test_another_adapter_is_not_resumed_from(resumed):
     for lora in (dict(rank=4, alpha=12), dict(rank=0)):
         run(1, **resumed[0] | dict(lora=lora, max_steps=9)).refused("Cannot resume", "lora was")
