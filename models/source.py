@@ -156,7 +156,8 @@ class ModelSource:
         ):
             raise UserError(
                 f"{self.name} was trained on other weights than those of {self.files.where}. Give its base as "
-                f"lora.base, or --base for export. To use it on this one, copy it without {BASE_RECORD} and the manifest."
+                f"lora.base, or --base for export. To use it on this one, copy it without {BASE_RECORD} and "
+                "the manifest."
             )
 
     def adapter_checksum(self) -> str | None:
