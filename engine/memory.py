@@ -18,7 +18,7 @@ from .workload import Workload
 INTERPRETER = 0.55 * GIB
 CUDA_ON_HOST = 2 * GIB
 CUDA_ON_DEVICE = 2.5 * GIB  # the context, cuBLAS and NCCL
-FRAGMENTATION = {"cuda": 1.15, "cpu": 1.15}  # of what comes and goes during a step
+FRAGMENTATION = 1.15  # of what comes and goes during a step
 REDUCE_BUCKET = 5e8  # DeepSpeed's, in elements
 
 
@@ -36,7 +36,9 @@ class Memory:
         count = self.model.stored(layers, only_trained=True)
         frozen = (self.model.stored(layers) - count) * self._size
         passes = activations + self._in_hand(layers, recomputes)
-        changing = max(passes, self._for_update(count)) * FRAGMENTATION[self._device]
+        update = self._for_update(count)
+        # On a CPU's heap, the update's few large buffers do not fit into the holes that activations leave.
+        changing = FRAGMENTATION * (max(passes, update) if self.machine.gpu else passes + update)
         beside = CUDA_ON_DEVICE if self.machine.gpu else self.on_host(layers)
         return frozen + count * self._state + changing + beside
 
