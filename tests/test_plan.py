@@ -34,7 +34,8 @@ from support.reference import assert_same_update, load_model, stored_tensors, tr
 
 def forecaster_for(folder, model="Llama 3 8B", ranks=4, gib=79.1, workload=None, network=1e11, per_host=8, **settings):
     config_only(folder, model)
-    config = config_from(**dict(model_name_or_path=folder, from_scratch=True, max_seq_length=4096) | settings)
+    config = config_from(**dict(model_name_or_path=folder, max_seq_length=4096) | settings)
+    config = config.model_copy(update={"from_scratch": True})
     gpu = named_gpu("H100")
     machine = Machine(tuple(str(rank // per_host) for rank in range(ranks)), gpu, gib * GIB, 2e12, network)
     arithmetic = expected_arithmetic(config, gpu, ranks // (config.num_stages or ranks))
