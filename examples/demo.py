@@ -124,6 +124,13 @@ def main() -> None:
     trained = run / "final"
     if options.method == "lora":
         pipetune("export", str(trained), str(trained := options.folder / "merged"), "--overwrite")
+    if options.method == "dpo":  # so few steps move the odds of whole replies, but hardly a greedy answer
+        scores = json.loads((run / "metrics.jsonl").read_text().splitlines()[-1])
+        print(
+            f"\nOn held-out pairs, {scores['eval_reward_accuracy']:.0%} of the chosen replies have gained on the "
+            f"rejected ones, by a mean margin of {scores['eval_reward_margin']:.2f}. The model is in {trained}."
+        )
+        return
 
     print("\nAnswers to prompts that the model has not seen:", flush=True)
     for prompt, before, after in zip(UNSEEN, answers(options.model), answers(trained), strict=True):
