@@ -44,7 +44,7 @@ def open_reference_model(config: Config, name: str) -> ModelSource:
     """Another model than the run's, which therefore has none of its lora settings but, at need, the base."""
 
     def with_base(base: str | None) -> ModelSource:
-        plain = {"rank": 0, "alpha": None, "targets": "all", "train_modules": [], "base": base}
+        plain: dict[str, object] = {"rank": 0, "alpha": None, "targets": "all", "train_modules": [], "base": base}
         changes = {"model_name_or_path": name, "from_scratch": False, "lora": config.lora.model_copy(update=plain)}
         return open_model(config.model_copy(update=changes))
 
