@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .attention import CACHED_ATTENTION, Boundaries, Kernel, Limits, masked_attention
+from .attention import CACHED_ATTENTION, UNLIMITED, Boundaries, Kernel, Limits, masked_attention
 
 GROWTH = 64  # tokens
 
@@ -67,7 +67,14 @@ class _Pass:
         self._prompts = Boundaries(lengths, offsets)
 
     def attend(
-        self, layer: int, query: Tensor, key: Tensor, value: Tensor, kernel: Kernel, scale: float, limits: Limits
+        self,
+        layer: int,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        kernel: Kernel,
+        scale: float,
+        limits: Limits = UNLIMITED,
     ) -> Tensor:
         store = self._store(layer, key)
         store[0][self._token_rows, :, self._token_places] = key

@@ -12,7 +12,7 @@ def save_adapter(base, folder, **options):
     settings = dict(r=4, lora_alpha=6, target_modules="all-linear", init_lora_weights=False, task_type="CAUSAL_LM")
     model = get_peft_model(load_model(base), LoraConfig(**settings | options))
     for name, parameter in model.named_parameters():
-        if "lora_B" in name:  # else the update outweighs the base, and peft's own bf16 gradients are 5% off
+        if "lora_B" in name:  # or the update would outweigh the base, as no trained one does
             parameter.data /= 5
     model.save_pretrained(folder)
     return folder
