@@ -8,12 +8,9 @@ from functools import partial
 
 import pytest
 import torch
-from datasets import Dataset
 from hypothesis import given
 from hypothesis import settings as property_settings
 from hypothesis import strategies as st
-from transformers import TrainerCallback
-from trl import DPOConfig, DPOTrainer
 
 from pipetune.data.loader import Position, Share, StepLoader
 from pipetune.general_util.config_loading import config_from
@@ -70,6 +67,11 @@ def dpo_settings(model, folder, rows=None):
 
 
 def train_with_trl(model, reference_model, settings):
+    # Not at the top, since each rank imports this module.
+    from datasets import Dataset
+    from transformers import TrainerCallback
+    from trl import DPOConfig, DPOTrainer
+
     rows, held = (
         [json.loads(line) for line in settings[key].read_text().splitlines()] for key in ("train_file", "eval_file")
     )

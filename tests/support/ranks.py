@@ -3,6 +3,7 @@
 `work` and `prepare` must be picklable: functions at the top of a module, or partials of them.
 """
 
+import gc
 import json
 import multiprocessing
 import os
@@ -23,17 +24,27 @@ _FORKED = multiprocessing.get_context("forkserver")
 _FORKED.set_forkserver_preload(
     [
         "pytest",
+        "hypothesis",
         "boto3",
+        "peft",
         "deepspeed",
         "deepspeed.runtime.zero.muon.muon_optimizer",  # ZeRO imports it late, and with it torch's compiler
         "torch.nn.attention.varlen",  # registering its operators looks through every loaded module
         "rich.progress",
         "transformers.models.llama.modeling_llama",
+        "transformers.models.gemma3.modeling_gemma3",
         "transformers.models.auto.modeling_auto",
         "transformers.models.auto.tokenization_auto",
         "pipetune.launch.rank",
         "pipetune.launch.joining",
         "pipetune.general_util.hooks",
+        "pipetune.engine.builder",
+        "pipetune.engine.loop",
+        "pipetune.launch.evaluate_rank",
+        "pipetune.launch.generate_rank",
+        "deepspeed.module_inject.auto_ep_config",  # the engine imports these three as it starts
+        "deepspeed.module_inject.auto_ep_layer",
+        "deepspeed.runtime.quantization.config",
     ]
 )
 
@@ -195,6 +206,7 @@ def _ignoring_the_dead(send, process, number):
 def _be_rank(work, prepare, config, variables, output, listener):
     from pipetune.launch.rank import run_rank
 
+    gc.freeze()  # or each full collection would walk, and so copy, all that the server has imported
     os.setsid()
     os.environ.clear()
     os.environ.update(variables)
