@@ -151,7 +151,10 @@ def _checked_settings(files: ModelFiles) -> dict[str, Any]:
     rank, alpha, dropout = settings.get("r"), settings.get("lora_alpha"), settings.get("lora_dropout") or 0
     numbers = type(rank) is int and type(alpha) in (int, float) and type(dropout) in (int, float)
     if not numbers or not (rank > 0 and 0 < alpha < float("inf") and 0 <= dropout < 1):  # type: ignore[operator]
-        raise UserError(f"{where} needs r and lora_alpha above 0, and a lora_dropout below 1.")
+        raise UserError(
+            f"{where} has r={rank!r}, lora_alpha={alpha!r} and lora_dropout={dropout!r}. It needs an integer above 0, "
+            "a number above 0 and a number from 0 to below 1, without quotes."
+        )
     return settings
 
 

@@ -256,6 +256,7 @@ def test_dropout_is_on_the_adapters_input_and_only_in_training(tied, tmp_path):
         ({}, dict(rank=8), "lora.rank is 8, but the adapter .* has 4"),
         ({}, dict(targets=["q_proj"]), "lora.targets is"),
         (dict(use_dora=True), {}, "use_dora=true"),
+        (dict(lora_alpha=-8), {}, "has r=4, lora_alpha=-8 and"),
         (dict(rank_pattern={"q_proj": 2}), {}, "rank_pattern"),
         (dict(init_lora_weights="pissa"), {}, "init_lora_weights"),
         (dict(modules_to_save=["lm_head"]), {}, "trained the embedding and the head apart"),
