@@ -15,7 +15,7 @@ setup(
     package_data={"pipetune.conf": ["*.yaml", "*/*.yaml"], "pipetune.launch": ["aws/*", "report.html"]},
     entry_points={"console_scripts": ["pipetune = pipetune.launch.cli:main"]},
     install_requires=[
-        "torch>=2.13,<2.15",
+        "torch>=2.11,<2.15",
         "deepspeed==0.20.3",
         "transformers>=5.27,<5.28",
         "boto3",

@@ -4,7 +4,7 @@
 model_name_or_path: null  # Hub id, folder or s3:// address: an HF model, shards, a checkpoint or DeepSpeed layer files
 from_scratch: false  # Start from random weights; only the model's config and tokenizer are read
 extended_vocab: null  # Tokens to add: a list, or a file with one token a line
-attention: auto  # auto, flash (flash-attn) or sdpa (torch's own kernels)
+attention: auto  # auto, flash (any flash-attn), flash2, flash3, flash4 or sdpa (torch's own kernels)
 compile: false  # torch.compile each decoder block
 liger: false  # Use Liger's element-wise kernels on a GPU; needs pipetune[liger]
 activation_checkpointing: auto  # Recompute blocks in the backward pass: true, false, or auto for as few as memory needs
@@ -39,6 +39,7 @@ cache_dir: null  # Where tokenised data and downloads are kept; null is ~/.cache
 num_workers: null  # Tokenising processes; null picks by the data's size, 0 uses none
 
 # Layout
+device: auto  # cuda, cpu, or auto for the GPUs where the host has any
 num_stages: null  # Pipeline stages; replicas = ranks / stages. null makes every rank a stage
 schedule: auto  # auto, 1f1b, dualpipev or zero_bubble
 partition: auto  # auto, or the layers on each stage, counting the embedding and the head: [17,15]

@@ -18,6 +18,7 @@ from ..models.source import ModelSource
 from ..models.specs import ModelLayers
 from . import internals
 from .answers import spread
+from .connections import connect_groups
 from .layout import Grid
 from .loading import build_stage
 from .optimizer import build_optimizer, group_parameters
@@ -49,7 +50,8 @@ def build_engine(config: Config, source: ModelSource, plan: Plan, world: World, 
             rounded.append(name)
         return tensor.to(dtype)
 
-    layers = ModelLayers(source, config, plan.arithmetic.kernel, world.device, read, plan.layout.recomputed, grid.split)
+    kernel, elementwise = plan.arithmetic.kernel, plan.arithmetic.elementwise
+    layers = ModelLayers(source, config, kernel, world.device, read, plan.layout.recomputed, grid.split, elementwise)
     stage = build_stage(config, layers, plan.layout, world)
     _check_parameters(stage, layers.parameters, world)
     if unsaved := [
@@ -61,6 +63,7 @@ def build_engine(config: Config, source: ModelSource, plan: Plan, world: World, 
     if source.adapter and EMBEDDING not in files and world.rank == 0 and plan.training.dataset:
         _warn_of_unlearned_tokens(source, layers.parameters[EMBEDDING], plan.training.dataset, console)
     tie = _tie(layers.parameters, grid, world) if source.tied and grid.head_stage else None
+    connect_groups([*stage.process_groups(), *([tie.group] if tie else [])], world)
 
     groups = group_parameters(list(layers.parameters.values()), config.weight_decay)
     for group in groups:

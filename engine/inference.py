@@ -2,6 +2,7 @@
 
 from ..data.dataset import Summary
 from ..general_util.config import Config
+from ..general_util.console import Console
 from ..general_util.distributed import World
 from ..models.source import ModelSource
 from .layout import Grid, Layout, plan_grid, plan_layout
@@ -17,8 +18,8 @@ def plan_inference_grid(config: Config, source: ModelSource, world: World) -> Gr
 
 
 def load_for_inference(
-    config: Config, source: ModelSource, world: World, data: Summary | None = None
+    config: Config, source: ModelSource, world: World, data: Summary | None = None, console: Console | None = None
 ) -> tuple[Stage, Layout]:
     """Collective. The stages are balanced for `data`."""
     layout = plan_layout(config, source, plan_inference_grid(config, source, world), data)
-    return load_stage(config, source, layout, world)[0], layout
+    return load_stage(config, source, layout, world, console=console)[0], layout

@@ -5,14 +5,16 @@ from torch import Tensor, nn
 
 from ..checkpoint.locate import VerifiedFiles
 from ..general_util.config import Config
+from ..general_util.console import Console
 from ..general_util.distributed import World
 from ..general_util.hooks import load_hook
-from ..general_util.seeding import make_deterministic, seed_generators
+from ..general_util.seeding import seed_generators
 from ..models.families import final_cap
 from ..models.loss import HeadLoss
 from ..models.preference import PreferenceLoss
 from ..models.source import ModelSource
 from ..models.specs import ModelLayers
+from .connections import connect_links
 from .layout import Layout
 from .precision import choose_arithmetic
 from .stage import FoldedStage, Stage
@@ -20,8 +22,7 @@ from .stage import FoldedStage, Stage
 
 def build_stage(config: Config, layers: ModelLayers, layout: Layout, world: World) -> Stage:
     """Collective. Reads this rank's weights."""
-    # NCCL connects a group at its first use, which needs every rank. A message between stages has only two.
-    torch.distributed.all_reduce(torch.zeros(1, device=world.device))
+    connect_links(layout.grid, world)
     if config.tf32:
         torch.backends.cuda.matmul.fp32_precision = "tf32"
     cap, token_loss = final_cap(layers.model_config), config.pp_loss_fn and load_hook("pp_loss_fn", config.pp_loss_fn)
@@ -37,25 +38,31 @@ def build_stage(config: Config, layers: ModelLayers, layout: Layout, world: Worl
 
 
 def load_stage(
-    config: Config, source: ModelSource, layout: Layout, world: World, as_a_start: bool = False
+    config: Config,
+    source: ModelSource,
+    layout: Layout,
+    world: World,
+    as_a_start: bool = False,
+    console: Console | None = None,
 ) -> tuple[Stage, dict[str, nn.Parameter]]:
     """Collective. The stage is for scoring or answering, and its parameters come under their HF names.
 
-    `as_a_start` gives the model that a run would start from, with all that get_layers does to its weights.
+    `as_a_start` gives the model that a run would start from, with all that get_layers does to its weights. `console`
+    is told the device and the kernels.
     """
     if source.layer_count - 2 in layout.layers(layout.grid.stage_of(world.rank)):
         with world.patient():
             source.check_base()
     arithmetic = choose_arithmetic(config.model_copy(update={"zero_stage": "auto"}), source, world, replicas=1)
-    if config.deterministic:
-        make_deterministic()
+    if console:
+        console.say(arithmetic.describe_inference())
     seed_generators(config.seed)
 
     def read(name: str) -> Tensor:
         with world.patient():
             return source.read(name).to(arithmetic.dtype)
 
-    layers = ModelLayers(source, config, arithmetic.kernel, world.device, read)
+    layers = ModelLayers(source, config, arithmetic.kernel, world.device, read, elementwise=arithmetic.elementwise)
     stage = build_stage(config, layers, layout, world)
     stage.eval().requires_grad_(False)
     is_trained = isinstance(source.files, VerifiedFiles) and source.files.manifest.kind != "shards"

@@ -48,10 +48,11 @@ class Memory:
         total = INTERPRETER + CUDA_ON_HOST * bool(self.machine.gpu)
         if self._offloaded:
             share = count / replicas
-            total += 2 * self._pinned(4 * share) + self._pinned(self._size * share) + (4 + self._moments) * share
+            # Masters, their gradients, the weights on their way back, and a buffer for the largest gradient.
+            pinned = [4 * share, 4 * share, self._size * share, self._size * self.model.largest]
+            total += sum(map(self._pinned, pinned)) + (4 + self._moments) * share
         if not config.save_blocking and (config.save_steps or config.save_seconds or config.save_best):
-            # Page-locked tensors are rounded up to a power of two, which adds a quarter for usual shapes.
-            return total + count * self._checkpoint / replicas * (1.25 if self.machine.gpu else 1)
+            return total + self._snapshot(layers) / replicas
         return total + (12 * self.model.largest if self.machine.gpu else 0)
 
     def checkpoint(self) -> int:
@@ -108,7 +109,20 @@ class Memory:
             return buckets
         return (4 if self._offloaded else 8) * count / replicas + 4 * self.model.largest
 
+    def _snapshot(self, layers: Collection[int]) -> float:
+        """The bytes of a background save's copy, on all of a stage's replicas. Copies from a GPU are pinned."""
+        sizes = [size for layer in layers for size in self.model.trained_tensors[layer]]
+        if not self.machine.gpu:
+            return sum(sizes) * self._checkpoint
+        states = (self._checkpoint - self._size) // 4  # the fp32 tensors beside each weight
+        is_on_host = self._offloaded or (self.arithmetic.zero_stage and self.grid.replicas > 1)  # or gathered there
+        return sum(
+            self._pinned(self._size * size) + states * (4 * size if is_on_host else self._pinned(4 * size))
+            for size in sizes
+        )
+
     def _pinned(self, size: float) -> float:
+        """torch rounds each pinned tensor's bytes up to a power of two."""
         return 2 ** math.ceil(math.log2(max(1, size)))
 
     @property

@@ -16,6 +16,7 @@ from torch import nn
 from ..data.loader import MicroBatch
 from ..general_util.console import Console
 from ..general_util.distributed import World
+from ..models.compiled_linear import redirect_compiled_gradients
 from ..models.gradients import Job, WeightGradients, count_hooks, redirect_gradients
 from ..models.layers import Block, Embedding
 from ..models.loss import IGNORED
@@ -102,7 +103,9 @@ class Engine(CheckpointMethods, PipelineEngine):
         for layer in (layer for piece in stage.pieces() for layer in piece):
             if type(layer) is Embedding:  # inside a user's wrapper, autograd may be used in any way
                 redirect_gradients(layer, self._gradients, may_wait=False)
-            elif type(layer) is Block and not layer.compiled:
+            elif type(layer) is Block and layer.compiled:
+                redirect_compiled_gradients(layer, self._gradients)
+            elif type(layer) is Block:
                 redirect_gradients(layer, self._gradients, may_wait=not layer.recompute)
 
     def train_step(

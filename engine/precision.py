@@ -1,15 +1,21 @@
-"""The settings that depend on the device: number format, ZeRO stage and attention kernel."""
+"""The settings that depend on the device: number format, ZeRO stage and kernels."""
 
+from collections import Counter
 from dataclasses import dataclass
 
 import torch
 from deepspeed.accelerator import get_accelerator
 
 from ..general_util.config import Config
+from ..general_util.devices import device_name
 from ..general_util.distributed import World
 from ..general_util.errors import UserError
 from ..general_util.hardware import Gpu
-from ..models.attention import Kernel, choose_kernel, per_example_sdpa, torch_varlen
+from ..general_util.seeding import make_deterministic
+from ..models.attention import Kernel, per_example_sdpa, torch_varlen
+from ..models.attention_choice import choose_attention, kernel_name
+from ..models.elementwise import PLAIN_KERNELS, Kernels, choose_kernels, try_kernels
+from ..models.products import wide_matmul_problem
 from ..models.source import ModelSource
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -20,6 +26,9 @@ class Arithmetic:
     precision: str
     zero_stage: int
     kernel: Kernel
+    elementwise: Kernels | None = None  # on a GPU, those that passed their trial
+    devices: str = ""  # in words
+    notes: tuple[str, ...] = ()  # on the kernels that were passed over
 
     @property
     def dtype(self) -> torch.dtype:
@@ -30,7 +39,13 @@ class Arithmetic:
         return self.kernel is per_example_sdpa
 
     def describe(self) -> str:
-        return f"{self.precision}, ZeRO stage {self.zero_stage}, attention by {self.kernel.__name__}"
+        return self._with_notes(f"{self.precision}, ZeRO stage {self.zero_stage}")
+
+    def describe_inference(self) -> str:
+        return self._with_notes(self.precision)
+
+    def _with_notes(self, settings: str) -> str:
+        return "\n".join([f"{settings}, attention by {kernel_name(self.kernel)}, on {self.devices}", *self.notes])
 
 
 def choose_arithmetic(config: Config, source: ModelSource, world: World, replicas: int) -> Arithmetic:
@@ -38,8 +53,27 @@ def choose_arithmetic(config: Config, source: ModelSource, world: World, replica
     on_gpu = world.device.type == "cuda"
     has_bf16 = all(world.channel.gather(not on_gpu or torch.cuda.is_bf16_supported(including_emulation=False)))
     precision = _precision(config, on_gpu, has_bf16, get_accelerator().is_fp16_supported())
-    kernel = choose_kernel(config.attention, source.config, world.device, DTYPES[precision])
-    return Arithmetic(precision, _zero_stage(config, precision, replicas), kernel)
+    device, dtype, elementwise = world.device, DTYPES[precision], None
+
+    def on_any_rank(problem: str | None) -> str | None:
+        return next(filter(None, world.channel.gather(problem)), None)
+
+    if config.deterministic:  # the trials are to take the same kernels as the run
+        make_deterministic()
+    with world.patient():  # some kernels are compiled at their first call
+        kernel, notes = choose_attention(config.attention, source.config, device, dtype, on_any_rank)
+        if on_gpu:
+            elementwise = choose_kernels(config.liger, config.compile, device)
+            if problem := on_any_rank(try_kernels(elementwise, source.config, device, dtype)):
+                if named := "liger" if config.liger else "compile" if config.compile else None:
+                    raise UserError(f"{named}=true cannot run here. {problem} Remove {named}=true.")
+                elementwise = PLAIN_KERNELS
+                notes.append(f"Passing over the fused element-wise kernels. {problem}")
+            if problem := on_any_rank(wide_matmul_problem(device, dtype)):
+                notes.append(f"Passing over the matmul that adds weight gradients in fp32: {problem}")
+    counts = Counter(world.channel.gather(device_name(device)))
+    devices = ", ".join(f"{count} x {name}" if on_gpu else "the CPU" for name, count in counts.items())
+    return Arithmetic(precision, _zero_stage(config, precision, replicas), kernel, elementwise, devices, tuple(notes))
 
 
 def expected_arithmetic(config: Config, gpu: Gpu | None, replicas: int) -> Arithmetic:
@@ -47,7 +81,9 @@ def expected_arithmetic(config: Config, gpu: Gpu | None, replicas: int) -> Arith
     is_recent = gpu is not None and gpu.tf32 is not None
     precision = _precision(config, gpu is not None, is_recent or gpu is None, has_fp16=gpu is not None)
     kernel = torch_varlen if is_recent and precision != "fp32" else per_example_sdpa
-    return Arithmetic(precision, _zero_stage(config, precision, replicas), kernel)
+    return Arithmetic(
+        precision, _zero_stage(config, precision, replicas), kernel, devices=gpu.name if gpu else "the CPU"
+    )
 
 
 def _precision(config: Config, on_gpu: bool, has_bf16: bool, has_fp16: bool) -> str:

@@ -38,6 +38,11 @@ class Stage(GivenEdges, PipelineModule):
         """The built layers of each of this stage's pieces, in the order of `Layout.ranges`."""
         return [self.forward_funcs]
 
+    def process_groups(self) -> list[torch.distributed.ProcessGroup]:
+        """This rank's groups that a training step uses."""
+        grid = self.mpu()
+        return [grid.get_pipe_parallel_group(), grid.get_model_parallel_group(), grid.get_data_parallel_group()]
+
     def add_stand_in(self, dtype: torch.dtype, device: torch.device) -> nn.Parameter:
         """A parameter with a zero gradient, for an empty group: ZeRO hangs unless all stages have all groups."""
         parameter = nn.Parameter(torch.zeros(2 * torch.distributed.get_world_size(), dtype=dtype, device=device))

@@ -56,10 +56,11 @@ class Wandb(Section):
 
 class Config(Section):
     # Commands differ in what they need: each calls `require`.
+    # Keys that the first release lacked repeat their defaults here, so that its settings still validate.
     model_name_or_path: Text | None
     from_scratch: bool
     extended_vocab: list[Text] | Text | None
-    attention: Literal["auto", "flash", "sdpa"]
+    attention: Literal["auto", "flash", "flash2", "flash3", "flash4", "sdpa"]
     compile: bool
     liger: bool
     activation_checkpointing: Literal["auto"] | bool
@@ -81,6 +82,7 @@ class Config(Section):
     cache_dir: Text | None
     num_workers: Count | None
 
+    device: Literal["auto", "cuda", "cpu"] = "auto"
     num_stages: Positive | None
     schedule: Literal["auto", "1f1b", "dualpipev", "zero_bubble"]
     partition: Literal["auto"] | list[Positive]

@@ -21,3 +21,8 @@ class Stopped(PipetuneError):
     """Raised on every rank once a stop request has been honoured."""
 
     exit_status = EXIT_STOPPED
+
+
+def one_line(error: BaseException) -> str:
+    """The first line of another library's error, as a sentence for one of our messages."""
+    return next(iter(str(error).strip().splitlines()), type(error).__name__).rstrip(". ") + "."

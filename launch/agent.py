@@ -25,7 +25,8 @@ from typing import Any
 
 import psutil
 
-from ..general_util.errors import EXIT_FAILED
+from ..general_util.devices import usable_gpus
+from ..general_util.errors import EXIT_FAILED, UserError
 from . import inspection, link, spot
 from .link import Link, Message, deliver, encode, in_background
 from .place import AGENT_VARIABLE, HOST_VARIABLE, LISTENER_VARIABLE
@@ -140,7 +141,10 @@ class Agent:
                 )
         if job["spot_notice"] and spot.notice_stands():
             problems.append("has had its spot notice, and is about to be taken. Remove it from the hostfile.")
-        self._gpus = inspection.count_gpus()
+        try:
+            self._gpus = usable_gpus(job.get("device", "auto"), job["name"])
+        except UserError as error:
+            problems.append(str(error).removeprefix(f"{job['name']} "))  # the supervisor names the host
         addresses = inspection.own_addresses() if self._beacon else []
         self._send("report", problems=problems, gpus=self._gpus, versions=inspection.versions(), addresses=addresses)
 

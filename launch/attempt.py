@@ -69,6 +69,7 @@ class Attempt:
             "folder": os.getcwd(),
             "environment": forwarded_environment(options.env),
             "beacon": [options.master_port, secrets.token_hex(8)] if hosts else None,
+            "device": self._config.device,
             "spot_notice": bool(hosts) and self._config.spot_notice,
         }
         names: list[str | None] = [host.name for host in hosts] or [None]

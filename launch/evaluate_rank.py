@@ -50,7 +50,7 @@ def evaluate_models(config: Config, world: "World", console: Console) -> None:
                     if config.objective == "dpo":
                         _attach_references(own, source, evaluation, world, console)
                 largest = max((feed.summary for feed in evaluation.feeds.values()), key=lambda data: data.tokens)
-                scores = evaluation.run(*load_for_inference(own, source, world, largest))
+                scores = evaluation.run(*load_for_inference(own, source, world, largest, None if number else console))
             if scores is None:
                 raise Stopped(f"Stopped before {where} was scored.")
             samples = {"samples": scores.samples} if scores.samples else {}

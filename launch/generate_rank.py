@@ -36,7 +36,7 @@ def answer(config: Config, world: "World", console: Console) -> None:
         wording = Wording(source.tokenizer, source.config.vocab_size, context, world.task["raw"])
         encoded = [wording.encode(prompt) for prompt in prompts] if world.rank == 0 else []
     world.channel.barrier()  # a bad prompt is refused before any weights load
-    stage, layout = load_for_inference(config, source, world)
+    stage, layout = load_for_inference(config, source, world, console=console)
     console.say(
         f"Answering {len(prompts):,} prompt(s) with {source.name}, {'with' if wording.chats else 'without'} a chat "
         f"template, on {layout.grid.stages} stage(s) x {layout.grid.replicas} replica(s)."

@@ -11,10 +11,21 @@ from pathlib import Path
 
 import psutil
 
+from ..general_util.devices import usable_gpus
 from .link import in_background
 
 _PACKAGE = Path(__file__).parents[1]
 _FOLDERS = ("launch", "engine", "checkpoint", "models", "data", "general_util")
+_PACKAGES = (
+    "pipetune",
+    "torch",
+    "deepspeed",
+    "transformers",
+    "tokenizers",
+    "flash-attn",
+    "flash-attn-3",
+    "flash-attn-4",
+)
 _CONNECT_SECONDS = 10
 
 
@@ -24,7 +35,7 @@ def versions() -> dict[str, str]:
     for path in sorted(path for folder in _FOLDERS for path in (_PACKAGE / folder).glob("*.py")):
         digest.update(path.read_bytes())
     found = {"Python": f"{sys.version_info.major}.{sys.version_info.minor}"}
-    for name in ("pipetune", "torch", "deepspeed", "transformers", "tokenizers", "flash-attn"):
+    for name in _PACKAGES:
         try:
             found[name] = metadata.version(name)
         except metadata.PackageNotFoundError:
@@ -34,12 +45,7 @@ def versions() -> dict[str, str]:
 
 
 def count_gpus() -> int:
-    has_driver = any(map(os.path.exists, ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")))
-    if not has_driver or os.environ.get("CUDA_VISIBLE_DEVICES") == "":
-        return 0  # without waiting for torch
-    import torch
-
-    return torch.cuda.device_count() if torch.cuda.is_available() else 0
+    return usable_gpus("auto", socket.gethostname())
 
 
 def own_addresses() -> list[str]:

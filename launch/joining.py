@@ -4,16 +4,17 @@ import ipaddress
 import os
 import socket
 from datetime import timedelta
-from pathlib import Path
 
 import psutil
 import torch
 import torch.distributed as dist
 
+from ..general_util.devices import CPU_ADVICE, take_gpu, usable_gpus
 from ..general_util.distributed import COLLECTIVE_TIMEOUT, World
 from ..general_util.errors import PipetuneError, UserError
 from . import hub
 from .place import LISTENER_VARIABLE, Place
+from .threads import share_cores
 from .watcher import Watcher
 
 
@@ -63,10 +64,11 @@ def _open_store(place: Place) -> dist.Store:
     return dist.PrefixStore(f"pipetune-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
 
 
-def form_world(place: Place, watcher: Watcher, store: dist.Store, hosts: list[str]) -> World:
-    device = _take_device(place)
-    if "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(max(1, min(torch.get_num_threads(), _usable_cores()) // place.local_size))
+def form_world(
+    place: Place, watcher: Watcher, store: dist.Store, hosts: list[str], device_setting: str = "auto"
+) -> World:
+    device = _take_device(place, device_setting)
+    share_cores(place.local_size)
     os.environ.update(
         RANK=str(place.rank),
         WORLD_SIZE=str(place.size),
@@ -90,23 +92,13 @@ def form_world(place: Place, watcher: Watcher, store: dist.Store, hosts: list[st
     return World(place.local_rank, device, hosts, watcher.vitals)
 
 
-def _take_device(place: Place) -> torch.device:
-    if not torch.cuda.is_available():
+def _take_device(place: Place, setting: str) -> torch.device:
+    count = usable_gpus(setting, place.host)
+    if not count:
         return torch.device("cpu")
-    if place.local_size > (count := torch.cuda.device_count()):
+    if place.local_size > count:
         raise UserError(
             f"{place.local_size} ranks were started on {place.host}, which shows {count} GPU{'s' * (count > 1)}. "
-            "Start one rank for each GPU, or set CUDA_VISIBLE_DEVICES= to run on the CPU."
+            f"Start one rank for each GPU. {CPU_ADVICE}"
         )
-    torch.cuda.set_device(place.local_rank)
-    return torch.device("cuda", place.local_rank)
-
-
-def _usable_cores() -> int:
-    """A container may see all of the host's cores, and be allowed the time of a few."""
-    cores = len(os.sched_getaffinity(0))
-    try:
-        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-    except (OSError, ValueError):  # no such file, or "max"
-        return cores
-    return min(cores, -(-quota // period))
+    return take_gpu(place.local_rank, place.host)

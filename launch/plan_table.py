@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import os
 import shlex
 import sys
 from collections.abc import Sequence
@@ -15,8 +14,10 @@ from ..checkpoint.locate import open_model
 from ..data.dataset import open_dataset
 from ..general_util.allocator import keep_freed_memory
 from ..general_util.config import Config
+from ..general_util.devices import take_gpu, usable_gpus
 from ..general_util.errors import UserError
 from ..models.source import ModelSource
+from .threads import share_cores
 
 with redirect_stdout(sys.stderr):  # DeepSpeed's log takes the stream that it finds
     from ..engine.ds_config import adopt_ds_cfg, read_ds_cfg
@@ -65,13 +66,13 @@ def _workload(config: Config, source: ModelSource) -> Workload:
 def _this_machine(
     config: Config, source: ModelSource, workload: Workload, count: int | None
 ) -> tuple[Machine, Pace | None]:
-    device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
-    ranks = count or torch.cuda.device_count() or config.num_stages or 1
+    gpus = usable_gpus(config.device, "This host")
+    device = take_gpu(0, "This host") if gpus else torch.device("cpu")
+    ranks = count or gpus or config.num_stages or 1
     machine = local_machine(device, ranks)
     if trial_bytes(source) > machine.within(config).device_bytes / 2:  # the other half is for activations
         return machine, None
-    if "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // ranks))
+    share_cores(ranks)
     if config.tf32:
         torch.backends.cuda.matmul.fp32_precision = "tf32"
     keep_freed_memory()

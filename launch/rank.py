@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, NoReturn
 from ..general_util.config import Config
 from ..general_util.config_loading import config_from, load_config
 from ..general_util.console import Console
+from ..general_util.devices import set_cuda_defaults
 from ..general_util.errors import PipetuneError, UserError
 from .arguments import Parser, add_settings
 from .place import Place, find_place
@@ -32,6 +33,7 @@ _MAY_DIFFER = {
 
 def run_rank(work: Work, argv: Sequence[str] | Config) -> NoReturn:
     """Call `work(config, world, console)` on this rank, and exit with the job's status."""
+    set_cuda_defaults()
     try:
         place = find_place()
     except UserError as error:
@@ -88,7 +90,7 @@ def _join_and_work(work: Work, argv: Sequence[str] | Config, place: Place, watch
         raise mistake or error from None
     if mistake:
         raise mistake
-    world = form_world(place, watcher, store, hosts)
+    world = form_world(place, watcher, store, hosts, config.device)
     _check_same_settings(config, world)
     watcher.begin_work()
     work(config, world, console)

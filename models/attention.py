@@ -1,6 +1,6 @@
 """Causal attention inside each example of a packed row, with no S x S mask."""
 
-import importlib
+import inspect
 import itertools
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -13,11 +13,14 @@ from torch.nn.attention.varlen import varlen_attn
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
-from ..general_util.errors import UserError
-from .families import family_of
+from .flash import FLASH_2, FLASH_3, FLASH_4, FlashAttention
 
 IMPLEMENTATION = "pipetune_packed"
 QUERIES_AT_ONCE = 512
+# torch 2.11 takes shared key/value heads without being told.
+_SHARED_HEADS: dict[str, Any] = (
+    {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
+)
 
 
 @dataclass(frozen=True)
@@ -138,63 +141,54 @@ def torch_varlen(
 ) -> Tensor:
     offsets, longest = boundaries.offsets, max(boundaries.lengths)
     output = varlen_attn(
-        query, key, value, offsets, offsets, longest, longest, scale=scale, window_size=limits.sides, enable_gqa=True
+        query, key, value, offsets, offsets, longest, longest, scale=scale, window_size=limits.sides, **_SHARED_HEADS
     )
     assert isinstance(output, Tensor)
     return output
 
 
-def flash_varlen(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    boundaries: Boundaries,
-    scale: float,
-    dropout: float,
-    limits: Limits = UNLIMITED,
-) -> Tensor:
-    offsets, longest = boundaries.offsets, max(boundaries.lengths)
-    return importlib.import_module("flash_attn").flash_attn_varlen_func(
-        *(query, key, value, offsets, offsets, longest, longest),
-        dropout_p=dropout,
-        softmax_scale=scale,
-        causal=True,
-        window_size=limits.sides if limits.window else (-1, -1),
-        softcap=limits.cap or 0.0,
-        deterministic=torch.are_deterministic_algorithms_enabled(),
-    )
+def _flash_kernel(name: str, flash: FlashAttention, no_window: int | None) -> Kernel:
+    """The generations order their arguments differently, and mark an open side of the window by -1 or by None."""
+
+    def kernel(
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        boundaries: Boundaries,
+        scale: float,
+        dropout: float,
+        limits: Limits = UNLIMITED,
+    ) -> Tensor:
+        offsets, longest = boundaries.offsets, max(boundaries.lengths)
+        output = flash.function()(
+            *(query, key, value),
+            cu_seqlens_q=offsets,
+            cu_seqlens_k=offsets,
+            max_seqlen_q=longest,
+            max_seqlen_k=longest,
+            softmax_scale=scale,
+            causal=True,
+            window_size=limits.sides if limits.window else (no_window, no_window),
+            softcap=limits.cap or 0.0,
+            deterministic=torch.are_deterministic_algorithms_enabled(),
+            **({"dropout_p": dropout} if dropout else {}),
+        )
+        return output[0] if isinstance(output, tuple) else output  # some add the log-sum-exp
+
+    kernel.__name__ = kernel.__qualname__ = name
+    return kernel
+
+
+flash_varlen = _flash_kernel("flash_varlen", FLASH_2, -1)
+flash3_varlen = _flash_kernel("flash3_varlen", FLASH_3, -1)
+flash4_varlen = _flash_kernel("flash4_varlen", FLASH_4, None)
 
 
 def choose_kernel(setting: str, model_config: Any, device: torch.device, dtype: torch.dtype) -> Kernel:
-    obstacle = _varlen_obstacle(model_config.head_dim, device, dtype)
-    flash_obstacle = obstacle or _flash_import_obstacle()
-    if setting == "flash" and flash_obstacle:
-        raise UserError(f"attention=flash cannot run here: {flash_obstacle}. Use attention=auto.")
-    if setting != "sdpa" and not flash_obstacle:
-        return flash_varlen
-    # torch's variable-length kernel has no dropout and no cap.
-    capped = "attn_logit_softcapping" in family_of(model_config).settings and model_config.attn_logit_softcapping
-    return per_example_sdpa if obstacle or model_config.attention_dropout or capped else torch_varlen
+    """This process's kernel for the `attention` setting. Ranks agree on theirs through `choose_attention`."""
+    from .attention_choice import choose_attention  # which imports this module
 
-
-def _varlen_obstacle(head_size: int, device: torch.device, dtype: torch.dtype) -> str | None:
-    if device.type != "cuda":
-        return "it needs a GPU"
-    if torch.cuda.get_device_capability(device) < (8, 0):
-        return "it needs an Ampere GPU or a newer one"
-    if dtype == torch.float32:
-        return "it needs precision=bf16 or fp16"
-    if head_size % 8 or head_size > 256:
-        return f"it does not take heads of size {head_size}"
-    return None
-
-
-def _flash_import_obstacle() -> str | None:
-    try:
-        importlib.import_module("flash_attn")
-    except ImportError as error:
-        return f"flash-attn cannot be imported ({error})"
-    return None
+    return choose_attention(setting, model_config, device, dtype)[0]
 
 
 @torch.compiler.disable  # the lengths change with every micro-batch, and would each be compiled anew

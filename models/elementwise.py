@@ -4,13 +4,17 @@ No kernel may overwrite its input or its output's gradient: a weight gradient th
 """
 
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from ..general_util.errors import UserError
+from .trials import disagreement, trial_inputs
+
+TRIAL_TOKENS = 19
 
 
 class Kernels(NamedTuple):
@@ -28,9 +32,39 @@ def choose_kernels(liger: bool, compiled: bool, device: torch.device) -> Kernels
             raise UserError("liger=true needs a GPU. Remove it.")
         return liger_kernels()
     if compiled:
-        formulas: list[Callable[..., Any]] = [_plain_norm, _plain_gate, _plain_rotate]
+        formulas: list[Callable[..., Any]] = list(PLAIN_KERNELS)
         return Kernels(*(torch.compile(formula, dynamic=True) for formula in formulas))
     return Kernels(_torch_norm if device.type == "cuda" else _Norm.apply, _Gate.apply, _own_rotate)
+
+
+def try_kernels(kernels: Kernels, model_config: Any, device: torch.device, dtype: torch.dtype) -> str | None:
+    """How one of them fails or differs from its plain formula, at the model's own sizes."""
+    width, inner, size = model_config.hidden_size, model_config.intermediate_size, model_config.head_dim
+    heads = [
+        (1, TRIAL_TOKENS, count, size) for count in (model_config.num_attention_heads, model_config.num_key_value_heads)
+    ]
+    angles = trial_inputs([(1, TRIAL_TOKENS, size // 2)], torch.float32)[0].repeat(1, 1, 2)
+    cos, sin = angles.cos().to(dtype), angles.sin().to(dtype)
+
+    def norm(kernels: Kernels, hidden: Tensor, weight: Tensor) -> Tensor:
+        return kernels.norm(hidden, weight, model_config.rms_norm_eps)
+
+    def gate(kernels: Kernels, gate: Tensor, up: Tensor) -> Tensor:
+        return kernels.gate(gate, up)
+
+    def rotate(kernels: Kernels, query: Tensor, key: Tensor) -> tuple[Tensor, Tensor]:
+        return kernels.rotate(query.transpose(1, 2), key.transpose(1, 2), cos.to(query), sin.to(query))
+
+    trials: list[tuple[str, Callable[..., Any], Sequence[tuple[int, ...]]]] = [
+        ("RMSNorm", norm, [(1, TRIAL_TOKENS, width), (width,)]),
+        ("SwiGLU", gate, [(1, TRIAL_TOKENS, inner)] * 2),
+        ("RoPE", rotate, heads),
+    ]
+    for name, call, shapes in trials:
+        inputs = trial_inputs(shapes, dtype)
+        if problem := disagreement(partial(call, kernels), partial(call, PLAIN_KERNELS), inputs, device):
+            return f"{name}: {problem}"
+    return None
 
 
 def liger_kernels() -> Kernels:
@@ -124,3 +158,6 @@ def _plain_rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple
         return heads * cos.unsqueeze(1) + torch.cat([-second, first], dim=-1) * sin.unsqueeze(1)
 
     return turn(query), turn(key)
+
+
+PLAIN_KERNELS = Kernels(_plain_norm, _plain_gate, _plain_rotate)

@@ -23,6 +23,7 @@ class Footprint:
     normed: int  # all that a block's norms take in, for a token
     fused: tuple[str, ...]
     dropped: int  # all that an adapter's dropout takes in, for a token in a block
+    trained_tensors: tuple[tuple[int, ...], ...] = ()  # the size of each, by layer
 
     @classmethod
     def of(cls, source: ModelSource) -> "Footprint":
@@ -45,6 +46,7 @@ class Footprint:
             ),
             fused=family_of(model).like_llama,
             dropped=max(_dropped(source, layer) for layer in layers),
+            trained_tensors=tuple(tuple(map(math.prod, source.trained_shapes(n).values())) for n in layers),
         )
 
     @property

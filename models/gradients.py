@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .products import OneDnnLinear, add_product, product, suits_onednn
+from .products import OneDnnLinear, add_product, linear, suits_onednn
 
 Job = Callable[[], None]
 
@@ -71,22 +71,9 @@ class SplitLinear(OneDnnLinear):
     def forward(self, inputs: Tensor) -> Tensor:
         if not self.gradients.takes(self.weight):
             return (OneDnnLinear if suits_onednn(self.weight) else nn.Linear).forward(self, inputs)
-        outputs = _SplitProduct.apply(inputs, self.gradients.anchor, self)
+        submit = partial(self.gradients.submit, self.weight, may_wait=self.may_wait)
+        outputs = linear(inputs, self.weight, self.gradients.anchor, submit)
         return outputs if self.bias is None else outputs + self.bias
-
-
-class _SplitProduct(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, inputs: Tensor, anchor: Tensor, layer: SplitLinear) -> Tensor:
-        ctx.save_for_backward(inputs)
-        ctx.layer = layer
-        return product(inputs, layer.weight.T)
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, None, None]:
-        (inputs,), layer, gradient = ctx.saved_tensors, ctx.layer, gradients[0].contiguous()
-        layer.gradients.submit(layer.weight, gradient.flatten(0, -2), inputs.flatten(0, -2), layer.may_wait)
-        return product(gradient, layer.weight) if ctx.needs_input_grad[0] else None, None, None
 
 
 class DirectEmbedding(nn.Embedding):

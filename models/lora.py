@@ -23,8 +23,10 @@ class LoraLinear(nn.Linear):
     scaling: float
 
     def forward(self, inputs: Tensor) -> Tensor:
-        frozen = (OneDnnLinear if suits_onednn(self.weight) else nn.Linear).forward(self, inputs)
-        return frozen + self.lora_B(self.lora_A(self.lora_dropout(inputs)) * self.scaling)
+        # The update comes first, so that recomputation stops before a block's last large matmul.
+        update = self.lora_B(self.lora_A(self.lora_dropout(inputs)) * self.scaling)
+        is_onednn = not torch.compiler.is_compiling() and suits_onednn(self.weight)
+        return (OneDnnLinear if is_onednn else nn.Linear).forward(self, inputs) + update
 
 
 def add_lora(linear: nn.Linear, adapter: Adapter) -> None:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..general_util.errors import UserError
 from .gradients import WeightGradients
-from .products import Workspace, add_product, product
+from .products import Workspace, add_product, aligned_parts, product
 
 IGNORED = -100
 LOGITS_PER_CHUNK = {"cpu": 2**25, "cuda": 2**28}
@@ -50,7 +50,7 @@ class HeadLoss:
 
     def logits(self, hidden: Tensor, weight: Tensor) -> Tensor:
         """In fp32, outside autograd, and valid until the next call."""
-        if self.token_loss:  # which may keep what it is given
+        if self.token_loss and hidden.is_cpu:  # the user's loss may keep what it is given
             logits = product(hidden, weight.T).float()
         else:
             logits = self._workspace.product(hidden, weight.T, LOGITS_PER_CHUNK["cpu"])
@@ -109,7 +109,7 @@ class _ChunkedHead(torch.autograd.Function):
         weights: Tensor | None,
         weight_sum: Tensor | None,
     ) -> Tensor:
-        hidden_gradient = torch.empty_like(hidden) if ctx.needs_input_grad[0] else None
+        hidden_gradient = torch.zeros_like(hidden) if ctx.needs_input_grad[0] else None
         weight_gradient = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
         weight_sum = weight_gradient if weight_sum is None else weight_sum
         training = hidden_gradient is not None or weight_sum is not None
@@ -122,11 +122,13 @@ class _ChunkedHead(torch.autograd.Function):
             total += loss
             if gradient is None:
                 continue
-            gradient = (gradient if slopes is None else slopes.mul_(gradient)).to(weight.dtype)
-            if hidden_gradient is not None:
-                hidden_gradient[chunk] = product(gradient, weight)
-            if weight_sum is not None:
-                add_product(weight_sum, gradient.T, hidden[chunk])
+            gradient = gradient if slopes is None else slopes.mul_(gradient)
+            for part in aligned_parts(len(weight), weight.device):
+                rounded = gradient[:, part].to(weight.dtype).contiguous()
+                if hidden_gradient is not None:
+                    hidden_gradient[chunk] += product(rounded, weight[part])
+                if weight_sum is not None:
+                    add_product(weight_sum[part], rounded.T, hidden[chunk])
         ctx.gradients = [part if part is None else part.to(weight.dtype) for part in (hidden_gradient, weight_gradient)]
         ctx.scale = scale
         return total

@@ -12,7 +12,7 @@ from ..general_util.config import Config
 from ..general_util.errors import UserError
 from ..general_util.hooks import load_hook
 from .attention import IMPLEMENTATION, Kernel
-from .elementwise import choose_kernels
+from .elementwise import Kernels, choose_kernels
 from .fusing import fuse
 from .layers import Block, BlockArguments, Embedding, Head
 from .lora import add_lora
@@ -58,10 +58,12 @@ class ModelLayers:
         read: Callable[[str], Tensor],
         recomputed: Container[int] = (),
         split: bool = False,
+        elementwise: Kernels | None = None,
     ) -> None:
         """`recomputed` names layers to recompute where activation_checkpointing does not say all.
 
-        With `split`, weight gradients are to wait, which they cannot do inside a compiled block.
+        With `split`, weight gradients are to wait, which they cannot do inside a compiled block. `elementwise` are
+        kernels that have passed their trial.
         """
         self.parameters: dict[str, nn.Parameter] = {}
         self.model_config = source.config
@@ -70,7 +72,9 @@ class ModelLayers:
         self._read = read
         self._device = device
         self._compile_whole = config.compile and not (split or config.liger)
-        self._kernels = None if self._compile_whole else choose_kernels(config.liger, config.compile, device)
+        self._kernels = (
+            None if self._compile_whole else elementwise or choose_kernels(config.liger, config.compile, device)
+        )
         if config.compile:  # training, recomputing and evaluating each need their own variants of the same code
             torch.compiler.config.recompile_limit = 64
 

@@ -1,12 +1,13 @@
 #!/usr/bin/env bash
-# Installs pipetune, s5cmd and flash-attn on an x86-64 node that has the NVIDIA driver, CUDA and the EFA software,
+# Installs pipetune and s5cmd on an x86-64 node that has the NVIDIA driver, CUDA and the EFA software,
 # as the Deep Learning Base OSS Nvidia Driver GPU AMI (Ubuntu 24.04) has. It can be run again.
 #
-#   sudo launch/aws/setup-node.sh [--prefix /opt/pipetune] [--no-flash-attn]
+#   sudo launch/aws/setup-node.sh [--prefix /opt/pipetune] [--flash-attn]
 set -euo pipefail
 
 S5CMD_URL=https://github.com/peak/s5cmd/releases/download/v2.3.0/s5cmd_2.3.0_Linux-64bit.tar.gz
 S5CMD_SHA256=de0fdbfa3aceae55e069ba81a0fc17b2026567637603734a387b2fca06c299b4
+FLASH_ATTN=flash-attn==2.8.3.post2 # it builds as C++17, which torch allows up to 2.13
 
 fail() {
     echo "error: $*" >&2
@@ -14,12 +15,13 @@ fail() {
 }
 
 prefix=/opt/pipetune
-flash_attn=true
+flash_attn=false
 while (($#)); do
     case $1 in
         --prefix) prefix=${2:?--prefix needs a folder} && shift ;;
+        --flash-attn) flash_attn=true ;;
         --no-flash-attn) flash_attn=false ;;
-        *) fail "unknown argument $1. The options are --prefix FOLDER and --no-flash-attn." ;;
+        *) fail "unknown argument $1. The options are --prefix FOLDER and --flash-attn." ;;
     esac
     shift
 done
@@ -50,6 +52,8 @@ pip_install() {
     "$prefix/bin/pip" install --constraint "$checkout/constraints.txt" "$@"
 }
 pip_install torch # first, because DeepSpeed's build looks for it
+"$prefix/bin/python" -c 'import torch; torch.ones(1, device="cuda").add_(1).item()' ||
+    fail "torch cannot use these GPUs. PyPI's build needs driver 580 or newer, and a Turing GPU or a newer one."
 # From a copy, so that the build leaves none of root's files in the checkout.
 mkdir "$scratch/source"
 tar --create --directory "$checkout" --exclude './.*' . | tar --extract --directory "$scratch/source"
@@ -59,9 +63,9 @@ if $flash_attn; then
     # It is compiled unless its makers have a wheel for this torch, and needs the CUDA that torch was built with.
     cuda=$("$prefix/bin/python" -c 'import torch; print(torch.version.cuda)')
     export CUDA_HOME=${CUDA_HOME:-/usr/local/cuda-$cuda}
-    [[ -x $CUDA_HOME/bin/nvcc ]] || fail "flash-attn needs CUDA $cuda. Set CUDA_HOME, or add --no-flash-attn."
+    [[ -x $CUDA_HOME/bin/nvcc ]] || fail "flash-attn needs CUDA $cuda. Set CUDA_HOME, or remove --flash-attn."
     pip_install ninja packaging setuptools wheel
-    PATH=$prefix/bin:$CUDA_HOME/bin:$PATH pip_install --no-build-isolation 'flash-attn>=2.7'
+    PATH=$prefix/bin:$CUDA_HOME/bin:$PATH pip_install --no-build-isolation "$FLASH_ATTN"
     "$prefix/bin/python" -c 'import flash_attn'
 fi
 
