@@ -3,18 +3,20 @@
 import argparse
 import itertools
 import json
+import math
 import os
 import shutil
-import subprocess
 import sys
 import sysconfig
 import tempfile
+import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 
 from pipetune.checkpoint.locate import open_model
@@ -22,7 +24,7 @@ from pipetune.data.dataset import Summary, open_dataset
 from pipetune.data.sources import find_sources, read_lines
 from pipetune.general_util.config_file import settings_as_yaml
 from pipetune.general_util.config_loading import load_config
-from pipetune.general_util.errors import PipetuneError
+from pipetune.general_util.errors import EXIT_STOPPED, PipetuneError
 from pipetune.models.footprint import Footprint
 from pipetune.models.products import suits_onednn
 
@@ -30,6 +32,7 @@ HERE = Path(__file__).resolve().parent
 PIPETUNE = Path(sysconfig.get_path("scripts"), "pipetune")
 GPUS = torch.cuda.device_count()
 CORES = len(os.sched_getaffinity(0))
+DEADLINE = math.inf  # by time.monotonic; a benchmark with a time limit sets it
 
 Records = list[list[dict[str, float]]]  # by rank, then by step
 
@@ -72,7 +75,7 @@ def describe_hardware(ranks: int) -> str:
         return f"{ranks} x {torch.cuda.get_device_name()}, torch {torch.__version__}"
     lines = Path("/proc/cpuinfo").read_text().splitlines()
     name = next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), "CPU")
-    return f"{ranks} ranks on {CORES} cores of {name}, torch {torch.__version__}"
+    return f"{ranks} rank{'s' * (ranks > 1)} on {CORES} cores of {name}, torch {torch.__version__}"
 
 
 def rank_variables(ranks: int) -> dict[str, str]:
@@ -84,11 +87,31 @@ def rank_variables(ranks: int) -> dict[str, str]:
     }
 
 
-def run(command: Sequence[str | Path], ranks: int, log: Path) -> None:
-    """Shows the output only on a failure."""
+class OutOfTime(Exception):
+    """DEADLINE has passed."""
+
+
+def status_of(command: Sequence[str | Path], variables: dict[str, str], log: Path, seconds: float | None) -> int | None:
+    """None if the command had to be ended, with all that it started."""
     with log.open("w") as file:
-        status = subprocess.run(command, env=os.environ | rank_variables(ranks), stdout=file, stderr=file).returncode
-    if status:
+        process = psutil.Popen(command, env=variables, stdout=file, stderr=file)
+    try:
+        return int(process.wait(seconds))
+    except psutil.TimeoutExpired:
+        for each in [*process.children(recursive=True), process]:
+            with suppress(psutil.NoSuchProcess):
+                each.kill()
+        process.wait()
+        return None
+
+
+def run(command: Sequence[str | Path], ranks: int, log: Path, good_status: int = 0) -> None:
+    """Shows the output only on a failure."""
+    seconds = None if math.isinf(DEADLINE) else max(0.0, DEADLINE - time.monotonic())
+    status = status_of(command, os.environ | rank_variables(ranks), log, seconds)
+    if status is None:
+        raise OutOfTime
+    if status != good_status:
         sys.exit(f"{log.read_text()[-8000:]}\n{log.stem} failed with status {status}.")
 
 
@@ -97,9 +120,11 @@ def write_settings(path: Path, **settings: Any) -> str:
     return str(path)
 
 
-def run_pipetune(config_file: str, options: argparse.Namespace, log: Path, ranks: int | None = None) -> None:
+def run_pipetune(
+    config_file: str, options: argparse.Namespace, log: Path, ranks: int | None = None, good_status: int = 0
+) -> None:
     ranks = ranks or options.ranks
-    run([PIPETUNE, "train", "--nproc", str(ranks), "--config", config_file, *options.set], ranks, log)
+    run([PIPETUNE, "train", "--nproc", str(ranks), "--config", config_file, *options.set], ranks, log, good_status)
 
 
 def read_jsonl(path: Path) -> list[Any]:
@@ -117,6 +142,7 @@ class Work:
     summary: Summary
     model_config: Any
     parameters: int
+    saves: bool = True  # else pipetune ends after its last step, as TRL does
 
     @classmethod
     def prepare(cls, options: argparse.Namespace, folder: Path, examples: int, steps: int, **settings: Any) -> "Work":
@@ -150,6 +176,7 @@ class Work:
 
     def config_file(self, name: str, onednn: bool = True, **settings: Any) -> str:
         callback = {"_target_": "recorder.PipetuneRecorder", "stem": self._stem(name), "onednn": onednn}
+        callback |= {} if self.saves else {"last_step": self.steps}
         own = dict(output_dir=self.folder / name, callbacks=[callback])
         return write_settings(self.folder / f"{name}.yaml", **self.settings | own | settings)
 
@@ -162,7 +189,8 @@ class Work:
         """The run's folder is `folder / name`."""
         self.forget(name)
         ranks = ranks or self.options.ranks
-        run_pipetune(self.config_file(name, onednn, **settings), self.options, self.folder / f"{name}.log", ranks)
+        config_file, log = self.config_file(name, onednn, **settings), self.folder / f"{name}.log"
+        run_pipetune(config_file, self.options, log, ranks, 0 if self.saves else EXIT_STOPPED)
         return self.records(name, ranks)
 
     def through_script(self, name: str, script: str, ranks: int, **task: Any) -> Records:

@@ -46,7 +46,9 @@ def main(task: dict) -> None:
         lr_scheduler_type="constant",
         # What makes it faster than its defaults.
         gradient_checkpointing=False,
-        padding_free=batch > 1,
+        # On a GPU without flash-attn, SDPA is faster on padded examples than with the mask of a joined row.
+        padding_free=batch > 1 and (device.type == "cpu" or is_flash_attn_2_available()),
+        use_liger_kernel=task.get("liger", False),
         train_sampling_strategy="group_by_length",  # its ranks wait for each other after every micro-batch
         ddp_find_unused_parameters=False,
         optim="adamw_torch_fused",

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from pipetune.general_util.allocator import keep_freed_memory
+from pipetune.general_util.errors import Stopped
 
 
 def take_device() -> tuple[torch.device, torch.dtype]:
@@ -18,6 +19,7 @@ def take_device() -> tuple[torch.device, torch.dtype]:
         return torch.device("cpu"), torch.float32
     device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
     torch.cuda.set_device(device)
+    torch.backends.cuda.enable_cudnn_sdp(False)  # as pipetune does, or each new length would cost a plan
     return device, torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
 
 
@@ -34,13 +36,22 @@ def peak_bytes() -> int:
     return int(fields["VmHWM"].split()[0]) * 1024
 
 
+def held_bytes() -> int:
+    """All that the device cannot give to others: torch's cache, which never shrinks by itself, and CUDA's own."""
+    if not torch.cuda.is_available():
+        return peak_bytes()
+    free, total = torch.cuda.mem_get_info()
+    return total - free
+
+
 class Recorder:
     def __init__(self, stem: str) -> None:
         self._path = Path(f"{stem}{os.environ.get('RANK', 0)}.jsonl")
         self._idle_bytes = peak_bytes()
 
     def record(self, **figures: float) -> None:
-        row = {"clock": clock(), "peak_bytes": peak_bytes(), "added_bytes": peak_bytes() - self._idle_bytes, **figures}
+        row = {"clock": clock(), "peak_bytes": peak_bytes(), "added_bytes": peak_bytes() - self._idle_bytes}
+        row |= {"held_bytes": held_bytes(), **figures}
         with self._path.open("a") as file:
             print(json.dumps(row), file=file)
 
@@ -48,9 +59,12 @@ class Recorder:
 class PipetuneRecorder(Recorder):
     """A callback, which pipetune makes before it builds the layers."""
 
-    def __init__(self, stem: str, onednn: bool) -> None:
+    def __init__(self, stem: str, onednn: bool, last_step: int | None = None) -> None:
         super().__init__(stem)
+        self._last_step = last_step
         torch.backends.mkldnn.enabled = onednn
 
     def on_step(self, event: Any) -> None:
         self.record(loss=event.metrics["loss"])
+        if event.step == self._last_step:
+            raise Stopped("The benchmark needs no checkpoint.")
