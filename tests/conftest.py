@@ -22,6 +22,7 @@ os.environ.update(
 
 import pytest
 
+from support.gpus import gpus  # noqa: F401
 from support.real import gsm8k, smollm2, smollm2_tokenizer  # noqa: F401
 from support.s3 import mover, s3, s3_server  # noqa: F401
 

@@ -1,21 +1,26 @@
 """The element-wise kernels and the split backward pass, against transformers' modules under plain autograd."""
 
 import copy
+import functools
 import importlib.util
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
 from transformers import LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaDecoderLayer, LlamaRotaryEmbedding
 
 from pipetune.general_util.errors import UserError
-from pipetune.models import elementwise
+from pipetune.models import elementwise, products
 from pipetune.models.fusing import fuse, with_kernel
 from pipetune.models.gradients import WeightGradients, redirect_gradients
+from pipetune.models.lora import add_lora
 
 CPU = torch.device("cpu")
 
@@ -91,6 +96,46 @@ def test_a_weight_with_a_hook_is_left_to_autograd():
     assert [gradient.tolist() for gradient in seen] == [[[4.0] * 3] * 2]
 
 
+class Matmuls(TorchDispatchMode):
+    """Counts the multiply-adds of linear layers."""
+
+    work = 0
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        name = operator.overloadpacket.__name__
+        if name in ("mm", "addmm", "addmm_"):
+            self.work += args[-2].numel() * args[-1].shape[1]
+        elif name == "_linear_pointwise":
+            self.work += args[0].numel() * len(args[1])
+        return operator(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("kind", ["direct", "onednn", "lora"])
+def test_recomputation_leaves_out_the_last_matmul_as_stock_does(kind, monkeypatch):
+    monkeypatch.setattr(products, "_amd_with_onednn", lambda: kind != "direct")
+    model = LlamaConfig(hidden_size=32, intermediate_size=48, num_attention_heads=4, attn_implementation="sdpa")
+    stock, hidden = LlamaDecoderLayer(model, 0), torch.randn(1, 11, 32, requires_grad=True)
+    tables, ours = LlamaRotaryEmbedding(model)(hidden, torch.arange(11)[None]), copy.deepcopy(stock)
+    if kind == "lora":
+        add_lora(ours.requires_grad_(False).mlp.down_proj, SimpleNamespace(rank=2, dropout=0.0, scale=1.0))
+        ours.to_empty(device=CPU)
+    products.speed_up_linears(ours)
+    gradients = WeightGradients(ours.parameters(), lambda parameter: torch.zeros_like(parameter))
+    if kind != "onednn":
+        redirect_gradients(ours, gradients, may_wait=False)
+
+    def repeated_work(block):
+        counts = []
+        for call in (block, functools.partial(checkpoint, block, use_reentrant=False)):
+            with Matmuls() as matmuls, gradients.collecting():
+                call(hidden, position_embeddings=tables).sum().backward()
+            counts.append(matmuls.work)
+        return counts[1] - counts[0]
+
+    assert repeated_work(stock) == 11 * 32 * (4 * 32 + 2 * 48)
+    assert repeated_work(ours) == repeated_work(stock) + (11 * 48 * 2 if kind == "lora" else 0)  # lora_A feeds lora_B
+
+
 def test_liger_is_refused_without_a_gpu():
     with pytest.raises(UserError, match="liger=true needs a GPU"):
         elementwise.choose_kernels(True, False, CPU)
@@ -111,6 +156,8 @@ def check_liger():
 
     interpreter._implicit_cvt, rms_norm.rsqrt = with_floats, lambda x: language.rsqrt(x)
     check_block(elementwise.liger_kernels())
+    model = LlamaConfig(hidden_size=32, intermediate_size=48, num_attention_heads=4, num_key_value_heads=2)
+    assert elementwise.try_kernels(elementwise.liger_kernels(), model, CPU, torch.float32) is None
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("liger_kernel"), reason="needs liger-kernel")

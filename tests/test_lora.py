@@ -15,52 +15,19 @@ from pipetune.general_util.config_loading import config_from
 from pipetune.general_util.errors import UserError
 from pipetune.models.lora import unlearned_tokens
 from support import tiny
-from support.adapters import save_adapter, with_adapter
+from support.adapters import assert_like_peft, pefts_own_error_in_bf16, save_adapter, with_adapter
 from support.generating import answer_cases, answers_of, plain_answers, uneven_prompts
 from support.planning import config_only, plan
 from support.plugins import hook
 from support.ranks import run, train
 from support.reference import (
-    assert_same_metrics,
-    assert_same_update,
     load_model,
-    mean_loss,
     stored_tensors,
-    train_plainly,
     weights_of,
 )
 from support.stored import edit_json, with_tensors
 
 ADAM = dict(optimizer="adamw", learning_rate=0.02, adam_epsilon=1e-2, weight_decay=0.1)
-
-
-def assert_like_peft(result, settings, base, model, tolerance=1e-5):
-    reference = train_plainly(settings | dict(model_name_or_path=base), model=model)
-    assert_same_metrics(result.metrics, reference, tolerance)
-    assert_same_update(result.output_dir / "final", reference, tolerance, partial(with_adapter, base))
-
-
-def pefts_own_error_in_bf16(settings, base, adapter):
-    """Half as much again as its worst parameter's, since two roundings of one sum err by different amounts.
-
-    A small matrix averages out less rounding than a whole weight, so the bound for full training does not carry over.
-    """
-    settings, rounded = settings | dict(model_name_or_path=base), with_adapter(base, adapter)
-    for parameter in rounded.parameters():
-        parameter.data = parameter.data if parameter.requires_grad else parameter.data.bfloat16()
-
-    def loss(model, examples):
-        with torch.autocast("cpu", torch.bfloat16):
-            return mean_loss(model, examples)
-
-    exact, rough = (
-        train_plainly(settings, model=with_adapter(base, adapter)),
-        train_plainly(settings, loss=loss, model=rounded),
-    )
-    changes = {name: (value - exact.start[name]).norm() for name, value in exact.end.items() if "lora" in name}
-    worst = max(float((rough.end[name] - exact.end[name]).norm() / change) for name, change in changes.items())
-    assert worst < 0.1, "this would hide a fault"
-    return 1.5 * worst
 
 
 def fresh_start(settings, **options):

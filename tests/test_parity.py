@@ -1,5 +1,7 @@
 """Each parameter's update, the loss and the gradient norm, against plain transformers and torch.optim."""
 
+import re
+
 import pytest
 import torch
 
@@ -175,6 +177,43 @@ def trace_functions_without_a_compiler():
 def test_zero_bubble_compiles_only_the_element_wise_work(settings):
     compare(1, settings | SPLIT | dict(compile=True), prepare=trace_functions_without_a_compiler)
     assert (settings["output_dir"] / "logs/rank-0.log").read_text().count("compiling _plain_") == 3
+
+
+def count_graphs_and_direct_gradients():
+    from torch._dynamo.utils import counters
+
+    from pipetune.models.gradients import WeightGradients
+
+    add = WeightGradients._add
+
+    def add_and_say(*arguments):
+        print(f"added directly, with {counters['stats']['unique_graphs']} graphs", flush=True)
+        add(*arguments)
+
+    WeightGradients._add = add_and_say
+
+
+def count_without_a_compiler():
+    trace_without_a_compiler()
+    count_graphs_and_direct_gradients()
+
+
+@pytest.mark.parametrize(
+    "prepare", [count_without_a_compiler, pytest.param(count_graphs_and_direct_gradients, marks=pytest.mark.slow)]
+)
+def test_compiled_blocks_add_their_weight_gradients_directly(prepare, settings):
+    """Also behind a frozen embedding and norm, where no input of the first projections needs a gradient."""
+    frozen = ["embed", "input_layernorm"]
+    settings |= ONE_F | dict(compile=True, get_layers=hook("freeze", parts=frozen), max_steps=2, global_batch_size=2)
+    compare(1, settings, frozen=frozen, prepare=prepare)
+    graphs = re.findall(r"added directly, with (\d+) graphs", (settings["output_dir"] / "logs/rank-0.log").read_text())
+    assert len(graphs) == 2 * 2 * 6 * 7
+    assert 0 < int(graphs[-1]) < 2 * 6, "the blocks should share their compiled code"
+
+
+def test_a_gradient_hook_counts_in_a_compiled_block(settings):
+    settings |= ONE_F | dict(compile=True, get_layers=hook("silence", part="q_proj"), max_steps=1)
+    compare(1, settings, frozen=["q_proj"], prepare=trace_without_a_compiler)
 
 
 def test_compiled_blocks(settings):

@@ -1,10 +1,14 @@
-"""SmolLM2-135M-Instruct on two stages, from text to final/, against plain transformers."""
+"""SmolLM2-135M-Instruct and its tokenizer on two stages, from text to final/, against plain transformers."""
+
+import json
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from support import ranks, tiny
+from support.gpus import simulated
+from support.reference import assert_same_metrics, train_plainly
 from support.rows import chat
 
 ROWS = [{"question": f"What is {a} + {b}?", "answer": f"#### {a + b}"} for a, b in [(2, 3), (14, 5), (7, 100), (1, 1)]]
@@ -45,3 +49,30 @@ def test_the_first_loss_is_transformers_and_the_final_model_has_learned(smollm2,
     (before, ended_before), (after, ended) = judge(smollm2, unseen), judge(tmp_path / "run/final", unseen)
     assert after < before / 2
     assert (ended_before, ended) == ([False], [True])
+
+
+@pytest.mark.simulated_gpu
+@pytest.mark.parametrize("data", ["own", "gsm8k"])
+def test_text_trains_in_bf16_through_the_cuda_branches(data, smollm2_tokenizer, request, tmp_path):
+    rows = ROWS
+    if data == "gsm8k":
+        lines = (request.getfixturevalue("gsm8k") / "gsm8k_train.jsonl").read_text().splitlines()
+        rows = list(map(json.loads, lines[:12]))
+    model = tiny.save_model(tmp_path / "model", vocab_size=len(smollm2_tokenizer), tie_word_embeddings=True)
+    smollm2_tokenizer.save_pretrained(model)
+    settings = dict(model_name_or_path=model, cache_dir=tmp_path / "cache", max_seq_length=512, global_batch_size=3)
+    settings |= dict(optimizer="sgd", learning_rate=0.2, lr_scheduler="constant", max_steps=4)
+    text = tiny.write_jsonl(tmp_path / "text.jsonl", rows)
+    result = simulated().train(2, train_file=text, output_dir=tmp_path / "run", **settings)
+    assert "bf16, ZeRO stage 1, attention by torch's variable-length kernel, on 2 x NVIDIA H100" in result.output
+
+    examples = []
+    for row in rows:
+        prompt = smollm2_tokenizer.apply_chat_template(chat(row["question"]), add_generation_prompt=True)["input_ids"]
+        reply = smollm2_tokenizer.encode(row["answer"] + "<|im_end|>")
+        examples.append({"input_ids": prompt + reply, "labels": [-100] * len(prompt) + reply})
+    reference = train_plainly(settings | dict(train_file=tiny.write_jsonl(tmp_path / "tokens.jsonl", examples)))
+    assert_same_metrics(result.metrics, reference, torch.finfo(torch.bfloat16).eps)
+    for row, expected in zip(result.metrics, reference.metrics, strict=True):
+        assert row["loss"] == pytest.approx(expected["loss"], abs=0.005)
+    assert result.metrics[-1]["loss"] < result.metrics[0]["loss"] - 0.05

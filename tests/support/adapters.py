@@ -1,9 +1,11 @@
 """LoRA as peft does it."""
 
+from functools import partial
+
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 
-from .reference import load_model
+from .reference import assert_same_metrics, assert_same_update, load_model, mean_loss, train_plainly
 
 
 def save_adapter(base, folder, **options):
@@ -20,3 +22,32 @@ def save_adapter(base, folder, **options):
 
 def with_adapter(base, folder):
     return PeftModel.from_pretrained(load_model(base), folder, is_trainable=True)
+
+
+def assert_like_peft(result, settings, base, model, tolerance=1e-5):
+    reference = train_plainly(settings | dict(model_name_or_path=base), model=model)
+    assert_same_metrics(result.metrics, reference, tolerance)
+    assert_same_update(result.output_dir / "final", reference, tolerance, partial(with_adapter, base))
+
+
+def pefts_own_error_in_bf16(settings, base, adapter):
+    """Half as much again as its worst parameter's, since two roundings of one sum err by different amounts.
+
+    A small matrix averages out less rounding than a whole weight, so the bound for full training does not carry over.
+    """
+    settings, rounded = settings | dict(model_name_or_path=base), with_adapter(base, adapter)
+    for parameter in rounded.parameters():
+        parameter.data = parameter.data if parameter.requires_grad else parameter.data.bfloat16()
+
+    def loss(model, examples):
+        with torch.autocast("cpu", torch.bfloat16):
+            return mean_loss(model, examples)
+
+    exact, rough = (
+        train_plainly(settings, model=with_adapter(base, adapter)),
+        train_plainly(settings, loss=loss, model=rounded),
+    )
+    changes = {name: (value - exact.start[name]).norm() for name, value in exact.end.items() if "lora" in name}
+    worst = max(float((rough.end[name] - exact.end[name]).norm() / change) for name, change in changes.items())
+    assert worst < 0.1, "this would hide a fault"
+    return 1.5 * worst

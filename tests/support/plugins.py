@@ -136,3 +136,7 @@ class _InPlace(torch.nn.Module):
 
 def join_examples_and_work_in_place(layers):
     return [layers[0], _join_examples, *layers[1:4], layers[4].adapt(_InPlace), *layers[5:]]
+
+
+def plain_loss(logits, labels):
+    return torch.nn.functional.cross_entropy(logits, labels, reduction="none")

@@ -18,7 +18,7 @@ from pathlib import Path
 from pipetune.general_util.config_file import settings_as_yaml
 from pipetune.launch.place import HOST_VARIABLE, LISTENER_VARIABLE
 
-TIMEOUT = 300
+TIMEOUT = int(os.environ.get("PIPETUNE_TEST_TIMEOUT", 300))  # seconds, for one job
 
 _FORKED = multiprocessing.get_context("forkserver")
 _FORKED.set_forkserver_preload(

@@ -1,0 +1,133 @@
+"""Ranks on GPUs. A test that takes the `gpus` fixture runs on the simulated GPU, and on real ones where there are any.
+
+Every rank checks that its layers are on CUDA, and that the host does not wait for the device during the passes.
+"""
+
+import functools
+import importlib.util
+import os
+import shutil
+import subprocess
+from dataclasses import dataclass, replace
+
+import pytest
+
+from . import ranks, simulated_gpu
+from .ranks import PerRank
+
+SHARED_GPU_GIB = 4
+
+
+@functools.cache
+def visible_gpus():
+    if (given := os.environ["PIPETUNE_TEST_GPUS"]) != "all":
+        return [name for name in given.split(",") if name]
+    if not shutil.which("nvidia-smi"):
+        return []
+    listed = subprocess.run(
+        ["nvidia-smi", "--query-gpu=index", "--format=csv,noheader"], capture_output=True, text=True
+    )
+    return listed.stdout.split() if listed.returncode == 0 else []
+
+
+@dataclass(frozen=True)
+class Gpus:
+    machine: simulated_gpu.Machine | None = None  # None stands for the real ones
+
+    def with_flash(self, *generations):
+        if self.machine:
+            return Gpus(replace(self.machine, flash=generations))
+        from pipetune.models import flash
+
+        for generation in generations:
+            if obstacle := getattr(flash, f"FLASH_{generation}").import_obstacle():
+                pytest.skip(f"flash-attn {generation}: {obstacle}")
+        return self
+
+    def need_liger(self):
+        if self.machine or not importlib.util.find_spec("liger_kernel"):
+            pytest.skip("needs a real GPU and liger-kernel")
+
+    def run(self, count, work=None, prepare=None, env=None, **settings):
+        """With too few GPUs, the ranks share the first. NCCL allows that if each passes for a host of its own."""
+        names = range(self.machine.gpus) if self.machine else visible_gpus()
+        variables = {} if self.machine else {"CUDA_VISIBLE_DEVICES": ",".join(names[:count])}
+        if count > len(names):
+            variables |= dict(LOCAL_RANK=0, LOCAL_SIZE=1, NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE=1, NCCL_NET="Socket")
+            variables["NCCL_HOSTID"] = PerRank(f"rank-{rank}" for rank in range(count))
+            settings = dict(device_memory_gb=SHARED_GPU_GIB) | settings
+        prepare = functools.partial(_prepare_rank, self.machine, prepare)
+        return ranks.run(count, work, prepare, env=variables | (env or {}), **dict(device="cuda") | settings)
+
+    def train(self, *arguments, **settings):
+        return self.run(*arguments, **settings).succeeded()
+
+
+@pytest.fixture(
+    params=[pytest.param("simulated", marks=pytest.mark.simulated_gpu), pytest.param("real", marks=pytest.mark.gpu)]
+)
+def gpus(request):
+    if request.param == "simulated":
+        return simulated()
+    if not visible_gpus():
+        pytest.skip("needs a GPU")
+    return Gpus()
+
+
+def simulated(machine=None, **changes):
+    return Gpus(replace(machine or simulated_gpu.Machine(), **changes))
+
+
+def _prepare_rank(machine, prepare):
+    from pipetune.general_util.devices import set_cuda_defaults
+
+    set_cuda_defaults()  # the imports below come before run_rank does this
+    if machine:
+        simulated_gpu.install(machine)
+    _watch_passes()
+    if prepare:
+        prepare()
+
+
+def _watch_passes():
+    import torch
+
+    from pipetune.engine.loop import Loop
+    from pipetune.engine.passes import Passes
+    from pipetune.models.gradients import WeightGradients
+
+    from .simulated_gpu import nccl
+
+    def without_waits(method):
+        def checked(self, *arguments):
+            forbidden = torch.cuda.get_sync_debug_mode()
+            torch.cuda.set_sync_debug_mode("error")
+            try:
+                return method(self, *arguments)
+            finally:
+                torch.cuda.set_sync_debug_mode(forbidden)
+
+        return checked
+
+    def on_cuda(method):
+        def checked(passes, *arguments):
+            assert all(parameter.is_cuda for parameter in passes._stage.parameters()), "the layers are not on a GPU"
+            # After a user's layer, the examples' boundaries are read from the device.
+            return (method if passes._stage._has_users_code else without_waits(method))(passes, *arguments)
+
+        return checked
+
+    def with_full_memory(method):
+        def checked(*arguments):
+            before, nccl.memory_is_full = nccl.memory_is_full, True
+            try:
+                return method(*arguments)
+            finally:
+                nccl.memory_is_full = before
+
+        return checked
+
+    for name in ("forward", "backward", "transfer"):
+        setattr(Passes, name, with_full_memory(on_cuda(getattr(Passes, name))))
+    WeightGradients._add = without_waits(WeightGradients._add)  # also those that were deferred
+    Loop.run = with_full_memory(Loop.run)
