@@ -3,7 +3,7 @@ BIN := .venv/bin
 READY := .venv/.ready
 PACKAGES := launch engine checkpoint models data general_util
 
-.PHONY: install demo demo-lora demo-dpo test lint
+.PHONY: install demo demo-lora demo-dpo test test-all lint
 
 install: $(READY)
 
@@ -23,7 +23,11 @@ demo-lora demo-dpo: $(READY)
 # Hundreds of ranks import the package, and each would compile it where Python may not write its cache.
 test: $(READY)
 	$(BIN)/python -m compileall -q $(PACKAGES) trainer_pipe.py tests/support
-	PATH="$(CURDIR)/$(BIN):$$PATH" pytest --numprocesses 2 --dist worksteal $(TESTS)
+	PATH="$(CURDIR)/$(BIN):$$PATH" pytest --numprocesses 2 --dist worksteal -m 'not slow' $(TESTS)
+
+# pytest ends with 5 where TESTS picks no slow test.
+test-all: test
+	PATH="$(CURDIR)/$(BIN):$$PATH" pytest --numprocesses 2 --dist worksteal -m slow $(TESTS) || [ $$? = 5 ]
 
 # mypy and import-linter need the folders to lie in a package called pipetune.
 lint: $(READY)
