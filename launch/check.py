@@ -11,7 +11,7 @@ from .supervisor import Options, launch
 
 STALL_SECONDS = 300
 KEPT_KEYS = (
-    *("attention", "compile", "liger", "activation_checkpointing", "precision", "deterministic"),
+    *("device", "attention", "compile", "liger", "activation_checkpointing", "precision", "deterministic"),
     *("num_stages", "schedule", "span_hosts", "zero_stage", "offload_optimizer", "ds_cfg", "aws_output_bucket"),
 )
 """How a run computes and where it uploads. Its model, data and folder are not touched."""
