@@ -4,6 +4,7 @@
 model_name_or_path: null  # Hub id, folder or s3:// address: an HF model, shards, a checkpoint or DeepSpeed layer files
 from_scratch: false  # Start from random weights; only the model's config and tokenizer are read
 extended_vocab: null  # Tokens to add: a list, or a file with one token a line
+eos_token: null  # The token that ends replies, new or known; null takes the one that the template or tokenizer gives
 attention: auto  # auto, flash (any flash-attn), flash2, flash3, flash4 or sdpa (torch's own kernels)
 compile: false  # torch.compile each decoder block
 liger: false  # Use Liger's element-wise kernels on a GPU; needs pipetune[liger]
@@ -97,6 +98,7 @@ best_metric: eval_loss  # Any figure of an evaluation row, such as eval_bleu or 
 best_direction: auto  # min or max; auto is min for a loss or a perplexity, else max
 save_blocking: false  # Write while training waits, with no copy in host memory
 resume: auto  # auto (the newest checkpoint), a checkpoint's path or s3:// address, or null to start over
+on_data_change: error  # When a resume finds other data: error, or continue to keep weights, optimiser and step and start on it
 aws_output_bucket: null  # s3://bucket/prefix that mirrors checkpoints, final/, the config and the metrics
 
 # Faults

@@ -60,6 +60,7 @@ class Config(Section):
     model_name_or_path: Text | None
     from_scratch: bool
     extended_vocab: list[Text] | Text | None
+    eos_token: Text | None = None
     attention: Literal["auto", "flash", "flash2", "flash3", "flash4", "sdpa"]
     compile: bool
     liger: bool
@@ -131,6 +132,7 @@ class Config(Section):
     best_direction: Literal["auto", "min", "max"]
     save_blocking: bool
     resume: Text | None
+    on_data_change: Literal["error", "continue"] = "error"
     aws_output_bucket: Text | None
 
     stall_seconds: Amount
