@@ -35,16 +35,15 @@ def train(config: Config, world: "World", console: Console) -> None:
 
             if plan.saved and not plan.stored:
                 archive.finish()
-                console.say(
-                    f"This run has finished, at step {plan.state.step}. Raise max_steps or the epochs to go on."
-                )
+                finished = f"This run has finished, at step {plan.state.step}. Raise max_steps or the epochs to go on."
+                console.say("\n".join([finished, *plan.resume_notes]))
                 return
 
             console.say(plan.describe())
             reporter = cleanup.enter_context(Reporter(config, plan, archive.folder, console))
             engine = build_engine(config, source, plan, world, console)
 
-        archive.begin(plan.saved)
+        archive.begin(plan.saved, plan.state.weights_step)
         world.begin()
         reporter.begin()
         Loop(config, plan, engine, archive, reporter, callbacks, Gauges(config, source, plan, world)).run()

@@ -1,5 +1,6 @@
 """Everything that a run stores, from the training loop's side: output_dir on each host, and its mirror on S3."""
 
+import math
 import os
 import threading
 from collections import deque
@@ -51,6 +52,11 @@ class Archive:
         self._completed: deque[tuple[int, Path]] = deque()
         self._uploader: Uploader | None = None
         self._not_uploaded: list[Upload] = []
+        self._origin: str | None = None  # another run's checkpoint that this run started from
+        self._verdict = threading.Condition()
+        self._on_trial: int | None = None  # the save whose pruning waits for the next step
+        self._pruning_owed = False
+        self._main_thread = threading.current_thread()
 
     def __enter__(self) -> Self:
         """Locks output_dir on every disk, tries S3 from every host, and takes stock."""
@@ -87,6 +93,7 @@ class Archive:
 
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
         """Not collective, since the other ranks may be gone. `finish` is what waits for the uploads."""
+        self._end_trial()
         if self._writer:
             self._writer.join(None if error is None else LAST_WRITE_SECONDS)
         if self._uploader:
@@ -107,21 +114,28 @@ class Archive:
             self._resumer.pass_over(error, saved.named)
             return None
 
-    def begin(self, saved: Saved | None) -> None:
-        """Training starts from here. Checkpoints that do not lead here stay as they are, but no longer count."""
+    def begin(self, saved: Saved | None, sound_before: float = math.inf) -> None:
+        """Training starts from here. Checkpoints that do not lead here stay as they are, but no longer count.
+
+        Those before step `sound_before` are known to give a finite step.
+        """
         if self._history is not None:
             return
         survey, step = self._survey, saved.step if saved else 0
         chosen = self._config.resume != "auto"
         past = survey.history if not chosen else saved.manifest.history if saved else History()
         self._history = history = self._world.channel.gather(past.continued(step, chosen, survey.history.started))[0]
+        self._ledger.sound_before = sound_before
+        if saved and not saved.source.own:
+            self._origin = saved.where
+        elif not chosen and survey.choice:
+            self._origin = survey.choice.origin
         self._saved_step = step if saved and saved.source.own else None
         with self._world.patient():
             if mirror := self._mirror:
                 together(self._world.channel, lambda: persist(mirror.claim, self._console), self._world.rank == 0)
             if chosen:
-                origin = saved.where if saved and not saved.source.own else None
-                self._record(Choice(history, origin), step if saved and saved.own else 0)
+                self._record(Choice(history, self._origin), step if saved and saved.own else 0)
             if saved and saved.own:
                 here = folders.STATE in saved.source.stored.on_disks.get(0, ())
                 records.restore_metrics(step, here, mirror, self._disks, self._world.channel, self._console)
@@ -132,7 +146,7 @@ class Archive:
             more = f" and {len(left) - 1} more" if left[1:] else ""
             self._alert(f"Leaving behind {left[0]}{more}. They are kept, but resume=auto will not pick them.")
         for one in ours:
-            self._ledger.add(one.name, one.manifest, one.whole_on_s3)
+            self._ledger.add(one.name, survey.best_known_manifest(one), one.whole_on_s3)
         self._upload_leftovers(ours)
 
     def reserve(self, files: Files) -> None:
@@ -140,12 +154,21 @@ class Archive:
         if not self._config.save_blocking:
             self._snapshot.take(files)
 
-    def save(self, step: int, files: Files, best_step: int | None = None, last: bool = False) -> None:
-        """Returns once the tensors may change again. A step is saved once. The `last` save needs no copy."""
+    def save(
+        self, step: int, files: Files, best_step: int | None = None, last: bool = False, is_sound: bool = True
+    ) -> None:
+        """Returns once the tensors may change again. A step is saved once. The `last` save needs no copy.
+
+        Unless it `is_sound`, it does not replace the last sound checkpoint until `judge` says so.
+        """
         self.wait_written()  # its buffers are needed
         if step == self._saved_step:
             return
         self._saved_step = step
+        if is_sound:
+            self._ledger.sound_before = math.inf
+        else:
+            self._on_trial = step
         draft = Manifest("checkpoint", {}, step, best_step=best_step, history=self._begun())
         if self._config.save_blocking or last:
             self._write_checkpoint(files, draft)
@@ -161,6 +184,25 @@ class Archive:
         self._writer = threading.Thread(target=in_background, name="writer", daemon=True)
         self._writer.start()
 
+    def judge(self, sound_before: int) -> None:
+        """After each step: the checkpoints before step `sound_before` have given a finite one."""
+        self._ledger.sound_before = sound_before
+        self._end_trial()
+        if self._pruning_owed and sound_before > (self._saved_step or 0):
+            self._pruning_owed = False
+            self._pruner.prune(self._world.channel)
+
+    def go_back(self, before: int) -> Path | str | None:
+        """Waits for all saves, and leaves behind those from step `before` on. Returns where the next start resumes."""
+        self.finish()
+        kept = self._ledger.newest_before(before)
+        step = self._world.channel.gather(kept.step if kept else 0)[0]
+        history = self._begun()
+        self._history = history = self._world.channel.gather(history.continued(step, True, history.started))[0]
+        with self._world.patient():
+            self._record(Choice(history, self._origin), step)
+        return self.folder / folders.checkpoint_name(step) if step else self._origin
+
     def completed(self) -> list[tuple[int, Path]]:
         """The checkpoints written since the last call. Local, and does not wait. Raises if a save has failed."""
         self._check()
@@ -168,6 +210,7 @@ class Archive:
 
     def wait_written(self) -> None:
         if self._writer:
+            self._end_trial()
             self._writer.join()
             self._writer = None
         self._check()
@@ -201,6 +244,7 @@ class Archive:
 
     def finish(self) -> None:
         """Waits for the last save and for all uploads."""
+        self._end_trial()
         self.wait_written()
         if not (self._uploader and (mirror := self._mirror)) or self._history is None:
             return
@@ -234,7 +278,8 @@ class Archive:
         """What an earlier job saved but did not get to upload."""
         uploads = []
         for one in saves:
-            if one.whole_on_disks and not one.whole_on_s3:
+            if self._uploader and one.whole_on_disks and not one.whole_on_s3:
+                one = self._survey.detailed(one)
                 senders: dict[str, int] = {}
                 for keeper, names in sorted(one.on_disks.items()):
                     senders |= self._disks.divide(names - senders.keys(), keeper)
@@ -253,8 +298,8 @@ class Archive:
                 "goes on from the newest."
             ) from error
         self._ledger.add(name, written.manifest, uploaded=False)
-        self._after_write(name, written, channel)
         self._completed.append((step, self.folder / name))
+        self._after_write(name, written, channel)
 
     def _after_write(self, name: str, written: Written, channel: Channel) -> None:
         self._console.note(f"Wrote {self.folder / name}")
@@ -266,7 +311,7 @@ class Archive:
             senders = {file: self._disks.leaders[rank] for file, rank in written.holders.items()}
             self._uploader.add(Upload(name, written.manifest, senders))
         else:
-            self._pruner.prune(channel)
+            self._prune(written.manifest, channel)
 
     def _after_upload(self, upload: Upload, arrived: bool) -> None:
         if not arrived:
@@ -275,7 +320,21 @@ class Archive:
             return
         if upload.name != folders.FINAL:
             self._ledger.add(upload.name, upload.manifest, uploaded=True)
-        self._pruner.prune(self._uploader_channel)
+        self._prune(upload.manifest, self._uploader_channel)
+
+    def _prune(self, newest: Manifest, channel: Channel) -> None:
+        """A background thread first waits for the step after `newest`. The main thread prunes again after that step."""
+        if threading.current_thread() is self._main_thread:
+            self._pruning_owed = self._on_trial == newest.step
+        else:
+            with self._verdict:
+                self._verdict.wait_for(lambda: self._on_trial != newest.step)
+        self._pruner.prune(channel)
+
+    def _end_trial(self) -> None:
+        with self._verdict:
+            self._on_trial = None
+            self._verdict.notify_all()
 
     def _begun(self) -> History:
         if self._history is None:

@@ -46,6 +46,7 @@ class Resumer:
             yield self._named(resume)
 
     def source(self, stored: Stored) -> Source:
+        stored = self._survey.detailed(stored)
         remote = self._s3 / stored.name if self._s3 and stored.on_s3 else None
         return Source(stored, True, self._disks.folder / stored.name, remote)
 
@@ -58,6 +59,7 @@ class Resumer:
         """The final model that was made from this checkpoint, verified on the first host. S3's is downloaded."""
         for one in self._survey.finals:
             made_from_it = one.step == saved.step and one.manifest.history.includes(saved.manifest.history, saved.step)
+            one = self._survey.detailed(one) if made_from_it else one
             if made_from_it and (0 in one.on_disks or one.whole_on_s3) and self._is_sound(saved.source):
                 try:
                     self._fetcher.fetch(self.source(one), one.manifest.files if self._world.rank == 0 else [])
@@ -109,7 +111,7 @@ class Resumer:
                 ) from error
             yield saved
         # A host that vanished before the first upload took its part along: that save never was safe.
-        elif lost := [one.where for one in ours if not self._s3 or one.on_s3 or one.whole_on_disks] + [
+        elif lost := [one.where for one in ours if not self._s3 or one.partly_on_s3 or one.whole_on_disks] + [
             seen.where for seen in unusable if seen.damaged and not choice
         ]:
             raise UserError(
@@ -126,7 +128,7 @@ class Resumer:
         survey = self._survey
         for one in survey.checkpoints:
             history = one.manifest.history
-            if history.lines and survey.history.rivals(history) and (one.on_s3 or one.whole_on_disks):
+            if history.lines and survey.history.rivals(history) and (one.partly_on_s3 or one.whole_on_disks):
                 ours = [other.where for other in survey.leading_to(survey.history)]
                 raise UserError(
                     f"{one.where} and {ours[0] if ours else self._disks.folder} belong to different runs. Give each "

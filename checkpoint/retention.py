@@ -1,8 +1,9 @@
 """Which checkpoints save_total_limit removes, and removing them."""
 
+import math
 import threading
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..general_util.console import Console
 from ..general_util.distributed import Channel
@@ -31,6 +32,8 @@ class Ledger:
         self._limit, self._mirrored = limit, mirrored
         self._lock = threading.Lock()
         self._kept: dict[str, Kept] = {}
+        self.sound_before: float = math.inf
+        """Checkpoints before this step have given a finite step. The newest of them outlasts the limit."""
 
     def add(self, name: str, manifest: Manifest, uploaded: bool) -> None:
         with self._lock:
@@ -53,7 +56,12 @@ class Ledger:
         steps = {one.step for one in safe}
         bests = (one.manifest.best_step for one in reversed(safe))
         best = {kept[-1].manifest.best_step, next((step for step in bests if step is None or step in steps), None)}
-        return [one for one in safe[: -self._limit] if one.step not in best]
+        sound = max((one.step for one in safe if one.step < self.sound_before), default=None)
+        return [one for one in safe[: -self._limit] if one.step not in (*best, sound)]
+
+    def newest_before(self, step: int) -> Kept | None:
+        with self._lock:
+            return max((one for one in self._kept.values() if one.step < step), key=lambda one: one.step, default=None)
 
 
 class Pruner:
@@ -65,12 +73,14 @@ class Pruner:
 
     def prune(self, channel: Channel) -> None:
         """Collective, and never while an upload is under way. A failure is only a warning."""
-        surplus = channel.gather(self._ledger.surplus() if channel.rank == 0 else [])[0]
+        own = self._ledger.surplus() if channel.rank == 0 else []
+        # Only S3 needs the lists of files, and rank 0 deals with that.
+        surplus = channel.gather([replace(one, manifest=_identity(one.manifest)) for one in own])[0]
         try:
             # The disks first: a checkpoint that is only on a disk would be taken for one that awaits its upload.
             together(channel, lambda: self._from_disk(surplus), self._disks.is_keeper)
             if mirror := self._mirror:
-                together(channel, lambda: self._from_s3(surplus, mirror), channel.rank == 0)
+                together(channel, lambda: self._from_s3(own, mirror), channel.rank == 0)
         except PipetuneError as error:
             if channel.rank == 0:
                 self._console.alert(f"{error} Old checkpoints will be removed after the next save.")
@@ -90,3 +100,7 @@ class Pruner:
         while self._remains:
             mirror.clear_remains(self._remains[-1])
             self._remains.pop()
+
+
+def _identity(manifest: Manifest) -> Manifest:
+    return Manifest(manifest.kind, {}, manifest.step, manifest.id)

@@ -71,6 +71,10 @@ class Stored:
     def whole_on_s3(self) -> bool:
         return bool(self.on_s3) and self.manifest.files.keys() <= self.on_s3
 
+    @property
+    def partly_on_s3(self) -> bool:
+        return bool(self.on_s3)
+
 
 Report = tuple[list[Sighting], Choice | None]
 
@@ -91,11 +95,21 @@ class Survey:
                     stored.on_s3 = seen.present
                 else:
                     stored.on_disks[seen.keeper] = seen.present
-        ordered = sorted(saves.values(), key=lambda one: (one.step, one.manifest.history.started), reverse=True)
+        self._arrange(saves.values(), choices)
+
+    def _arrange(self, saves: Iterable[Stored], choices: list[Choice]) -> None:
+        ordered = sorted(saves, key=lambda one: (one.step, one.manifest.history.started), reverse=True)
         self.checkpoints = [one for one in ordered if one.name != folders.FINAL]
         self.finals = [one for one in ordered if one.name == folders.FINAL]
         self.choice = max(choices, key=lambda choice: choice.history.started, default=None)
         self.history = newest([one.manifest.history for one in ordered] + [choice.history for choice in choices])
+
+    def detailed(self, save: Stored) -> Stored:
+        """The save with its files. Here each has them already."""
+        return save
+
+    def best_known_manifest(self, save: Stored) -> Manifest:
+        return save.manifest
 
     def leading_to(self, history: History) -> list[Stored]:
         """The checkpoints that this history passes through, newest first."""
@@ -107,13 +121,18 @@ class Survey:
 
 def take_stock(disks: Disks, s3: S3Folder | None, channel: Channel) -> Survey:
     """Collective, and under the lock: it first clears up after a job that was killed."""
+    from .stock import Stock  # which builds on this module
 
-    def look() -> list[Report]:
-        return together(channel, lambda: look_at_disk(disks.folder, disks.rank), disks.is_keeper)
+    def look(s3: S3Folder | None) -> Survey:
+        reports: list[Report] = []
+        together(channel, lambda: reports.append(look_at_disk(disks.folder, disks.rank)), disks.is_keeper)
+        if s3:
+            together(channel, lambda: reports.append(look_at_s3(s3)), disks.rank == 0)
+        return Stock(reports, channel)
 
-    placed = {one.manifest.id for one in Survey(look()).checkpoints}
+    placed = {one.manifest.id for one in look(None).checkpoints}
     together(channel, lambda: folders.tidy(disks.folder, placed), disks.is_keeper)
-    return Survey(look() + (together(channel, lambda: look_at_s3(s3), disks.rank == 0) if s3 else []))
+    return look(s3)
 
 
 def look_at_disk(parent: Path, keeper: int) -> Report:

@@ -31,6 +31,13 @@ def random_file(rank: int) -> str:
     return f"random/rank-{rank}.safetensors"
 
 
+def _updates_in(state: dict[str, Any]) -> int:
+    """Adam's step count. Older checkpoints have only rank 0's, which is too low if that rank had nothing to train."""
+    if state["optimizer"].get("updates_of_all_ranks") or state["ranks"] == 1:
+        return state["optimizer"]["updates"]
+    return state["step"] - state["skipped_steps"]
+
+
 class CheckpointMethods:
     """Mixin for the engine. Every method is collective."""
 
@@ -140,7 +147,7 @@ class CheckpointMethods:
             put(stored.tensor(file, key))
             self.world.progress()
         if state is not None:
-            set_updates_made(self.basic_optimizer, state["optimizer"]["updates"])
+            set_updates_made(self.basic_optimizer, _updates_in(state))
             if scaler := self._dynamic_scaler():
                 vars(scaler).update(state["optimizer"]["loss_scale"] or {})
 
@@ -180,7 +187,9 @@ class CheckpointMethods:
             "ranks": self.world.size,
             "optimizer": {
                 "name": type(self.basic_optimizer).__name__.lower(),
-                "updates": updates_made(self.basic_optimizer),
+                # A rank that has nothing to train never steps.
+                "updates": max(self.world.channel.gather(updates_made(self.basic_optimizer))),
+                "updates_of_all_ranks": True,
                 "loss_scale": scaler and {field: getattr(scaler, field) for field in LOSS_SCALE_FIELDS},
             },
             "client_state": client_state,

@@ -54,13 +54,22 @@ def check_model(stored: dict[str, Any], ours: dict[str, Any], where: str) -> Non
 
 
 def check_data(stored: dict[str, Any], ours: dict[str, Any], where: str) -> None:
+    if change := data_change(stored, ours):
+        refusal = _refusal(where, "was trained on other data, or in another order", change)
+        raise UserError(f"{refusal} To keep its weights, optimiser and step on this data, set on_data_change=continue.")
+
+
+def data_change(stored: dict[str, Any], ours: dict[str, Any]) -> str | None:
+    """How two descriptions of the data differ, in words."""
     ours = {"dpo.reference": None} | ours
     changes = _changes(stored, {key: value for key, value in ours.items() if key not in (*SELECTING, "fingerprint")})
-    if changes or stored["fingerprint"] != ours["fingerprint"]:
-        selecting = _changes(SELECTING | stored, {key: ours.get(key, usual) for key, usual in SELECTING.items()})
-        changes = "; ".join(filter(None, [selecting, changes]))
-        detail = changes or "train_file, the tokenizer or the chat template has changed"
-        raise _refusal(where, "was trained on other data, or in another order", detail)
+    if not changes and stored["fingerprint"] == ours["fingerprint"]:
+        return None
+    selecting = _changes(SELECTING | stored, {key: ours.get(key, usual) for key, usual in SELECTING.items()})
+    return (
+        "; ".join(filter(None, [selecting, changes]))
+        or "train_file, the tokenizer, the chat template or pipetune's reading of these rows has changed"
+    )
 
 
 def check_optimizer(stored: str, ours: str, where: str) -> None:

@@ -26,10 +26,10 @@ class StepSchedule(PipeSchedule):
 
     def __init__(self, layout: Layout, micro_batches: int, stage_id: int) -> None:
         super().__init__(micro_batches, layout.grid.stages, stage_id)
-        self._program = plan_programs(layout.grid.schedule, self.stages, micro_batches, layout.piece_costs())[stage_id]
+        self.program = plan_programs(layout.grid.schedule, self.stages, micro_batches, layout.piece_costs())[stage_id]
 
     def steps(self) -> Iterator[list[PipeInstruction]]:
-        for action in self._program:
+        for action in self.program:
             yield [PostTransfer(transfer=action) if isinstance(action, Transfer) else RunPass(work=action)]
         yield [EndPasses(), ReduceTiedGrads(), ReduceGrads(), OptimizerStep()]
 

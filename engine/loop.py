@@ -2,12 +2,14 @@
 
 import time
 from pathlib import Path
+from typing import NoReturn
 
 from ..checkpoint.archive import Archive
 from ..general_util.config import Config
-from ..general_util.errors import Stopped, UserError
+from ..general_util.errors import Stopped
 from ..general_util.metrics import Row
 from .callbacks import Callbacks, Event, Moment
+from .divergence import give_up, loss_warning, trial_loss
 from .evaluation import perplexity
 from .gauges import Gauges
 from .pipeline import Engine
@@ -67,8 +69,10 @@ class Loop:
             if self._is_best() or self._save_overdue or _is_multiple(state.step, self._config.save_steps):
                 self._save()
         self._save(last=True)
-        self._archive.wait_written()
         stop_request = self._stop_request
+        if not stop_request:
+            self._check_last_weights()
+        self._archive.wait_written()
         self._confer()
         self._reporter.end_progress()
         if self._gauges and (shares := self._gauges.describe_shares()):
@@ -79,6 +83,20 @@ class Loop:
             raise Stopped(f"Stopped {saved} ({stop_request}). The same command goes on from there.")
         if self._ranking and state.best and self._ranking.can_compare(state.best):
             self._reporter.say(self._ranking.describe(state.best))
+
+    def _check_last_weights(self) -> None:
+        state = self._state
+        if state.step and not state.weights_step:
+            self._give_up("Every step had a non-finite gradient.")
+        loss = trial_loss(self._engine, self._plan.training)
+        if loss is None:
+            self._give_up("The last weights give no finite gradient, so final/ is not written.")
+        self._archive.judge(sound_before=state.step + 1)
+        if warning := loss_warning(loss, self._config, self._engine.module.model_config.vocab_size):
+            self._reporter.say(warning)
+
+    def _give_up(self, symptom: str) -> NoReturn:
+        raise give_up(symptom, self._state, self._archive)
 
     def _is_best(self) -> bool:
         state = self._state
@@ -94,6 +112,7 @@ class Loop:
         state.step += 1
         state.position = following
         state.skipped_in_a_row = state.skipped_in_a_row + 1 if update.skipped else 0
+        self._archive.judge(sound_before=state.weights_step)
         row: Row = {
             "step": state.step,
             "loss": update.loss,
@@ -113,11 +132,7 @@ class Loop:
             self._reporter.say(f"step {state.step} is skipped: its gradient is not finite")
         self._reporter.step(row)
         if state.skipped_in_a_row >= self._config.max_skipped_steps:
-            self._archive.finish()
-            raise UserError(
-                f"{state.skipped_in_a_row} steps in a row had a non-finite gradient (max_skipped_steps). "
-                "Lower learning_rate, or use precision=bf16 or fp32."
-            )
+            self._give_up(f"{state.skipped_in_a_row} steps in a row had a non-finite gradient (max_skipped_steps).")
         self._call("on_step", state.step, row)
 
     def _evaluate_if_due(self) -> None:
@@ -147,8 +162,8 @@ class Loop:
         # This save may prune the one before it, so the callbacks must have heard of that one.
         self._archive.wait_written()
         self._confer()
-        best_step = state.best.step if state.best and self._config.save_best else None
-        self._archive.save(state.step, self._engine.checkpoint_files(), best_step, last)
+        best_step = state.best.step if state.best else None  # also where only an earlier job had save_best
+        self._archive.save(state.step, self._engine.checkpoint_files(), best_step, last, is_sound=False)
         pause = max(self._world.channel.gather(time.perf_counter() - started))
         self._saved_step, self._saved_at = state.step, time.monotonic()
         self._reporter.save_pause(state.step, pause)

@@ -139,12 +139,38 @@ class Engine(CheckpointMethods, PipelineEngine):
         losses = self.eval_batch(_as_pairs(batches), reduce_output=None, bcast_loss=False)
         return math.fsum(torch.stack(losses).tolist()) if losses else 0.0
 
+    def try_weights(self, batches: list[MicroBatch]) -> float:
+        """Collective. The mean loss, or NaN if a gradient is not finite. Nothing is updated, and no gradient stays."""
+        grid, head_loss = self.module.layout.grid, self.module.loss_fn
+        own_terms = sum(len(batch.pairs) or batch.supervised for batch in batches)
+        (terms,) = self.world.channel.sum([own_terms if grid.stage_of(self.world.rank) == 0 else 0])
+        head_loss.factor = 1 / max(1, terms)
+        self.module.train()
+        for action in self._plan_passes(batches, loss_gradient=1.0).program:
+            if isinstance(action, Transfer):
+                self.post_transfer(action)
+            else:
+                self.run_pass(action)
+        self._passes.finish()
+        total = sum(self._passes.head_results, torch.zeros((), device=self.device))
+        for parameter in (parameter for parameter in self._trained if parameter.requires_grad):
+            for gradient in (self._gradients.sum_of(parameter), parameter.grad):
+                if gradient is not None:
+                    total = total + gradient.mul_(0).sum()  # NaN where it was not finite
+                    gradient.zero_()
+        self._figures(1)  # forgets these passes
+        return self.world.channel.sum([total.item()])[0]
+
     def begin_passes(self) -> StepSchedule:
         """Collective. `train_batch` calls it, and then runs the schedule."""
-        layout, head_loss = self.module.layout, self.module.loss_fn
-        pulled = self.micro_batches if layout.grid.reads_data(self.world.rank) else 0
+        pulled = self.micro_batches if self.module.layout.grid.reads_data(self.world.rank) else 0
         batches = [_from_pair(internals.next_batch(self)) for _ in range(pulled)]
-        loss_gradient = (self.optimizer.loss_scale if self.fp16_enabled() else 1) / self.micro_batches
+        return self._plan_passes(
+            batches, (self.optimizer.loss_scale if self.fp16_enabled() else 1) / self.micro_batches
+        )
+
+    def _plan_passes(self, batches: list[MicroBatch], loss_gradient: float) -> StepSchedule:
+        layout, head_loss = self.module.layout, self.module.loss_fn
         head_loss.gradient_scale = head_loss.factor * loss_gradient
         self._loss_gradient = torch.full((), loss_gradient, dtype=torch.float32, device=self.device)
         head = partial(head_loss.on, gradients=self._gradients)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, TypeVar
 
 from ..checkpoint.archive import Archive, Saved
@@ -17,13 +18,15 @@ from .evaluation import Evaluation
 from .feed import Feed
 from .fitting import choose_grid, fit
 from .forecast import Forecast, Forecaster
-from .identity import check_data, check_model, check_optimizer, describe_data, describe_model
+from .identity import describe_data, describe_model
 from .layout import Layout, plan_grid
 from .machine import GIB, machine_of
 from .optimizer import RateSchedule
 from .precision import Arithmetic, choose_arithmetic
 from .reference import REFERENCE
+from .resuming import check_inputs_stay, continued_state, overshoot_warning
 from .run_state import Batch, RunState
+from .settings_record import describe_changes, record_settings, saved_settings
 from .stage_state import layers_to_read, optimizer_file
 from .stored import StoredFolder
 from .workload import Workload
@@ -45,6 +48,7 @@ class Plan:
     evaluator: Evaluation | None = None
     forecast: Forecast | None = None
     what_trains: str = ""
+    resume_notes: tuple[str, ...] = ()
 
     def describe(self) -> str:
         data = self.training.summary
@@ -62,7 +66,7 @@ class Plan:
             lines.append(_about_memory(self.forecast))
         if self.saved:
             lines.append(f"Resuming from {self.saved.where}")
-        return "\n".join(lines)
+        return "\n".join([*lines, *self.resume_notes])
 
 
 def _about_memory(forecast: Forecast) -> str:
@@ -102,11 +106,12 @@ def _check_lora(config: Config, source: ModelSource) -> None:
 def plan_run(config: Config, ds_cfg: dict[str, Any], source: ModelSource, archive: Archive, world: World) -> Plan:
     """Collective. Starts from the newest checkpoint that is whole, if there is one."""
     _check_lora(config, source)
+    check_inputs_stay(config, source)
     for saved in archive.candidates():
         plan = _plan_from(saved, config, ds_cfg, source, world)
         if plan.state.step >= plan.rates.total_steps and archive.has_final(saved):
             return plan
-        names = _needed_files(saved, source, plan.layout, world)
+        names = _needed_files(saved, source, plan, world)
         if folder := archive.fetch(saved, names):
             return replace(plan, stored=StoredFolder(folder, set(names)))
     return _plan_from(None, config, ds_cfg, source, world)
@@ -129,14 +134,15 @@ def _plan_from(saved: Saved | None, config: Config, ds_cfg: dict[str, Any], sour
         model=describe_model(source, layout, world, before.model if before else None),
         data=describe_data(config, training.summary),
         batch=Batch(grid.global_batch_size, config.gradient_accumulation_steps, config.per_gpu_train_batch_size),
+        settings=record_settings(config),
     )
     state.run_id = world.channel.gather(state.run_id)[0]
-    if saved and before:
-        check_model(before.model, state.model, saved.where)
-        check_data(before.data, state.data, saved.where)
-        check_optimizer(saved.state["optimizer"]["name"], config.optimizer, saved.where)
-        continued = replace(before, model=state.model, batch=state.batch)
-        state = continued if saved.own else replace(continued, run_id=state.run_id, best=None)
+    notes: list[str] = []
+    if saved:
+        state, notes = continued_state(saved, state, config)
+        own_folder = Path(config.require("output_dir")).expanduser() if saved.own else None
+        changes = describe_changes(saved_settings(saved.state, own_folder), config)
+        notes = [*changes, *notes, *overshoot_warning(state, config, training.summary.rows)]
 
     rates = RateSchedule.of(config, state.total_steps(config, training.summary.rows))
     ds_config = build_ds_config(config, ds_cfg, grid, arithmetic, rates, source.config.hidden_size)
@@ -153,6 +159,7 @@ def _plan_from(saved: Saved | None, config: Config, ds_cfg: dict[str, Any], sour
         evaluator=evaluator,
         forecast=forecast,
         what_trains=_about_adapter(source),
+        resume_notes=tuple(notes),
     )
 
 
@@ -162,9 +169,10 @@ def _decided_once(world: World, decide: Callable[[], T]) -> T:
     return decision
 
 
-def _needed_files(saved: Saved, source: ModelSource, layout: Layout, world: World) -> list[str]:
-    layers = [layer for layer in layers_to_read(source, layout, world.rank) if source.trained_shapes(layer)]
+def _needed_files(saved: Saved, source: ModelSource, plan: Plan, world: World) -> list[str]:
+    layers = [layer for layer in layers_to_read(source, plan.layout, world.rank) if source.trained_shapes(layer)]
     weights = [source.checkpoint_file(layer) for layer in layers]
     states = [name for name in map(optimizer_file, weights) if name in saved.manifest.files]
-    reference = [REFERENCE] * (world.rank == 0 and REFERENCE in saved.manifest.files)
+    same_reference = saved.state["data"].get("dpo.reference") == plan.state.data.get("dpo.reference")
+    reference = [REFERENCE] if world.rank == 0 and same_reference and REFERENCE in saved.manifest.files else []
     return weights + states + reference + [random_file(world.rank)] * (saved.state["ranks"] == world.size)

@@ -46,6 +46,12 @@ class RunState:
     evaluated_step: int = 0
     best: Best | None = None
     evaluation_owed: bool = False  # a stop request came before this step's evaluation had ended
+    settings: dict[str, str] = field(default_factory=dict)  # of the job that saved it, as text
+
+    @property
+    def weights_step(self) -> int:
+        """The last step that changed the weights. Every checkpoint before it has given a finite step."""
+        return self.step - self.skipped_in_a_row
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
@@ -63,14 +69,18 @@ class RunState:
             evaluated_step=stored["evaluated_step"],
             best=stored["best"] and Best(**stored["best"]),
             evaluation_owed=stored.get("evaluation_owed", False),
+            settings=stored.get("settings", {}),
         )
 
     def total_steps(self, config: Config, rows: int) -> int:
-        """Counted from the position, so that it holds when the batch has changed on the way."""
+        return config.max_steps or max(self.step, self.wanted_steps(config, rows))
+
+    def wanted_steps(self, config: Config, rows: int) -> int:
+        """Counted from the position, so that it holds when the batch has changed on the way. It may lie behind."""
         if config.max_steps:
             return config.max_steps
         batch = self.batch.global_batch_size
         per_epoch = math.ceil(rows / batch)
         behind = (self.position.epoch + 1) * per_epoch - math.ceil((rows - self.position.row) / batch)
         wanted = max(1, math.ceil(round(config.num_train_epochs * per_epoch, 9)))
-        return self.step + max(0, wanted - behind)
+        return self.step + wanted - behind

@@ -17,6 +17,7 @@ from .overrides import Key, all_keys, forms, parse_override, section_of, type_of
 DEFAULTS_FILE = Path(__file__).parents[1] / "conf" / "config.yaml"
 RECIPES = DEFAULTS_FILE.parent / "recipes"
 
+MAX_BATCH_ROWS, MAX_LORA_RANK = 100_000, 8192
 _TYPE_NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "text", type(None): "null"}
 _LIMITS = {
     "greater_than": "must be more than {gt}",
@@ -103,7 +104,7 @@ def _assign(settings: dict[str, Any], key: Key, value: Any) -> None:
 
 def _validate(settings: dict[str, Any]) -> Config:
     try:
-        return Config.model_validate(settings)
+        return _check_sizes(Config.model_validate(settings))
     except ValidationError as error:
         keys = set(all_keys())
         by_key: dict[str, list[Any]] = {}
@@ -113,6 +114,24 @@ def _validate(settings: dict[str, Any]) -> Config:
                 location.pop()
             by_key.setdefault(".".join(location), []).append(problem)
         raise UserError("\n".join(_explain(key, problems, settings) for key, problems in by_key.items())) from None
+
+
+def _check_sizes(config: Config) -> Config:
+    """These would fill the host's memory long before anything else refused them."""
+    accumulated = config.per_gpu_train_batch_size * (config.gradient_accumulation_steps or 1)
+    batches = {
+        f"global_batch_size={config.global_batch_size}": config.global_batch_size or 0,
+        f"gradient_accumulation_steps x per_gpu_train_batch_size = {accumulated}": accumulated,
+    }
+    for setting, rows in batches.items():
+        if rows > MAX_BATCH_ROWS:
+            raise UserError(
+                f"{setting} is more than {MAX_BATCH_ROWS:,}. A batch counts rows of max_seq_length tokens: for "
+                f"{rows:,} tokens a step, set global_batch_size={-(-rows // config.max_seq_length)}."
+            )
+    if config.lora.rank > MAX_LORA_RANK:
+        raise UserError(f"lora.rank={config.lora.rank} is more than {MAX_LORA_RANK:,}. Usual ranks are 8 to 256.")
+    return config
 
 
 def _explain(key: str, problems: list[Any], settings: dict[str, Any]) -> str:

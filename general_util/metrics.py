@@ -3,6 +3,7 @@
 import contextlib
 import json
 import math
+import os
 import shlex
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -22,6 +23,7 @@ METRICS = "metrics.jsonl"
 SAMPLES = "samples.jsonl"
 TIMELINE = "logs/timeline.json"
 MEMORY_PREFIX = "memory_gib_stage_"
+AMENDED_BYTES = 2**18  # holds a step's rows even with hundreds of stages
 USES_OF_TIME = ("compute", "waiting", "optimizer")
 
 
@@ -65,14 +67,19 @@ class MetricsFile:
             file.write(b"".join(_encode(row) + b"\n" for row in rows))
 
     def amend(self, step: int, changes: Row) -> None:
-        """Add to a step's training row."""
-        lines = self._lines()
-        for number in reversed(range(len(lines))):
-            row = parse_row(lines[number])
-            if row and row["step"] == step and "loss" in row:
-                lines[number] = _encode(row | changes)
-                write_atomically(self._path, b"\n".join(lines) + b"\n")
-                return
+        """Add to a step's training row. That is among the last few, so only the end of the file is read and written."""
+        if not self._path.exists():
+            return
+        with self._path.open("r+b") as file:
+            start = file.seek(max(0, file.seek(0, os.SEEK_END) - AMENDED_BYTES))
+            lines = file.read().splitlines(keepends=True)
+            for number in reversed(range(1 if start else 0, len(lines))):  # the first may be a part of a line
+                row = parse_row(lines[number])
+                if row and row["step"] == step and "loss" in row:
+                    file.seek(start + sum(map(len, lines[:number])))
+                    file.write(b"".join([_encode(row | changes), b"\n", *lines[number + 1 :]]))
+                    file.truncate()
+                    return
 
     def _lines(self) -> list[bytes]:
         return self._path.read_bytes().splitlines() if self._path.exists() else []

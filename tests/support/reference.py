@@ -56,8 +56,11 @@ def mean_loss(model, examples, **options):
     return total / targets
 
 
-def train_plainly(settings, frozen=(), skip=(), stop=None, loss=mean_loss, model=None):
-    """`frozen` holds parts of parameters' names, `skip` the steps without an update, and `stop` the last step."""
+def train_plainly(settings, frozen=(), skip=(), stop=None, loss=mean_loss, model=None, steps=None):
+    """`frozen` holds parts of parameters' names, `skip` the steps without an update, and `stop` the last step.
+
+    `steps` replaces the examples of each step.
+    """
     config = config_from(**settings)
     model = model or load_model(config.model_name_or_path)
     for name, parameter in model.named_parameters():
@@ -74,14 +77,14 @@ def train_plainly(settings, frozen=(), skip=(), stop=None, loss=mean_loss, model
     else:
         kind = {"adam": torch.optim.Adam, "adamw": torch.optim.AdamW}[config.optimizer]
         optimizer = kind(groups, lr=config.learning_rate, betas=tuple(config.adam_betas), eps=config.adam_epsilon)
-    steps = list(steps_of(config, model.config.vocab_size))
+    steps = steps or list(steps_of(config, model.config.vocab_size))
     shape = "constant_with_warmup" if config.lr_scheduler == "constant" else config.lr_scheduler
     scheduler = get_scheduler(shape, optimizer, config.warmup_steps, len(steps))
     for step, examples in enumerate(steps[:stop], 1):
         value = loss(model, examples)
         value.backward()
         norm = torch.nn.utils.clip_grad_norm_(trained.values(), config.max_grad_norm or math.inf)
-        tokens = sum(len(example["input_ids"]) for example in examples)
+        tokens = sum(len(example.get("input_ids", ())) for example in examples)
         reference.metrics.append(
             dict(step=step, loss=value.item(), grad_norm=norm.item(), lr=scheduler.get_last_lr()[0], tokens=tokens)
         )

@@ -1,0 +1,116 @@
+"""Seeded random combinations of features, each stopped and resumed on another layout, against plain transformers.
+
+PIPETUNE_TEST_COMBINATIONS=200 runs that many seeds, and 200-300 a range of them. Give each new feature a draw here.
+"""
+
+import itertools
+import json
+import os
+import random
+from functools import partial
+
+import pytest
+import torch
+
+from support import ranks, tiny
+from support.adapters import save_adapter, with_adapter
+from support.gpus import simulated
+from support.plugins import hook
+from support.preferences import BETA, TEMPLATE, pairs
+from support.reference import assert_same_update, load_model, train_plainly
+
+QUICK, IN_CI = 3, 10
+BLOCKS, STEPS = 4, 4
+FAMILIES = {
+    "llama": {},
+    "mistral": dict(sliding_window=5),
+    "qwen2": {},
+    "qwen3": dict(head_dim=8),
+    "gemma2": dict(head_dim=8, query_pre_attn_scalar=8, sliding_window=5, final_logit_softcapping=3.0),
+    "gemma3_text": dict(head_dim=8, query_pre_attn_scalar=8, sliding_window=5),
+    "phi3": dict(pad_token_id=None),
+}
+FROZEN = [[], [], ["embed"], ["embed", "layers.0."], ["layers.1.", "layers.2."], ["norm"], ["mlp", "lm_head"]]
+
+
+def seeds():
+    if given := os.environ.get("PIPETUNE_TEST_COMBINATIONS"):
+        return list(range(*map(int, given.split("-"))))
+    return [pytest.param(seed, marks=[pytest.mark.slow] if seed >= QUICK else []) for seed in range(IN_CI)]
+
+
+def draw_layout(draw):
+    """The number of ranks, and the settings that a resume may change."""
+    stages, replicas = draw.choice([(1, 1), (2, 1), (2, 1), (3, 1), (1, 2), (2, 2)])
+    schedule = draw.choice(["1f1b", "dualpipev", "zero_bubble"])
+    chunks, layers = stages if schedule == "1f1b" else 2 * stages, BLOCKS + 2
+    edges = [0, *sorted(draw.sample(range(1, layers), chunks - 1)), layers]
+    if chunks > 2 and draw.random() < 0.5:  # bare ends leave a stage with little or nothing to train
+        edges = [0, 1, *sorted(draw.sample(range(2, layers - 1), chunks - 3)), layers - 1, layers]
+    return stages * replicas, dict(
+        num_stages=stages,
+        schedule=schedule,
+        partition=[end - start for start, end in itertools.pairwise(edges)],
+        span_hosts=draw.choice(["stages", "replicas"]),
+        per_gpu_train_batch_size=draw.choice([1, 1, 2]),
+        activation_checkpointing=draw.random() < 0.3,
+        save_blocking=draw.random() < 0.3,
+        **draw.choice([dict(zero_stage=0), dict(zero_stage=0), dict(zero_stage=1), dict(offload_optimizer=True)]),
+    )
+
+
+def plain_dpo(reference, tokenizer):
+    def log_probability(model, prompt, reply):
+        start = len(tokenizer.apply_chat_template(prompt, add_generation_prompt=True)["input_ids"])
+        ids = torch.tensor(tokenizer.apply_chat_template(prompt + reply)["input_ids"])
+        logits = model(ids[None]).logits[0, start - 1 : -1].double()
+        return -torch.nn.functional.cross_entropy(logits, ids[start:], reduction="sum")
+
+    def loss(model, rows):
+        def reward(row, key):
+            return log_probability(model, row["prompt"], row[key]) - log_probability(reference, row["prompt"], row[key])
+
+        margins = torch.stack([reward(row, "chosen") - reward(row, "rejected") for row in rows])
+        return -torch.nn.functional.logsigmoid(BETA * margins).mean()
+
+    return loss
+
+
+@pytest.mark.parametrize("seed", seeds())
+def test_a_random_combination(seed, token_file, tmp_path):
+    draw = random.Random(seed)
+    family, is_tied = draw.choice(sorted(FAMILIES)), draw.random() < 0.5
+    has_lora, is_dpo, frozen = draw.random() < 0.5, draw.random() < 0.3, draw.choice(FROZEN)
+    frozen = [part for part in frozen if not (is_tied and part == "lm_head")]
+    layouts, stop = [draw_layout(draw), draw_layout(draw)], draw.randint(1, STEPS - 1)
+    run = simulated().run if draw.random() < 0.2 else ranks.run
+    settings = dict(train_file=token_file, output_dir=tmp_path / "run", cache_dir=tmp_path / "cache", max_steps=STEPS)
+    # A large epsilon keeps Adam sensitive to the gradient's scale, and steady where a gradient is nearly zero.
+    settings |= dict(optimizer=draw.choice(["sgd", "adamw", "adamw", "adam"]), learning_rate=0.01, adam_epsilon=1e-2)
+    settings |= dict(weight_decay=draw.choice([0, 0.1]), max_grad_norm=draw.choice([0, 0.5]), precision="fp32")
+    settings |= dict(max_seq_length=32, global_batch_size=draw.randint(2, 5), packing=draw.random() < 0.7)
+    settings |= dict(
+        lr_scheduler=draw.choice(["constant", "cosine"]), save_steps=draw.choice([0, 1]), save_total_limit=1
+    )
+    print(json.dumps([family, is_tied, has_lora, is_dpo, frozen, stop, layouts, settings], default=str))
+
+    model = dict(model_type=family, num_hidden_layers=BLOCKS, tie_word_embeddings=is_tied, **FAMILIES[family])
+    base = settings["model_name_or_path"] = tiny.save_model(tmp_path / "model", **model)
+    start = save_adapter(base, tmp_path / "adapter") if has_lora else base
+    load, options = partial(with_adapter, base) if has_lora else load_model, {}
+    if is_dpo:  # each step has all the pairs, so their order does not matter
+        rows = pairs(3, seed)
+        settings |= dict(objective="dpo", dpo=dict(beta=BETA), chat_template=TEMPLATE, max_seq_length=200)
+        settings |= dict(train_file=tiny.write_jsonl(tmp_path / "pairs.jsonl", rows), global_batch_size=len(rows))
+        loss = plain_dpo(load(start).requires_grad_(False), tiny.byte_tokenizer(TEMPLATE))
+        options = dict(loss=loss, steps=[rows] * STEPS)
+    reference = train_plainly(settings, frozen, model=load(start), **options)
+
+    settings |= dict(model_name_or_path=start, get_layers=hook("freeze", parts=frozen) if frozen else None)
+    (first_ranks, first), (second_ranks, second) = layouts
+    run(first_ranks, callbacks=[hook("StopAfter", step=stop)], **settings | first).ended_with(75)
+    result, tolerance = run(second_ranks, **settings | second).succeeded(), 1e-4 if is_dpo else 1e-5
+    for row, expected in zip(result.metrics, reference.metrics, strict=True):
+        for key in ("loss", "grad_norm", "lr"):
+            assert row[key] == pytest.approx(expected[key], rel=tolerance), (key, row, expected)
+    assert_same_update(result.output_dir / "final", reference, tolerance, load)

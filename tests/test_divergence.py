@@ -1,0 +1,96 @@
+"""A run that diverges keeps its last sound checkpoint, says so, and goes on from there at a lower rate."""
+
+import json
+
+import pytest
+
+from support.gpus import simulated
+from support.plugins import allow_fp16, hook
+from support.ranks import run, train
+from support.reference import assert_same_metrics, assert_same_update, train_plainly
+
+HUGE = dict(learning_rate=1e30)  # one step leaves weights that are finite, and give no finite gradient
+
+
+def checkpoints(settings):
+    return sorted(int(path.name.partition("-")[2]) for path in settings["output_dir"].glob("checkpoint-*"))
+
+
+@pytest.fixture
+def settings(settings):
+    return settings | dict(
+        global_batch_size=2, learning_rate=0.05, save_steps=1, save_total_limit=1, max_skipped_steps=3
+    )
+
+
+@pytest.mark.parametrize("way", ["background", "blocking", "mirrored"])
+def test_the_last_sound_checkpoint_survives_and_a_lower_rate_goes_on_from_it(way, settings, request):
+    if way == "mirrored":
+        settings["aws_output_bucket"] = request.getfixturevalue("s3").address + "/run"
+    settings |= dict(save_blocking=way == "blocking")
+    train(1, max_steps=2, **settings)
+    assert checkpoints(settings) == [2]
+    run(2, max_steps=9, **settings | HUGE).refused("3 steps in a row", "diverged at step 3", "/checkpoint-2, the last")
+    assert checkpoints(settings) == [2, 5]
+    if way == "mirrored":
+        settings["output_dir"] = settings["output_dir"].with_name("new host")
+    result = train(1, max_steps=4, **settings).ended_with(0, "checkpoint-2")
+    reference = train_plainly(settings | dict(max_steps=4))
+    assert_same_metrics(result.metrics, reference)
+    assert_same_update(result.output_dir / "final", reference)
+    assert 2 not in checkpoints(settings), "the limit should hold again"
+
+
+def test_it_survives_a_stop_among_the_skipped_steps_too(settings):
+    train(1, max_steps=1, **settings)
+    run(1, max_steps=9, callbacks=[hook("StopAfter", step=3)], **settings | HUGE).ended_with(75)
+    run(1, max_steps=9, **settings).refused("/checkpoint-1, the last")
+    assert_same_update(
+        train(1, max_steps=3, **settings).output_dir / "final", train_plainly(settings | dict(max_steps=3))
+    )
+
+
+@pytest.mark.parametrize(
+    ("last_step", "changes"),
+    [(2, {}), (3, dict(precision="bf16", num_stages=1)), (2, dict(offload_optimizer=True, schedule="zero_bubble"))],
+    ids=["in the last step", "one before it", "offload"],
+)
+def test_a_run_that_diverges_at_its_end_is_not_done(last_step, changes, settings):
+    settings |= changes
+    run(1, max_steps=9, callbacks=[hook("StopAfter", step=1)], **settings).ended_with(75)
+    result = run(2, max_steps=last_step, **settings | HUGE).refused("final/ is not written", "/checkpoint-1, the last")
+    assert "Done" not in result.output and not (result.output_dir / "final").exists()
+
+
+def test_with_no_sound_checkpoint_the_run_starts_over(settings):
+    run(1, max_steps=2, **settings | HUGE).refused("diverged at step 1", "starts over")
+    assert_same_update(
+        train(1, max_steps=2, **settings).output_dir / "final", train_plainly(settings | dict(max_steps=2))
+    )
+
+
+def test_a_run_from_another_runs_checkpoint_goes_back_to_that(settings, tmp_path):
+    start = train(1, max_steps=1, **settings | dict(output_dir=tmp_path / "other")).output_dir / "checkpoint-1"
+    run(1, max_steps=3, resume=start, **settings | HUGE).refused(f"goes on from {start}")
+    assert [row["step"] for row in train(1, max_steps=3, **settings).metrics] == [2, 3]
+
+
+def test_a_run_in_which_no_step_was_applied_does_not_blame_the_rate(settings):
+    settings |= dict(max_steps=2, precision="fp16", ds_cfg={"fp16": {"initial_scale_power": 40}})
+    run(1, prepare=allow_fp16, **settings).refused("Every step had a non-finite gradient", "is not the cause")
+
+
+def test_a_skipped_last_step_is_no_divergence(settings):
+    result = train(1, max_steps=2, callbacks=[hook("Poison", steps=[2], rank=0)], **settings | dict(optimizer="adamw"))
+    assert "Done" in result.output and "warning" not in result.output and checkpoints(settings) == [2]
+    state = json.loads((result.output_dir / "checkpoint-2/state.json").read_text())
+    assert state["optimizer"]["updates"] == state["step"] - state["skipped_steps"] == 1
+
+
+def test_a_finite_loss_far_above_guessing_gets_a_warning(settings):
+    train(1, max_steps=1, **settings | dict(learning_rate=300.0)).ended_with(0, "has probably diverged")
+
+
+@pytest.mark.simulated_gpu
+def test_on_the_simulated_gpu(settings):
+    simulated().run(2, max_steps=1, **settings | HUGE).refused("final/ is not written")

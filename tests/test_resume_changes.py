@@ -1,0 +1,125 @@
+"""What a resume makes of changed settings, data and folders."""
+
+import hashlib
+import json
+import shutil
+
+import pytest
+import torch
+
+from pipetune.checkpoint.manifest import Entry, Manifest
+from pipetune.engine.settings_record import record_settings
+from pipetune.general_util.config_loading import config_from
+from pipetune.general_util.errors import UserError
+from support import tiny
+from support.adapters import save_adapter, with_adapter
+from support.plugins import hook
+from support.preferences import dpo_settings
+from support.ranks import run, train
+from support.reference import assert_same_update, steps_of, stored_tensors, train_plainly
+
+ADAM = dict(optimizer="adamw", learning_rate=0.02, adam_epsilon=1e-2, global_batch_size=4)
+
+
+def state_of(checkpoint):
+    return json.loads((checkpoint / "state.json").read_text())
+
+
+def rewrite_state(checkpoint, change):
+    state = state_of(checkpoint)
+    change(state)
+    (checkpoint / "state.json").write_bytes(content := json.dumps(state).encode())
+    manifest = Manifest.parse((checkpoint / "manifest.json").read_bytes(), "")
+    manifest.files["state.json"] = Entry(len(content), hashlib.sha256(content).hexdigest())
+    (checkpoint / "manifest.json").write_bytes(manifest.to_bytes())
+
+
+def as_first_released(state):
+    del state["optimizer"]["updates_of_all_ranks"], state["settings"]
+    state["optimizer"]["updates"] = 0
+
+
+def test_adams_count_holds_where_rank_0_trains_nothing(settings, tied, tmp_path):
+    adapter = save_adapter(tied, tmp_path / "adapter")
+    settings |= ADAM | dict(model_name_or_path=adapter, schedule="zero_bubble", partition=[1, 3, 3, 1])
+    reference = train_plainly(settings | dict(model_name_or_path=tied, max_steps=4), model=with_adapter(tied, adapter))
+    folder = train(2, max_steps=2, **settings).output_dir
+    assert state_of(folder / "checkpoint-2")["optimizer"]["updates"] == 2
+    rewrite_state(shutil.copytree(folder, tmp_path / "old") / "checkpoint-2", as_first_released)
+    for each in (folder, tmp_path / "old"):
+        train(2, max_steps=4, **settings | dict(output_dir=each)).ended_with(0, "max_steps was 2, and is 4")
+        assert_same_update(each / "final", reference, load=lambda final: with_adapter(tied, final))
+
+
+def test_a_resume_without_save_best_keeps_the_best(settings, token_file):
+    settings |= dict(global_batch_size=2, save_total_limit=1, save_steps=1)
+    train(1, max_steps=1, eval_file=token_file, save_best=True, **settings)
+    folder = train(1, max_steps=3, **settings).output_dir
+    assert sorted(path.name for path in folder.glob("checkpoint-*")) == ["checkpoint-1", "checkpoint-3"]
+
+
+def test_changed_settings_and_a_lower_end_are_named(settings):
+    settings |= dict(global_batch_size=2)
+    run(1, max_steps=5, callbacks=[hook("StopAfter", step=3)], **settings).ended_with(75)
+    warning = "warning: max_steps=2 ends at step 2, but the run has reached step 3"
+    train(1, max_steps=2, **settings).ended_with(0, warning, "max_steps was 5, and is 2", "Done")
+    finished = train(1, num_train_epochs=0.1, **settings | dict(learning_rate=0.1, lora=dict(rank=0)))
+    finished.ended_with(0, "has finished", "learning_rate was 0.5, and is 0.1", "num_train_epochs=0.1 ends at step 1")
+    assert "seed" not in finished.output
+
+
+def test_the_record_of_settings_holds_no_secret():
+    secrets = dict(callbacks=[hook("Record", key="hunter2")], train_file="https://me:hunter2@host/rows.json")
+    record = record_settings(config_from(**secrets, eval_file={"maths": hook("rows", key="hunter2")}))
+    assert "hunter2" not in json.dumps(record) and "support.plugins.Record" in record["callbacks"]
+    assert record["callbacks"] != record_settings(config_from(callbacks=[hook("Record", key="other")]))["callbacks"]
+    assert (record["lora.rank"], record["schedule"]) == ("0", "auto")
+
+
+def test_on_data_change_continue_keeps_weights_optimiser_and_step(settings, tmp_path):
+    settings |= ADAM
+    other = settings | dict(train_file=tiny.write_jsonl(tmp_path / "other.jsonl", tiny.token_examples(24, seed=5)))
+    steps = list(steps_of(config_from(**settings, max_steps=2), tiny.VOCAB_SIZE))
+    steps += steps_of(config_from(**other), tiny.VOCAB_SIZE)
+    run(1, callbacks=[hook("StopAfter", step=2)], **settings).ended_with(75)
+    run(1, **other).refused("other data", "on_data_change=continue")
+    other["on_data_change"] = "continue"
+    run(2, callbacks=[hook("StopAfter", step=3)], **other).ended_with(75, "starts at the new data's first epoch")
+    result = train(1, **other)
+    assert "The data differs" not in result.output and len(result.metrics) == len(steps) > 3
+    assert_same_update(result.output_dir / "final", train_plainly(settings, steps=steps))
+
+
+def test_another_reference_is_scored_anew(tied, tmp_path):
+    settings = dpo_settings(tied, tmp_path) | dict(eval_file=None, learning_rate=0.0, on_data_change="continue")
+    folder = train(1, **settings | dict(max_steps=1)).output_dir
+    other = tiny.save_model(tmp_path / "other", seed=1, tie_word_embeddings=True)
+    train(1, **settings | dict(max_steps=2, dpo=dict(reference=other)))
+    first, second = (stored_tensors(folder / f"checkpoint-{step}", "reference.*") for step in (1, 2))
+    assert first.keys() == second.keys() and not torch.allclose(*first.values(), *second.values())
+
+
+def test_a_run_does_not_move_what_it_depends_on(settings, tmp_path):
+    settings |= dict(max_steps=1, global_batch_size=2)
+    folder = train(1, **settings).output_dir
+    (link := tmp_path / "link").symlink_to(folder / "final")
+    settings["resume"] = None
+    run(1, **settings | dict(model_name_or_path=link, lora=dict(rank=2))).refused(
+        "base model", "own final", "output_dir"
+    )
+    run(1, **settings | dict(model_name_or_path=folder / "checkpoint-1")).refused("own checkpoint-1")
+    assert not (folder / "superseded").exists()
+    train(1, **settings | dict(model_name_or_path=folder / "final"))
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        (dict(global_batch_size=4194304), "set global_batch_size=2048"),
+        (dict(gradient_accumulation_steps=1024, per_gpu_train_batch_size=4096), "counts rows"),
+        (dict(lora=dict(rank=10**6)), "lora.rank=1000000 is more than"),
+    ],
+)
+def test_absurd_sizes_are_refused_with_the_settings(settings, words):
+    with pytest.raises(UserError, match=words):
+        config_from(**settings)
