@@ -85,7 +85,7 @@ def test_same_numbers(ranks, precision, changes, gpus, settings):
         gpus.need_liger()
     settings |= changes | GENTLE | dict(precision=precision)
     result = compare(gpus, ranks, settings, TOLERANCES["fp16" if changes.get("tf32") else precision])  # one mantissa
-    assert "Passing over" not in result.output, "a kernel failed its trial"
+    assert "trial input" not in result.output, "a kernel failed its trial"
     assert all(0 < row["compute_share_stage_0"] < 1 for row in result.metrics)
 
 

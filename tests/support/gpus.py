@@ -56,7 +56,9 @@ class Gpus:
             variables |= dict(LOCAL_RANK=0, LOCAL_SIZE=1, NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE=1, NCCL_NET="Socket")
             variables["NCCL_HOSTID"] = PerRank(f"rank-{rank}" for rank in range(count))
             settings = dict(device_memory_gb=SHARED_GPU_GIB) | settings
-        prepare = functools.partial(_prepare_rank, self.machine, prepare)
+        # On a real GPU, the compiler's tuning and some deterministic kernels wait by themselves.
+        may_wait = not self.machine and (settings.get("compile") or settings.get("deterministic"))
+        prepare = functools.partial(_prepare_rank, self.machine, may_wait, prepare)
         return ranks.run(count, work, prepare, env=variables | (env or {}), **dict(device="cuda") | settings)
 
     def train(self, *arguments, **settings):
@@ -78,18 +80,18 @@ def simulated(machine=None, **changes):
     return Gpus(replace(machine or simulated_gpu.Machine(), **changes))
 
 
-def _prepare_rank(machine, prepare):
+def _prepare_rank(machine, may_wait, prepare):
     from pipetune.general_util.devices import set_cuda_defaults
 
     set_cuda_defaults()  # the imports below come before run_rank does this
     if machine:
         simulated_gpu.install(machine)
-    _watch_passes()
+    _watch_passes(may_wait)
     if prepare:
         prepare()
 
 
-def _watch_passes():
+def _watch_passes(may_wait):
     import torch
 
     from pipetune.engine.loop import Loop
@@ -101,7 +103,7 @@ def _watch_passes():
     def without_waits(method):
         def checked(self, *arguments):
             forbidden = torch.cuda.get_sync_debug_mode()
-            torch.cuda.set_sync_debug_mode("error")
+            torch.cuda.set_sync_debug_mode("default" if may_wait else "error")
             try:
                 return method(self, *arguments)
             finally:
