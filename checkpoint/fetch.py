@@ -128,7 +128,7 @@ class Fetcher:
             names = [name for name, rank in tasks if rank == disks.rank and name in source.stored.on_s3]
             if remote is None or not names:
                 return []
-            persist(lambda: remote.download(names, scratch), self._console)
+            remote.download_with_retries(names, scratch, self._console.alert)
             return [(name, disks.rank) for name, fault in folders.faults(scratch, manifest, names).items() if not fault]
 
         if remote and any(name in source.stored.on_s3 for name, _ in tasks):

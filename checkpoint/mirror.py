@@ -11,7 +11,9 @@ from pathlib import Path
 
 from ..general_util.console import Console
 from ..general_util.errors import PipetuneError, UserError
+from ..general_util.retry import with_retries
 from ..general_util.s3 import S3Folder
+from ..general_util.s3_probe import probe_file
 from . import folders
 from .history import History
 from .manifest import MANIFEST, Manifest
@@ -25,17 +27,17 @@ class Mirror:
         self.root, self._token, self._console = root, token, console
 
     def try_access(self, rank: int) -> None:
-        """All that a run will do: read, write, upload with the program that moves its files, list and delete."""
+        """Tries all that a run will do: write, read back, upload with the program that moves files, list and delete."""
         name = f".probe-{self._token}-{rank}"
-        self.root.read(name)  # fails fast, and with the clearest message
-        with tempfile.TemporaryDirectory() as folder:
-            Path(folder, name).write_bytes(b"pipetune")
-            probes = self.root / name
-            probes.write(name, b"")
-            try:
-                probes.upload([name], Path(folder))
-            finally:
-                probes.delete([name])
+
+        def attempt() -> str | None:
+            with tempfile.TemporaryDirectory() as folder, probe_file(self.root / name, name) as warning:
+                Path(folder, name).write_bytes(b"uploaded")
+                (self.root / name).upload([name], Path(folder))
+            return warning
+
+        if (warning := with_retries(attempt, self._console.alert)) and rank == 0:
+            self._console.alert(warning)
 
     def claim(self) -> None:
         """S3 has no lock that ends with its holder. The job that started last writes, and the other one notices."""

@@ -1,18 +1,24 @@
 """The thread that uploads complete folders while training goes on. Every rank runs one, and they move in step."""
 
+import math
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from ..general_util.console import Console
 from ..general_util.distributed import Channel
 from ..general_util.errors import PipetuneError, UserError
+from ..general_util.retry import Progress
 from . import folders
 from .disks import Disks, together
 from .manifest import Damaged, Manifest
 from .mirror import Mirror
-from .patience import patience, pauses
+
+
+class _Overtaken(PipetuneError):
+    """An upload has made way for a more urgent one."""
 
 
 @dataclass
@@ -64,7 +70,11 @@ class Uploader:
             raise self._failure
 
     def drain(self) -> None:
-        """Waits for every upload. From now on an outage is sat out only for a while."""
+        """Waits for every upload.
+
+        The hosts may be about to go, so an upload under way makes room for a newer checkpoint, and goes on after it.
+        From now on an outage is sat out only for a while.
+        """
         with self._changed:
             self._awaited_since = time.monotonic()
             self._changed.notify_all()
@@ -94,48 +104,66 @@ class Uploader:
                 self._changed.notify_all()
 
     def _until_one_is_done(self) -> None:
-        waits, failing_since = pauses(), None
+        progresses: dict[str, Progress] = defaultdict(Progress)
+        failing = False
         while not self._closed:
             known = self._channel.gather(self.waiting)
             upload = self._waiting[next(name for name in known[0] if all(name in names for names in known))]
-            awaited_since = self._awaited_since
+            awaited_since, progress = self._awaited_since, progresses[upload.name]
+            progress.begin_attempt()
             try:
-                self._send(upload)
+                self._send(upload, progress)
                 self._console.note(f"Uploaded {self._mirror.root / upload.name}")
-                if failing_since:
+                if failing:
                     self._console.say(f"S3 is back: uploaded {self._mirror.root / upload.name}")
                 return self._done(upload, arrived=True)
             except Damaged as error:
                 self._alert(f"{error} {upload.name} is not uploaded.")
                 return self._done(upload, arrived=False)
+            except _Overtaken:
+                self._console.note(f"The upload of {upload.name} waits for that of a newer checkpoint.")
             except PipetuneError as error:
-                first, failing_since = not failing_since, failing_since or time.monotonic()
-                left = float("inf")
+                first, failing = not failing, True
+                left = math.inf
                 if awaited_since:  # the attempt began after the wait did
-                    left = max(awaited_since, failing_since) + patience() - time.monotonic()
-                    left = 0 if isinstance(error, UserError) else left
-                if any(self._channel.gather(left <= 0)):
+                    left = 0 if isinstance(error, UserError) else progress.note_failure()
+                if (left := max(self._channel.gather(left))) <= 0:  # one host's progress counts for all
                     raise type(error)(
                         f"{error}\nNot uploaded: {', '.join(self.waiting)}. Everything is saved in "
                         f"{self._disks.folder}. Once that is mended, the same command with resume=auto completes "
                         "the upload."
                     ) from error
                 (self._alert if first else self._console.note)(f"{error} {upload.name} will be uploaded later.")
-                self._pause(min(next(waits), left), awaited_since)
+                self._pause(min(progress.next_pause(), left), awaited_since)
 
     def _pause(self, seconds: float, awaited_since: float | None) -> None:
         with self._changed:
             self._changed.wait_for(lambda: self._closed or self._awaited_since != awaited_since, seconds)
 
-    def _send(self, upload: Upload) -> None:
+    def _send(self, upload: Upload, progress: Progress) -> None:
         name, manifest, channel = upload.name, upload.manifest, self._channel
         folder, first = self._disks.folder / name, channel.rank == 0
         mine = [file for file, rank in upload.senders.items() if rank == channel.rank]
 
+        def make_way() -> None:
+            if self._awaited_since and self.waiting[0] != name:
+                raise _Overtaken(name)
+
         def check() -> None:
-            for file, fault in folders.faults(folder, manifest, mine).items():
-                if fault:
-                    raise Damaged(f"{folder / file} {fault}.")
+            for start in range(0, len(mine), folders.CHECKS_AT_ONCE):
+                make_way()
+                files = mine[start : start + folders.CHECKS_AT_ONCE]
+                for file, fault in folders.faults(folder, manifest, files).items():
+                    if fault:
+                        raise Damaged(f"{folder / file} {fault}.")
+                progress.note_bytes()
+
+        def send() -> None:
+            try:
+                (self._mirror.root / name).upload(rest, folder, progress, make_way)
+            except PipetuneError:
+                make_way()  # boto3 wraps what a callback raises
+                raise
 
         def close() -> None:
             self._before_manifest()
@@ -145,7 +173,7 @@ class Uploader:
         together(channel, check)
         (arrived,) = together(channel, lambda: self._mirror.open(name, manifest), first)
         rest = [file for file in mine if file not in arrived]
-        together(channel, lambda: (self._mirror.root / name).upload(rest, folder), bool(rest))
+        together(channel, send, bool(rest))
         together(channel, close, first)
 
     def _done(self, upload: Upload, arrived: bool) -> None:

@@ -7,19 +7,20 @@ import tempfile
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
 from . import s5cmd
 from .errors import PipetuneError, UserError
+from .instance_metadata import require_credentials
+from .retry import Progress, Warn, warn, with_retries
+from .s3_errors import translated
 
 CONNECT_SECONDS = 10.0
 READ_SECONDS = 60.0
 FILES_AT_ONCE = 4
-
-_BAD_CREDENTIALS = {"InvalidAccessKeyId", "SignatureDoesNotMatch", "InvalidToken", "ExpiredToken"}
 
 
 def stays_inside(name: str) -> bool:
@@ -52,6 +53,7 @@ class _Connection:
                 )
                 core = get_session()
                 self._session = boto3.Session(botocore_session=core, region_name=os.environ.get("AWS_REGION") or None)
+                require_credentials(self._session)
                 self._ca_bundle = core.get_config_variable("ca_bundle")
                 endpoint = None if named_for_boto3 else os.environ.get("S3_ENDPOINT_URL") or None
                 try:
@@ -61,19 +63,18 @@ class _Connection:
             return self._client
 
     def s5cmd_settings(self, bucket: str) -> dict[str, str]:
-        from botocore.exceptions import ClientError, NoCredentialsError
+        from botocore.exceptions import ClientError
 
         if self._region is None:  # boto3 follows a redirect to the bucket's region; s5cmd does not
             try:
                 reply = self.client.head_bucket(Bucket=bucket)
             except ClientError as refusal:  # a policy that is limited to a prefix; the refusal names the region too
                 reply = refusal.response
+                if reply["ResponseMetadata"]["HTTPStatusCode"] >= 500:  # a guess at the region would stay for good
+                    raise
             headers = reply["ResponseMetadata"]["HTTPHeaders"]
             self._region = headers.get("x-amz-bucket-region") or self.client.meta.region_name
-        found = self._session.get_credentials()
-        if found is None:
-            raise NoCredentialsError
-        credentials = found.get_frozen_credentials()
+        credentials = self._session.get_credentials().get_frozen_credentials()
         endpoint = self.client.meta.endpoint_url
         standard = re.fullmatch(r"s3(\.[a-z0-9-]+)?\.amazonaws\.com(\.cn)?", urlsplit(endpoint).netloc)
         settings = {
@@ -139,9 +140,11 @@ class S3Folder:
             except client.exceptions.NoSuchKey:
                 return None
 
-    def write(self, name: str, data: bytes) -> None:
+    def write(self, name: str, data: bytes) -> str | None:
+        """Returns the id of the file's new version, if the bucket keeps versions."""
         with self._trying("write", name) as client:
-            client.put_object(Bucket=self.bucket, Key=self.prefix + name, Body=data)
+            version = client.put_object(Bucket=self.bucket, Key=self.prefix + name, Body=data).get("VersionId")
+        return None if version == "null" else version
 
     def delete(self, names: Iterable[str]) -> None:
         def delete_one(name: str) -> None:
@@ -159,9 +162,9 @@ class S3Folder:
 
         _for_each(copy_one, names)
 
-    def download(self, names: Iterable[str], into: Path) -> None:
-        """Each file appears whole or not at all."""
-        names = sorted(set(names))
+    def download(self, names: Iterable[str], into: Path, progress: Progress | None = None) -> None:
+        """Each file appears whole or not at all. After a failure, those in `progress.arrived` are there."""
+        names, progress = sorted(set(names)), progress or Progress()
         if not names:
             return
         for name in names:
@@ -176,20 +179,35 @@ class S3Folder:
             with tempfile.TemporaryDirectory(prefix=".download-", dir=into) as scratch:
                 for name in names:
                     Path(scratch, name).parent.mkdir(parents=True, exist_ok=True)
-                self._move({name: sizes[name] for name in names}, Path(scratch), up=False)
-                for name in names:
+
+                def keep(name: str) -> None:
                     if Path(scratch, name).stat().st_size != sizes[name]:
                         raise PipetuneError(f"{self}/{name} changed while it was being downloaded.")
                     (into / name).parent.mkdir(parents=True, exist_ok=True)
                     Path(scratch, name).replace(into / name)
+                    progress.note_file(name)
 
-    def upload(self, names: Iterable[str], source: Path) -> None:
-        """Returns once S3 lists every file with its full size."""
+                self._move({name: sizes[name] for name in names}, Path(scratch), False, progress.note_bytes, keep)
+
+    def download_with_retries(self, names: Iterable[str], into: Path, alert: Warn = warn) -> None:
+        """Each retry asks only for the files that have not arrived."""
+        wanted, progress = set(names), Progress()
+        with_retries(lambda: self.download(wanted - progress.arrived, into, progress), alert, progress)
+
+    def upload(
+        self,
+        names: Iterable[str],
+        source: Path,
+        progress: Progress | None = None,
+        check_cancelled: Callable[[], object] = lambda: None,
+    ) -> None:
+        """Returns once S3 lists every file with its full size. `check_cancelled` ends the upload by raising."""
+        progress = progress or Progress()
         with self._trying("upload to"):
             sizes = {name: (source / name).stat().st_size for name in names}
             if not sizes:
                 return
-            self._move(sizes, source, up=True)
+            self._move(sizes, source, True, progress.note_bytes, progress.note_file, check_cancelled)
         arrived = self.list()
         for name, size in sizes.items():
             if arrived.get(name) != size:
@@ -207,23 +225,51 @@ class S3Folder:
 
         _for_each(abort, names)
 
-    def _move(self, sizes: dict[str, int], local: Path, up: bool) -> None:
+    def _move(
+        self,
+        sizes: dict[str, int],
+        local: Path,
+        up: bool,
+        on_bytes: Callable[[], object],
+        on_file: Callable[[str], object],
+        check_cancelled: Callable[[], object] = lambda: None,
+    ) -> None:
+        """`on_file` hears of each file that is whole, also when others fail."""
+        from botocore.exceptions import ClientError
+
         client = self._connection.client
+
+        def check_server() -> None:
+            with suppress(ClientError):  # even a 503 is an answer
+                client.list_objects_v2(Bucket=self.bucket, Prefix=self.prefix, MaxKeys=1)
+
+        def move_one(name: str) -> None:
+            def count(size: int) -> None:
+                check_cancelled()
+                on_bytes()
+
+            check_cancelled()
+            if up:
+                client.upload_file(str(local / name), self.bucket, self.prefix + name, Callback=count)
+            else:
+                client.download_file(self.bucket, self.prefix + name, str(local / name), Callback=count)
+            on_file(name)
+
         program = s5cmd.find()
-        if program and all(s5cmd.can_express(self.prefix + name) for name in sizes):
-            pairs = [(f"./{name}", f"{self}/{name}") for name in sizes]
-            s5cmd.copy(
-                program,
-                pairs if up else [(remote, here) for here, remote in pairs],
-                size=sum(sizes.values()),
-                cwd=local,
-                settings=self._connection.s5cmd_settings(self.bucket),
-                check_server=lambda: client.list_objects_v2(Bucket=self.bucket, Prefix=self.prefix, MaxKeys=1),
-            )
-        elif up:
-            _for_each(lambda name: client.upload_file(str(local / name), self.bucket, self.prefix + name), sizes)
-        else:
-            _for_each(lambda name: client.download_file(self.bucket, self.prefix + name, str(local / name)), sizes)
+        if not (program and all(s5cmd.can_express(self.prefix + name) for name in sizes)):
+            return _for_each(move_one, sizes)
+        names = {(f"./{name}", f"{self}/{name}") if up else (f"{self}/{name}", f"./{name}"): name for name in sizes}
+        s5cmd.copy(
+            program,
+            list(names),
+            size=sum(sizes.values()),
+            cwd=local,
+            settings=self._connection.s5cmd_settings(self.bucket),
+            check_server=check_server,
+            on_bytes=on_bytes,
+            on_copied=lambda pair: on_file(names[pair]),
+            check_cancelled=check_cancelled,
+        )
 
     def _pages(self, operation: str, field: str, **arguments: str) -> builtins.list[dict[str, Any]]:
         with self._trying("list") as client:
@@ -232,30 +278,8 @@ class S3Folder:
 
     @contextmanager
     def _trying(self, action: str, name: str = "") -> Iterator[Any]:
-        from boto3.exceptions import Boto3Error
-        from botocore import exceptions
-        from urllib3.exceptions import HTTPError
-
-        failed = f"Cannot {action} {self}/{name}".rstrip("/")
-        try:
+        with translated(f"Cannot {action} {self}/{name}".rstrip("/"), self.bucket):
             yield self._connection.client
-        except (exceptions.NoCredentialsError, exceptions.PartialCredentialsError, exceptions.ProfileNotFound) as error:
-            raise UserError(
-                f"{failed}: {error}. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE, on every host, "
-                "or give the instances a role."
-            ) from error
-        except (exceptions.ClientError, Boto3Error) as error:
-            cause = error if isinstance(error, exceptions.ClientError) else error.__context__
-            code = getattr(cause, "response", {}).get("Error", {}).get("Code")
-            if code in ("NoSuchBucket", "InvalidBucketName"):
-                raise UserError(f"{failed}: the bucket {self.bucket} does not exist. Check its name.") from error
-            if code in _BAD_CREDENTIALS:
-                raise UserError(f"{failed}: S3 rejects the credentials ({code}). Check or renew them.") from error
-            if code in ("AccessDenied", "AllAccessDisabled", "403"):
-                raise UserError(f"{failed}: access is denied. Check the credentials and their policy.") from error
-            raise PipetuneError(f"{failed}: {error}") from error
-        except (exceptions.BotoCoreError, HTTPError, OSError) as error:
-            raise PipetuneError(f"{failed}: {error}") from error
 
 
 def _for_each(action: Callable[[str], object], names: Iterable[str]) -> None:

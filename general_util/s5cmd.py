@@ -1,5 +1,6 @@
 """Moving files with s5cmd, which fills a fast link where boto3 does not."""
 
+import json
 import os
 import shlex
 import shutil
@@ -7,14 +8,21 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
+
+import psutil
 
 from .errors import PipetuneError, UserError
 
 CHECK_SECONDS = 30.0
 GRACE_SECONDS = 600.0
 SLOWEST_BYTES_PER_SECOND = 200_000
+RETRIES = 10  # of each request; fewer do not outlast a spell of 503 SlowDown
+
+_POLL_SECONDS = 0.25
+_LEAST_BYTES = 2**16  # less than this may be only requests and refusals
 
 # A transfer that outlived a killed rank could overwrite what the restarted job uploads. prctl(PR_SET_PDEATHSIG,
 # SIGKILL) prevents that; it runs in an interpreter of its own because preexec_fn is unsafe beside threads.
@@ -41,7 +49,7 @@ def can_express(text: str) -> bool:
 
 
 def _in_memory(content: bytes) -> BinaryIO:
-    """A file that needs no disk. A pipe would not do: after a time-out, `communicate` writes no more to it."""
+    """A file that needs no disk. Unlike a pipe, it need not be served while s5cmd runs."""
     file = os.fdopen(os.memfd_create("s5cmd"), "w+b")
     file.write(content)
     file.seek(0)
@@ -56,21 +64,29 @@ def copy(
     cwd: Path,
     settings: dict[str, str],
     check_server: Callable[[], object],
+    on_bytes: Callable[[], object] = lambda: None,
+    on_copied: Callable[[tuple[str, str]], object] = lambda pair: None,
+    check_cancelled: Callable[[], object] = lambda: None,
 ) -> None:
-    """Copies each source to its target. `check_server` raises if S3 does not answer: s5cmd would wait for minutes."""
+    """Copies each source to its target. `on_copied` hears of each pair that is done, also when others fail.
+
+    While no bytes move, `check_server` is called, and raises if S3 does not answer: s5cmd would wait for minutes.
+    """
     # `sync` reports success when the server is down, and `cp` without --raw expands * and ?.
     script = "".join(shlex.join(["cp", "--raw", *pair]) + "\n" for pair in pairs).encode()
     # It gets the credentials that boto3 found and no way to find others, so the two cannot disagree.
     environment = {name: value for name, value in os.environ.items() if not name.startswith(("AWS_", "S3_"))}
     environment |= {"AWS_CONFIG_FILE": os.devnull, "AWS_SHARED_CREDENTIALS_FILE": os.devnull} | settings
-    command = [program, "--log", "error", "--numworkers", "8", "--retry-count", "3", "run"]
-    deadline = time.monotonic() + GRACE_SECONDS + size / SLOWEST_BYTES_PER_SECOND
+    attempts = os.environ.get("AWS_MAX_ATTEMPTS", "")
+    retries = max(int(attempts) - 1, 0) if attempts.isdecimal() else RETRIES
+    command = [program, "--json", "--numworkers", "8", "--retry-count", str(retries), "run"]
     with (
         _in_memory(script) as commands,
+        _in_memory(b"") as log,
         subprocess.Popen(
             [sys.executable, "-I", "-S", "-c", _DIE_WITH_PARENT, str(os.getpid()), *command],
             stdin=commands,
-            stdout=subprocess.PIPE,
+            stdout=log,
             stderr=subprocess.STDOUT,
             cwd=cwd,
             env=environment,
@@ -78,16 +94,69 @@ def copy(
         ) as process,
     ):
         try:
-            while True:
-                try:
-                    output, _ = process.communicate(timeout=CHECK_SECONDS)
-                    break
-                except subprocess.TimeoutExpired:
-                    check_server()
-                    if time.monotonic() > deadline:
-                        raise PipetuneError(f"s5cmd did not move {size} bytes in time.") from None
+            _watch(process, size, check_server, on_bytes, check_cancelled)
         finally:
             process.kill()
-    if process.returncode or b"ERROR " in output:
-        reason = " ".join(output.decode(errors="replace").split())[:400] or f"status {process.returncode}"
+            process.wait()
+            log.seek(0)
+            copied, errors = _parse(log.read())
+            for pair in pairs:
+                if not copied.isdisjoint(pair) or not (process.returncode or errors):
+                    on_copied(pair)
+    if process.returncode or errors:
+        reason = " ".join(" ".join(errors).split())[:400] or f"status {process.returncode}"
         raise PipetuneError(f"s5cmd failed: {reason}")
+
+
+def _watch(
+    process: subprocess.Popen[bytes],
+    size: int,
+    check_server: Callable[[], object],
+    on_bytes: Callable[[], object],
+    check_cancelled: Callable[[], object],
+) -> None:
+    """Returns when s5cmd has ended, and raises if it should be ended."""
+    moved_at = checked_at = time.monotonic()
+    deadline = moved_at + GRACE_SECONDS + size / SLOWEST_BYTES_PER_SECOND
+    counted = 0
+    while True:
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(min(_POLL_SECONDS, CHECK_SECONDS))
+            return
+        check_cancelled()
+        now, count = time.monotonic(), _bytes_handled(process.pid)
+        if count >= counted + _LEAST_BYTES:
+            if counted:  # the first count is mostly the program's start
+                on_bytes()
+            counted, moved_at, checked_at = count, now, now
+        elif now - checked_at >= CHECK_SECONDS:
+            check_server()
+            checked_at = time.monotonic()
+        if count and now - moved_at > GRACE_SECONDS:
+            raise PipetuneError(f"s5cmd moved nothing for {GRACE_SECONDS:g} seconds.")
+        if now > deadline:
+            raise PipetuneError(f"s5cmd did not move {size} bytes in time.")
+
+
+def _bytes_handled(pid: int) -> int:
+    """The bytes that a process has read and written, sockets included, or 0 where the kernel does not tell."""
+    try:
+        counters = psutil.Process(pid).io_counters()
+        return counters.read_chars + counters.write_chars
+    except (psutil.Error, OSError, AttributeError, ValueError, RuntimeError):
+        return 0
+
+
+def _parse(log: bytes) -> tuple[set[str], list[str]]:
+    """The s3:// addresses in the copies that s5cmd reports as done, and its errors."""
+    copied, errors = set(), []
+    for line in filter(None, log.decode(errors="replace").split("\n")):
+        try:
+            report = dict(json.loads(line))
+        except (ValueError, TypeError):
+            report = {"error": line}
+        if report.get("success"):
+            copied |= {end for end in (report["source"], report["destination"]) if end.startswith("s3://")}
+        elif "error" in report:
+            errors.append(f"{report.get('command', '')} {report['error']}")
+    return copied, errors

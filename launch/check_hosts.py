@@ -1,6 +1,5 @@
 """The parts of `pipetune check` that look at the hosts, their links and S3. Each is collective and yields lines."""
 
-import contextlib
 import filecmp
 import os
 import time
@@ -17,7 +16,9 @@ import torch.distributed as dist
 from ..general_util import s5cmd
 from ..general_util.distributed import World
 from ..general_util.errors import PipetuneError
+from ..general_util.retry import with_retries
 from ..general_util.s3 import S3Folder
+from ..general_util.s3_probe import probe_file
 from . import inspection
 
 MEGABYTE = 10**6
@@ -118,33 +119,32 @@ def try_s3(address: str | None, folder: Path, world: World) -> Iterator[str]:
     if address is None:
         yield "not tried: give aws_output_bucket=s3://bucket/prefix"
         return
-    line = None
+    line, warning = None, None
     if world.rank in first_ranks(world).values():
+        remote = S3Folder(address) / f".check-{uuid.uuid4().hex}"
         with world.patient():
-            line = f"{world.hosts[world.rank]}: {_round_trip(address, folder / f's3-{world.rank}')}"
-    yield from filter(None, world.channel.gather(line))
+            speeds, warning = _round_trip(remote, folder / f"s3-{world.rank}")
+        line = f"{world.hosts[world.rank]}: {S3_BYTES // MEGABYTE} MB to {address} and back {speeds}"
+    lines, warnings = zip(*world.channel.gather((line, warning)), strict=True)
+    yield from filter(None, lines)
+    if warnings[0]:
+        yield f"warning: {warnings[0]}"
 
 
-def _round_trip(address: str, folder: Path) -> str:
-    remote = S3Folder(address) / f".check-{uuid.uuid4().hex}"
+def _round_trip(remote: S3Folder, folder: Path) -> tuple[str, str | None]:
+    """Returns the speeds in words, and a warning about the bucket or None."""
     name = "probe"
-    remote.read(name)  # fails fast, and with the clearest message
-    folder.mkdir(parents=True)
-    (folder / name).write_bytes(os.urandom(S3_BYTES))
-    try:
-        remote.write(name, b"")
+    with_retries(lambda: remote.read(name))  # the role's credentials may take more than one try
+    with probe_file(remote, name) as warning:
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(os.urandom(S3_BYTES))
         start = time.perf_counter()
         remote.upload([name], folder)
         uploaded = time.perf_counter()
         remote.download([name], folder / "back")
         downloaded = time.perf_counter()
-    except PipetuneError:
-        with contextlib.suppress(PipetuneError):  # the first failure says more
-            remote.delete([name])
-        raise
-    remote.delete([name])
     if not filecmp.cmp(folder / name, folder / "back" / name, shallow=False):
         raise PipetuneError(f"A file came back from {remote} with other bytes.")
     up, down = (S3_BYTES / MEGABYTE / seconds for seconds in (uploaded - start, downloaded - uploaded))
     mover = "s5cmd" if s5cmd.find() else "boto3"
-    return f"{S3_BYTES // MEGABYTE} MB to {address} and back by {mover}, at {up:.0f} and {down:.0f} MB/s"
+    return f"by {mover}, at {up:.0f} and {down:.0f} MB/s", warning

@@ -12,6 +12,8 @@ from botocore.config import Config
 
 from ..general_util.errors import PipetuneError, UserError
 from ..general_util.files import write_atomically
+from ..general_util.instance_metadata import require_credentials
+from ..general_util.retry import with_retries
 
 PAGE_SIZE = 1000  # the most that EC2 allows
 
@@ -78,6 +80,8 @@ def _filters(tags: Sequence[str]) -> list[dict[str, Any]]:
 
 def _client(region: str | None) -> Any:
     session = boto3.Session(region_name=region or os.environ.get("AWS_REGION") or None)  # boto3 ignores AWS_REGION
+    if session.region_name:  # else the client names that mistake at once
+        with_retries(lambda: require_credentials(session))
     try:
         return session.client("ec2", config=Config(connect_timeout=10, retries={"mode": "standard"}))
     except ValueError as error:

@@ -3,13 +3,17 @@
 import json
 import shutil
 import signal
+import threading
 from functools import partial
+from pathlib import Path
 
 import pytest
 
 from pipetune.checkpoint.manifest import Manifest
+from pipetune.general_util.errors import Stopped
+from support import ranks
 from support.ranks import PerRank
-from support.s3 import need
+from support.s3 import SLOW_DOWN, first_times, need
 from support.storing import (
     LAYERS,
     contents,
@@ -41,7 +45,7 @@ def mirrored(s3, monkeypatch):
 
 @pytest.fixture
 def quick_to_fail(monkeypatch):
-    """s5cmd would try each file four times, with pauses."""
+    """s5cmd takes longer to notice an outage."""
     monkeypatch.setenv("PIPETUNE_S3_MOVER", "boto3")
 
 
@@ -124,7 +128,7 @@ def test_another_runs_checkpoint_on_s3_can_be_named(s3, mirrored, tmp_path):
 
 def test_s3_out_of_reach_is_not_taken_for_no_checkpoint(s3, mirrored, tmp_path):
     with s3.outage():
-        result = run(tmp_path, 1, **mirrored).ended_with(1, "Cannot read s3://")
+        result = run(tmp_path, 1, env={"PIPETUNE_S3_PATIENCE": 0}, **mirrored).ended_with(1, "Cannot read s3://")
     assert "From step" not in result.output
     run(tmp_path, 1, aws_output_bucket="s3://no-such-bucket/run").refused("no-such-bucket does not exist")
     run(tmp_path, 1, env={"PIPETUNE_S3_PATIENCE": "soon"}, **mirrored).refused("PIPETUNE_S3_PATIENCE", "soon")
@@ -261,3 +265,89 @@ def test_of_two_jobs_on_one_bucket_only_the_later_writes(s3, mirrored, tmp_path)
         first.wait().refused("Another job now writes to")
     assert s3_contents(s3, "run") == before
     assert steps_in(tmp_path / "a") == [1, 2]
+
+
+@pytest.mark.slow
+def test_a_throttled_start_and_resume_download_each_file_once(s3, mirrored, tmp_path):
+    run(tmp_path / "a", 1, **mirrored).succeeded()
+    asked = []
+    throttles = [first_times(1, ["GET", word], SLOW_DOWN) for word in (".probe-", f"checkpoint-1/{LAYER_FILES[1]}")]
+
+    def intercept(method, path):
+        asked.append((method, path))
+        return throttles[0](method, path) or throttles[1](method, path)
+
+    s3.link.intercept = intercept
+    run(tmp_path / "b", 2, **mirrored).ended_with(0, "From step 1 ", "Trying again")
+    assert throttles[0].refused
+    assert [asked.count(("GET", f"/{s3.bucket}/run/checkpoint-1/{name}")) for name in LAYER_FILES] == [1, 2, 1, 1]
+
+
+def test_a_bucket_that_cannot_be_read_back_is_refused_before_training(s3, mirrored, tmp_path):
+    s3.link.intercept = lambda method, path: method == "GET" and s3.keys() and (403, "AccessDenied", "Access Denied")
+    assert "From step" not in run(tmp_path, 1, **mirrored).refused("cannot be read back", "kms:Decrypt").output
+
+
+def test_a_versioned_bucket_gets_one_warning(s3, mirrored, quick_to_fail, tmp_path):
+    s3.client.put_bucket_versioning(Bucket=s3.bucket, VersioningConfiguration={"Status": "Enabled"})
+    assert run([tmp_path / "a", tmp_path / "b"], 1, **mirrored).succeeded().output.count("keeps versions") == 1
+
+
+def test_the_last_upload_goes_on_while_files_arrive(s3, mirrored, quick_to_fail, tmp_path):
+    """Each attempt gets one more layer through, and every pause between two attempts uses up the patience."""
+    attempts = []
+
+    def intercept(method, path):
+        if method == "PUT" and path.endswith("checkpoint-1/.unfinished"):
+            attempts.append(path)
+        held_back = any(path.endswith(f"checkpoint-1/{name}") for name in LAYER_FILES[len(attempts) :])
+        return SLOW_DOWN if method == "PUT" and held_back else None
+
+    s3.link.intercept = intercept
+    run(tmp_path, 1, env={"PIPETUNE_S3_PATIENCE": 0.01}, **mirrored).succeeded()
+    assert len(attempts) == LAYERS
+    assert on_s3(s3) == {"checkpoint-1", "final"}
+
+
+def test_a_stop_sends_the_newest_checkpoint_ahead_of_an_upload_under_way(s3, mirrored, tmp_path):
+    need("s5cmd")  # boto3 is interrupted only while bytes move, and here none do
+    gate, under_way, newest_arrived, manifests = tmp_path / "gate", threading.Event(), threading.Event(), []
+
+    def intercept(method, path):
+        if method == "PUT" and "/checkpoint-1/layers/" in path:
+            under_way.set()
+            newest_arrived.wait(600)
+        if method == "PUT" and path.endswith("manifest.json"):
+            manifests.append(path.split("/")[-2])
+            newest_arrived.set()
+
+    s3.link.intercept = intercept
+    with start([tmp_path / "a", tmp_path / "b"], 3, after_step=partial(stop_at_three, gate), **mirrored) as job:
+        job.wait_until(under_way.is_set)
+        gate.touch()
+        job.wait().ended_with(75)
+    assert manifests == ["checkpoint-3", "checkpoint-2", "checkpoint-1"]
+    assert steps(on_s3(s3)) == [1, 2, 3]
+
+
+def stop_at_three(gate, step, archive, world):
+    hold_at(1, gate, step, archive, world)
+    if step == 3:  # as the training loop does
+        archive.finish()
+        raise Stopped("Stopped.")
+
+
+def check_s3(config, world, console):
+    from pipetune.launch.check_hosts import try_s3
+
+    for line in try_s3(config.aws_output_bucket, Path(config.output_dir), world):
+        console.say(line)
+
+
+@pytest.mark.slow
+def test_check_makes_a_round_trip_and_warns_of_a_versioned_bucket(s3, mirrored, tmp_path):
+    s3.client.put_bucket_versioning(Bucket=s3.bucket, VersioningConfiguration={"Status": "Enabled"})
+    ranks.run(2, check_s3, output_dir=tmp_path, **mirrored).ended_with(
+        0, "64 MB to s3://", "and back by", "keeps versions"
+    )
+    assert s3.keys() == []

@@ -1,10 +1,13 @@
 """A stand-in for EC2's instance metadata (version 2) on loopback. It gives the spot notice once a file exists."""
 
 import contextlib
+import json
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+
+ROLES = "/latest/meta-data/iam/security-credentials/"
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -15,6 +18,13 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         if self.headers["X-aws-ec2-metadata-token"] != "the-token":
             self._reply(401)
+        elif self.server.busy:
+            self.server.busy -= 1
+            self._reply(429)
+        elif self.path == ROLES and self.server.role:
+            self._reply(200, b"the-role")
+        elif self.path == f"{ROLES}the-role" and self.server.role:
+            self._reply(200, json.dumps(self.server.role | {"Expiration": "2100-01-01T00:00:00Z"}).encode())
         elif self.path == "/latest/meta-data/spot/instance-action" and self.server.notice.exists():
             self._reply(200, b'{"action": "terminate", "time": "2030-01-01T00:00:00Z"}')
         else:
@@ -35,6 +45,8 @@ class _Handler(BaseHTTPRequestHandler):
 def metadata_server(notice, port=0):
     with ThreadingHTTPServer(("127.0.0.1", port), _Handler) as server:
         server.notice, server.replies = notice, []
+        server.role = None  # or its AccessKeyId, SecretAccessKey and Token
+        server.busy = 0  # so many GETs are throttled
         server.env = {"AWS_EC2_METADATA_SERVICE_ENDPOINT": f"http://127.0.0.1:{server.server_port}"}
         threading.Thread(target=server.serve_forever, daemon=True).start()
         try:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import select
 import shutil
 import socket
@@ -10,6 +11,7 @@ import threading
 import time
 import uuid
 from dataclasses import dataclass
+from urllib.parse import unquote
 
 import pytest
 
@@ -89,12 +91,20 @@ def moto():
         server.stop()
 
 
+SLOW_DOWN = (503, "SlowDown", "Please reduce your request rate.")
+_REQUEST = re.compile(rb"(GET|HEAD|PUT|POST|DELETE) (/\S*) HTTP/1.1\r\n")
+
+
 class Link:
-    """Forwards a port of its own to the server. `state` is "up", "down" (hangs up) or "silent" (never answers)."""
+    """Forwards a port of its own to the server. `state` is "up", "down" (hangs up) or "silent" (never answers).
+
+    `intercept(method, path)` sees each request first. It may wait, or return a status, code and message to refuse it.
+    """
 
     def __init__(self, port):
         self.state = "up"
         self.turned_away = 0
+        self.intercept = lambda method, path: None
         self._target = port
         self._connections = []
         self._listener = socket.create_server(("127.0.0.1", 0), backlog=256)
@@ -143,8 +153,21 @@ class Link:
                 if self.state == "down":
                     self.turned_away += 1
                     return
+                request = _REQUEST.match(data) if source is near else None
+                if request and (refusal := self.intercept(request[1].decode(), unquote(request[2].decode()))):
+                    return _refuse(near, request[1], *refusal)
                 if self.state == "up":
                     target.sendall(data)
+
+
+def _refuse(client, method, status, code, message):
+    body = f"<Error><Code>{code}</Code><Message>{message}</Message></Error>".encode() * (method != b"HEAD")
+    client.sendall(
+        f"HTTP/1.1 {status} {code}\r\nConnection: close\r\nContent-Length: {len(body)}\r\n\r\n".encode() + body
+    )
+    client.shutdown(socket.SHUT_WR)
+    while client.recv(1 << 16):  # closing with unread bytes would reset the connection
+        pass
 
 
 class S3:
@@ -212,3 +235,23 @@ def mover(request, s3, monkeypatch):
     s3.env["PIPETUNE_S3_MOVER"] = request.param
     monkeypatch.setenv("PIPETUNE_S3_MOVER", request.param)
     return request.param
+
+
+def retry_quickly(monkeypatch):
+    """Only our own retries happen, and with hardly a pause."""
+    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
+    monkeypatch.setattr("pipetune.general_util.retry.FIRST_PAUSE", 0.01)
+
+
+def first_times(count, words, refusal):
+    """For `intercept`: refuses the first `count` requests whose method and path hold all these words."""
+    refused = []
+
+    def intercept(method, path):
+        if len(refused) < count and all(word in f"{method} {path}" for word in words):
+            refused.append(path)
+            return refusal
+        return None
+
+    intercept.refused = refused
+    return intercept
