@@ -7,20 +7,21 @@ start does not import it.
 
 import contextlib
 import dataclasses
-import hashlib
 import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
-from huggingface_hub import HfApi, errors, hf_hub_download, try_to_load_from_cache
-from huggingface_hub.utils import httpx, validate_repo_id
 
+from ..general_util import hub_http
+from ..general_util.download_cache import digest
 from ..general_util.errors import PipetuneError, UserError
 from ..general_util.files import write_atomically
+from ..general_util.hub import UNREACHABLE, HubRepo, is_hub_id
+from ..general_util.once import once
 from .formats import SUFFIXES, suffix_of
 from .listing import Listing
 
@@ -53,10 +54,14 @@ class Split:
 
 
 def list_hub(key: str, address: str, cache: Path) -> Listing:
-    with _asking(key, address):
+    try:
         request = _request(key, address)
         split = _kept_split(request, cache)
-        files = [_file(request, split, name) for name in split.files]
+    except OSError as error:
+        raise PipetuneError(
+            f"{key}: cannot read {address}, or keep it in {cache}: {error.strerror or type(error).__name__}."
+        ) from error
+    files = [_file(request, split, name) for name in split.files]
     is_spelled_out = request.choices[-1:] == (split.name,)
     return Listing(files, [] if is_spelled_out else [f"{address} is hf:{request.repo}:{split.config}:{split.name}"])
 
@@ -66,36 +71,58 @@ def _request(key: str, address: str) -> Request:
     if name and not name.startswith("//") and len(choices) <= 2:
         if (folder := Path(name).expanduser()).is_dir():
             stats = {str(path): path.stat() for path in folder.resolve().rglob("*") if path.is_file()}
-            version = _digest(sorted((path, stat.st_size, stat.st_ctime_ns) for path, stat in stats.items()))
+            version = digest(sorted((path, stat.st_size, stat.st_ctime_ns) for path, stat in stats.items()))
             return Request(key, address, str(folder.resolve()), tuple(choices), True, version)
-        repo, _, revision = name.partition("@")
-        with contextlib.suppress(errors.HFValidationError):
-            validate_repo_id(repo)
-            return Request(key, address, repo, tuple(choices), False, _commit(repo, revision or None))
+        if is_hub_id(name):
+            repo = HubRepo(name, "dataset", f"{key}: {address}")
+            return Request(key, address, repo.id, tuple(choices), False, repo.commit)
     raise UserError(f"{key}: {address} names neither a folder nor a data set. Write {SYNTAX}.")
 
 
-def _commit(repo: str, revision: str | None) -> str:
-    api = HfApi()
-    try:
-        return api.resolve_revision(repo, repo_type="dataset", revision=revision).resolved
-    except errors.HfHubHTTPError:  # as with models, what is cached needs no token and outlasts a rate limit
-        with contextlib.suppress(errors.RevisionResolutionError):
-            return api.resolve_revision(repo, repo_type="dataset", revision=revision, local_files_only=True).resolved
-        raise
+def _hub_repo(request: Request) -> HubRepo:
+    return HubRepo(f"{request.repo}@{request.version}", "dataset", f"{request.key}: {request.address}")
 
 
 def _kept_split(request: Request, cache: Path) -> Split:
     cache.mkdir(parents=True, exist_ok=True)
-    record = cache / f"{_digest(request.repo, request.version, request.choices, request.is_for_evaluation)}.json"
+    record = cache / f"{digest(request.repo, request.version, request.choices, request.is_for_evaluation)}.json"
+
+    def ask() -> dict[str, Any]:
+        return dataclasses.asdict(_ask_with_retries(request, cache / "datasets"))
+
     with FileLock(record.with_suffix(".lock")):  # of a host's ranks, one imports datasets
         with contextlib.suppress(FileNotFoundError, ValueError, TypeError):
-            split = Split(**json.loads(record.read_bytes()))
-            if all(os.path.exists(name) for name in split.files if os.path.isabs(name)):
+            if _is_usable(split := Split(**json.loads(record.read_bytes()))):
                 return split
-        split = _ask_datasets(request, cache / "datasets")
+        split = Split(**(ask() if request.is_local else once(["split", record.stem], ask)))
+        if not _is_usable(split):  # datasets has converted it on another host
+            split = Split(**ask())
         write_atomically(record, json.dumps(dataclasses.asdict(split)).encode())
     return split
+
+
+def _is_usable(split: Split) -> bool:
+    return all(os.path.exists(name) for name in split.files if os.path.isabs(name))
+
+
+def _ask_with_retries(request: Request, cache: Path) -> Split:
+    if request.is_local:
+        return _ask_datasets(request, cache)
+
+    def attempt() -> Split:
+        # datasets takes a file that it could not fetch, such as the card, for one that does not exist, and may fall
+        # back on another commit's cache. So neither its answer nor its error counts unless the hub has answered.
+        try:
+            split = _ask_datasets(request, cache)
+        except Exception as error:
+            if hub_http.all_answered() or isinstance(error, UNREACHABLE):
+                raise
+        else:
+            if hub_http.all_answered():
+                return split
+        raise PipetuneError(f"{request.key}: {request.address} cannot be listed: the hub is busy or out of reach.")
+
+    return _hub_repo(request).ask(attempt)
 
 
 def _ask_datasets(request: Request, cache: Path) -> Split:
@@ -114,7 +141,7 @@ def _ask_datasets(request: Request, cache: Path) -> Split:
             files = [os.path.abspath(file["filename"]) for file in builder.as_dataset(name).cache_files]
     except (datasets.exceptions.DatasetsError, FileNotFoundError, RuntimeError, ValueError) as error:
         if "is a gated dataset" in str(error):  # datasets discards the hub's own error
-            raise _gated(request.key, request.address) from error
+            raise _hub_repo(request).gated() from error
         if str(error).startswith("Config name is missing"):
             raise UserError(
                 f"{request.key}: {request.address} has the configs {', '.join(configs)}. Choose one, as in "
@@ -178,42 +205,4 @@ def _file(request: Request, split: Split, name: str) -> tuple[Path, str]:
         return Path(name), name
     if os.path.isabs(name):
         return Path(name), f"hf:{request.repo}:{split.config}:{split.name} ({Path(name).name})"
-    where: dict[str, Any] = {"repo_type": "dataset", "revision": request.version}
-    path = try_to_load_from_cache(request.repo, name, **where)
-    if not isinstance(path, str):
-        path = hf_hub_download(request.repo, name, **where)
-    return Path(path), f"hf:{request.repo}/{name}"
-
-
-@contextlib.contextmanager
-def _asking(key: str, address: str) -> Iterator[None]:
-    try:
-        yield
-    except errors.GatedRepoError as error:
-        raise _gated(key, address) from error
-    except errors.RepositoryNotFoundError as error:
-        raise UserError(
-            f"{key}: {address} is neither a folder nor a data set on the hub. Check the name; a private one needs "
-            "HF_TOKEN."
-        ) from error
-    except errors.RevisionNotFoundError as error:
-        raise UserError(f"{key}: {address} names a revision that the hub does not have.") from error
-    except (httpx.HTTPError, errors.OfflineModeIsEnabled, errors.RevisionResolutionError, OSError) as error:
-        # Only the error's kind: its text may hold a signed download address.
-        cause = error.__cause__ or error
-        status = getattr(getattr(cause, "response", None), "status_code", None)
-        reason = f"HTTP {status}" if status else getattr(cause, "strerror", None) or type(cause).__name__
-        failed = f"{key}: {address} is not in the cache and cannot be fetched"
-        if isinstance(cause, errors.OfflineModeIsEnabled):
-            raise UserError(f"{failed} while HF_HUB_OFFLINE is set. Check the name, or unset it.") from error
-        if status in (401, 403, 404):
-            raise UserError(f"{failed} ({reason}). Check the name and HF_TOKEN.") from error
-        raise PipetuneError(f"{failed} ({reason}).") from error
-
-
-def _gated(key: str, address: str) -> UserError:
-    return UserError(f"{key}: {address} is gated. Ask for access on its hub page, and set HF_TOKEN.")
-
-
-def _digest(*parts: object) -> str:
-    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
+    return _hub_repo(request).download(name), f"hf:{request.repo}/{name}"

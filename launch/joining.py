@@ -12,6 +12,7 @@ import torch.distributed as dist
 from ..general_util.devices import CPU_ADVICE, take_gpu, usable_gpus
 from ..general_util.distributed import COLLECTIVE_TIMEOUT, World
 from ..general_util.errors import PipetuneError, UserError
+from ..general_util.once import share_through
 from . import hub
 from .place import LISTENER_VARIABLE, Place
 from .threads import share_cores
@@ -84,6 +85,7 @@ def form_world(
     )
     backend = "nccl" if device.type == "cuda" else "gloo"
     store.set_timeout(COLLECTIVE_TIMEOUT)
+    share_through(store)
     dist.init_process_group(backend, store=store, rank=place.rank, world_size=place.size, timeout=COLLECTIVE_TIMEOUT)
     # Shown no usable op, DeepSpeed neither tries out compilers nor spends a minute building its shared-memory one.
     deepspeed.ops.__compatible_ops__ = {}

@@ -1,34 +1,18 @@
 """A model's files on the Hugging Face hub or on S3, fetched one by one as they are needed."""
 
-import contextlib
-import hashlib
 import json
-import os
-import shutil
-import tempfile
-from collections.abc import Iterator
-from functools import partial
 from pathlib import Path
 
-from filelock import FileLock
-from huggingface_hub import HfApi, errors, hf_hub_download, try_to_load_from_cache
-from huggingface_hub.utils import httpx, validate_repo_id
-
+from ..general_util.download_cache import digest, entry_name, fetch_missing
 from ..general_util.errors import PipetuneError, UserError
 from ..general_util.files import write_atomically
+from ..general_util.hub import UNREACHABLE, HubRepo, is_hub_id
+from ..general_util.retry import warn, with_retries
 from ..general_util.s3 import S3Folder, stays_inside
 from .files import Header, ModelFiles, list_folder, parse_header
 from .naming import CONFIG
 
-UNREACHABLE = (httpx.HTTPError, errors.OfflineModeIsEnabled)
-
-
-def is_hub_id(name: str) -> bool:
-    try:
-        validate_repo_id(name.partition("@")[0])
-    except errors.HFValidationError:
-        return False
-    return True
+__all__ = ["UNREACHABLE", "HubFiles", "S3Files", "is_hub_id"]
 
 
 class HubFiles(ModelFiles):
@@ -38,74 +22,36 @@ class HubFiles(ModelFiles):
 
     def __init__(self, name: str, cache: Path) -> None:
         self.where = name
-        self._repo, _, revision = name.partition("@")
-        self._api = HfApi()
-        with self._asking():
-            self.commit = self._resolve(revision or None)
-            try:
-                self.names = frozenset(self._api.list_repo_files(self._repo, revision=self.commit))
-            except UNREACHABLE:
-                if (config := self._cached(CONFIG) or self._cached("adapter_config.json")) is None:
-                    raise
-                self.names, self.fully_listed = list_folder(config.parent), False
-        self._headers = cache / self.commit
+        self._repo = HubRepo(name, "model", name)
+        self.commit = self._repo.commit
+        self._cache = cache
+        try:
+            self.names = frozenset(self._repo.names())
+        except PipetuneError as error:
+            if (config := self._repo.cached(CONFIG) or self._repo.cached("adapter_config.json")) is None:
+                raise
+            if not isinstance(error, UserError):
+                warn(
+                    f"The hub does not list {name}, so only its cached files are used. HF_HUB_OFFLINE=1 saves the wait."
+                )
+            self.names, self.fully_listed = list_folder(config.parent), False
 
     def path(self, name: str) -> Path:
-        with self._asking(name):
-            return self._cached(name) or Path(hf_hub_download(self._repo, name, revision=self.commit))
+        return self._repo.download(name)
 
     def header(self, name: str) -> Header:
-        if self._cached(name):
+        if self._repo.cached(name):
             return super().header(name)
         # Kept, so that a host which never needed the file itself can start again offline.
-        kept = self._headers / f"{_digest(name)}.json"
-        with self._asking(name):
+        kept = self._cache / self.commit / f"{digest(name)}.json"
+        try:
             if not kept.exists():
-                tensors = self._api.parse_safetensors_file_metadata(self._repo, name, revision=self.commit).tensors
-                header = {key: {"dtype": tensor.dtype, "shape": tensor.shape} for key, tensor in tensors.items()}
+                header = self._repo.header(name)
                 kept.parent.mkdir(parents=True, exist_ok=True)
                 write_atomically(kept, json.dumps(header).encode())
             return json.loads(kept.read_bytes())
-
-    def _resolve(self, revision: str | None) -> str:
-        try:
-            return self._api.resolve_revision(self._repo, revision=revision).resolved
-        except errors.HfHubHTTPError:  # as in transformers, a cached model needs no token and outlasts a rate limit
-            with contextlib.suppress(errors.RevisionResolutionError):
-                return self._api.resolve_revision(self._repo, revision=revision, local_files_only=True).resolved
-            raise
-
-    def _cached(self, name: str) -> Path | None:
-        path = try_to_load_from_cache(self._repo, name, revision=self.commit)
-        return Path(path) if isinstance(path, str) else None
-
-    @contextlib.contextmanager
-    def _asking(self, name: str | None = None) -> Iterator[None]:
-        wanted = self.describe(name) if name else self.where
-        try:
-            yield
-        except errors.GatedRepoError as error:
-            raise UserError(f"{self.where} is gated. Ask for access on its hub page, and set HF_TOKEN.") from error
-        except errors.RepositoryNotFoundError as error:
-            raise UserError(
-                f"{self.where} is neither a folder nor a model on the hub. Check the name; a private model needs "
-                "HF_TOKEN."
-            ) from error
-        except (errors.RevisionNotFoundError, errors.RemoteEntryNotFoundError) as error:
-            raise UserError(f"The hub has no {wanted}. Check the name and the revision.") from error
-        except errors.SafetensorsParsingError as error:
-            raise UserError(f"{wanted} on the hub is not a safetensors file.") from error
-        except (*UNREACHABLE, errors.RevisionResolutionError, OSError) as error:
-            # Only the error's kind: its text may hold a signed download address.
-            cause = error.__cause__ or error
-            status = getattr(getattr(cause, "response", None), "status_code", None)
-            reason = f"HTTP {status}" if status else getattr(cause, "strerror", None) or type(cause).__name__
-            failed = f"{wanted} is {'' if name else 'not a folder, is '}not in the hub's cache and cannot be fetched"
-            if isinstance(cause, errors.OfflineModeIsEnabled):
-                raise UserError(f"{failed} while HF_HUB_OFFLINE is set. Check the name, or unset it.") from error
-            if status in (401, 403, 404):
-                raise UserError(f"{failed} ({reason}). Check the name and HF_TOKEN.") from error
-            raise PipetuneError(f"{failed} ({reason}).") from error
+        except OSError as error:
+            raise _cannot_keep(self.describe(name), self._cache, error) from error
 
 
 class S3Files(ModelFiles):
@@ -116,46 +62,32 @@ class S3Files(ModelFiles):
     def __init__(self, address: str, cache: Path) -> None:
         self._folder = S3Folder(address)
         self._cache = cache
-        self._versions = self._folder.versions()
+        self._versions = with_retries(self._folder.versions)
         self.where = self._folder.address
         self.names = frozenset(filter(stays_inside, self._versions))
 
     def path(self, name: str) -> Path:
         if name not in self.names:
             raise UserError(f"{self.describe(name)} does not exist.")
-        path = self._copy(name)
-        if path.exists():
-            return path
+        entry = self._entry(name)
         try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with FileLock(path.parent / ".lock"):  # the ranks of a host fetch it once
-                if not path.exists():
-                    self._fetch(name, path)
+            fetch_missing(self._folder, {name: entry / name}, self._versions, entry / ".fetch")
         except OSError as error:
-            raise PipetuneError(
-                f"Cannot keep {self.describe(name)} in {self._cache}: {error.strerror}. Set cache_dir to another disk."
-            ) from error
-        return path
+            raise _cannot_keep(self.describe(name), self._cache, error) from error
+        return entry / name
 
     def header(self, name: str) -> Header:
-        if name not in self.names or self._copy(name).exists():
+        if name not in self.names or (self._entry(name) / name).exists():
             return super().header(name)
-        return parse_header(partial(self._folder.read_part, name), self._versions[name][0], self.describe(name))
 
-    def _copy(self, name: str) -> Path:
-        return self._cache / _digest(self.describe(name), *self._versions[name]) / name
+        def read(start: int, count: int) -> bytes:
+            return with_retries(lambda: self._folder.read_part(name, start, count))
 
-    def _fetch(self, name: str, path: Path) -> None:
-        for abandoned in path.parent.glob(".fetch-*"):  # by a process that was killed
-            shutil.rmtree(abandoned)
-        with tempfile.TemporaryDirectory(prefix=".fetch-", dir=path.parent) as scratch:
-            self._folder.download([name], Path(scratch))
-            if self._folder.versions().get(name) != self._versions[name]:
-                raise PipetuneError(f"{self.describe(name)} was replaced while the model was being read. Try again.")
-            with Path(scratch, name).open("rb") as file:
-                os.fsync(file.fileno())
-            Path(scratch, name).replace(path)
+        return parse_header(read, self._versions[name][0], self.describe(name))
+
+    def _entry(self, name: str) -> Path:
+        return self._cache / entry_name(self._folder, name, self._versions)
 
 
-def _digest(*parts: object) -> str:
-    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
+def _cannot_keep(what: str, cache: Path, error: OSError) -> PipetuneError:
+    return PipetuneError(f"Cannot keep {what} in {cache}: {error.strerror}. Set cache_dir to another disk.")

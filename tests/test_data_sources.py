@@ -5,20 +5,21 @@ import gzip
 import os
 import subprocess
 import sys
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import datasets
 import pytest
-from huggingface_hub import HfFileSystem, constants
+from huggingface_hub import constants
 
 from pipetune.data.listing import matches_glob
 from pipetune.data.sources import find_sources
-from pipetune.general_util.errors import UserError
+from pipetune.general_util import hub_http
+from pipetune.general_util.errors import PipetuneError, UserError
 from pipetune.general_util.s3 import S3Folder
 from support.files import jsonl, notes_of, rows_in
-from support.hub import Hub
+from support.hub import SILENCE, serving, use_hub_in_datasets
 from support.rows import chat, open_rows, texts_of
+from support.s3 import SLOW_DOWN, first_times, retry_quickly
 
 FOLDER = {
     "b.jsonl": jsonl([{"text": "b"}]),
@@ -130,6 +131,28 @@ def test_an_object_is_fetched_once_and_again_when_it_changes(find, s3, monkeypat
     assert fetched == ["a.jsonl", "b.jsonl", "b.jsonl"]
 
 
+@pytest.mark.parametrize("words", [["list-type"], ["GET", "/b.jsonl"]])
+def test_data_on_s3_outlasts_throttling(find, s3, mover, monkeypatch, words):
+    retry_quickly(monkeypatch)
+    for name in "ab":
+        s3.put(f"{name}.jsonl", jsonl([{"text": name}]))
+    s3.link.intercept = first_times(2, words, SLOW_DOWN)
+    assert texts(find(s3.address)) == ["a", "b"]
+    assert len(s3.link.intercept.refused) == 2
+
+
+def test_objects_that_arrived_before_a_failure_stay_in_the_cache(find, s3, mover, monkeypatch):
+    retry_quickly(monkeypatch)
+    monkeypatch.setenv("PIPETUNE_S3_PATIENCE", "0")
+    for name in "ab":
+        s3.put(f"{name}.jsonl", jsonl([{"text": name}]))
+    s3.link.intercept = first_times(99, ["GET", "/b.jsonl"], SLOW_DOWN)
+    with pytest.raises(PipetuneError, match="SlowDown"):
+        find(s3.address)
+    s3.link.intercept = first_times(99, ["GET", "/a.jsonl"], SLOW_DOWN)
+    assert texts(find(s3.address)) == ["a", "b"]
+
+
 CARD = """---
 configs:
 - config_name: main
@@ -152,28 +175,10 @@ REPOSITORY = {
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    with Hub() as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        for name, value in {
-            "ENDPOINT": server.address,
-            "HUGGINGFACE_CO_URL_TEMPLATE": server.address + "/{repo_id}/resolve/{revision}/{filename}",
-            "HF_HUB_CACHE": str(tmp_path / "hub-cache"),
-            "HF_HUB_OFFLINE": False,
-            "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
-            "HF_HUB_DISABLE_TELEMETRY": True,
-        }.items():
-            monkeypatch.setattr(constants, name, value)
-        for name, value in {
-            "HF_ENDPOINT": server.address,
-            "HF_HUB_OFFLINE": False,
-            "HF_UPDATE_DOWNLOAD_COUNTS": False,  # these two would ask other hosts
-            "USE_PARQUET_EXPORT": False,
-        }.items():
-            monkeypatch.setattr(datasets.config, name, value)
-        HfFileSystem.clear_instance_cache()
+    with serving(tmp_path / "hub-cache", monkeypatch) as server:
+        use_hub_in_datasets(server.address, monkeypatch.setattr)
         server.publish("datasets/owner/set", lay_out(tmp_path / "repository", REPOSITORY))
         yield server
-        server.shutdown()
 
 
 def test_configs_and_splits_on_the_hub(hub, find):
@@ -201,6 +206,35 @@ def test_what_the_hub_lacks_is_named(tmp_path, hub, find, key, address, message)
     hub.gated.add(hub.publish("datasets/owner/gated", tmp_path / "repository"))
     with pytest.raises(UserError, match=message):
         find(address, key)
+
+
+@pytest.mark.parametrize(
+    ("words", "refusal"),
+    [
+        (["/api/datasets/owner/set"], (429, {})),
+        (["/tree/"], (429, {})),
+        (["/tree/"], SILENCE),
+        (["GET", "README.md"], (503, {})),
+        (["GET", "train-2.csv"], (503, {})),
+    ],
+)
+def test_a_data_set_outlasts_a_faltering_hub(hub, find, monkeypatch, words, refusal):
+    retry_quickly(monkeypatch)
+    if refusal == SILENCE:
+        monkeypatch.setattr(hub_http, "TIMEOUT_SECONDS", 0.5)
+    hub.intercept = first_times(1, words, refusal)
+    assert texts(find("hf:owner/set:main")) == ["NA", "1.50"]
+    assert hub.intercept.refused
+
+
+def test_a_card_that_cannot_be_fetched_is_neither_missing_nor_a_users_mistake(hub, find, monkeypatch):
+    monkeypatch.setenv("PIPETUNE_S3_PATIENCE", "0")
+    hub.intercept = first_times(99, ["README.md"], (507, {}))  # a status that the library does not retry by itself
+    with pytest.raises(PipetuneError, match="the hub is busy") as caught:
+        find("hf:owner/set:main")
+    assert not isinstance(caught.value, UserError)
+    hub.intercept = lambda method, path: None
+    assert texts(find("hf:owner/set:main")) == ["NA", "1.50"]
 
 
 def test_a_new_commit_is_followed_and_a_revision_is_kept(tmp_path, hub, find):

@@ -1,7 +1,6 @@
 """Models on the hub and on S3: the same parameters, and only the files that are needed."""
 
 import json
-import threading
 
 import pytest
 import torch
@@ -13,7 +12,7 @@ from pipetune.general_util.config_loading import config_from
 from pipetune.general_util.errors import PipetuneError, UserError
 from pipetune.models.naming import HEAD, INDEX
 from support import stored
-from support.hub import Hub
+from support.hub import serving
 from support.stored import assert_same_bits, read_all
 
 LAYER = 3
@@ -21,19 +20,8 @@ LAYER = 3
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    with Hub() as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        for name, value in {
-            "ENDPOINT": server.address,
-            "HUGGINGFACE_CO_URL_TEMPLATE": server.address + "/{repo_id}/resolve/{revision}/{filename}",
-            "HF_HUB_CACHE": str(tmp_path / "hub-cache"),
-            "HF_HUB_OFFLINE": False,
-            "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
-            "HF_HUB_DISABLE_TELEMETRY": True,
-        }.items():
-            monkeypatch.setattr(constants, name, value)
+    with serving(tmp_path / "hub-cache", monkeypatch) as server:
         yield server
-        server.shutdown()
 
 
 @pytest.fixture
@@ -144,6 +132,7 @@ def test_an_outage_is_not_taken_for_a_missing_model(s3, opened, monkeypatch):
     with pytest.raises(UserError, match="is empty"):
         opened(f"{s3.address}/absent")
     monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
+    monkeypatch.setenv("PIPETUNE_S3_PATIENCE", "0")
     with s3.outage(), pytest.raises(PipetuneError, match="Cannot list") as error:
         opened(f"{s3.address}/absent")
     assert not isinstance(error.value, UserError)

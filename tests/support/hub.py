@@ -1,8 +1,10 @@
 """A stand-in for the Hugging Face hub on loopback, which notes what was downloaded from it."""
 
+import contextlib
 import hashlib
 import json
 import re
+import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import PurePosixPath
 from urllib.parse import parse_qs, unquote, urlsplit
@@ -11,6 +13,7 @@ ROUTE = re.compile(
     r"/(?:api/(?:models/)?)?(?P<repo>(?:datasets/)?[^/]+/[^/]+)"
     r"(?:/(?P<action>revision|tree|resolve|paths-info)/(?P<revision>[^/]+)/?(?P<name>.*))?"
 )
+SILENCE = "silence"
 
 
 class Hub(ThreadingHTTPServer):
@@ -21,6 +24,10 @@ class Hub(ThreadingHTTPServer):
         self.gated = set()
         self.downloads = []
         """Files that were asked for whole, not by range."""
+        self.requests = []
+        self.intercept = lambda method, path: None
+        """Sees each request first. It may return a status and headers to refuse it, or SILENCE."""
+        self.closing = threading.Event()
 
     def publish(self, repo, folder, revision="main"):
         """A data set's `repo` is datasets/OWNER/NAME."""
@@ -33,6 +40,11 @@ class Hub(ThreadingHTTPServer):
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         form = parse_qs(self.rfile.read(int(self.headers.get("Content-Length", 0))).decode())
+        self.server.requests.append((self.command, self.path))
+        if (refusal := self.server.intercept(self.command, self.path)) == SILENCE:
+            return self.server.closing.wait()
+        if refusal:
+            return self.reply(refusal[0], headers=refusal[1])
         route = ROUTE.fullmatch(unquote(urlsplit(self.path).path))
         if not route or route["repo"] not in self.server.revisions:
             return self.reply(404, headers={"X-Error-Code": "RepoNotFound"})
@@ -89,3 +101,44 @@ def entries(files):
 
 def etag(content):
     return hashlib.sha1(content).hexdigest()
+
+
+def use_hub(address, cache, assign=setattr):
+    """Points this process at the stand-in. Both libraries read their variables only when they are imported."""
+    from huggingface_hub import constants
+
+    for name, value in {
+        "ENDPOINT": address,
+        "HUGGINGFACE_CO_URL_TEMPLATE": address + "/{repo_id}/resolve/{revision}/{filename}",
+        "HF_HUB_CACHE": str(cache),
+        "HF_HUB_OFFLINE": False,
+        "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+        "HF_HUB_DISABLE_TELEMETRY": True,
+    }.items():
+        assign(constants, name, value)
+
+
+def use_hub_in_datasets(address, assign=setattr):
+    import datasets
+    from huggingface_hub import HfFileSystem
+
+    for name, value in {
+        "HF_ENDPOINT": address,
+        "HF_HUB_OFFLINE": False,
+        "HF_UPDATE_DOWNLOAD_COUNTS": False,  # these two would ask other hosts
+        "USE_PARQUET_EXPORT": False,
+    }.items():
+        assign(datasets.config, name, value)
+    HfFileSystem.clear_instance_cache()
+
+
+@contextlib.contextmanager
+def serving(cache, monkeypatch):
+    with Hub() as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        use_hub(server.address, cache, monkeypatch.setattr)
+        try:
+            yield server
+        finally:
+            server.closing.set()
+            server.shutdown()
