@@ -7,17 +7,20 @@ import os
 import shutil
 import signal
 import subprocess
+import sys
 import tarfile
 
 import boto3
 import pytest
 
+from pipetune.checkpoint.survey import CHOICE
 from pipetune.general_util.errors import PipetuneError
 from pipetune.general_util.s3 import S3Folder
 from pipetune.launch.place import Place, find_place
 from support import ranks
 from support.commands import REPOSITORY, Command
-from support.s3 import need
+from support.metadata import metadata_server
+from support.s3 import moto, need
 
 AWS = REPOSITORY / "launch" / "aws"
 
@@ -44,9 +47,11 @@ def credentials(s3, statements):
 
 
 def test_the_policy_lets_a_run_load_save_prune_and_resume(s3, settings, tied):
+    s3.put("data/train.jsonl", settings["train_file"].read_bytes())
     env = s3.env | credentials(s3, s3_statements(s3))
     settings |= dict(
         model_name_or_path=s3.put_folder(tied, "models/tiny"),
+        train_file=f"{s3.address}/data/train.jsonl",
         aws_output_bucket=f"{s3.address}/runs/one",
         save_total_limit=1,
     )
@@ -69,22 +74,25 @@ def use_s3(s3, folder):
     (run / "aside").download(["file"], folder / "back")
     run.delete(["small", "file", "aside/file"])
     assert S3Folder(f"{s3.address}/models").read_part("file", 0, 1) == b"m"
+    assert S3Folder(f"{s3.address}/data").read("file") == b"data"
 
 
 def test_the_policy_allows_files_in_several_parts(s3, mover, tmp_path, monkeypatch):
     s3.put("models/file", b"model")
+    s3.put("data/file", b"data")
     (tmp_path / "file").write_bytes(bytes({"s5cmd": 51, "boto3": 9}[mover] * 2**20))
     for name, value in credentials(s3, s3_statements(s3)).items():
         monkeypatch.setenv(name, value)
     use_s3(s3, tmp_path)
-    assert s3.keys() == ["models/file"]
-    for outside in ("models", "elsewhere"):
+    assert s3.keys() == ["data/file", "models/file"]
+    for outside in ("models", "data", "elsewhere"):
         with pytest.raises(PipetuneError, match="denied"):
             S3Folder(f"{s3.address}/{outside}").write("file", b"")
 
 
 def test_each_action_of_the_policy_is_needed(s3, tmp_path, monkeypatch):
     s3.put("models/file", b"model")
+    s3.put("data/file", b"data")
     (tmp_path / "file").write_bytes(b"small")
     monkeypatch.setenv("PIPETUNE_S3_MOVER", "boto3")
     whole = s3_statements(s3)
@@ -96,6 +104,18 @@ def test_each_action_of_the_policy_is_needed(s3, tmp_path, monkeypatch):
                 patch.setenv(name, value)
             with pytest.raises(PipetuneError, match="denied"):
                 use_s3(s3, tmp_path)
+
+
+@pytest.mark.slow
+def test_the_lifecycle_rule_is_well_formed_and_expires_no_current_file():
+    rules = json.loads((AWS / "lifecycle.json").read_text())
+    with moto() as server:
+        client = server.client()
+        client.create_bucket(Bucket="bucket")
+        client.put_bucket_lifecycle_configuration(Bucket="bucket", LifecycleConfiguration=rules)
+        (rule,) = client.get_bucket_lifecycle_configuration(Bucket="bucket")["Rules"]
+    assert rule["Expiration"] == {"ExpiredObjectDeleteMarker": True}
+    assert rule["NoncurrentVersionExpiration"] and rule["AbortIncompleteMultipartUpload"]
 
 
 @pytest.fixture
@@ -120,7 +140,7 @@ SCONTROL = "printf 'gpu-1\\ngpu-2\\n'"
 
 
 def sbatch(env, *arguments):
-    return Command("bash", AWS / "train.sbatch", *arguments, env=env | SLURM)
+    return Command("bash", AWS / "train.sbatch", *arguments, env=env | SLURM | {"SLURM_SUBMIT_DIR": env["HERE"]})
 
 
 @pytest.mark.parametrize("restarts", [0, 1])
@@ -141,9 +161,11 @@ def test_slurm_tasks_become_ranks_with_the_users_settings(restarts, programs, tm
 @pytest.mark.parametrize(
     ("out_of_time", "status", "requeued"), [(True, 75, True), (True, 0, False), (False, 75, False)]
 )
-def test_slurm_requeues_only_a_job_that_stopped_for_its_time_limit(out_of_time, status, requeued, programs, tmp_path):
-    srun = f"echo started; until [[ -e $HERE/stop ]]; do sleep 0.05; done; exit {status}"
-    with sbatch(programs(srun=srun, scontrol=SCONTROL, pipetune='touch "$HERE/stop"'), "run") as job:
+def test_slurm_requeues_a_job_that_stopped_for_its_time_limit(out_of_time, status, requeued, programs, tmp_path):
+    srun = f"[[ $* != *spot ]] || exit 0; echo started; until [[ -e $HERE/stop ]]; do sleep 0.05; done; exit {status}"
+    with sbatch(
+        programs(srun=srun, scontrol=SCONTROL, squeue="echo RUNNING", pipetune='touch "$HERE/stop"'), "run"
+    ) as job:
         job.wait_for_text("started")
         if out_of_time:
             job.process.send_signal(signal.SIGUSR1)
@@ -152,6 +174,59 @@ def test_slurm_requeues_only_a_job_that_stopped_for_its_time_limit(out_of_time, 
         job.ends_with(status)
     calls = (tmp_path / "calls").read_text().splitlines()
     assert ("pipetune stop run" in calls, "scontrol requeue 77" in calls) == (out_of_time, requeued)
+
+
+@pytest.fixture
+def attempt(programs, tmp_path):
+    """Runs the script once, with ranks that do `ranks`. Returns whether it requeued, and whether with resume=auto."""
+
+    def run(status, number=0, ranks=":", state="RUNNING", **env):
+        srun = f'[[ $* != *spot ]] || exec {sys.executable} "${{@: -3}}"; {ranks}; exit {status}'
+        env |= programs(srun=srun, scontrol=SCONTROL, squeue=f"echo {state}") | {"SLURM_RESTART_COUNT": number}
+        (tmp_path / "calls").write_text("")
+        sbatch(env, tmp_path / "my run", "resume=null").ends_with(status)
+        calls = (tmp_path / "calls").read_text()
+        return "scontrol requeue 77" in calls, "resume=auto" in calls
+
+    return run
+
+
+@pytest.mark.parametrize(("status", "requeued"), [(0, False), (1, True), (2, False), (127, False), (137, True)])
+def test_slurm_requeues_a_fault_but_no_mistake(attempt, status, requeued):
+    assert attempt(status)[0] == requeued
+
+
+def test_slurm_does_not_requeue_a_cancelled_job(attempt):
+    assert not attempt(143, state="COMPLETING")[0]
+
+
+def test_slurm_tells_a_spot_notice_from_the_users_stop(attempt, tmp_path):
+    with metadata_server(tmp_path / "notice") as server:
+        assert not attempt(75, **server.env)[0]
+        server.notice.touch()
+        assert attempt(75, **server.env)[0]
+        assert not attempt(75, 1, PIPETUNE_MAX_RESTARTS=1, **server.env)[0]
+
+
+def test_slurm_restarts_are_bounded_and_time_limits_do_not_count(attempt, programs, tmp_path):
+    (tmp_path / "slurm-77.restarts").write_text("".join(f"{number} time-limit training\n" for number in range(9)))
+    assert [attempt(1, 9 + number, PIPETUNE_MAX_RESTARTS=2)[0] for number in range(3)] == [True, True, False]
+    sbatch(programs() | {"PIPETUNE_MAX_RESTARTS": "many"}, "run").ends_with(2, "PIPETUNE_MAX_RESTARTS is 'many'")
+
+
+def test_slurm_does_not_requeue_what_it_cannot_count(attempt, tmp_path):
+    (tmp_path / "slurm-77.restarts").mkdir()
+    assert not attempt(1)[0]
+
+
+def test_slurm_keeps_the_users_resume_until_training_has_begun(attempt):
+    begin = f'mkdir "$HERE/my run"; echo chosen > "$HERE/my run/{CHOICE}"'
+    assert [attempt(1, 0), attempt(1, 1, begin), attempt(1, 2), attempt(1, 3)] == [
+        (True, False),
+        (True, False),
+        (True, True),
+        (True, True),
+    ]
 
 
 def test_efa_settings_keep_the_users_own_and_can_be_sourced_twice():
