@@ -139,7 +139,9 @@ class Resumer:
         if address.startswith("s3://"):
             remote = folder = S3Folder(address)
             seen = together(channel, lambda: persist(lambda: look_at_s3_folder(folder), self._console), disks.rank == 0)
-            exists = seen[0].manifest or any(together(channel, folder.list, disks.rank == 0))
+            exists = seen[0].manifest or any(
+                together(channel, lambda: persist(folder.list, self._console), disks.rank == 0)
+            )
         else:
             local = path = Path(os.path.abspath(os.path.expanduser(address)))
             seen = together(channel, lambda: look_at_folder(path, disks.rank), disks.is_leader)

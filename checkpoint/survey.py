@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Self
 
 from ..general_util.distributed import Channel
+from ..general_util.retry import with_retries
 from ..general_util.s3 import FILES_AT_ONCE, S3Folder
 from . import folders
 from .disks import Disks, together
@@ -113,7 +114,8 @@ def take_stock(disks: Disks, s3: S3Folder | None, channel: Channel) -> Survey:
 
     placed = {one.manifest.id for one in Survey(look()).checkpoints}
     together(channel, lambda: folders.tidy(disks.folder, placed), disks.is_keeper)
-    return Survey(look() + (together(channel, lambda: look_at_s3(s3), disks.rank == 0) if s3 else []))
+    mirrored = together(channel, lambda: with_retries(lambda: look_at_s3(s3)), disks.rank == 0) if s3 else []
+    return Survey(look() + mirrored)
 
 
 def look_at_disk(parent: Path, keeper: int) -> Report:

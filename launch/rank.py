@@ -13,6 +13,7 @@ from ..general_util.config_loading import config_from, load_config
 from ..general_util.console import Console
 from ..general_util.devices import set_cuda_defaults
 from ..general_util.errors import PipetuneError, UserError
+from ..general_util.retry import warn_through
 from .arguments import Parser, add_settings
 from .place import Place, find_place
 from .processes import STOP_SIGNALS
@@ -42,6 +43,7 @@ def run_rank(work: Work, argv: Sequence[str] | Config) -> NoReturn:
     if not isinstance(argv, Config) and {"-h", "--help"} & set(argv):
         _parser().parse_args(["--help"])
     console = Console(place.rank)
+    warn_through(console.alert)
     watcher = Watcher(place, console)
     failure: BaseException | None = None
     try:
