@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Self
 
 from ..general_util.distributed import Channel
+from ..general_util.retry import with_retries
 from ..general_util.s3 import FILES_AT_ONCE, S3Folder
 from . import folders
 from .disks import Disks, together
@@ -127,7 +128,7 @@ def take_stock(disks: Disks, s3: S3Folder | None, channel: Channel) -> Survey:
         reports: list[Report] = []
         together(channel, lambda: reports.append(look_at_disk(disks.folder, disks.rank)), disks.is_keeper)
         if s3:
-            together(channel, lambda: reports.append(look_at_s3(s3)), disks.rank == 0)
+            together(channel, lambda: reports.append(with_retries(lambda: look_at_s3(s3))), disks.rank == 0)
         return Stock(reports, channel)
 
     placed = {one.manifest.id for one in look(None).checkpoints}
