@@ -1,14 +1,12 @@
 """Telling whether a checkpoint belongs to this model, this data and this kind of optimiser."""
 
-import json
 from typing import Any
 
 from ..data.dataset import Summary
 from ..general_util.config import Config
-from ..general_util.distributed import World
 from ..general_util.errors import UserError
-from ..models.source import ModelSource
-from .layout import Layout
+from .model_identity import check_model as check_model
+from .model_identity import describe_model as describe_model
 
 # The fingerprint covers their effect. They are stored, unless they have these values, so that a refusal can name them.
 SELECTING = {
@@ -26,31 +24,6 @@ def describe_data(config: Config, summary: Summary) -> dict[str, Any]:
     settings |= {key: getattr(config, key) for key, usual in SELECTING.items() if getattr(config, key) != usual}
     settings |= {"dpo.reference": config.dpo.reference} if config.dpo.reference else {}
     return settings | {"examples": summary.examples, "rows": summary.rows, "fingerprint": summary.fingerprint}
-
-
-def describe_model(source: ModelSource, layout: Layout, world: World, known: dict[str, Any] | None) -> dict[str, Any]:
-    """Collective. `known` is a checkpoint's description, which spares a resumed run the download of the weights."""
-    described = json.loads(json.dumps({"name": source.name, "architecture": source.architecture()}))
-    with world.patient():
-        if digest := world.channel.gather(source.adapter_checksum() if world.rank == 0 else None)[0]:
-            described["adapter"] = digest
-    # An adapter's checkpoint has no base in it, so that is read again, and may have changed.
-    if known and known["name"] == source.name and not source.adapter and all(world.channel.gather(source.files.remote)):
-        return described | {"checksum": known["checksum"]}
-    last_block, grid = source.layer_count - 2, layout.grid
-    checksum = None
-    if grid.replica_of(world.rank) == 0 and last_block in layout.layers(grid.stage_of(world.rank)):
-        with world.patient():
-            checksum = source.base_checksum()
-    checksum = next(filter(None, world.channel.gather(checksum)))
-    source.check_base(checksum)
-    return described | {"checksum": checksum}
-
-
-def check_model(stored: dict[str, Any], ours: dict[str, Any], where: str) -> None:
-    changes = _changes(stored["architecture"], {"lora": None} | ours["architecture"])
-    if changes or any(stored.get(key) != ours.get(key) for key in ("checksum", "adapter")):
-        raise _refusal(where, f"started from another model, {stored['name']}", changes or "its weights differ")
 
 
 def check_data(stored: dict[str, Any], ours: dict[str, Any], where: str) -> None:
