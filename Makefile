@@ -3,7 +3,7 @@ BIN := .venv/bin
 READY := .venv/.ready
 PACKAGES := launch engine checkpoint models data general_util
 
-.PHONY: install demo demo-lora demo-dpo test test-all lint
+.PHONY: install transformers-4 demo demo-lora demo-dpo test test-all lint
 
 install: $(READY)
 
@@ -12,6 +12,14 @@ $(READY): setup.py constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt torch
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,bench]'
+	touch $@
+
+# The tests open what pipetune writes with this version too. It shares torch and all else with the environment.
+transformers-4: .transformers-4/.ready
+
+.transformers-4/.ready: Makefile | $(READY)
+	rm -rf $(@D)
+	$(BIN)/pip install --quiet --no-deps --target $(@D) transformers==4.57.6 tokenizers==0.22.2 huggingface_hub==0.36.2
 	touch $@
 
 demo: $(READY)
