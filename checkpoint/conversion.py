@@ -11,8 +11,9 @@ from typing import Any, BinaryIO, Literal, get_args
 import torch
 
 from ..general_util.errors import PipetuneError, UserError
-from ..models.adapter_files import ADAPTER_WEIGHTS, under_pefts_names
+from ..models.adapter_files import ADAPTER_WEIGHTS, base_record, under_pefts_names
 from ..models.files import LocalFiles, ModelFiles
+from ..models.finite import check_finite, checked_cast
 from ..models.naming import EMBEDDING, HEAD, INDEX
 from ..models.source import ModelSource
 from ..models.weights import Place, Weights
@@ -41,13 +42,14 @@ def convert(
     dtype: str | None = None,
     extended_vocab: list[str] | str | None = None,
     overwrite: bool = False,
+    eos_token: str | None = None,
 ) -> None:
     """Write a model as one file for each pipeline layer. Without `dtype`, every tensor keeps its own."""
     if format not in get_args(Format):
         raise UserError(f"--format must be pipetune or deepspeed, not {format!r}.")
     cast = _parse_dtype(dtype)
     with staging(os.fspath(dst), overwrite) as stage:
-        entries = _rewrite(_open(os.fspath(src), stage, extended_vocab), stage, format, cast)
+        entries = _rewrite(_open(os.fspath(src), stage, extended_vocab, eos_token=eos_token), stage, format, cast)
         _write_verified(stage.result / MANIFEST, Manifest("shards", entries).to_bytes())
         stage.publish()
 
@@ -81,17 +83,25 @@ def _parse_dtype(name: str | None) -> torch.dtype | None:
     return DTYPES[name] if name else None
 
 
-def _open(src: str, stage: Staging, extended_vocab: list[str] | str | None, base: str | None = None) -> ModelSource:
+def _open(
+    src: str,
+    stage: Staging,
+    extended_vocab: list[str] | str | None,
+    base: str | None = None,
+    eos_token: str | None = None,
+) -> ModelSource:
     if os.path.exists(local := os.path.expanduser(src)):
         stage.spare([Path(local), *Path(local).glob("*")])
     stage.check_destination()
     files, adapter_files = open_with_base(src, stage.scratch, base)
     if base and not adapter_files:
         raise UserError(f"--base is for an adapter, and {src} is a whole model.")
-    if isinstance(files, LocalFiles):
-        stage.spare([files.folder, *files.folder.glob("*")])
-    source = ModelSource(files, find_weights(files), extended_vocab=extended_vocab, adapter_files=adapter_files)
-    source.check_base()
+    if isinstance(files.origin, LocalFiles):
+        stage.spare([files.origin.folder, *files.origin.folder.glob("*")])
+    source = ModelSource(
+        files, find_weights(files), extended_vocab=extended_vocab, adapter_files=adapter_files, eos_token=eos_token
+    )
+    source.check_base(layers={})  # each other layer is checked in its turn, while its file is at hand
     if source.adapter and source.adapter.stored and _has_optimizer(source.adapter.stored.files):
         _use_masters(source.adapter.stored)
     return source
@@ -107,10 +117,22 @@ def _has_optimizer(files: ModelFiles) -> bool:
 def _write_adapter(source: ModelSource, stage: Staging, cast: torch.dtype | None) -> None:
     if not source.adapter:
         raise UserError(f"--adapter needs an adapter or a checkpoint of one, and {source.name} is a whole model.")
-    tensors = {name: _cast(source.read(name), cast, name) for name in source.adapter.names}
+    tensors = {name: _cast(source.read(name), cast, source.describe(name)) for name in source.adapter.names}
     _write_verified(stage.result / ADAPTER_WEIGHTS, under_pefts_names(tensors, source.tied))
-    for file, content in source.adapter_side_files(source.base_checksum(), by_layer=False).items():
+    assert source.weights
+    plan, checksums = _plan(source, "pipetune"), []
+    downloads = _Downloads(source, source.weights, plan, stage.scratch)
+    for layer, file in enumerate(plan):
+        _check_base_layer(source, layer)
+        checksums.append(source.layer_checksum(layer))
+        downloads.drop_after(file)
+    for file, content in source.adapter_side_files(source.base_checksum(), False, checksums).items():
         _write_verified(stage.result / file, content)
+
+
+def _check_base_layer(source: ModelSource, layer: int) -> None:
+    if "layers" in (base_record(source.adapter) or {}):
+        source.check_base(layers={layer: source.layer_checksum(layer)})
 
 
 def _rewrite(source: ModelSource, stage: Staging, format: Format, cast: torch.dtype | None) -> dict[str, Entry]:
@@ -124,8 +146,9 @@ def _rewrite(source: ModelSource, stage: Staging, format: Format, cast: torch.dt
     entries, total_size = {}, 0
     kept = source.dtype if source.adapter else None  # merging widens
     downloads = _Downloads(source, weights, plan, stage.scratch)
-    for file, keys in plan.items():
-        tensors = {key: _cast(source.read_merged(name), cast or kept, name) for key, name in keys.items()}
+    for layer, (file, keys) in enumerate(plan.items()):
+        _check_base_layer(source, min(layer, source.layer_count - 1))  # DeepSpeed's format has the last in two files
+        tensors = {key: _merged(source, name, cast or kept) for key, name in keys.items()}
         total_size += sum(tensor.nbytes for tensor in tensors.values())
         entries[file] = _write_verified(stage.result / file, tensors)
         del tensors  # before the next layer is read
@@ -165,13 +188,16 @@ def _check_room(source: ModelSource, plan: Plan, dtype: torch.dtype, stage: Stag
         )
 
 
-def _cast(tensor: torch.Tensor, dtype: torch.dtype | None, name: str) -> torch.Tensor:
-    if dtype is None or dtype == tensor.dtype:
-        return tensor
-    low, high = (value.item() for value in tensor.aminmax())
-    if (largest := max(-low, high)) < math.inf and torch.tensor(largest, dtype=torch.float64).to(dtype).isinf():
-        raise UserError(f"{name} holds a value of size {largest:g}, too large for {dtype}. Use a wider --dtype.")
-    return tensor.to(dtype)
+def _merged(source: ModelSource, name: str, dtype: torch.dtype | None) -> torch.Tensor:
+    tensor, what = source.read_merged(name), source.describe(name)
+    if source.adapter and name.removesuffix(".weight") in source.adapter.targets:
+        what += ", with the adapter merged in,"
+        check_finite(tensor, what, "The adapter's update overflows fp32: use an earlier checkpoint.")
+    return _cast(tensor, dtype, what)
+
+
+def _cast(tensor: torch.Tensor, dtype: torch.dtype | None, what: str) -> torch.Tensor:
+    return checked_cast(tensor, dtype or tensor.dtype, what, "Use a wider --dtype.")
 
 
 class _Downloads:

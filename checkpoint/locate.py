@@ -23,7 +23,7 @@ CHECKPOINT = re.compile(r"checkpoint-(\d+)")
 SCRATCH_HINT = " To train from random weights, set from_scratch=true."
 
 
-def open_model(config: Config, downloads: Path | None = None) -> ModelSource:
+def open_model(config: Config, downloads: Path | None = None, keep_rows: bool = False) -> ModelSource:
     """The model that a run starts from. Its weights are neither read nor fetched until they are asked for."""
     cache = downloads or cache_root(config.cache_dir) / "models"
     files, adapter_files = open_with_base(config.require("model_name_or_path"), cache, config.lora.base)
@@ -35,18 +35,23 @@ def open_model(config: Config, downloads: Path | None = None) -> ModelSource:
         seed=config.seed,
         lora=config.lora,
         adapter_files=adapter_files,
+        eos_token=config.eos_token,
+        keep_rows=keep_rows,
     )
     check_rope_is_fixed(source.config, config.max_seq_length, source.name)
     return source
 
 
-def open_reference_model(config: Config, name: str) -> ModelSource:
-    """Another model than the run's, which therefore has none of its lora settings but, at need, the base."""
+def open_reference_model(config: Config, name: str, keep_rows: bool = False) -> ModelSource:
+    """Another model than the run's, which therefore has none of its lora settings but, at need, the base.
+
+    Give `keep_rows` if the run's model has surplus tokens: a row that only one of the two has changes every score.
+    """
 
     def with_base(base: str | None) -> ModelSource:
         plain: dict[str, object] = {"rank": 0, "alpha": None, "targets": "all", "train_modules": [], "base": base}
         changes = {"model_name_or_path": name, "from_scratch": False, "lora": config.lora.model_copy(update=plain)}
-        return open_model(config.model_copy(update=changes))
+        return open_model(config.model_copy(update=changes), keep_rows=keep_rows)
 
     try:
         return with_base(config.lora.base if name == config.model_name_or_path else None)
@@ -134,6 +139,10 @@ class VerifiedFiles(ModelFiles):
                 f"{self.where} lacks {some_of(missing)}, which its {MANIFEST} lists. A run on several hosts leaves a "
                 "part on each: copy the parts into one folder, or give the s3:// address."
             )
+
+    @property
+    def origin(self) -> ModelFiles:
+        return self._files
 
     def path(self, name: str) -> Path:
         path = self._files.path(name)

@@ -1,5 +1,7 @@
 """From a plan to this rank's engine, with its weights in place."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -12,6 +14,7 @@ from ..general_util.distributed import COLLECTIVE_TIMEOUT, World
 from ..general_util.errors import UserError
 from ..general_util.seeding import make_deterministic, seed_generators
 from ..models.files import some_of
+from ..models.finite import WIDER_PRECISION, checked_cast
 from ..models.lora import unlearned_tokens
 from ..models.naming import EMBEDDING
 from ..models.source import ModelSource
@@ -43,12 +46,13 @@ def build_engine(config: Config, source: ModelSource, plan: Plan, world: World, 
 
     def read(name: str) -> Tensor:
         if plan.stored and name in files:
-            return plan.stored.tensor(files[name], name).to(dtype, copy=True)
+            what = f"{name} in {plan.stored.folder / files[name]}"
+            return checked_cast(plan.stored.tensor(files[name], name), dtype, what, WIDER_PRECISION).clone()
         with world.patient():
             tensor = source.read(name)
         if name in files and dtype not in (torch.float32, tensor.dtype):
             rounded.append(name)
-        return tensor.to(dtype)
+        return checked_cast(tensor, dtype, source.describe(name), WIDER_PRECISION)
 
     kernel, elementwise = plan.arithmetic.kernel, plan.arithmetic.elementwise
     layers = ModelLayers(source, config, kernel, world.device, read, plan.layout.recomputed, grid.split, elementwise)
@@ -68,9 +72,8 @@ def build_engine(config: Config, source: ModelSource, plan: Plan, world: World, 
     groups = group_parameters(list(layers.parameters.values()), config.weight_decay)
     for group in groups:
         group["params"] = group["params"] or [stage.add_stand_in(dtype, world.device)]
-    stage_state = StageState(
-        source, plan.layout, world.rank, layers.parameters, dtype, world.channel, plan.state.model["checksum"]
-    )
+    checksums = plan.state.model["checksum"], plan.state.model.get("layers", ())
+    stage_state = StageState(source, plan.layout, world.rank, layers.parameters, dtype, world.channel, *checksums)
     engine = (FoldedEngine if grid.folded else Engine)(
         stage, build_optimizer(config, groups), plan.ds_config, plan.rates, tie, stage_state, plan.state, world, console
     )
@@ -96,13 +99,20 @@ def _references(config: Config, source: ModelSource, plan: Plan, world: World, c
     stored = plan.stored
     known = {key: stored.tensor(REFERENCE, key) for key in stored.shapes(REFERENCE)} if stored else {}
 
+    name, model = config.dpo.reference, plan.state.model
+    if not name:
+        model.pop("reference", None)
+    elif model.get("reference", {}).get("name") != name:
+        model["reference"] = {"name": name}
+
     def open_reference() -> ModelSource:
-        return (
-            check_same_tokens(open_reference_model(config, name), source) if (name := config.dpo.reference) else source
-        )
+        if not name:
+            return source
+        return check_same_tokens(open_reference_model(config, name, keep_rows=source.has_surplus_tokens), source)
 
     feeds = [plan.training, *(plan.evaluator.feeds.values() if plan.evaluator else ())]
-    return attach_references(config, feeds, known, open_reference, world, console)
+    identity: dict[str, Any] = model.get("reference", model)
+    return attach_references(config, feeds, known, open_reference, world, console, identity)
 
 
 def _warn_of_unlearned_tokens(

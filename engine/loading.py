@@ -9,6 +9,7 @@ from ..general_util.console import Console
 from ..general_util.distributed import World
 from ..general_util.hooks import load_hook
 from ..general_util.seeding import seed_generators
+from ..models.adapter_files import base_record
 from ..models.families import final_cap
 from ..models.loss import HeadLoss
 from ..models.preference import PreferenceLoss
@@ -16,6 +17,7 @@ from ..models.source import ModelSource
 from ..models.specs import ModelLayers
 from .connections import connect_links
 from .layout import Layout
+from .model_identity import weight_checksums
 from .precision import choose_arithmetic
 from .stage import FoldedStage, Stage
 
@@ -50,9 +52,8 @@ def load_stage(
     `as_a_start` gives the model that a run would start from, with all that get_layers does to its weights. `console`
     is told the device and the kernels.
     """
-    if source.layer_count - 2 in layout.layers(layout.grid.stage_of(world.rank)):
-        with world.patient():
-            source.check_base()
+    if (record := base_record(source.adapter)) is not None:
+        weight_checksums(source, layout, world, by_layer="layers" in record)  # it refuses another base
     arithmetic = choose_arithmetic(config.model_copy(update={"zero_stage": "auto"}), source, world, replicas=1)
     if console:
         console.say(arithmetic.describe_inference())
@@ -60,7 +61,7 @@ def load_stage(
 
     def read(name: str) -> Tensor:
         with world.patient():
-            return source.read(name).to(arithmetic.dtype)
+            return source.read_as(name, arithmetic.dtype)
 
     layers = ModelLayers(source, config, arithmetic.kernel, world.device, read, elementwise=arithmetic.elementwise)
     stage = build_stage(config, layers, layout, world)

@@ -10,6 +10,7 @@ import math
 import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError
@@ -26,6 +27,7 @@ from ..models.source import ModelSource
 from .feed import Feed
 from .layout import Layout, plan_layout
 from .loading import load_stage
+from .model_identity import weight_checksums, weights_differ
 from .scoring import head_results
 from .stage import Stage
 from .undisturbed import leaving_no_trace
@@ -44,12 +46,18 @@ def attach_references(
     open_reference: Callable[[], ModelSource],
     world: World,
     console: Console,
+    identity: dict[str, Any] | None = None,
 ) -> References:
-    """Collective. Rank 0's `known` count, as a checkpoint has them. Returns those of the feeds."""
+    """Collective. Rank 0's `known` count, as a checkpoint has them. Returns those of the feeds.
+
+    The reference must have the checksums in `identity`. If that has none yet, it is given them.
+    """
     feeds, known = list(feeds), world.channel.gather(known if world.rank == 0 else {})[0]
     if missing := {feed.summary.fingerprint: feed for feed in feeds if feed.summary.fingerprint not in known}:
         with world.patient():
             source = open_reference()
+        if identity is not None:
+            _recognise(source, identity, _layout(config, source, next(iter(missing.values()))), world)
         known = known | _look_up_or_compute(config, source, missing, world, console)
         gc.collect()  # the layers refer to each other
         torch.cuda.empty_cache()
@@ -61,8 +69,21 @@ def attach_references(
 def check_same_tokens(reference: ModelSource, trained: ModelSource) -> ModelSource:
     theirs, ours = (source.tokenizer and source.tokenizer.get_vocab() for source in (reference, trained))
     if reference.config.vocab_size < trained.config.vocab_size or (theirs and ours and theirs != ours):
-        raise UserError(f"The reference {reference.name} has other tokens than {trained.name}. Change dpo.reference.")
+        raise UserError(
+            f"The reference {reference.name} has other tokens than {trained.name}. Change dpo.reference, or give the "
+            "run's extended_vocab and eos_token."
+        )
     return reference
+
+
+def _recognise(source: ModelSource, identity: dict[str, Any], layout: Layout, world: World) -> None:
+    if "checksum" not in identity:
+        identity |= weight_checksums(source, layout, world) | {"location": source.location}
+    elif detail := weights_differ(identity, weight_checksums(source, layout, world, "layers" in identity)):
+        raise UserError(
+            f"{source.name} has changed since it was this run's reference ({detail}). Put the original back or, for "
+            "`pipetune eval`, set dpo.reference."
+        )
 
 
 def _look_up_or_compute(

@@ -1,6 +1,6 @@
 """A rank's weights, fp32 masters and moments under their HF names, wherever DeepSpeed keeps them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -15,13 +15,20 @@ from torch import Tensor, nn
 
 from ..checkpoint.tensor_file import Content
 from ..general_util.distributed import Channel
+from ..general_util.errors import UserError
 from ..models.adapter_files import ADAPTER_WEIGHTS, under_pefts_names
+from ..models.finite import check_finite, checked_cast
 from ..models.source import ModelSource
 from . import internals
 from .layout import Layout
 from .optimizer import moment_names
 
 MASTER = "master"
+DIVERGED = "The run has diverged. Set resume to an earlier checkpoint, and lower learning_rate."
+TOO_NARROW = (
+    "That is the source's dtype. The last checkpoint has the trained weights: write them in a wider one with "
+    "`pipetune export CHECKPOINT FOLDER --dtype fp32`."
+)
 
 
 def optimizer_file(layer_file: str) -> str:
@@ -46,9 +53,10 @@ class StageState:
         dtype: torch.dtype,
         channel: Channel | None = None,
         base_checksum: str = "",
+        base_layers: Sequence[str] = (),
     ) -> None:
-        """An adapter needs the last two."""
-        self._channel, self._base_checksum = channel, base_checksum
+        """An adapter needs `channel` and its base's checksums."""
+        self._channel, self._base_checksum, self._base_layers = channel, base_checksum, base_layers
         self.source = source
         self.parameters = parameters
         adapter = source.adapter
@@ -93,28 +101,37 @@ class StageState:
     def side_files(self) -> dict[str, bytes]:
         """Of a checkpoint."""
         if self.source.adapter:
-            return self.source.adapter_side_files(self._base_checksum, by_layer=True)
+            return self.source.adapter_side_files(self._base_checksum, by_layer=True, base_layers=self._base_layers)
         return self.source.side_files(self.dtype)
 
     def final_files(self) -> Iterator[tuple[str, Content]]:
-        """This rank's share of the trained model, in the source's dtype, or of the adapter, in fp32."""
-        if self.source.adapter:
-            yield from self._final_adapter()
-            return
+        """This rank's share of the trained model, in the source's dtype, or of the adapter, in fp32.
+
+        A weight that is not finite there is refused at the end, since other ranks wait in the collectives until then.
+        """
+        refusals: list[UserError] = []
+        for file in self._final_adapter(refusals) if self.source.adapter else self._final_model(refusals):
+            if not refusals:
+                yield file
+        if refusals:
+            raise UserError(f"final/ was not written. {refusals[0]}")
+
+    def _final_model(self, refusals: list[UserError]) -> Iterator[tuple[str, Content]]:
+        dtype = self.source.dtype
         for layer in self._layers:
-            weights = {name: self._final_weight(layer, name, self.source.dtype) for name in self.source.shapes(layer)}
+            weights = {name: self._final_weight(layer, name, dtype, refusals) for name in self.source.shapes(layer)}
             if self._writes(layer):
                 yield self.source.layer_file(layer), weights
         if self._rank == 0:
-            yield from self.source.side_files(self.source.dtype).items()
+            yield from self.source.side_files(dtype).items()
 
-    def _final_adapter(self) -> Iterator[tuple[str, Content]]:
+    def _final_adapter(self, refusals: list[UserError]) -> Iterator[tuple[str, Content]]:
         """peft reads a single file, so rank 0 collects it."""
         assert self._channel
         tensors = {}
         for layer in self._layers:
             for name in self.source.trained_shapes(layer):
-                weight = self._final_weight(layer, name, torch.float32)
+                weight = self._final_weight(layer, name, torch.float32, refusals)
                 if self._writes(layer):
                     tensors[name] = weight.to("cpu", copy=True)
         if self._rank:
@@ -123,7 +140,7 @@ class StageState:
         for rank in range(1, self._channel.size):
             tensors |= load(bytes(self._channel.receive(rank)))
         yield ADAPTER_WEIGHTS, under_pefts_names(tensors, self.source.tied)
-        yield from self.source.adapter_side_files(self._base_checksum, by_layer=False).items()
+        yield from self.source.adapter_side_files(self._base_checksum, False, self._base_layers).items()
 
     def _writes(self, layer: int) -> bool:
         return layer % self._grid.replicas == self._grid.replica_of(self._rank)
@@ -141,11 +158,20 @@ class StageState:
             gathered = safe_get_full_optimizer_state(parameter, kind)
         return gathered.cpu() if self._writes(layer) else torch.empty(0)
 
-    def _final_weight(self, layer: int, name: str, dtype: torch.dtype) -> Tensor:
+    def _final_weight(self, layer: int, name: str, dtype: torch.dtype, refusals: list[UserError]) -> Tensor:
+        weight = self._exact_weight(layer, name, dtype)
+        try:
+            return checked_cast(check_finite(weight, name, DIVERGED), dtype, name, TOO_NARROW)
+        except UserError as refusal:
+            refusals.append(refusal)
+            return weight
+
+    def _exact_weight(self, layer: int, name: str, dtype: torch.dtype) -> Tensor:
+        """The weight from which `dtype` is rounded best."""
         live = self.parameters[name].detach()
         if self.dtype in (torch.float32, dtype):
-            return live.to(dtype)
+            return live
         if self.parameters[name].requires_grad:
-            return self._whole(layer, name, MASTER).to(dtype)
+            return self._whole(layer, name, MASTER)
         original = self.source.read(name)  # a frozen weight has no master, and should not come back rounded
-        return (original if torch.equal(original.to(live), live) else live).to(dtype)
+        return original if torch.equal(original.to(live), live) else live

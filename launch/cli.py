@@ -69,6 +69,7 @@ def _parser() -> Parser:
     _add_copy_options(convert, "a hub id, a folder or an s3:// address")
     convert.add_argument("--format", choices=["pipetune", "deepspeed"], default="pipetune", help="default: pipetune")
     convert.add_argument("--extended-vocab", metavar="TOKENS", help="tokens to add: [a,b], or a file with one a line")
+    convert.add_argument("--eos-token", metavar="TOKEN", help="the token that ends replies, new or known")
 
     export = add("export", _export, "write shards or a checkpoint as a plain Hugging Face model")
     _add_copy_options(export, "shards, a checkpoint, an adapter or DeepSpeed layer files, in a folder or on S3")
@@ -157,9 +158,13 @@ def _data(arguments: argparse.Namespace) -> None:
     config.require("model_name_or_path")
 
     from ..checkpoint.locate import open_model
+    from ..data.dataset import open_dataset
     from ..data.preview import show_data
 
     source = open_model(config.model_copy(update={"from_scratch": True}))  # the weights are not needed
+    if config.eos_token:  # data that does not end replies with it is refused here as in training
+        training = open_dataset("train_file", config, source.tokenizer, source.config.vocab_size)
+        source.add_stop_tokens(training.summary.end_token_ids)
     show_data(config, source.tokenizer, source.config.vocab_size, arguments.jsonl)
 
 
@@ -175,6 +180,7 @@ def _convert(arguments: argparse.Namespace) -> None:
         format=arguments.format,
         dtype=arguments.dtype,
         extended_vocab=tokens,
+        eos_token=arguments.eos_token,
         overwrite=arguments.overwrite,
     )
     print(f"Wrote {arguments.dst}")

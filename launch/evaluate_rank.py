@@ -73,23 +73,18 @@ def _attach_references(
     if not name and REFERENCE in files.names:
         with world.patient():
             state, known = files.json(STATE), load_file(files.path(REFERENCE))
-        name = state["data"].get("dpo.reference") or (start := state["model"])["name"]
+        named = state["data"].get("dpo.reference")
+        start = state["model"].get("reference", {"name": named}) if named else state["model"]
+        name = start.get("location", start["name"])
     if not name:
         raise UserError(
             f"{source.name} is no checkpoint of a DPO run, so its reference is not known. Set dpo.reference."
         )
 
     def open_reference() -> "ModelSource":
-        reference = check_same_tokens(open_reference_model(config, name), source)
-        if (
-            start
-            and world.rank == 0
-            and (start["checksum"], start.get("adapter")) != (reference.base_checksum(), reference.adapter_checksum())
-        ):
-            raise UserError(f"{name} has changed since it was this run's reference. Set dpo.reference.")
-        return reference
+        return check_same_tokens(open_reference_model(config, name, keep_rows=source.has_surplus_tokens), source)
 
-    attach_references(config, evaluation.feeds.values(), known, open_reference, world, console)
+    attach_references(config, evaluation.feeds.values(), known, open_reference, world, console, start)
 
 
 @contextmanager

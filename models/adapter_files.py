@@ -11,7 +11,7 @@ from torch import Tensor
 from ..general_util.config import Lora
 from ..general_util.errors import UserError
 from .adapter import DOWN, UP, Adapter, short_names
-from .files import LocalFiles, ModelFiles, some_of
+from .files import ModelFiles, some_of
 from .naming import EMBEDDING, HEAD, Shape
 from .remote import HubFiles
 from .weights import ENTRY_POINTS, Place, Weights, read_index
@@ -42,6 +42,16 @@ def base_of(files: ModelFiles) -> str:
     if not name or not isinstance(name, str):
         raise UserError(f"{files.describe(ADAPTER_CONFIG)} does not name the adapter's base model. Set lora.base.")
     return f"{name}@{revision}" if revision else name
+
+
+def base_record(adapter: Adapter | None) -> dict[str, Any] | None:
+    """The checksums of the base that a stored adapter was trained on, if pipetune wrote it."""
+    if not (adapter and adapter.stored and BASE_RECORD in adapter.stored.files.names):
+        return None
+    record = adapter.stored.files.json(BASE_RECORD)
+    if not isinstance(record.get("layers", []), list):
+        raise UserError(f"{adapter.stored.files.describe(BASE_RECORD)} is damaged. Fetch or copy it again.")
+    return record
 
 
 def rows_of_tables(files: ModelFiles, tied: bool) -> int | None:
@@ -108,7 +118,7 @@ def with_settings(adapter: Adapter, settings: Lora, shapes: Mapping[str, Shape],
 
 
 def adapter_config(adapter: Adapter, base: ModelFiles, shapes: Mapping[str, Shape], tied: bool) -> dict[str, Any]:
-    name, _, revision = base.where.partition("@") if isinstance(base, HubFiles) else (base.where, "", "")
+    name, _, revision = base.where.partition("@") if isinstance(base.origin, HubFiles) else (base.location, "", "")
     short = short_names(adapter.targets)
     everywhere = adapter.targets == {
         name.removesuffix(".weight") for name in shapes if name.endswith(tuple(f".{each}.weight" for each in short))
@@ -118,7 +128,7 @@ def adapter_config(adapter: Adapter, base: ModelFiles, shapes: Mapping[str, Shap
     return {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": str(base.folder) if isinstance(base, LocalFiles) else name,
+        "base_model_name_or_path": name,
         "revision": revision or None,
         "r": adapter.rank,
         "lora_alpha": adapter.alpha,

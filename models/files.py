@@ -34,6 +34,16 @@ class ModelFiles(ABC):
             size = os.fstat(file.fileno()).st_size
             return parse_header(lambda start, count: os.pread(file.fileno(), count, start), size, self.describe(name))
 
+    @property
+    def origin(self) -> "ModelFiles":
+        """The folder, repository or prefix itself, without any checks that are laid over it."""
+        return self
+
+    @property
+    def location(self) -> str:
+        """A name that means these files from any working directory."""
+        return str(self.origin.folder) if isinstance(self.origin, LocalFiles) else self.where
+
     def describe(self, name: str) -> str:
         return f"{self.where.rstrip('/')}/{name}"
 

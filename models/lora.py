@@ -45,7 +45,7 @@ def unlearned_tokens(embedding: Tensor, used: Collection[int], added: Collection
     Weight decay shrinks such a row to nothing. Where it is the head's row too, it drifts just as its like do.
     """
     typical = embedding[:: max(1, len(embedding) // SAMPLED_ROWS)].float().norm(dim=1).median()
-    others = sorted(added)
+    others = sorted(token for token in added if token < len(embedding))  # a tokenizer may have more than the model
     rows = embedding[others].float()
     directions = nn.functional.normalize(rows, dim=1)
     return [

@@ -3,13 +3,11 @@
 import hashlib
 import json
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-import numpy as np
 import torch
-from transformers import GenerationConfig
 
 from ..general_util.config import Lora
 from ..general_util.errors import UserError
@@ -20,18 +18,24 @@ from .adapter_files import (
     ADAPTER_INDEX,
     BASE_RECORD,
     adapter_config,
+    base_record,
     read_adapter,
     rows_of_tables,
     with_settings,
 )
 from .architecture import describe_architecture, parse_config, portable
+from .checksums import differing_layers, exact_checksum, rounded_checksum
+from .end_tokens import EndTokens
 from .families import family_of
 from .files import ModelFiles, some_of
+from .finite import WIDER_PRECISION, checked_cast
+from .growth import ROWS_AT_ONCE as ROWS_AT_ONCE
+from .growth import Growth
 from .naming import CONFIG, EMBEDDING, GENERATION_CONFIG, HEAD, INDEX, Shape
+from .rope_spelling import with_older_rope_keys
 from .tokenizer import VOCABULARIES, open_vocabulary
 from .weights import FLOAT_TYPES, Weights
 
-ROWS_AT_ONCE = 256
 TYPICAL_WEIGHT = naming.block_prefix(1) + "self_attn.o_proj.weight"  # norms and embeddings are at times kept wider
 
 
@@ -46,13 +50,19 @@ class ModelSource:
         seed: int = 0,
         lora: Lora | None = None,
         adapter_files: ModelFiles | None = None,
+        eos_token: str | None = None,
+        keep_rows: bool = False,
     ) -> None:
-        """Without `weights`, parameters are drawn at random from `seed`. With an adapter, `files` are its base."""
-        self.name = (adapter_files or files).where
+        """Without `weights`, parameters are drawn at random from `seed`. With an adapter, `files` are its base.
+
+        With `keep_rows`, as under an adapter, tokens that only the tokenizer has add no rows.
+        """
+        self.name, self.location = (adapter_files or files).where, (adapter_files or files).location
         self.adapter: Adapter | None = None
         self.files = files
         self.weights = weights
         self._seed = seed
+        self._checksums: dict[int, str] = {}
         self._settings = portable(files.json(CONFIG))
         self.config = parse_config(self._settings, files.describe(CONFIG))
         self.tied = bool(self.config.tie_word_embeddings)
@@ -62,37 +72,44 @@ class ModelSource:
             self._check_names(weights)
         self.dtype = self._find_dtype()
 
-        has_tokenizer = adapter_files and adapter_files.names & VOCABULARIES
-        self._vocabulary = open_vocabulary(
-            adapter_files if adapter_files and has_tokenizer else files, self.config, extended_vocab, chat_template
-        )
-        self.tokenizer = self._vocabulary.tokenizer
+        tokenizer_files = adapter_files if adapter_files and adapter_files.names & VOCABULARIES else files
+        vocabulary = open_vocabulary(tokenizer_files, self.config, extended_vocab, chat_template, eos_token)
+        self.tokenizer = vocabulary.tokenizer
+        self._adapter_rows = rows_of_tables(adapter_files, self.tied) if adapter_files else None
+        rows, end = self._adapter_rows or self._stored_rows, vocabulary.chosen_end
+        has_new_end = end is not None and end >= min(vocabulary.size_before, rows)
         # An adapter has to fit its base as peft loads it, so there a surplus of the tokenizer's adds no rows.
-        is_fixed = (adapter_files or (lora and lora.rank)) and not extended_vocab
-        self._tokens = min(self._vocabulary.size, self.config.vocab_size) if is_fixed else self._vocabulary.size
-        self.config.vocab_size = max(self.config.vocab_size, self._tokens)
-        if adapter_files and (rows := rows_of_tables(adapter_files, self.tied)):
-            self.config.vocab_size = rows if is_fixed else max(rows, self._tokens)
+        is_fixed = (keep_rows or adapter_files or (lora and lora.rank)) and not (extended_vocab or has_new_end)
+        tokens = min(vocabulary.size, rows) if is_fixed else vocabulary.size
+        self._growth = Growth(vocabulary.size_before, tokens, end, vocabulary.old_end)
+        self.config.vocab_size = max(rows, tokens)
+        self.has_surplus_tokens = vocabulary.size > self.config.vocab_size
         if not -self.config.vocab_size <= (self.config.pad_token_id or 0) < self.config.vocab_size:
             raise UserError(
                 f"{files.describe(CONFIG)} has pad_token_id={self.config.pad_token_id}, but the vocabulary has only "
                 f"{self.config.vocab_size} tokens. Set it to null there: pipetune does not pad."
             )
         self._find_adapter(lora, adapter_files)
-        if adapter_files and GENERATION_CONFIG in adapter_files.names:
-            files = adapter_files
-        if GENERATION_CONFIG in files.names:
-            self._generation = portable(files.json(GENERATION_CONFIG))
-        else:
-            self._generation = portable(GenerationConfig.from_model_config(self.config).to_diff_dict())
-        if not all(isinstance(token, int) for token in self._stop_tokens()):
-            raise UserError(f"{files.describe(GENERATION_CONFIG)}: eos_token_id must be a token id or a list of them.")
+        if has_new_end and self.adapter and not self._tables <= self.adapter.full:
+            merge = "Merge the adapter with `pipetune export`, start from that, and add" if adapter_files else "Add"
+            raise UserError(
+                f"LoRA would leave the new eos_token, {eos_token!r}, untrained. "
+                f"{merge} lora.train_modules=[embed_tokens,lm_head]."
+            )
+        own = adapter_files if adapter_files and GENERATION_CONFIG in adapter_files.names else files
+        self._ends = EndTokens(vocabulary, self.config, own, is_adapter=own is adapter_files)
+
+    @property
+    def _tables(self) -> set[str]:
+        return {EMBEDDING} if self.tied else {EMBEDDING, HEAD}
 
     @cached_property
     def _stored_shapes(self) -> dict[str, Shape]:
         """Before any growth of the vocabulary. It imports the family's layers, which `pipetune data` does without."""
-        shapes = self.all_shapes()
-        return shapes | {name: (self._stored_rows, shapes[name][1]) for name in (EMBEDDING, HEAD) if name in shapes}
+        return self._shapes_with(self._stored_rows)
+
+    def _shapes_with(self, rows: int) -> dict[str, Shape]:
+        return self.all_shapes() | dict.fromkeys(self._tables, (rows, self.config.hidden_size))
 
     def shapes(self, layer: int) -> dict[str, Shape]:
         """The parameters stored in this layer's file."""
@@ -125,11 +142,20 @@ class ModelSource:
             name = EMBEDDING
         if self.adapter and name in self.adapter.names:
             if self.adapter.stored:
-                return self.adapter.stored.read(name)
+                return self._grown(name, self.adapter.stored.read(name))
             if name not in self.adapter.full:
                 base = name.removesuffix(DOWN).removesuffix(UP) + ".weight"
                 return self.adapter.draw(name, self.adapter.shapes({base: self._stored_shapes[base]})[name], self._seed)
-        return self._read_base(name)
+        return self._draw(name) if self.weights is None else self._grown(name, self._read_base(name))
+
+    def read_as(self, name: str, dtype: torch.dtype) -> torch.Tensor:
+        """A parameter in a run's precision, which it must fit."""
+        return checked_cast(self.read(name), dtype, self.describe(name), WIDER_PRECISION)
+
+    def describe(self, name: str) -> str:
+        """A parameter's name and its file, for messages."""
+        holders = (self.adapter and self.adapter.stored, self.weights)
+        return next((weights.describe(name) for weights in holders if weights and name in weights.places), name)
 
     def read_merged(self, name: str) -> torch.Tensor:
         """With the adapter's update in it, and then in fp32."""
@@ -139,25 +165,32 @@ class ModelSource:
             return tensor.float().addmm_(up, down, alpha=self.adapter.scale)
         return tensor
 
-    def base_checksum(self) -> str:
-        """Of the last block, without an adapter. In bf16, so that shards that were cast to it count as the same."""
-        checksum = hashlib.sha256()
-        for name in sorted(self.shapes(self.layer_count - 2)):
-            checksum.update(self._read_base(name).to(torch.bfloat16).contiguous().view(torch.uint8).numpy().data)
-        return checksum.hexdigest()
+    def layer_checksum(self, layer: int) -> str:
+        """The checksum of a layer as it is stored, without an adapter or new tokens."""
+        if layer not in self._checksums:
+            self._checksums[layer] = rounded_checksum(map(self._read_base, sorted(self.shapes(layer))))
+        return self._checksums[layer]
 
-    def check_base(self, checksum: str | None = None) -> None:
-        """That a stored adapter of ours has the base that it was trained on, whose `base_checksum` may be given."""
-        files = self.adapter.stored.files if self.adapter and self.adapter.stored else None
-        if (
-            files
-            and BASE_RECORD in files.names
-            and files.json(BASE_RECORD).get("checksum") != (checksum or self.base_checksum())
-        ):
+    def base_checksum(self) -> str:
+        """The checksum of the last block."""
+        return self.layer_checksum(self.layer_count - 2)
+
+    def check_base(self, checksum: str | None = None, layers: Mapping[int, str] | None = None) -> None:
+        """A stored adapter of ours must have the base that it was trained on.
+
+        `base_checksum` may be given. So may the checksums of some `layers`, and then no other layer is read.
+        """
+        if (record := base_record(self.adapter)) is None:
+            return
+        recorded = record.get("layers", [])
+        if layers is None:
+            layers = {layer: self.layer_checksum(layer) for layer in range(self.layer_count) if recorded}
+        differing = differing_layers(recorded, layers) if recorded else ""
+        if differing or record.get("checksum") != (checksum or self.base_checksum()):
             raise UserError(
-                f"{self.name} was trained on other weights than those of {self.files.where}. Give its base as "
-                f"lora.base, or --base for export. To use it on this one, copy it without {BASE_RECORD} and "
-                "the manifest."
+                f"{self.name} was trained on other weights than those of {self.files.where}: they differ in "
+                f"{differing or 'the last block'}. Give its base as lora.base, or --base for export. To use it on "
+                f"this one, copy it without {BASE_RECORD} and the manifest."
             )
 
     def adapter_checksum(self) -> str | None:
@@ -166,7 +199,7 @@ class ModelSource:
             return None
         checksum = hashlib.sha256()
         for name in sorted(self.adapter.names):
-            checksum.update(_checksum(self.read(name)))
+            checksum.update(exact_checksum(self.adapter.stored.read(name)))
         return checksum.hexdigest()
 
     def _read_base(self, name: str) -> torch.Tensor:
@@ -176,23 +209,23 @@ class ModelSource:
             self._check_head_is_tied(self.weights)
         tensor = self.weights.read(name)
         self._check_stored(self.weights, name)
-        return self._grow(tensor) if name in (EMBEDDING, HEAD) else tensor
+        return tensor
+
+    def _grown(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
+        return self._growth.apply(tensor) if name in (EMBEDDING, HEAD) else tensor
 
     def stop_tokens(self) -> list[int]:
         """What ends an answer: the generation config's end tokens, and the tokenizer's."""
-        own = self.tokenizer.eos_token_id if self.tokenizer is not None else None
-        return list(dict.fromkeys([*self._stop_tokens(), *([] if own is None else [own])]))
+        return self._ends.stops()
 
     def add_stop_tokens(self, ids: Iterable[int]) -> None:
-        """Make `generate` stop at these tokens too."""
-        stops = list(dict.fromkeys([*self._stop_tokens(), *map(int, ids)]))
-        if stops:
-            self._generation["eos_token_id"] = stops[0] if len(stops) == 1 else stops
+        """The data's replies end with these tokens, so the saved model is to stop at them too."""
+        self._ends.add(ids)
 
     def side_files(self, dtype: torch.dtype, total_size: int | None = None) -> dict[str, bytes]:
         """What `from_pretrained` needs beside layer files of this dtype. Give `total_size` if dtypes are mixed."""
-        # The source's own spelling is kept: transformers 4 ignores the RoPE settings as version 5 writes them.
-        settings = self._settings | {"vocab_size": self.config.vocab_size}
+        settings = self._ends.in_config(with_older_rope_keys(self._settings, self.config))
+        settings = settings | {"vocab_size": self.config.vocab_size}
         settings["architectures"] = [f"{family_of(self.config).name}ForCausalLM"]
         for key in {"dtype"} | ({"torch_dtype"} & settings.keys()):
             settings[key] = str(dtype).removeprefix("torch.")
@@ -202,16 +235,18 @@ class ModelSource:
             "metadata": {"total_parameters": count, "total_size": total_size or count * dtype.itemsize},
             "weight_map": {name: self.layer_file(layer) for layer in layers for name in self.shapes(layer)},
         }
-        described = {CONFIG: settings, GENERATION_CONFIG: self._generation, INDEX: index}
+        described = {CONFIG: settings, GENERATION_CONFIG: self._ends.generation, INDEX: index}
         return self._with_tokenizer(described)
 
-    def adapter_side_files(self, base_checksum: str, by_layer: bool) -> dict[str, bytes]:
+    def adapter_side_files(
+        self, base_checksum: str, by_layer: bool, base_layers: Sequence[str] = ()
+    ) -> dict[str, bytes]:
         """What lies beside an adapter's tensors: in a checkpoint's files `by_layer`, or else in peft's one."""
         assert self.adapter
         described = {
             ADAPTER_CONFIG: adapter_config(self.adapter, self.files, self.all_shapes(), self.tied),
-            BASE_RECORD: {"checksum": base_checksum},
-            GENERATION_CONFIG: self._generation,
+            BASE_RECORD: {"checksum": base_checksum} | ({"layers": base_layers} if base_layers else {}),
+            GENERATION_CONFIG: self._ends.generation,
         }
         return self._with_tokenizer(
             described | ({ADAPTER_INDEX: {"weight_map": self.checkpoint_places()}} if by_layer else {})
@@ -220,7 +255,7 @@ class ModelSource:
     def _with_tokenizer(self, described: dict[str, Any]) -> dict[str, bytes]:
         return {
             name: (json.dumps(content, indent=2, sort_keys=True) + "\n").encode() for name, content in described.items()
-        } | self._vocabulary.files
+        } | self._ends.tokenizer_files()
 
     def architecture(self) -> dict[str, Any]:
         """What decides the shapes and the arithmetic, as JSON values."""
@@ -228,17 +263,11 @@ class ModelSource:
 
     def _find_adapter(self, lora: Lora | None, files: ModelFiles | None) -> None:
         if files:
-            self.adapter = read_adapter(files, self.all_shapes(), self.tied)
+            self.adapter = read_adapter(files, self._shapes_with(self._adapter_rows or self._stored_rows), self.tied)
             if lora:
                 self.adapter = with_settings(self.adapter, lora, self.all_shapes(), self.tied, files.where)
         elif lora and lora.rank:
             self.adapter = Adapter.of(lora, self.all_shapes(), self.tied)
-
-    def _stop_tokens(self) -> list[int]:
-        present = self._generation.get("eos_token_id")
-        if present is None:
-            present = self.config.eos_token_id
-        return [] if present is None else present if isinstance(present, list) else [present]
 
     def _check_names(self, weights: Weights) -> None:
         places = weights.places
@@ -257,7 +286,7 @@ class ModelSource:
 
     def _check_stored(self, weights: Weights, name: str) -> torch.dtype:
         shape, dtype = weights.stored(name)
-        where = f"{name} in {self.files.describe(weights.places[name].file)}"
+        where = weights.describe(name)
         if not isinstance(dtype, torch.dtype):
             raise UserError(f"{where} is quantised ({dtype}). Use the model's 16-bit or 32-bit weights.")
         if shape != self._stored_shapes[name]:
@@ -278,24 +307,12 @@ class ModelSource:
 
     def _check_head_is_tied(self, weights: Weights) -> None:
         # By checksum, so that only one of the two is in memory at a time.
-        if _checksum(weights.read(HEAD)) != _checksum(weights.read(EMBEDDING)):
+        if exact_checksum(weights.read(HEAD)) != exact_checksum(weights.read(EMBEDDING)):
             raise UserError(
                 f"{self.files.describe(CONFIG)} ties the head to the embedding, but the stored {HEAD} differs from "
                 f'{EMBEDDING}. Set "tie_word_embeddings": false there to train the two as they are stored.'
             )
         del weights.places[HEAD]
-
-    def _grow(self, table: torch.Tensor) -> torch.Tensor:
-        """Start each new token at the mean of the old ones, which disturbs the model's predictions least."""
-        first_new, end = min(self._vocabulary.size_before, len(table)), self._tokens
-        if first_new >= end:
-            return table
-        # NumPy adds in one order, whatever the number of threads.
-        total = sum(np.sum(rows.double().numpy(), axis=0) for rows in table[:first_new].split(ROWS_AT_ONCE))
-        if end > len(table):
-            table = torch.cat([table, table.new_empty(end - len(table), table.shape[1])])
-        table[first_new:end] = torch.as_tensor(total / first_new)
-        return table
 
     def _draw(self, name: str) -> torch.Tensor:
         """transformers' initialisation, from a generator of the parameter's own so that the layout does not matter."""
@@ -309,10 +326,3 @@ class ModelSource:
         if name == EMBEDDING and pad is not None and pad < len(tensor):
             tensor[pad] = 0
         return tensor
-
-
-def _checksum(table: torch.Tensor) -> bytes:
-    checksum = hashlib.sha256()
-    for rows in table.split(ROWS_AT_ONCE):
-        checksum.update(rows.float().numpy())
-    return checksum.digest()

@@ -12,10 +12,12 @@ from tokenizers import AddedToken
 from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
 
 from ..general_util.errors import UserError
+from .end_marks import unmark_reply_end
 from .files import ModelFiles
+from .tokenizer_files import MORE_TEMPLATES, with_added_tokens, with_eos_token
+from .tokenizer_files import SETTINGS as SETTINGS
+from .tokenizer_files import TEMPLATE as TEMPLATE
 
-SETTINGS = "tokenizer_config.json"
-TEMPLATE = "chat_template.jinja"
 VOCABULARIES = {"tokenizer.json", "tokenizer.model", "vocab.json"}
 COMPANIONS = {SETTINGS, "merges.txt", "special_tokens_map.json", "added_tokens.json", TEMPLATE}
 # Arguments of from_pretrained that transformers, in some version, writes into tokenizer_config.json.
@@ -29,26 +31,71 @@ PRIVATE_SETTINGS = {
 class Vocabulary:
     tokenizer: PreTrainedTokenizerBase | None = None
     size_before: int = 0
-    """One more than the highest token id, before extended_vocab."""
+    """One more than the highest token id, before extended_vocab and eos_token."""
     size: int = 0
     files: dict[str, bytes] = field(default_factory=dict)
+    chosen_end: int | None = None
+    """The id of the setting `eos_token`."""
+    old_end: int | None = None
+    """The id of the source's end token."""
+    reply_end: int | None = None
+    """The id of the token that an earlier run trained replies to end with, if texts end with another."""
 
 
 def open_vocabulary(
-    files: ModelFiles, config: PreTrainedConfig, extended_vocab: list[str] | str | None, chat_template: str | None
+    files: ModelFiles,
+    config: PreTrainedConfig,
+    extended_vocab: list[str] | str | None,
+    chat_template: str | None,
+    eos_token: str | None = None,
 ) -> Vocabulary:
     tokens = read_tokens(extended_vocab)
     template = read_chat_template(chat_template) if chat_template else None
+    if eos_token is not None and (not eos_token or eos_token != eos_token.strip()):
+        raise UserError(f"eos_token is {eos_token!r}. Give a token that neither starts nor ends with white space.")
     if not files.names & VOCABULARIES:
-        if tokens or template:
-            key = "extended_vocab" if tokens else "chat_template"
+        if tokens or template or eos_token:
+            key = "extended_vocab" if tokens else "chat_template" if template else "eos_token"
             raise UserError(f"{key} needs a tokenizer, and {files.where} has none. Put the tokenizer's files there.")
         return Vocabulary()
 
-    # The tokenizer keeps its own files unless tokens are added: every tool that read the source can read those.
+    saved, marked = unmark_reply_end(_read_files(files, template))
+    with tempfile.TemporaryDirectory(prefix="pipetune-tokenizer-") as scratch:
+        tokenizer = _load(saved, Path(scratch, "source"), config, files.where)
+        known = tokenizer.get_vocab()
+        reply_end, size_before = known.get(marked), max(known.values()) + 1
+        old_end = next((end for end in (reply_end, tokenizer.eos_token_id) if end is not None), _stated_end(config))
+        new = [token for token in dict.fromkeys(tokens) if token not in known]
+        ends = [eos_token] if eos_token and eos_token != tokenizer.eos_token else []
+        if new or ends:
+            present = tokenizer.get_added_vocab()
+            added = [token for token in dict.fromkeys(new + ends) if token not in present]
+            tokenizer.add_tokens([AddedToken(token, normalized=False, special=token in ends) for token in added])
+            known = tokenizer.get_vocab()
+            saved = with_added_tokens(saved, tokenizer, special=ends)
+            saved = with_eos_token(saved, eos_token) if ends else saved
+            reopened = _load(saved, Path(scratch, "changed"), config, files.where)
+            if reopened.get_vocab() != known:
+                raise UserError(
+                    f"The tokenizer's files in {files.where} disagree on its added tokens, so new ones would not keep "
+                    "their ids. Load it with transformers and save it again."
+                )
+            tokenizer = reopened if ends else tokenizer
+    tokenizer.name_or_path = files.where
+    chosen_end = known[eos_token] if eos_token else None
+    return Vocabulary(tokenizer, size_before, max(known.values()) + 1, saved, chosen_end, old_end, reply_end)
+
+
+def _stated_end(config: PreTrainedConfig) -> int | None:
+    stated = config.eos_token_id
+    return next(iter(stated), None) if isinstance(stated, list) else stated
+
+
+def _read_files(files: ModelFiles, template: str | None) -> dict[str, bytes]:
+    """The tokenizer keeps its own files, since every tool that read the source can read those."""
     names = files.names & (VOCABULARIES | COMPANIONS)
     if not template:
-        names |= {name for name in files.names if name.startswith("additional_chat_templates/")}
+        names |= {name for name in files.names if name.startswith(MORE_TEMPLATES)}
     saved = {name: files.path(name).read_bytes() for name in sorted(names)}
     if SETTINGS in saved:
         settings = files.json(SETTINGS)
@@ -59,16 +106,7 @@ def open_vocabulary(
         saved[TEMPLATE] = template.encode()
     elif TEMPLATE in saved and not saved[TEMPLATE].strip():  # it would pass for a model without a template
         raise UserError(f"{files.describe(TEMPLATE)} is empty. Fetch it again, delete it or set chat_template.")
-    with tempfile.TemporaryDirectory(prefix="pipetune-tokenizer-") as scratch:
-        tokenizer = _load(saved, Path(scratch, "source"), config, files.where)
-        known = tokenizer.get_vocab()
-        size = size_before = max(known.values()) + 1
-        if new := [token for token in dict.fromkeys(tokens) if token not in known]:
-            tokenizer.add_tokens([AddedToken(token, normalized=False, special=False) for token in new])
-            size = max(tokenizer.get_vocab().values()) + 1
-            saved = _save(tokenizer, Path(scratch, "changed"))
-    tokenizer.name_or_path = files.where
-    return Vocabulary(tokenizer, size_before, size, saved)
+    return saved
 
 
 def _load(saved: dict[str, bytes], folder: Path, config: PreTrainedConfig, where: str) -> PreTrainedTokenizerBase:
@@ -81,12 +119,6 @@ def _load(saved: dict[str, bytes], folder: Path, config: PreTrainedConfig, where
     except Exception as error:  # the tokenizers library raises plain Exception
         reason = " ".join(str(error).replace(str(folder), where).split())
         raise UserError(f"The tokenizer in {where} cannot be loaded: {reason}") from error
-
-
-def _save(tokenizer: PreTrainedTokenizerBase, folder: Path) -> dict[str, bytes]:
-    tokenizer.save_pretrained(folder)
-    saved = {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
-    return dict(sorted(saved.items())) | {SETTINGS: _without_private_settings(json.loads(saved[SETTINGS]))}
 
 
 def _without_private_settings(settings: dict[str, Any]) -> bytes:

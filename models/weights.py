@@ -9,6 +9,7 @@ from safetensors import SafetensorError, safe_open
 
 from ..general_util.errors import UserError
 from .files import ModelFiles, some_of, unreadable_weights
+from .finite import check_finite
 from .naming import HEAD, INDEX, Shape
 
 FLOAT_TYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
@@ -52,7 +53,17 @@ class Weights:
         return self.contents(file)[key]
 
     def read(self, name: str) -> torch.Tensor:
-        """The tensor in memory of its own. No file stays mapped: mapped pages would count as resident."""
+        """The tensor in memory of its own, and finite."""
+        tensor = self._read(name)
+        if tensor.dtype in FLOAT_TYPES.values():  # the callers refuse the other types by name
+            check_finite(tensor, self.describe(name), "These weights are broken: use another copy or checkpoint.")
+        return tensor
+
+    def describe(self, name: str) -> str:
+        return f"{name} in {self.files.describe(self.places[name].file)}"
+
+    def _read(self, name: str) -> torch.Tensor:
+        """No file stays mapped: mapped pages would count as resident."""
         file, key = self.places[name]
         path = self.files.path(file)
         self.stored(name)

@@ -34,7 +34,7 @@ def test_the_round_trip_keeps_every_bit_the_tokenizer_and_the_generation_config(
     model = request.getfixturevalue(kind)
     tensors = {name: tensor.bfloat16() for name, tensor in stored.stored(model).items()}
     tensors[FINAL_NORM] = tensors[FINAL_NORM].float() / 3  # one tensor of another dtype
-    tensors[EMBEDDING][0, :5] = torch.tensor([-0.0, float("nan"), float("inf"), 1e-40, 3e38])
+    tensors[EMBEDDING][0, :5] = torch.tensor([-0.0, -3e38, 1e-38, 1e-40, 3e38])
     source = stored.with_tensors(model, tmp_path / "source", tensors)
     GenerationConfig(do_sample=True, temperature=0.6, eos_token_id=[1, 3]).save_pretrained(source)
 

@@ -1,0 +1,33 @@
+"""RoPE settings under the keys that transformers 4 reads. It ignores version 5's `rope_parameters` without a word."""
+
+from typing import Any
+
+from transformers import PreTrainedConfig
+
+from .families import family_of
+
+OWN_KEYS = ("rope_theta", "partial_rotary_factor")  # transformers 4 has these beside `rope_scaling`, not in it
+ORIGINAL_LENGTH = "original_max_position_embeddings"
+
+
+def with_older_rope_keys(settings: dict[str, Any], config: PreTrainedConfig) -> dict[str, Any]:
+    """`config` is `settings` as parsed. Settings that have only the older spelling stay as they are."""
+    if not settings.get("rope_parameters") and not (settings.get("rope_scaling") or {}).keys() & set(OWN_KEYS):
+        return settings
+    rope, older = config.rope_parameters, {}
+    if family_of(config).rope_by_layer_type:
+        older["rope_local_base_freq"] = rope["sliding_attention"]["rope_theta"]
+        rope = rope["full_attention"]
+    given = {key: value for key, value in rope.items() if value is not None and key != "type"}
+    older |= {key: given[key] for key in OWN_KEYS if key in given}
+    scaling = {key: value for key, value in given.items() if key not in OWN_KEYS}
+    if rope["rope_type"] == "longrope":  # version 4 takes the original length from the top level
+        older[ORIGINAL_LENGTH] = scaling[ORIGINAL_LENGTH]
+        if config.model_type == "phi3":  # its config takes exactly `type` and the two lists of factors
+            scaling["type"] = scaling.pop("rope_type")
+            del scaling[ORIGINAL_LENGTH]
+    if rope["rope_type"] != "default":
+        older["rope_scaling"] = scaling
+    elif settings.get("rope_scaling"):
+        older["rope_scaling"] = None
+    return settings | older
