@@ -6,6 +6,9 @@ from pathlib import Path
 import pytest
 import torch
 
+from pipetune.checkpoint.conversion import export
+from pipetune.checkpoint.locate import open_model
+from pipetune.general_util.config_loading import config_from
 from support.ranks import train
 from support.reference import assert_same_metrics, assert_same_update, stored_tensors, train_plainly
 
@@ -13,6 +16,7 @@ VERSIONS = sorted((Path(__file__).parent / "stored").glob("version-*"))
 # Each checkpoint was saved by two stages, after step 2 of a run with these settings.
 SETTINGS = dict(max_seq_length=32, global_batch_size=4, max_steps=5, learning_rate=0.01, adam_epsilon=1e-2)
 DPO_LORA = dict(objective="dpo", lora=dict(rank=2, targets=["q_proj"]))
+END_TOKEN_LORA = dict(extended_vocab=["<|eot|>"], lora=dict(rank=2, targets=["q_proj"], train_modules=["lm_head"]))
 
 
 @pytest.mark.parametrize("sample", VERSIONS, ids=lambda sample: sample.name)
@@ -35,6 +39,31 @@ def test_a_stored_dpo_run_of_an_adapter_goes_on(sample, tmp_path):
     assert "Resuming from" in resumed.output and "reference" not in resumed.output
     unbroken = train(1, output_dir=tmp_path / "unbroken", **settings)
     torch.testing.assert_close(*(stored_tensors(result.output_dir / "final") for result in (resumed, unbroken)))
+
+
+def test_a_stored_adapter_with_a_new_end_token_and_a_checksum_for_each_layer_goes_on(tmp_path):
+    sample = VERSIONS[0] / "end-token-lora"
+    settings = SETTINGS | END_TOKEN_LORA | dict(model_name_or_path=VERSIONS[0] / "shards", cache_dir=tmp_path / "cache")
+    settings |= dict(train_file=sample / "rows.jsonl", chat_template=str(sample / "template.jinja"))
+    resumed = train(1, output_dir=shutil.copytree(sample / "run", tmp_path / "run"), **settings)
+    assert "Resuming from" in resumed.output
+    unbroken = train(1, output_dir=tmp_path / "unbroken", **settings)
+    torch.testing.assert_close(*(stored_tensors(result.output_dir / "final") for result in (resumed, unbroken)))
+
+    lora = dict(base=str(VERSIONS[0] / "shards"))
+    source = open_model(config_from(model_name_or_path=sample / "run/checkpoint-2", lora=lora))
+    source.check_base()
+    assert (source.tokenizer.eos_token, source.stop_tokens()) == ("</s>", [1, 260])
+    assert source.tokenizer.chat_template == (sample / "template.jinja").read_text()
+
+
+@pytest.mark.parametrize("sample", VERSIONS, ids=lambda sample: sample.name)
+def test_a_stored_adapter_is_merged(sample, tmp_path):
+    checkpoint, module = sample / "dpo-lora/run/checkpoint-2", "model.layers.0.self_attn.q_proj"
+    export(checkpoint, tmp_path / "merged", base=str(sample / "shards"))
+    adapter, expected = stored_tensors(checkpoint, "adapter-*"), stored_tensors(sample / "shards")
+    expected[f"{module}.weight"] += 2 * adapter[f"{module}.lora_B.weight"] @ adapter[f"{module}.lora_A.weight"]
+    torch.testing.assert_close(stored_tensors(tmp_path / "merged"), expected)
 
 
 def test_there_is_a_sample_of_each_version():
