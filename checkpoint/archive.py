@@ -12,7 +12,7 @@ from typing import Self
 from ..general_util.config import Config
 from ..general_util.console import Console
 from ..general_util.distributed import Channel, World
-from ..general_util.errors import PipetuneError
+from ..general_util.errors import PipetuneError, UserError
 from ..general_util.files import write_atomically
 from ..general_util.s3 import S3Folder
 from . import folders, records
@@ -220,16 +220,20 @@ class Archive:
         self.wait_written()
         self._snapshot.release()
         history = self._begun()
-        written = write(
-            folders.FINAL,
-            files,
-            Manifest("model", {}, step, history=history),
-            self._disks,
-            self._world.channel,
-            progress=self._world.progress,
-            replaces=lambda present: replaces(history, present),
-            on_first_disk=True,
-        )
+        try:
+            written = write(
+                folders.FINAL,
+                files,
+                Manifest("model", {}, step, history=history),
+                self._disks,
+                self._world.channel,
+                progress=self._world.progress,
+                replaces=lambda present: replaces(history, present),
+                on_first_disk=True,
+            )
+        except UserError:  # on all ranks; the last checkpoint is then all that the run has
+            self.finish()
+            raise
         self._after_write(folders.FINAL, written, self._world.channel)
         return self.folder / folders.FINAL
 

@@ -15,6 +15,7 @@ SELECTING = {
     "train_on": "replies",
     "too_long": "truncate",
     "objective": "sft",
+    "eos_token": None,
 }
 
 

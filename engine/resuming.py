@@ -44,9 +44,9 @@ def overshoot_warning(state: RunState, config: Config, rows: int) -> list[str]:
 def check_inputs_stay(config: Config, source: ModelSource) -> None:
     """A run replaces its own final/ and checkpoints, and removes old ones, so it cannot depend on one of them."""
     inputs = {
-        "The adapter's base model": source.adapter and source.files.where,
-        "DPO's reference": config.objective == "dpo" and (config.dpo.reference or source.name),
-        "model_name_or_path": source.name,
+        "The adapter's base model": source.adapter and source.files.location,
+        "DPO's reference": config.objective == "dpo" and (config.dpo.reference or source.location),
+        "model_name_or_path": source.location,
     }
     for role, address in inputs.items():
         name = address and _own_folder(address, config)

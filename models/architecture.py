@@ -19,6 +19,7 @@ SIZES = [
     "num_key_value_heads",
     "head_dim",
 ]
+MAX_BLOCKS = 2048  # far beyond any real model; a list of many more would fill the memory
 ARITHMETIC = ["rms_norm_eps", "tie_word_embeddings"]
 TEXT_PART = (
     " To train its text part, save that with the tokenizer: "
@@ -46,6 +47,8 @@ def parse_config(settings: dict[str, Any], where: str) -> PreTrainedConfig:
         raise UserError(f"{where} has use_bidirectional_attention, and pipetune trains only causal models.")
     if settings.get("quantization_config"):
         raise UserError(f"{where} describes a quantised model. Use the model's 16-bit or 32-bit weights.")
+    if isinstance(blocks := settings.get("num_hidden_layers"), int) and blocks > MAX_BLOCKS:
+        raise UserError(f"{where} has num_hidden_layers={blocks}, which is more than {MAX_BLOCKS:,}. Check that file.")
     try:
         config = family.config_class.from_dict(copy.deepcopy(portable(settings)))
         if getattr(config, "head_dim", None) is None:  # some families leave it to their layers

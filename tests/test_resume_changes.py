@@ -11,6 +11,7 @@ from pipetune.checkpoint.manifest import Entry, Manifest
 from pipetune.engine.settings_record import record_settings
 from pipetune.general_util.config_loading import config_from
 from pipetune.general_util.errors import UserError
+from pipetune.models.architecture import parse_config
 from support import tiny
 from support.adapters import save_adapter, with_adapter
 from support.plugins import hook
@@ -123,3 +124,8 @@ def test_a_run_does_not_move_what_it_depends_on(settings, tmp_path):
 def test_absurd_sizes_are_refused_with_the_settings(settings, words):
     with pytest.raises(UserError, match=words):
         config_from(**settings)
+
+
+def test_an_absurd_number_of_layers_is_refused_before_a_config_is_built():
+    with pytest.raises(UserError, match="num_hidden_layers=1000000000, which is more than"):
+        parse_config({"model_type": "qwen2", "num_hidden_layers": 10**9}, "config.json")
