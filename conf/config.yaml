@@ -29,6 +29,7 @@ train_weights: null  # How often an epoch holds each item of train_file: [2,0.5]
 columns:  # Field names, where the rows' own are not recognised
   prompt: null  # The field that holds the prompt
   completion: null  # The field that holds the reply
+  ignore: []  # Fields to read the rows without: [label,messages.train]
 chat_template: null  # A Jinja file or the template's text; null takes the tokenizer's
 train_on: replies  # Where the loss falls in a conversation: replies, last_reply or all
 max_seq_length: 2048  # Tokens in a row

@@ -59,13 +59,13 @@ class CallForm(NamedTuple):
         if self.null_content and not message["content"]:
             message = message | {"content": None}
         if self.text_arguments:
-            message = message | {"tool_calls": [_with_text_arguments(call) for call in message["tool_calls"]]}
+            message = message | {"tool_calls": [with_text_arguments(call) for call in message["tool_calls"]]}
         return message
 
 
-def _with_text_arguments(call: dict[str, Any]) -> dict[str, Any]:
+def with_text_arguments(call: dict[str, Any]) -> dict[str, Any]:
     if isinstance(call.get("function"), dict):
-        return call | {"function": _with_text_arguments(call["function"])}
+        return call | {"function": with_text_arguments(call["function"])}
     arguments = call.get("arguments")
     if not isinstance(arguments, dict):
         return call

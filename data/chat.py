@@ -8,19 +8,17 @@ import re
 from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from datetime import datetime
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import Any
 
-from .calls import CallForm
 from .messages import TOOL_ROLES
-from .shapes import Conversation, Message
+from .rendering import TEMPLATE_DATE as TEMPLATE_DATE
+from .rendering import Renderer
+from .shapes import Conversation
 from .sources import BadRow
 
 Span = tuple[int, int]
 
-# Tokens that followed the calendar would stop a run from resuming tomorrow. This is Llama 3's own fallback date.
-TEMPLATE_DATE = datetime(2024, 7, 26)
 MAX_FRAMES = 256
 MAX_FRAME_MESSAGES = 128
 
@@ -35,6 +33,7 @@ class Rendered:
     replies: list[Span]  # the characters that the model is to write, end token included
     unended: bool = False  # the text stops at a reply with no end token
     altered: bool = False  # the template changed or left out something that the row says
+    framed: bool = False  # the text has each message as it is written, once and in order
 
 
 def any_of(tokens: Iterable[str]) -> str:
@@ -42,86 +41,64 @@ def any_of(tokens: Iterable[str]) -> str:
     return "|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)"
 
 
-def _with_fixed_date(template: str) -> str:
-    if "strftime_now" not in template:
-        return template
-    # A macro, because transformers lets no function into a template.
-    codes = [f"%{code}" for code in ("-d", "-m", *"aAbBdeFHIjmMpSTyY")]
-    replacements = "".join(f".replace('{code}', '{TEMPLATE_DATE.strftime(code)}')" for code in codes)
-    return "{% macro strftime_now(format) %}{{ format" + replacements + " }}{% endmacro %}\n" + template
-
-
 class ChatTemplate:
     def __init__(self, source: str, variables: dict[str, Any], control_tokens: Sequence[str]) -> None:
-        self._source = _with_fixed_date(source)
-        self._variables = variables
+        self.renderer = Renderer(source, variables)
         self._control = re.compile(any_of(control_tokens))
         self._end_token = re.compile(rf"\s*(?:{self._control.pattern})")
         try:
-            self._opening, self._closing = self._probe()
+            self.header, self._opening, self.closing, self._trailer = self._probe()
         except BadRow as problem:
             raise Unskippable(str(problem)) from problem
         self._frame = lru_cache(MAX_FRAMES)(self._make_frame)
 
     def render(self, conversation: Conversation) -> Rendered:
-        text = self._render(conversation.messages, conversation.tools)
+        text = self.renderer.render(conversation)
         if not conversation.trained:
             return Rendered(text, [], altered=not _says_all(text, conversation))
         framed = self._find_in_frame(conversation, text)
         spans = framed or self._find_by_placeholders(conversation, text)
+        replies, unended = self._ended(text, spans, conversation.trained[-1] == len(conversation.messages) - 1)
+        return Rendered(text, replies, unended, not framed and not _says_all(text, conversation), bool(framed))
+
+    def last_reply(self, text: str, start: int) -> Rendered:
+        """The text with one reply, which runs from `start` to the end of the last turn."""
+        end = len(text.removesuffix(self._trailer).removesuffix(self.closing))
+        return Rendered(text, *self._ended(text, [(start, max(start, end))], True))
+
+    def _ended(self, text: str, spans: list[Span], is_last: bool) -> tuple[list[Span], bool]:
+        """The spans with their end tokens, and whether the text stops at a reply that has none."""
         replies = [(start, self._end_of_turn(text, end)) for start, end in spans]
         # The last reply's end may lie inside its end token, where a tool call ends with another token than text does.
         start, end = replies[-1]
         ends = self._control.search(text, max(start, spans[-1][1] - 64))
         while ends and ends.end() < end:
             ends = self._control.search(text, ends.end())
-        unended = ends is None and conversation.trained[-1] == len(conversation.messages) - 1
+        unended = ends is None and is_last
         if unended:
             replies[-1] = (start, len(text))
-        return Rendered(text, replies, unended, altered=not framed and not _says_all(text, conversation))
+        return replies, unended
 
-    def _render(self, messages: list[Message], tools: Any = None, generation_prompt: bool = False) -> str:
-        messages = [self._call_form.apply(message) if "tool_calls" in message else message for message in messages]
-        return self._run(messages, tools, generation_prompt)
-
-    @cached_property
-    def _call_form(self) -> CallForm:
-        return CallForm.of(self._run)
-
-    def _run(self, messages: list[Message], tools: Any = None, generation_prompt: bool = False) -> str:
-        from transformers.utils.chat_template_utils import render_jinja_template
-
-        try:
-            texts, _ = render_jinja_template(
-                [messages],
-                tools,
-                chat_template=self._source,
-                add_generation_prompt=generation_prompt,
-                **self._variables,
-            )
-        except Exception as error:  # a template is a program, and may raise anything
-            raise BadRow(f"the chat template failed: {error}. Change the row, or set chat_template.") from error
-        return texts[0]
-
-    def _probe(self) -> tuple[str, str]:
-        """What the model itself must write before a reply's text, and after it."""
-        question = [{"role": "user", "content": "Hello"}]
-        whole = self._render([*question, {"role": "assistant", "content": "PIPETUNEREPLY"}])
+    def _probe(self) -> tuple[str, str, str, str]:
+        """The text around a last reply, in order: header, opening, closing, trailer. The model writes the middle two."""
+        renderer = self.renderer
+        whole = renderer.render(renderer.answered({"role": "assistant", "content": "PIPETUNEREPLY"}))
         before, found, after = whole.partition("PIPETUNEREPLY")
         if not found:
             raise BadRow("the chat template does not show the assistant's replies. Set chat_template to one that does.")
-        prompt = self._render(question, generation_prompt=True)
-        opening = before[len(prompt) :] if before.startswith(prompt) else ""
-        if opening.strip() and prompt == self._render(question):
-            opening = ""  # the template has no generation prompt, so this is the reply's header
+        prompt = renderer.prompt(renderer.question)
+        header, opening = "", before[len(prompt) :] if before.startswith(prompt) else ""
+        if opening.strip() and prompt == renderer.render(renderer.question):
+            header, opening = opening, ""  # the template has no generation prompt, so this is the reply's header
         end_token = self._control.search(after)
-        return opening, after[: end_token.end()] if end_token else after.rstrip()
+        closing = after[: end_token.end()] if end_token else after.rstrip()
+        return header, opening, closing, after[len(closing) :]
 
     def _make_frame(self, roles: tuple[str, ...]) -> list[str] | None:
         """The text around the messages, if the template shows each once and in order."""
         messages = [{"role": role, "content": f"PIPETUNE{index}MESSAGE"} for index, role in enumerate(roles)]
         try:
-            pieces = re.split(r"PIPETUNE(\d+)MESSAGE", self._render(messages))
+            pieces = re.split(r"PIPETUNE(\d+)MESSAGE", self.renderer.render(Conversation(messages, [], None, True)))
         except BadRow:  # the template reads the messages, so rows take the longer way
             return None
         return pieces[::2] if pieces[1::2] == [str(index) for index in range(len(roles))] else None
@@ -129,7 +106,9 @@ class ChatTemplate:
     def _find_in_frame(self, conversation: Conversation, text: str) -> list[Span] | None:
         """Most rows are their messages set in a frame that the roles decide, which saves the second rendering."""
         messages = conversation.messages
-        if conversation.tools or len(messages) > MAX_FRAME_MESSAGES or any(len(message) > 2 for message in messages):
+        if conversation.tools or conversation.documents or len(messages) > MAX_FRAME_MESSAGES:
+            return None
+        if any(len(message) > 2 for message in messages):
             return None
         frame = self._frame(tuple(message["role"] for message in messages))
         if frame is None or not text.startswith(frame[0]):
@@ -155,7 +134,7 @@ class ChatTemplate:
         messages = list(conversation.messages)
         for index in replies:
             messages[index] = {"role": "assistant", "content": mark}
-        return self._render(messages, conversation.tools).split(mark)
+        return self.renderer.render(replace(conversation, messages=messages)).split(mark)
 
     def _find_together(self, conversation: Conversation, text: str, mark: str) -> list[Span] | None:
         """All replies from one more rendering, if the text around them does not depend on what they say."""
@@ -185,8 +164,8 @@ class ChatTemplate:
         before, after = pieces
         if not text.endswith(after) and (span := self._find_call(conversation, index, text, mark)):
             return span
-        start = min(_shared_length(before, text), self._start_of_turn(before, len(before)))
-        return start, len(text) - _shared_length(after[::-1], text[start:][::-1])
+        start = min(shared_length(before, text), self._start_of_turn(before, len(before)))
+        return start, len(text) - shared_length(after[::-1], text[start:][::-1])
 
     def _find_call(self, conversation: Conversation, index: int, text: str, mark: str) -> Span | None:
         """A tool call that no placeholder can stand for: without it, the template refuses or drops the result."""
@@ -194,13 +173,13 @@ class ChatTemplate:
         if "tool_calls" not in messages[index] or index + 1 == len(messages):
             return None
         ending_here = replace(conversation, messages=messages[: index + 1])
-        alone = self._render(ending_here.messages, conversation.tools)
+        alone = self.renderer.render(ending_here)
         call = alone[slice(*self._find_alone(ending_here, index, alone, mark))]
         # One placeholder for all up to the next question shows where the call starts.
         question = next((later for later in range(index, len(messages)) if messages[later]["role"] == "user"), None)
         rest = [] if question is None else messages[question:]
         before = self._with_placeholders(replace(conversation, messages=ending_here.messages + rest), [index], mark)[0]
-        start = min(_shared_length(before, text), self._start_of_turn(before, len(before)))
+        start = min(shared_length(before, text), self._start_of_turn(before, len(before)))
         return (start, start + len(call)) if text.startswith(call, start) else None
 
     def _start_of_turn(self, text: str, start: int) -> int:
@@ -209,7 +188,7 @@ class ChatTemplate:
     def _end_of_turn(self, text: str, end: int) -> int:
         if end_token := self._end_token.match(text, end):
             return end_token.end()
-        return end + len(self._closing) if text.startswith(self._closing, end) else end
+        return end + len(self.closing) if text.startswith(self.closing, end) else end
 
 
 def _between_as_written(text: str, pieces: list[str], replies: list[str]) -> list[Span] | None:
@@ -243,7 +222,7 @@ def _between(text: str, pieces: list[str]) -> list[Span] | None:
     return spans
 
 
-def _shared_length(one: str, other: str) -> int:
+def shared_length(one: str, other: str) -> int:
     """The length of the common prefix."""
     sizes = range(1, min(len(one), len(other)) + 1)
     return bisect_left(sizes, True, key=lambda size: one[:size] != other[:size])

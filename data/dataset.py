@@ -4,7 +4,7 @@ import hashlib
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import accumulate, pairwise
 from pathlib import Path
@@ -20,7 +20,7 @@ from .cache import Entry, cached_entries
 from .encoding import Settings
 from .mixing import held_out, weighted
 from .notes import NOTES as NOTES
-from .notes import count_shapes, describe
+from .notes import check_all_is_shown, count_shapes, describe
 from .packing import Packing
 from .randomness import seeded
 from .sources import Source, find_sources, spool
@@ -160,10 +160,11 @@ def set_label(key: Key, config: Config, name: str = "") -> str:
     return f"{key}.{name}" if name else key
 
 
-def open_dataset(key: Key, config: Config, tokenizer: Any, vocab_size: int, name: str = "") -> PackedDataset:
+def open_dataset(key: Key, config: Config, tokenizer: Any, vocab_size: int, name: str = "", context: int | None = None) -> PackedDataset:
     """Not collective: every caller gets the same rows, and those on one host build the cache once.
 
     `name` is a key of `config.eval_sets`. With eval_fraction, "eval_file" gives the examples that "train_file" lacks.
+    `context` is the most tokens that the model is made for.
     """
     training = key == "train_file"
     from_train_file = training or bool(config.eval_fraction)
@@ -175,6 +176,8 @@ def open_dataset(key: Key, config: Config, tokenizer: Any, vocab_size: int, name
     with _items(label, None if from_train_file else name, config, tokenizer, folder) as items, _cache_errors(folder):
         sources = [source for item in items for source in item.sources]
         entries = cached_entries(folder, sources, settings, config.num_workers)
+    if config.bad_rows != "skip":
+        check_all_is_shown(label, sources, [entry.tally for entry in entries])
     notes = _notes(label, sources, entries, config.max_seq_length)
     if not any(entry.examples for entry in entries):
         raise UserError("\n".join([f"{label} has no example to train on. Check its rows and max_seq_length.", *notes]))
@@ -191,7 +194,22 @@ def open_dataset(key: Key, config: Config, tokenizer: Any, vocab_size: int, name
         notes += map(_weight_note, parts)
     if not len(chosen):
         raise UserError("\n".join(["train_weights leaves no example to train on. Raise a weight.", *notes]))
-    return PackedDataset(entries, notes, config, vocab_size, config.shuffle and training, chosen, parts)
+    dataset = PackedDataset(entries, notes, config, vocab_size, config.shuffle and training, chosen, parts)
+    if context and (warning := _beyond_context(dataset, context)):
+        dataset.summary = replace(dataset.summary, notes=(*notes, f"{set_label(key, config, name)}: {warning}"))
+    return dataset
+
+
+def _beyond_context(dataset: PackedDataset, context: int) -> str | None:
+    """Positions restart with each sequence, so a packed row may be longer than the context, and a sequence may not."""
+    lengths = dataset.lengths if dataset.seams is None else np.maximum(dataset.seams, dataset.lengths - dataset.seams)
+    if not (count := int((lengths > context).sum())):
+        return None
+    return (
+        f"warning: {count:,} example(s) are longer than the model's context of {context:,} tokens "
+        f"(max_position_embeddings); the longest has {lengths.max():,}. The model has not learned those positions. "
+        f"Unless you mean to extend it, set max_seq_length={context}."
+    )
 
 
 def _notes(label: str, sources: list[Source], entries: list[Entry], limit: int) -> list[str]:

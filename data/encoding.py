@@ -16,11 +16,16 @@ from tokenizers import Tokenizer
 from ..general_util.config import Config
 from ..general_util.errors import UserError
 from .chat import Span, Unskippable
+from .coverage import Unshown
 from .notes import MAX_REMARKS as MAX_REMARKS
+from .notes import UNSHOWN
 from .notes import UNUSED_FIELD as UNUSED_FIELD
 from .notes import Tally as Tally
-from .pairs import Pair, fair_share, read_pair
-from .shapes import IGNORE, Conversation, Fields, Instances, Text, Tokens, normalise
+from .pairs import fair_share
+from .reading import is_left_out, read_row, without
+from .reasoning import FIELDS as REASONING_FIELDS
+from .rendering import templates_of
+from .shapes import IGNORE, Conversation, Fields, Text, Tokens
 from .sources import BadRow, Source, parse_row
 from .spans import Tokenised
 from .tokenising import NO_ANSWER, Draft, Labelled
@@ -48,6 +53,7 @@ class Settings:
     too_long: str = "truncate"
     bad_rows: str = "error"
     pairs: bool = False
+    ignored: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, config: Config, tokenizer: Any, vocab_size: int) -> "Settings":
@@ -56,14 +62,13 @@ class Settings:
             backend = Tokenizer.from_str(backend.to_str())  # a copy, which is half of a warm start's time
             backend.no_truncation()
             backend.no_padding()
-        templates = getattr(tokenizer, "chat_template", None)
-        named = templates if isinstance(templates, dict) else {"default": templates}
+        template, tool_template = templates_of(tokenizer)
         return cls(
             tokenizer=None if backend is None else backend.to_str(),
             split_special_tokens=bool(getattr(tokenizer, "split_special_tokens", False)),
             special_tokens=dict(getattr(tokenizer, "special_tokens_map", {})),
-            template=named.get("default"),
-            tool_template=named.get("tool_use", named.get("default")),
+            template=template,
+            tool_template=tool_template,
             prompt_column=config.columns.prompt,
             completion_column=config.columns.completion,
             max_length=config.max_seq_length,
@@ -72,6 +77,7 @@ class Settings:
             too_long=config.too_long,
             bad_rows=config.bad_rows,
             pairs=config.objective == "dpo",
+            ignored=tuple(config.columns.ignore),
         )
 
     @cached_property
@@ -135,6 +141,7 @@ class _Row(NamedTuple):
     shape: str
     unused: list[str]
     parts: list[Draft | Tokens]
+    marked_bad: bool = False
 
 
 class Encoder:
@@ -156,6 +163,9 @@ class Encoder:
                 )
             except Unskippable as problem:
                 raise UserError(f"{source.place(number)}: {problem}") from problem
+            except Unshown as problem:  # `open_dataset` stops the run, once it can say how often
+                for kind in problem.kinds:
+                    encoded.tally.remark(UNSHOWN + kind, number)
             except BadRow as problem:
                 if self._settings.bad_rows != "skip":
                     raise UserError(f"{source.place(number)}: {problem} To skip such rows: bad_rows=skip.") from problem
@@ -163,33 +173,40 @@ class Encoder:
         return encoded
 
     def _read(self, line: Any) -> _Row | BadRow:
+        settings, drafts = self._settings, list[Draft | Tokens]()
         try:
-            fields = Fields(parse_row(line))
-            prompt, completion = self._settings.prompt_column, self._settings.completion_column
-            row = read_pair(fields, prompt) if self._settings.pairs else normalise(fields, prompt, completion)
-            parts: Sequence[Conversation | Text | Tokens] = (
-                row.sides if isinstance(row, Pair) else row.conversations if isinstance(row, Instances) else [row]
-            )
-            drafts = [part if isinstance(part, Tokens) else self._text_encoder.draft(part) for part in parts]
+            fields = Fields(without(parse_row(line), settings.ignored))
+            row = read_row(fields, settings.prompt_column, settings.completion_column, settings.pairs)
+            if is_left_out(fields, row):
+                return _Row(row.shape, [], [], marked_bad=True)
+            for part in row.parts:
+                if isinstance(part, Tokens):
+                    drafts.append(part)
+                else:
+                    drafts += [self._text_encoder.draft(part)] if settings.pairs else self._text_encoder.drafts(part)
         except BadRow as problem:
             return problem
         unused = [name for name, value in fields.unused.items() if value != ""]
-        if isinstance(row, Conversation):
-            unused += self._unused_in_messages(row)
+        if row.parts and isinstance(row.parts[0], Conversation):
+            unused += self._unused_in_messages(row.parts[0])
         return _Row(row.shape, unused, drafts)
 
     def _unused_in_messages(self, conversation: Conversation) -> list[str]:
-        """Such as another tool's `"train": false`, which the template is given but never names."""
+        """The messages' fields that the template is given but never names."""
         names = {name for message in conversation.messages if len(message) > 2 for name in message}
         return sorted(f"messages.{name}" for name in names - self._known_in_messages)
 
     @cached_property
     def _known_in_messages(self) -> set[str]:
         words = re.findall(r"\w+", f"{self._settings.template} {self._settings.tool_template}")
-        return {"role", "content", "tool_calls", "tool_call_id", *words}
+        return {"role", "content", "tool_calls", "tool_call_id", *REASONING_FIELDS, *words}
 
     def _add(self, row: _Row, tokenised: list[Tokenised | None], number: int, encoded: Encoded) -> None:
         tally = encoded.tally
+        if row.marked_bad:
+            tally.count(row.shape)
+            tally.remark("marked bad", number)
+            return
         # All parts first: a row that turns out bad must leave nothing behind.
         parts = list(zip(row.parts, tokenised, strict=True))
         results = [] if self._settings.pairs else [self._examples(part, tokens, tally) for part, tokens in parts]
@@ -201,7 +218,11 @@ class Encoder:
             tally.remark(UNUSED_FIELD + repr(name), number)
         if not parts:
             tally.remark("no target", number)
-        for examples, remarks, origin in results:
+        origin = b""
+        for place, (examples, remarks, own_origin) in enumerate(results):
+            # The replies of one conversation fall on one side of eval_fraction.
+            if not (isinstance(part := row.parts[place], Draft) and part.follows):
+                origin = own_origin or (_digest(_packed(examples[0].input_ids)) if len(results) > 1 else b"")
             for input_ids, labels, answer in examples:
                 # Nothing predicts an example's first token.
                 if supervised := len(labels[1:]) - labels[1:].count(IGNORE):

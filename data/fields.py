@@ -41,6 +41,15 @@ class Fields:
         self.unused.pop(name, None)
         return self._values[name]
 
+    def peek(self, name: str) -> Any:
+        """The field's value, without counting the field as used."""
+        spellings = self._spellings.get(name.strip().lower())
+        return self._values[spellings[0]] if spellings else None
+
+    def is_unused(self, name: str) -> bool:
+        """Filled, and not yet taken. `name` is in lower case."""
+        return self.filled(name) and any(each in self.unused for each in self._spellings[name])
+
     def take_first(self, *names: str) -> Any:
         for name in names:
             if name in self._spellings:

@@ -5,12 +5,16 @@ from typing import Any, NamedTuple
 
 from .calls import with_decoded_arguments
 from .fields import Fields, as_objects, as_text, from_cell, from_json
+from .reasoning import reasoning_fields
 from .sources import BadRow
+from .switches import holds_something, message_switch, to_ignore
 
 Message = dict[str, Any]
 
 ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
-TOOL_ROLES = ("tool", "function", "ipython")
+# The templates of Olmo 3, Granite and a few others have these too.
+RARE_ROLES = ("environment", "available_tools", "document", "documents", "context", "control")
+TOOL_ROLES = ("tool", "function", "ipython", "environment")
 CALL_ROLES = ("function_call", "tool_call")  # the turn's text is the call, in JSON
 OTHER_SPELLINGS = {
     "human": "user",
@@ -18,6 +22,11 @@ OTHER_SPELLINGS = {
     **dict.fromkeys(("observation", "function_response", "tool_response"), "tool"),
 }
 TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}  # type -> its field
+REASONING_PARTS = ("reasoning", "thinking", "reasoning_text")
+MEDIA = frozenset(
+    {f"{kind}{end}" for kind in ("image", "video", "audio") for end in ("", "s", "_url", "_urls", "_path", "_paths", "_file")}
+    | {"img", "picture", "pictures", "pixel_values", "input_features", "input_image", "input_audio", "attachments"}
+)
 CALL = '{"name": "add", "arguments": {"x": 1}}'
 
 
@@ -26,6 +35,7 @@ class Turn(NamedTuple):
     takes_loss: bool = False
     muted: bool = False  # it has the weight 0
     older_call: bool = False  # it had OpenAI's `function_call`, which came before `tool_calls`
+    prompt_switch: tuple[str, bool] | None = None  # it is no reply, and this field says whether it takes the loss
 
 
 def plain_turn(role: str, content: str) -> Turn:
@@ -47,43 +57,100 @@ def as_function(description: dict[str, Any]) -> dict[str, Any]:
     return description if "function" in description else {"type": "function", "function": description}
 
 
+def refuse_media(fields: Fields, place: str, prefix: str = "") -> None:
+    for name, value in fields.unused.items():
+        if name.strip().lower() in MEDIA and value is not False and holds_something(value):
+            raise BadRow(
+                f"{place} has {name!r}, but pipetune reads only text, and the reply would be learned without it. "
+                f"Remove such rows. {to_ignore(prefix + name)}"
+            )
+
+
 def _turn(fields: Fields, name: str) -> Turn:
     given_role, content = fields.take_first("role", "from"), fields.take_first("content", "value")
-    calls, weight = fields.take("tool_calls"), fields.take("weight")
+    if not fields.unused and given_role in ROLES and type(content) is str:  # as nearly every message is
+        return plain_turn(given_role, content)
+    calls, switch = fields.take("tool_calls"), message_switch(fields, name) if fields.unused else None
+    refuse_media(fields, name, "messages.")
     spelling = str(given_role).strip().lower().replace("-", "_")
     role = OTHER_SPELLINGS.get(spelling, spelling)
-    older_call = not content and not calls and fields.filled("function_call")
-    if older_call or (spelling in CALL_ROLES and content and not calls):
-        calls = from_json(fields.take("function_call") if older_call else content, f"{name}: the call")
-        calls = [as_function(call) for call in as_objects(calls if isinstance(calls, list) else [calls], name, CALL)]
-        content = None
+    older_call = not calls and holds_something(fields.peek("function_call"))
+    if older_call:
+        calls = _calls(fields.take("function_call"), name)
+    elif spelling in CALL_ROLES and content and not calls:
+        calls, content = _calls(content, name), None
+    reasoning = ""
+    if role == "assistant" and isinstance(content, list):
+        content, reasoning, called = _sorted_parts(content, name)
+        calls = calls or called
     if content is None and not calls:
         content = fields.take_first("text", "refusal")
-    if given_role is None or (content is None and not calls):
+    says_more = calls or (content is None and (reasoning_fields(fields.unused) or fields.filled("function_calls")))
+    if given_role is None or (content is None and not says_more):
         raise BadRow(f"{name} needs a role and a content; its fields are {fields.describe()}.")
-    if role not in ROLES:
+    if role not in ROLES + RARE_ROLES:
         raise BadRow(f"{name} has the role {given_role!r}. Use one of: {', '.join(ROLES)}, or ShareGPT's human, gpt.")
-    if weight in ("0", "1"):  # where every value is stored as text
-        weight = int(weight)
-    if weight not in (None, 0, 1):
-        raise BadRow(f"{name} has the weight {weight!r}. Use 0 or 1.")
+    if not content and not calls and fields.is_unused("refusal"):
+        content = fields.take("refusal")
     message = {"role": role, "content": _content(content, role, f"{name}.content"), **fields.unused}
+    if reasoning:
+        message["reasoning_content"] = reasoning
     if calls and (calls := as_objects(from_cell(calls, f"{name}.tool_calls"), f"{name}.tool_calls", CALL)):
         message["tool_calls"] = [with_decoded_arguments(call, name) for call in calls]
-    return Turn(message, role == "assistant" and weight != 0, role == "assistant" and weight == 0, older_call)
+    if role != "assistant":
+        # OpenAI's weight is 1 unless it says otherwise, so on a prompt that asks for nothing.
+        return Turn(message, older_call=older_call, prompt_switch=None if switch == ("weight", True) else switch)
+    takes_loss = switch is None or switch[1]
+    return Turn(message, takes_loss, not takes_loss, older_call)
+
+
+def _calls(given: Any, name: str) -> list[dict[str, Any]]:
+    calls = from_json(given, f"{name}: the call")
+    return [as_function(call) for call in as_objects(calls if isinstance(calls, list) else [calls], name, CALL)]
+
+
+def _sorted_parts(parts: list[Any], name: str) -> tuple[list[Any], str, list[dict[str, Any]]]:
+    """A reply's parts without its reasoning and its tool calls, then those two."""
+    rest, reasoning, calls = [], "", []
+    for part in parts:
+        kind = part.get("type") if isinstance(part, dict) else None
+        if kind in REASONING_PARTS and (text := _first_of(part, kind, "text", "value", "content")) is not None:
+            _refuse_switch(part, name)
+            reasoning += as_text(text, f"{name}.content")
+        elif kind == "tool_call" and (call := _first_of(part, kind, "value")) is not None:
+            calls += _calls(call, name)
+        else:
+            rest.append(part)
+    return rest, reasoning, calls
 
 
 def _content(content: Any, role: str, name: str) -> str:
     if not isinstance(content, list | dict):
         return "" if content is None else as_text(content, name)
-    texts = [_text_of_part(part) for part in (content if isinstance(content, list) else [content])]
+    parts = content if isinstance(content, list) else [content]
+    texts = [_text_of_part(part) for part in parts]
     if None not in texts:
+        for part in parts if role == "assistant" else ():
+            _refuse_switch(part, name)
         return "".join(as_text(text, name) for text in texts)
-    if role in TOOL_ROLES:  # a tool's result, as data
+    has_media = any(isinstance(part, dict) and str(part.get("type")) in MEDIA for part in parts)
+    if role in TOOL_ROLES and not has_media:  # a tool's result, as data
         return json.dumps(content, ensure_ascii=False)
-    raise BadRow(f'{name} may hold only parts such as {{"type": "text", "text": "Hello"}}.')
+    raise BadRow(f'{name} may hold only parts such as {{"type": "text", "text": "Hello"}}: pipetune reads only text.')
+
+
+def _refuse_switch(part: dict[str, Any], name: str) -> None:
+    if len(part) > 2 and (switch := message_switch(Fields(part), name)) and not switch[1]:
+        raise BadRow(
+            f"{name} takes one of its parts out of the loss with {switch[0]!r}, but a reply is trained whole. Give the "
+            "reply the weight 0 or 1, or give input_ids with labels."
+        )
 
 
 def _text_of_part(part: Any) -> Any:
     field = TEXT_PARTS.get(str(part.get("type"))) if isinstance(part, dict) else None
-    return part.get(field) if field else None
+    return _first_of(part, field, "value", "content") if field else None
+
+
+def _first_of(part: dict[str, Any], *names: str) -> Any:
+    return next((part[name] for name in names if part.get(name) is not None), None)

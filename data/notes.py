@@ -4,11 +4,14 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from .chat import TEMPLATE_DATE
+from ..general_util.errors import UserError
+from .coverage import remedy
+from .rendering import TEMPLATE_DATE
 from .sources import Source
 
 MAX_REMARKS = 64  # rows that each have fields of their own must not fill the memory
 UNUSED_FIELD = "unused field "
+UNSHOWN = "unshown "
 SKIPPED = "skipped"
 
 NOTES = {
@@ -17,6 +20,9 @@ NOTES = {
     "too long": "dropped as longer than max_seq_length={limit}",
     "same pair": "whose chosen and rejected tokens are the same, which teaches nothing",
     "no target": "dropped, with no token to train on",
+    "marked bad": "left out, because a label or a weight marks it as bad",
+    "own example": "made of single replies, because the chat template rewrites a conversation's earlier turns",
+    "think tags": "with reasoning put between <think> and </think>, because the chat template has no field for it",
     "split": "split into pieces of at most max_seq_length={limit}",
     "padded": "stripped of the padding that attention_mask marks",
     "other labels": "with labels that differ from input_ids; if they are shifted, undo that: training shifts them",
@@ -76,8 +82,8 @@ def count_shapes(tallies: Iterable[Tally]) -> dict[str, int]:
     return dict(counts.most_common())
 
 
-def describe(key: str, sources: Sequence[Source], tallies: Sequence[Tally], limit: int) -> list[str]:
-    """A line for each kind of remark, with its count and its first place. `limit` is max_seq_length."""
+def _gathered(sources: Sequence[Source], tallies: Sequence[Tally]) -> tuple[Counter[str], dict[str, str]]:
+    """The count and the first place of each kind of remark."""
     counts: Counter[str] = Counter()
     firsts: dict[str, str] = {}
     for source, tally in zip(sources, tallies, strict=True):
@@ -85,7 +91,29 @@ def describe(key: str, sources: Sequence[Source], tallies: Sequence[Tally], limi
             counts[kind] += rows
             problem = f": {_printable(tally.first_problem)}" if kind == SKIPPED else ""
             firsts.setdefault(kind, source.place(line) + problem)
-    notes = []
+    return counts, firsts
+
+
+def _unshown(counts: Counter[str], firsts: dict[str, str]) -> dict[str, str]:
+    return {
+        (what := kind.removeprefix(UNSHOWN)): f"{what} in {_some(counts[kind], 'row')} (first: {firsts[kind]})"
+        for kind in counts
+        if kind.startswith(UNSHOWN)
+    }
+
+
+def check_all_is_shown(key: str, sources: Sequence[Source], tallies: Sequence[Tally]) -> None:
+    if lost := _unshown(*_gathered(sources, tallies)):
+        raise UserError(
+            f"{key}: the chat template does not show {', nor '.join(lost.values())}. {remedy(lost)} "
+            "To skip such rows: bad_rows=skip."
+        )
+
+
+def describe(key: str, sources: Sequence[Source], tallies: Sequence[Tally], limit: int) -> list[str]:
+    """A line for each kind of remark, with its count and its first place. `limit` is max_seq_length."""
+    counts, firsts = _gathered(sources, tallies)
+    notes = [f"{key}: skipped, as the chat template does not show {what}" for what in _unshown(counts, firsts).values()]
     if SKIPPED in counts:
         notes.append(f"{key}: {_some(counts[SKIPPED], 'bad row')} skipped (first: {firsts[SKIPPED]})")
     notes += [

@@ -9,7 +9,8 @@ from .shapes import Conversation, Tokens, normalise
 from .sources import BadRow
 
 SIDES = ("chosen", "rejected")
-PROMPTS = ("prompt", "question", "instruction", "input", "messages", "conversations")
+SIDE_NAMES = (SIDES, ("chosen_response", "rejected_response"), ("preferred_output", "non_preferred_output"))
+PROMPTS = ("prompt", "question", "instruction", "input", "messages", "conversations", "conversation", "query")
 
 
 class Pair(NamedTuple):
@@ -17,25 +18,37 @@ class Pair(NamedTuple):
     shape: str = "prompt/chosen/rejected"
 
 
+def side_names(fields: Fields) -> tuple[str, str] | None:
+    """The row's names for its chosen and its rejected reply, if it has both."""
+    return next((names for names in SIDE_NAMES if names[0] in fields and names[1] in fields), None)
+
+
+def is_reply_alone(side: Any) -> bool:
+    """Whether a side is text or a list of replies, and so can be read as any completion is."""
+    return not isinstance(side, dict) and not (isinstance(side, list) and _begins_with_a_prompt(side))
+
+
 def read_pair(fields: Fields, prompt_column: str | None) -> Pair:
-    if not all(side in fields for side in SIDES):
+    if (sides := side_names(fields)) is None:
         raise BadRow(f"objective=dpo needs prompt, chosen and rejected, and the row's fields are {fields.describe()}.")
-    replies = [_listed(fields.take(side)) for side in SIDES]
+    replies = [_listed(fields.take(side)) for side in sides]
     if all(isinstance(reply, dict) for reply in replies):
         return Pair([_side(reply) for reply in replies], "pairs of token ids")
     names = [prompt_column] if prompt_column else [name for name in PROMPTS if fields.filled(name)] or ["prompt"]
     if prompt_column and prompt_column not in fields:
         raise BadRow(f"columns.prompt is {prompt_column!r}, and the row's fields are {fields.describe()}.")
     name, prompt = names[0], fields.take(names[0])
-    if name in ("messages", "conversations"):
+    shared = {key: fields.take(key) for key in ("system", "tools", "history")}
+    if name in ("messages", "conversations", "conversation"):
         prompt = from_cell(prompt, name)
+    if isinstance(prompt, dict) and "messages" in prompt:  # OpenAI's `input`
+        prompt, shared["tools"] = prompt["messages"], prompt.get("tools") or shared["tools"]
     if name == "instruction" and isinstance(prompt, str) and fields.filled("input"):
         prompt = f"{prompt}\n\n{fields.take('input')}"
     if all(isinstance(reply, list) for reply in replies) and (prompt is None or _begins_with_a_prompt(replies[0])):
         prompt, replies = _without_common_start(replies[0], replies[1], prompt)
     elif prompt is None:
         raise BadRow("chosen and rejected need a prompt, unless both are whole conversations, as lists of messages.")
-    shared = {key: fields.take(key) for key in ("system", "tools", "history")}
     return Pair([_side(shared | {"prompt": prompt, "completion": reply}) for reply in replies])
 
 
@@ -82,4 +95,4 @@ def _side(values: dict[str, Any]) -> Conversation | Tokens:
         return side
     # The replies of a history belong to the prompt.
     start = len(side.messages) - (len(values["completion"]) if isinstance(values["completion"], list) else 1)
-    return replace(side, trained=[index for index in side.trained if index >= start])
+    return replace(side, trained=[index for index in side.trained if index >= start], is_side=True)

@@ -27,11 +27,11 @@ MAX_STRETCHES = 100  # of an example
 ESCAPED = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069⟦⟧]")
 
 
-def show_data(config: Config, tokenizer: Any, vocab_size: int, jsonl: bool) -> None:
+def show_data(config: Config, tokenizer: Any, vocab_size: int, jsonl: bool, context: int | None = None) -> None:
     """Build the cache, and print a report or, with `jsonl`, only train_file's examples."""
-    training = open_dataset("train_file", config, tokenizer, vocab_size)
+    training = open_dataset("train_file", config, tokenizer, vocab_size, context=context)
     evaluation = {
-        set_label("eval_file", config, name): open_dataset("eval_file", config, tokenizer, vocab_size, name)
+        set_label("eval_file", config, name): open_dataset("eval_file", config, tokenizer, vocab_size, name, context)
         for name in (() if jsonl else config.eval_sets)
     }
     if isinstance(sys.stdout, io.TextIOWrapper):

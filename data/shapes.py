@@ -1,7 +1,6 @@
 """Recognising a row's shape, and turning it into conversations, a text or token ids."""
 
-import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from .fields import Fields as Fields
@@ -11,8 +10,9 @@ from .messages import Message as Message
 from .messages import Turn as Turn
 from .messages import as_function, plain_turn, read_turns
 from .sources import BadRow
-
-IGNORE = -100
+from .token_rows import IGNORE as IGNORE
+from .token_rows import Tokens as Tokens
+from .token_rows import read_tokens
 
 # Tried in this order, and before `text`. A new shape goes after `text`, so that no row changes its meaning.
 EXCHANGES = (("prompt", "completion"), ("instruction", "output"), ("question", "answer"), ("prompt", "response"))
@@ -37,6 +37,11 @@ class Conversation:
     needs_template: bool  # a prompt and its reply can simply be joined; a chat cannot
     muted: tuple[int, ...] = ()  # replies with the weight 0
     shape: str = "messages"
+    documents: list[dict[str, Any]] | None = None
+    switches: dict[str, Any] = field(default_factory=dict)  # variables for the template, such as enable_thinking
+    question: int | None = None  # the message that an exchange's prompt became, if that was text
+    is_side: bool = False  # it is the chosen or the rejected side of a pair
+    prompt_switches: tuple[tuple[str, bool], ...] = ()  # the fields that put the loss on a prompt, or take it off
 
 
 @dataclass(frozen=True)
@@ -53,14 +58,6 @@ class Text:
     shape: str = "text"
 
 
-@dataclass(frozen=True)
-class Tokens:
-    input_ids: list[int]
-    labels: list[int]
-    had_padding: bool
-    shape: str = "token ids"
-
-
 def normalise(fields: Fields, prompt: str | None, completion: str | None) -> Conversation | Instances | Text | Tokens:
     """`prompt` and `completion` are the `columns.*` settings."""
     if prompt or completion:
@@ -72,7 +69,7 @@ def normalise(fields: Fields, prompt: str | None, completion: str | None) -> Con
         )
     # In a table of mixed shapes every row has every field, so empty cells decide nothing.
     if fields.filled("input_ids"):
-        return _tokens(fields)
+        return read_tokens(fields)
     if fields.filled("messages"):
         return _conversation(fields, read_turns(fields.take("messages"), "messages"), True, "messages")
     if pair := _filled_pair(fields, EXCHANGES):
@@ -130,6 +127,7 @@ def _exchange(fields: Fields, prompt_name: str, completion_name: str, later: boo
     prompt, completion = fields.take(prompt_name), fields.take(completion_name)
     turns = _history(fields.take("history"))
     needs_template = bool(turns) or _holds_messages(prompt) or _holds_messages(completion)
+    question = None
     if _holds_messages(prompt):
         turns += [turn._replace(takes_loss=False) for turn in read_turns(prompt, prompt_name)]
     else:
@@ -138,12 +136,16 @@ def _exchange(fields: Fields, prompt_name: str, completion_name: str, later: boo
             prompt = _with_input(prompt, fields.take("input"))
         if later and prompt_name == "instruction":
             prompt = _with_input(prompt, fields.take("context"))  # Dolly's name for the input
+        question = len(turns)
         turns.append(plain_turn("user", prompt))
     if _holds_messages(completion):
         turns += read_turns(completion, completion_name)
     else:
         turns.append(plain_turn("assistant", as_text(completion, completion_name)))
-    return _conversation(fields, turns, needs_template, FAMILIAR_NAMES.get(pair) or "/".join(pair), later)
+    conversation = _conversation(fields, turns, needs_template, FAMILIAR_NAMES.get(pair) or "/".join(pair), later)
+    if question is None:
+        return conversation
+    return replace(conversation, question=question + len(conversation.messages) - len(turns))
 
 
 def _holds_messages(value: Any) -> bool:
@@ -209,25 +211,5 @@ def _conversation(
         needs_template=needs_template or bool(tools),
         muted=tuple(index for index, turn in enumerate(turns) if turn.muted),
         shape=shape,
+        prompt_switches=tuple(turn.prompt_switch for turn in turns if turn.prompt_switch),
     )
-
-
-def _tokens(fields: Fields) -> Tokens:
-    input_ids = _integers(fields, "input_ids")
-    labels = _integers(fields, "labels", len(input_ids)) if fields.filled("labels") else input_ids
-    if not fields.filled("attention_mask") or all(real := _integers(fields, "attention_mask", len(input_ids))):
-        return Tokens(input_ids, labels, had_padding=False)
-    kept = [index for index, flag in enumerate(real) if flag]
-    return Tokens([input_ids[index] for index in kept], [labels[index] for index in kept], had_padding=True)
-
-
-def _integers(fields: Fields, name: str, length: int | None = None) -> list[int]:
-    values = from_cell(fields.take(name), name)
-    if not isinstance(values, list):
-        raise BadRow(f"{name} must be a flat list of whole numbers.")
-    if not set(map(type, values)) <= {int}:
-        other = next(value for value in values if type(value) is not int)
-        raise BadRow(f"{name} must be a flat list of whole numbers, but holds {json.dumps(other)[:60]}.")
-    if length is not None and len(values) != length:
-        raise BadRow(f"{name} has {len(values)} entries and input_ids has {length}. They must be equally long.")
-    return values

@@ -9,16 +9,23 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tokenizers import Tokenizer
 
-from .chat import ChatTemplate, Rendered, Span, Unskippable, any_of
-from .notes import Tally
+from .chat import Rendered, Span, Unskippable, any_of
+from .extras import unread_switches
+from .notes import UNUSED_FIELD, Tally
+from .replies import Passage, Replies
 from .shapes import IGNORE, Conversation, Message, Text
+from .sources import BadRow
 from .spans import SpanFinder, Tokenised
+from .switches import to_ignore
 
 if TYPE_CHECKING:
     from .encoding import Settings
 
 Example = tuple[list[int], list[int]]
 NO_ANSWER = (0, 0)
+MAX_TEMPLATES = 64  # one for each set of switches, of which every row may have its own
+# These are ways to write a special token, and no way to write prose or XML.
+MARKER = re.compile(r"<[|\uff5c][^\s<>]+>|<[^\s<>]+[|\uff5c]>|</s>|<(?:eo[st]|(?:start|end)_?of_?\w+)>", re.IGNORECASE)
 MESSAGES_AS_TEXT = re.compile(r"""\[\s*\{\s*["'](role|from)["']\s*:\s*["'](system|user|human|assistant|gpt)["']""")
 
 
@@ -29,6 +36,7 @@ class Draft(NamedTuple):
     rendered: Rendered
     remarks: list[str]
     templated: bool = False
+    follows: bool = False  # it is a later reply of the same conversation as the draft before it
 
 
 class Labelled(NamedTuple):
@@ -53,7 +61,7 @@ class TextEncoder:
         added = self._tokenizer.get_added_tokens_decoder()
         self._control = {index: token.content for index, token in added.items() if token.content.strip()}
         self._special_text = re.compile(any_of(token.content for token in added.values() if token.special))
-        self._templates: dict[str, ChatTemplate] = {}
+        self._templates: dict[tuple[str, str], Replies] = {}
 
     @cached_property
     def fits_vocabulary(self) -> bool:
@@ -72,17 +80,43 @@ class TextEncoder:
         return self.label(draft, self.tokenise([draft])[0], tally)[:2]
 
     def draft(self, row: Conversation | Text) -> Draft:
+        """The row as one text, which is what a side of a pair must be."""
+        first, *others = self.drafts(row)
+        if others:
+            raise BadRow(
+                "the chat template rewrites its earlier replies, so that one sequence cannot hold them all whole. Set "
+                "train_on=last_reply, or set chat_template to one that keeps them."
+            )
+        return first
+
+    def drafts(self, row: Conversation | Text) -> list[Draft]:
+        """The row as one text or, where the template would lose something that way, as one for each reply."""
         if isinstance(row, Text):
-            return Draft(row, Rendered(row.text, []), ["special text"] if self._special_text.search(row.text) else [])
+            return [Draft(row, Rendered(row.text, []), ["special text"] if self._special_text.search(row.text) else [])]
         everything = self._settings.train_on == "all"
+        for name, takes_loss in row.prompt_switches:
+            if takes_loss != everything:
+                raise BadRow(
+                    f"by its field {name!r}, a message that is no reply {'takes' if takes_loss else 'takes no'} loss, "
+                    f"against train_on={self._settings.train_on}. Change train_on. {to_ignore(f'messages.{name}')}"
+                )
         if not row.trained and not (everything and row.messages):
-            return Draft(row, Rendered("", []), [])
+            return [Draft(row, Rendered("", []), [])]
         trained = row.trained[-1:] if self._settings.train_on == "last_reply" else row.trained
         located = sorted([*trained, *row.muted]) if everything else trained
         template = self._settings.tool_template if row.tools else self._settings.template
         shown = row if located == row.trained else replace(row, trained=located)
-        rendered = self._template(template).render(shown) if template else _joined(row)
-        return Draft(shown, rendered, self._findings(row, trained, rendered, template), templated=bool(template))
+        unread = [UNUSED_FIELD + repr(name) for name in unread_switches(row.switches, template or "")]
+        passages = self._replies(template, row.switches).passages(shown) if template else [_joined(shown)]
+        if everything and row.muted and passages[0].conversation is not shown:
+            raise BadRow(
+                "the chat template needs an example for each of its replies, and train_on=all would then train those "
+                "with the weight 0 as a part of the prompt. Set train_on=replies."
+            )
+        return [
+            Draft(part, rendered, [*self._findings(part, rendered, template), *remarks, *unread], bool(template), at > 0)
+            for at, (part, rendered, remarks) in enumerate(passages)
+        ]
 
     def tokenise(self, drafts: Sequence[Draft]) -> list[Tokenised]:
         return self._finder.encode([draft.rendered for draft in drafts])
@@ -115,9 +149,8 @@ class TextEncoder:
                 labels[first:last], answer = input_ids[first:last], (first, last)
         return Labelled(input_ids, labels, answer)
 
-    def _findings(
-        self, conversation: Conversation, trained: list[int], rendered: Rendered, template: str | None
-    ) -> list[str]:
+    def _findings(self, conversation: Conversation, rendered: Rendered, template: str | None) -> list[str]:
+        trained = [index for index in conversation.trained if index not in conversation.muted]
         messages, tools = conversation.messages, conversation.tools or []
         contents = [message["content"] for message in messages]
         structured = [*tools, *(message for message in messages if len(message) > 2)]
@@ -135,10 +168,32 @@ class TextEncoder:
         }
         return [kind for kind, found in findings.items() if found]
 
-    def _template(self, source: str) -> ChatTemplate:
-        if source not in self._templates:
-            self._templates[source] = ChatTemplate(source, self._settings.special_tokens, [*self._control.values()])
-        return self._templates[source]
+    def _replies(self, source: str, switches: dict[str, Any]) -> Replies:
+        key = source, repr(switches) if switches else ""
+        if key not in self._templates:
+            if len(self._templates) >= MAX_TEMPLATES:
+                self._templates.clear()
+            replies = Replies(source, self._settings.special_tokens, switches, [*self._control.values()])
+            self._check_end_marker(replies)
+            self._templates[key] = replies
+        return self._templates[key]
+
+    def _check_end_marker(self, replies: Replies) -> None:
+        """Generation stops at a token, so a model that learns its end marker as plain text never stops."""
+        if not (ends := self._lacking(replies.template.closing)):
+            return
+        renderer = replies.template.renderer
+        others = [each for each in self._lacking(renderer.prompt(renderer.question)) if each != ends[-1]]
+        also = f", and extended_vocab={json.dumps(others, ensure_ascii=False)} for its other markers" if others else ""
+        raise Unskippable(
+            f"the chat template ends replies with {ends[-1]}, which the tokenizer lacks, so it would be learned as plain "
+            f"text and generation would not stop. Set eos_token='{ends[-1]}' (extended_vocab also adds a token){also}, "
+            "or set chat_template to one that is made for this tokenizer."
+        )
+
+    def _lacking(self, text: str) -> list[str]:
+        markers = (each for each in dict.fromkeys(MARKER.findall(text)) if each not in self._control.values())
+        return [each for each in markers if len(self._tokenizer.encode(each, add_special_tokens=False)) > 1]
 
     def _missing_start(self, input_ids: list[int]) -> list[int]:
         """The tokenizer's start token, unless the text spells it out."""
@@ -154,7 +209,7 @@ class TextEncoder:
 
 
 def _is_empty(message: Message) -> bool:
-    return not message["content"].strip() and "tool_calls" not in message
+    return not message["content"].strip() and not ("tool_calls" in message or message.get("function_calls"))
 
 
 def _has_stray_null(schema: Any) -> bool:
@@ -163,9 +218,9 @@ def _has_stray_null(schema: Any) -> bool:
     )
 
 
-def _joined(conversation: Conversation) -> Rendered:
+def _joined(conversation: Conversation) -> Passage:
     if conversation.needs_template:
         raise Unskippable("a conversation needs a chat template, and the tokenizer has none. Set chat_template.")
     *context, reply = (message["content"] for message in conversation.messages)
     prompt = "".join(context)
-    return Rendered(prompt + reply, [(len(prompt), len(prompt + reply))], unended=True)
+    return Passage(conversation, Rendered(prompt + reply, [(len(prompt), len(prompt + reply))], unended=True))

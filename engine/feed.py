@@ -12,6 +12,7 @@ from ..general_util.config import Config
 from ..general_util.distributed import World
 from ..general_util.errors import UserError
 from ..general_util.hooks import load_hook
+from ..models.architecture import context_length
 from ..models.partition import Costs
 from ..models.source import ModelSource
 from .layout import Grid
@@ -45,7 +46,8 @@ class Feed:
         if grid.reads_data(world.rank):
             collator = load_hook("collator", config.collator) if config.collator and key == "train_file" else None
             with world.patient():
-                self.dataset = open_dataset(key, config, source.tokenizer, source.config.vocab_size, name)
+                context = context_length(source.config)
+                self.dataset = open_dataset(key, config, source.tokenizer, source.config.vocab_size, name, context)
             self._loader = StepLoader(self.dataset, grid.share(world.rank), collator, config.seed, _row_cost(source))
             summary = self.dataset.summary
         self.summary = _agreed(set_label(key, config, name), world.channel.gather(summary), world.hosts)

@@ -26,6 +26,7 @@ class Section(BaseModel):
 class Columns(Section):
     prompt: Text | None
     completion: Text | None
+    ignore: list[Text] = Field(default_factory=list)
 
 
 class Generation(Section):

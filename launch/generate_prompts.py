@@ -9,17 +9,18 @@ from pathlib import Path
 from typing import Any
 
 from ..data import formats
+from ..data.calls import with_decoded_arguments, with_text_arguments
 from ..data.fields import Fields, as_text
+from ..data.pairs import side_names
+from ..data.reading import Reading, read_row, without
 from ..data.shapes import (
     EXCHANGES,
     IGNORE,
     LATER_EXCHANGES,
     SHAREGPT_FIELDS,
     Conversation,
-    Instances,
     Text,
     Tokens,
-    normalise,
 )
 from ..data.sources import BadRow, Source, find_sources, parse_row, read_rows
 from ..general_util.config import Columns, Config
@@ -41,11 +42,24 @@ class Prompt:
     text: str | None = None
     input_ids: list[int] | None = None
     reference: str | None = None
+    documents: list[dict[str, Any]] | None = None
+    switches: dict[str, Any] | None = None
+
+    def conversation(self) -> Conversation:
+        messages = _with_calls(self.messages or [], lambda call: with_decoded_arguments(call, self.place))
+        return Conversation(messages, [], self.tools, self.needs_template, documents=self.documents)
 
     @property
     def shown(self) -> str | list[int] | None:
         """The last message stands for a conversation."""
         return self.messages[-1]["content"] if self.messages else self.text or self.input_ids
+
+
+def _with_calls(messages: list[dict[str, Any]], change: Callable[[Any], Any]) -> list[dict[str, Any]]:
+    return [
+        message | {"tool_calls": [*map(change, message["tool_calls"])]} if "tool_calls" in message else message
+        for message in messages
+    ]
 
 
 def typed_prompt(text: str, place: str) -> Prompt:
@@ -90,9 +104,8 @@ def _of_source(source: Source, config: Config, warn: Callable[[str], None]) -> I
                 lines = enumerate(values["text"].split("\n"), number)
                 yield from (typed_prompt(line, source.place(at)) for at, line in lines if line.strip())
                 continue
-            fields, shape = _normalise(values, config.columns)
-            parts: Sequence[Any] = shape.conversations if isinstance(shape, Instances) else [shape]
-            yield from [_prompt(part, source.place(number)) for part in parts]
+            fields, reading = _normalise(without(values, config.columns.ignore), config.columns)
+            yield from [_prompt(part, source.place(number)) for part in reading.parts]
             unused |= dict.fromkeys(name for name, value in fields.unused.items() if value != "")
         except BadRow as problem:
             if config.bad_rows != "skip":
@@ -104,10 +117,12 @@ def _of_source(source: Source, config: Config, warn: Callable[[str], None]) -> I
         warn(f"these fields of {source.name} are in no prompt: {', '.join(map(repr, list(unused)[:20]))}")
 
 
-def _normalise(values: dict[str, Any], columns: Columns) -> tuple[Fields, Conversation | Instances | Text | Tokens]:
+def _normalise(values: dict[str, Any], columns: Columns) -> tuple[Fields, Reading]:
     """A row is read as for training. One without a reply is given an empty one for that."""
     fields = Fields(values)
     prompt, reply = columns.prompt, columns.completion
+    if not reply and (sides := side_names(fields)) and fields.filled(sides[1]):
+        reply = sides[0]
     if prompt or reply:
         replies = [reply] if reply else [name for _, name in _PAIRS if name != prompt]
         if not any(name in fields for name in replies):
@@ -123,7 +138,7 @@ def _normalise(values: dict[str, Any], columns: Columns) -> tuple[Fields, Conver
                 f"{', '.join(dict(_PAIRS))}, text, input_ids. For another name, set columns.prompt."
             )
     fields = Fields(values)
-    return fields, normalise(fields, prompt, reply)
+    return fields, read_row(fields, prompt, reply)
 
 
 def _prompt(shape: Conversation | Text | Tokens, place: str) -> Prompt:
@@ -136,7 +151,10 @@ def _prompt(shape: Conversation | Text | Tokens, place: str) -> Prompt:
         reference = messages.pop()["content"] or None
     if not any(message["content"].strip() for message in messages):
         raise BadRow("the prompt is empty. Fill it in, or remove the row.")
-    return Prompt(place, messages, shape.tools, shape.needs_template, reference=reference)
+    # Arguments travel as text, because some templates print them just as the file has them.
+    messages = _with_calls(messages, with_text_arguments)
+    extras: dict[str, Any] = {"documents": shape.documents, "switches": shape.switches or None}
+    return Prompt(place, messages, shape.tools, shape.needs_template, reference=reference, **extras)
 
 
 def _before_the_reply(row: Tokens) -> list[int]:

@@ -1,10 +1,16 @@
 """From a prompt to the model's tokens, and from its new tokens to text."""
 
 import itertools
+import json
+from functools import lru_cache
 from typing import Any
 
 from ..data.encoding import check_vocabulary
+from ..data.extras import unread_switches
+from ..data.rendering import Renderer, templates_of
+from ..data.replies import checked_prompt
 from ..data.sources import BadRow
+from ..data.tokenising import MAX_TEMPLATES
 from ..general_util.errors import UserError
 from .generate_prompts import Prompt
 
@@ -14,6 +20,7 @@ class Wording:
         """`context` is the most tokens that the model takes."""
         self._tokenizer, self._vocab_size, self._context = tokenizer, vocab_size, context
         self._raw = raw
+        self._renderer = lru_cache(MAX_TEMPLATES)(self._make_renderer)
         self.chats = not raw and bool(getattr(tokenizer, "chat_template", None))
 
     def encode(self, prompt: Prompt) -> list[int]:
@@ -54,12 +61,15 @@ class Wording:
         return self._plain("".join(message["content"] for message in prompt.messages))  # as training joins them
 
     def _rendered(self, prompt: Prompt) -> str:
-        try:
-            return self._tokenizer.apply_chat_template(
-                prompt.messages, tools=prompt.tools, add_generation_prompt=True, tokenize=False
-            )
-        except Exception as error:  # a template is a program, and may raise anything
-            raise BadRow(f"the chat template failed: {error}. Change the prompt, or set chat_template.") from error
+        renderer = self._renderer(bool(prompt.tools), json.dumps(prompt.switches or {}))
+        return checked_prompt(renderer, prompt.conversation())
+
+    def _make_renderer(self, has_tools: bool, switches: str) -> Renderer:
+        template = templates_of(self._tokenizer)[has_tools]
+        if template is None:
+            raise BadRow("the tokenizer has several chat templates, and none is the default. Set chat_template.")
+        unread_switches(json.loads(switches), template)
+        return Renderer(template, dict(self._tokenizer.special_tokens_map) | json.loads(switches))
 
     def _plain(self, text: str) -> list[int]:
         """With the tokenizer's start token, once, and without the end token that some add."""

@@ -1,0 +1,170 @@
+"""The fields beside a row's shape that change what it means. Each is honoured, or is an error."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from .fields import Fields, as_objects, children, from_cell
+from .messages import as_function, refuse_media
+from .reasoning import reasoning_of
+from .shapes import Conversation, Message
+from .sources import BadRow
+from .switches import as_flag, holds_something, to_ignore
+
+SYSTEMS = ("system_prompt", "system_message", "system_instruction", "systeminstruction", "sys_prompt", "developer")
+CONTEXTS = ("context", "contexts", "passage", "passages", "paragraph", "document")
+REASONINGS = ("reasoning_content", "reasoning", "thinking", "thought", "chain_of_thought", "cot", "complex_cot")
+TOOL_LISTS = ("functions", "available_tools")
+SWITCHES = ("enable_thinking", "reasoning_effort")
+# There is no one right place for these in a prompt.
+UNPLACED = ("choices", "options", "history", "chat_history", "instructions")
+# These say what takes the loss, in a way that a conversation cannot follow.
+LOSS_FIELDS = ("loss_mask", "completion_mask", "assistant_masks", "train_on_inputs", "roles_to_train", "mask")
+# transformers takes these for itself, or pipetune sets them.
+RESERVED = (
+    *("messages", "conversations", "chat_template", "add_generation_prompt", "continue_final_message"),
+    "return_assistant_tokens_mask",
+)
+
+
+def with_extras(conversations: list[Conversation], fields: Fields, own_columns: bool) -> list[Conversation]:
+    """`conversations` are all of one row. With `own_columns` the user has said which field is the prompt."""
+    refuse_media(fields, "it")
+    # Each conversation reads the same fields, so they count as used only once all have.
+    readings = [Fields(fields.unused) for _ in conversations]
+    results = [_extended(each, own, own_columns) for each, own in zip(conversations, readings, strict=True)]
+    if readings:
+        fields.unused = {name: value for name, value in fields.unused.items() if name in readings[0].unused}
+    return results
+
+
+def check_text(text: str, fields: Fields) -> None:
+    """Plain text has no prompt, so it must hold already what such fields say."""
+    if any(placeholder in text for placeholder in ("<image>", "<video>", "<audio>")):
+        refuse_media(fields, "it")
+    for name, _ in _news(fields, ("system", *SYSTEMS, *CONTEXTS), [{"content": text}]):
+        raise BadRow(
+            f"its {name} is not in its text, and plain text has no prompt to put it in. Add it to the text, or set "
+            f"columns.prompt and columns.completion. {to_ignore(name)}"
+        )
+
+
+def unread_switches(switches: dict[str, Any], template: str) -> list[str]:
+    """The variables that the template never names. A flag then changes nothing, but a text would be lost."""
+    unread = [name for name in switches if not re.search(rf"\b{re.escape(name)}\b", template)]
+    for name in unread:
+        if name not in SWITCHES and any(map(holds_something, _texts(switches[name]))):
+            raise BadRow(
+                f"the chat template does not read {name!r} of chat_template_kwargs. Set chat_template to one that "
+                f"does. {to_ignore('chat_template_kwargs')}"
+            )
+    return unread
+
+
+def _extended(conversation: Conversation, fields: Fields, own_columns: bool) -> Conversation:
+    for name in filter(fields.filled, LOSS_FIELDS):
+        if holds_something(value := fields.take(name)) and str(value).lower() not in ("user", "false"):
+            raise BadRow(
+                f"it has {name!r}, which pipetune cannot follow in a conversation. Give replies the weight 0 or 1, or "
+                f"set train_on. {to_ignore(name)}"
+            )
+    conversation = _with_template_inputs(conversation, fields)
+    messages = list(conversation.messages)
+    asked = messages[:-1] if messages and messages[-1]["role"] == "assistant" else messages
+    for name, _ in _news(fields, UNPLACED, messages if len(asked) == len(messages) else asked):
+        raise BadRow(f"its {name} would be left out. Write that into the prompt. {to_ignore(name)}")
+    in_prompt = CONTEXTS if own_columns else ("input", *CONTEXTS, "instruction")
+    for name, text in list(_news(fields, in_prompt, asked)):
+        questions = [index for index, each in enumerate(messages) if each["role"] == "user"]
+        if conversation.question is None and len(questions) != 1:
+            raise BadRow(f"its {name} is in none of its messages. Write it into one of them. {to_ignore(name)}")
+        index = questions[0] if conversation.question is None else conversation.question
+        parts = [text, messages[index]["content"]]
+        # What an instruction works on follows it, as in Alpaca and Dolly. A question follows what it is about.
+        follows = name == "input" or conversation.shape.startswith(("Alpaca", "instruction"))
+        messages[index] = messages[index] | {"content": "\n\n".join(filter(None, parts[::-1] if follows else parts))}
+    for name, text in _news(fields, REASONINGS, messages):
+        if text.strip().lower() in ("on", "off") or not conversation.trained:  # Nemotron's data says only whether
+            continue
+        reply = messages[conversation.trained[-1]]
+        if len(conversation.trained) > 1 or reasoning_of(reply) or conversation.is_side:
+            raise BadRow(f"its {name} could belong to several replies. Make it one's reasoning_content. {to_ignore(name)}")
+        messages[conversation.trained[-1]] = reply | {"reasoning_content": text}
+        conversation = replace(conversation, needs_template=True)
+    conversation = replace(conversation, messages=messages)
+    for name, text in list(_news(fields, SYSTEMS, asked)):
+        conversation = _with_system(conversation, name, text)
+    return conversation
+
+
+def _news(fields: Fields, names: tuple[str, ...], messages: list[Message]) -> Iterator[tuple[str, str]]:
+    """The text of each of these fields, unless the messages say it already, as where a prompt was made from it."""
+    said = None
+    for name in filter(fields.filled, names):
+        value = fields.peek(name)
+        if not isinstance(value, str | list | dict) or not holds_something(value):
+            continue
+        fields.take(name)
+        said = said or " ".join(" ".join(f"{each['content']} {reasoning_of(each)}" for each in messages).split())
+        if all(" ".join(text.split()) in said for text in _texts(value)):
+            continue
+        if isinstance(value, list) and all(isinstance(each, str) for each in value):
+            value = "\n\n".join(value)
+        if not isinstance(value, str) and name not in UNPLACED:
+            raise BadRow(f"{name} must be text or a list of texts. {to_ignore(name)}")
+        yield name, str(value)
+
+
+def _texts(value: Any) -> list[str]:
+    if isinstance(value, dict) and "content" in value:  # a message, whose role is no part of what is said
+        return _texts(value["content"])
+    return [value] if isinstance(value, str) else [text for child in children(value) for text in _texts(child)]
+
+
+def _with_system(conversation: Conversation, name: str, text: str) -> Conversation:
+    if conversation.messages and conversation.messages[0]["role"] in ("system", "developer"):
+        raise BadRow(f"the {name} field differs from the system message. Keep one. {to_ignore(name)}")
+    return replace(
+        conversation,
+        messages=[{"role": "system", "content": text}, *conversation.messages],
+        trained=[index + 1 for index in conversation.trained],
+        muted=tuple(index + 1 for index in conversation.muted),
+    )
+
+
+def _with_template_inputs(conversation: Conversation, fields: Fields) -> Conversation:
+    """Adds what `apply_chat_template` takes beside the messages."""
+    given = from_cell(fields.take("chat_template_kwargs") or {}, "chat_template_kwargs")
+    if not isinstance(given, dict):
+        raise BadRow('chat_template_kwargs must be an object, such as {"enable_thinking": false}.')
+    if reserved := [name for name in RESERVED if name in given]:
+        raise BadRow(f"chat_template_kwargs cannot set {reserved[0]}. Remove it.")
+    if "{{" in str(fields.peek("chat_template")):
+        raise BadRow(f"it has a chat_template of its own. Set one for the run. {to_ignore('chat_template')}")
+    switches = {name: value for name, value in given.items() if value is not None}
+    for name in filter(fields.filled, (*SWITCHES, "thinking")):
+        flag = as_flag(value := fields.peek(name))
+        if name in SWITCHES or flag is not None:
+            fields.take(name)
+            switches.setdefault(name, value if flag is None else flag)
+    tools = conversation.tools
+    listed = [switches.pop("tools", None), *(() if tools else map(fields.take, TOOL_LISTS))]
+    for value in filter(holds_something, listed):
+        tools = [*(tools or []), *map(as_function, as_objects(value, "tools", '{"name": "add"}'))]
+    documents = _documents(switches.pop("documents", None) or fields.take("documents"), conversation.messages)
+    needs_template = conversation.needs_template or bool(tools or documents)
+    return replace(conversation, tools=tools, documents=documents, switches=switches, needs_template=needs_template)
+
+
+def _documents(value: Any, messages: list[Message]) -> list[dict[str, Any]] | None:
+    if not holds_something(value):
+        return None
+    if isinstance(value, str):
+        value = from_cell(value, "documents") if value.lstrip().startswith("[") else [value]
+    if isinstance(value, list):
+        value = [{"text": each} if isinstance(each, str) else each for each in value]
+    documents = as_objects(value, "documents", '{"title": "Tides", "text": "High water is at nine."}')
+    said = "\n".join(each["content"] for each in messages if each["role"] != "assistant")
+    quoted = all(max(_texts(document), key=len, default="").strip() in said for document in documents)
+    return None if quoted else documents

@@ -1,0 +1,46 @@
+"""A reply's reasoning, which rows and templates keep either in a field or between think tags in the text."""
+
+import re
+from typing import Any
+
+OPEN, CLOSE = "<think>", "</think>"
+# transformers copies the first three into each other. Cohere's templates read the last.
+FIELDS = ("reasoning_content", "thinking", "reasoning", "thought", "thoughts", "reasoning_text", "tool_plan")
+
+_INLINE = re.compile(r"\s*(?:<think>)?((?:(?!</?think>).)*+)</think>(.*)", re.DOTALL)
+_NAMES = "|".join(FIELDS)
+_READS_A_FIELD = re.compile(rf"""\w(?:\.(?:{_NAMES})\b|(?:\[|\.get\()["'](?:{_NAMES})["'])""")
+
+
+def reasoning_fields(message: dict[str, Any]) -> list[str]:
+    return [name for name in FIELDS if isinstance(message.get(name), str) and message[name].strip()]
+
+
+def reasoning_of(message: dict[str, Any]) -> str:
+    """The reasoning that the message has in a field."""
+    return next((message[name] for name in reasoning_fields(message)), "") if len(message) > 2 else ""
+
+
+def has_reasoning(message: dict[str, Any]) -> bool:
+    return bool(reasoning_of(message)) or CLOSE in message["content"]
+
+
+def in_fields(message: dict[str, Any]) -> dict[str, Any]:
+    """The message with its reasoning under each name that a template may read."""
+    reasoning, content = reasoning_of(message), message["content"]
+    if not reasoning and (inline := _INLINE.match(content)):
+        reasoning, content = inline[1].strip("\n"), inline[2].lstrip("\n")
+    return message | dict.fromkeys(FIELDS, reasoning) | {"content": content}
+
+
+def in_text(message: dict[str, Any]) -> dict[str, Any]:
+    """The message with its reasoning between think tags, spaced as Qwen3 and DeepSeek-R1 write it."""
+    rest = {name: value for name, value in message.items() if name not in FIELDS}
+    if reasoning := reasoning_of(message).strip("\n"):
+        rest["content"] = f"{OPEN}\n{reasoning}\n{CLOSE}\n\n{message['content']}"
+    return rest
+
+
+def has_own_notation(template: str) -> bool:
+    """Whether the template writes reasoning in another way, so that think tags would be foreign to the model."""
+    return CLOSE not in template and bool(_READS_A_FIELD.search(template))

@@ -1,0 +1,183 @@
+"""From a conversation to texts in which each reply is whole, after the prompt that the model is asked with.
+
+One rendering of the whole conversation is the cheapest to train on, and is taken wherever it loses nothing. But
+templates are written for inference: they drop earlier reasoning, or move the system message and the tools to the last
+question. Each reply then becomes a text of its own. What no rendering shows is an error.
+"""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from .chat import ChatTemplate, Rendered, shared_length
+from .coverage import AS_ASKED, REASONING, Twin, Unshown, words_lost
+from .reasoning import CLOSE, OPEN, has_own_notation, has_reasoning, in_fields, in_text, reasoning_of
+from .rendering import Renderer
+from .shapes import Conversation, Message
+from .sources import BadRow
+
+MAX_VERDICTS = 256
+_PLACEHOLDER = "PIPETUNEWHOLEREPLY"
+
+Way = Callable[[Conversation], Rendered]
+
+
+class Passage(NamedTuple):
+    conversation: Conversation
+    rendered: Rendered
+    remarks: tuple[str, ...] = ()
+
+
+def checked_prompt(renderer: Renderer, conversation: Conversation) -> str:
+    """The text that asks for the next reply. What the template leaves out of it is an error, as in training."""
+    text = renderer.prompt(conversation)
+    try:
+        lost = Twin(conversation).lost_in_prompt(renderer)
+    except BadRow:  # the template reads the messages, and takes no marks in their place
+        return text
+    if lost:
+        raise Unshown(lost)
+    return text
+
+
+class Replies:
+    def __init__(
+        self, source: str, special_tokens: dict[str, Any], switches: dict[str, Any], control_tokens: Sequence[str]
+    ) -> None:
+        """`switches` are a row's own variables for the template, such as enable_thinking."""
+        self.template = ChatTemplate(source, special_tokens | switches, control_tokens)
+        self._renderer = self.template.renderer
+        self._unswitched = Renderer(source, special_tokens) if switches else None
+        self._verdicts: dict[str, set[str]] = {}
+
+    def passages(self, conversation: Conversation) -> list[Passage]:
+        replies = [index for index in conversation.trained if index not in conversation.muted]
+        try:
+            whole = self.template.render(conversation)
+        except BadRow:
+            if not replies:
+                raise
+            self._renderer.render(conversation)  # a row that the template itself refuses stays refused
+        else:
+            if whole.framed and not self._switched_cue:
+                return [Passage(conversation, whole)]
+            if not (lost := self._lost(self.template.render, conversation, whole)):
+                return [Passage(conversation, whole)]
+            if not replies:
+                raise Unshown(lost)
+        passages, lost = [], set()
+        for index in replies:
+            try:
+                passages.append(self._alone(conversation, index))
+            except Unshown as problem:
+                lost.update(problem.kinds)
+        if lost:
+            raise Unshown(lost)
+        remark = ("own example",) if len(passages) > 1 else ()
+        return [each._replace(remarks=each.remarks + remark) for each in passages]
+
+    def _alone(self, conversation: Conversation, index: int) -> Passage:
+        """The reply at the end of its own text, in the first way that loses nothing."""
+        reply, cut = conversation.messages[index], replace(conversation, trained=[index])
+        attempts: list[tuple[Way, Message]] = [(self._as_rendered, reply), (self._after_prompt, reply)]
+        if has_reasoning(reply):
+            attempts += [(way, in_fields(reply)) for way, _ in attempts]
+            attempts.append((self._with_think_tags, reply))
+        losses, failure = [], None
+        for way, message in attempts:
+            cut = replace(cut, messages=[*conversation.messages[:index], message])
+            try:
+                rendered = way(cut)
+                lost = self._lost(way, cut, rendered)
+            except Unshown as problem:
+                lost = set(problem.kinds)
+            except BadRow as problem:
+                failure = failure or problem
+                continue
+            if not lost:
+                tagged = way == self._with_think_tags and reasoning_of(reply)
+                return Passage(cut, rendered, ("think tags",) if tagged else ())
+            losses.append(lost - {AS_ASKED})
+        if failure and not any(losses):
+            raise failure
+        raise Unshown(min(filter(None, losses), key=len, default={AS_ASKED}))
+
+    def _lost(self, way: Way, conversation: Conversation, rendered: Rendered) -> set[str]:
+        twin = Twin(conversation)
+        key = f"{way.__name__} {twin.conversation}"
+        if key not in self._verdicts:
+            if len(self._verdicts) >= MAX_VERDICTS:
+                self._verdicts.clear()
+            try:
+                self._verdicts[key] = twin.lost_in(way, self._renderer)
+            except BadRow:  # the template reads the messages and takes no marks, so the row's own words must tell
+                self._verdicts[key] = set()
+        lost = self._verdicts[key] | words_lost(conversation, rendered)
+        for index, (start, _) in zip(conversation.trained, rendered.replies, strict=True):
+            if not rendered.text.endswith(self._switched_cue, 0, start):
+                lost |= set() if has_reasoning(conversation.messages[index]) else {AS_ASKED}
+        return lost
+
+    def _as_rendered(self, conversation: Conversation) -> Rendered:
+        """The reply is what the template's own text has beyond the prompt."""
+        if conversation.trained[0]:
+            text, prompt = self._renderer.render(conversation), self._prompt(conversation)
+            if text.startswith(prompt):
+                return self.template.last_reply(text, len(prompt))
+        return self.template.render(conversation)
+
+    def _after_prompt(self, conversation: Conversation) -> Rendered:
+        """The reply is moved behind the prompt, because the template writes the turns before it in another way."""
+        rendered, prompt = self.template.render(conversation), self._prompt(conversation)
+        reply = rendered.text[rendered.replies[0][0] :]
+        if has_reasoning(conversation.messages[-1]) and CLOSE in self._cue:
+            raise Unshown([REASONING])
+        if prompt.rstrip().endswith(OPEN):
+            if CLOSE not in reply:
+                raise Unshown([AS_ASKED])
+            reply = _without_opening(reply)
+        return self.template.last_reply(prompt + reply, len(prompt))
+
+    def _with_think_tags(self, conversation: Conversation) -> Rendered:
+        """The reply's text is set in by hand, because the template would cut its reasoning or has no field for it."""
+        *context, given = conversation.messages
+        if CLOSE in self._cue or (reasoning_of(given) and has_own_notation(self._renderer.source)):
+            raise Unshown([REASONING])
+        message = in_text(given)
+        standing_in = replace(conversation, messages=[*context, message | {"content": _PLACEHOLDER}])
+        rendered, prompt = self._as_rendered(standing_in), self._prompt(conversation)
+        before, found, after = rendered.text[rendered.replies[0][0] :].partition(_PLACEHOLDER)
+        if not found:
+            raise Unshown([REASONING])
+        reply = ("" if CLOSE in before else before) + message["content"] + after
+        if prompt.rstrip().endswith(OPEN):
+            reply = _without_opening(reply)
+        return self.template.last_reply(prompt + reply, len(prompt))
+
+    def _prompt(self, conversation: Conversation) -> str:
+        return self._renderer.prompt(conversation, -1) + self.template.header
+
+    @cached_property
+    def _cue(self) -> str:
+        return _generation_prompt(self._renderer)
+
+    @cached_property
+    def _switched_cue(self) -> str:
+        """The generation prompt, if a switch has changed it, as Qwen3's does by closing the reasoning at once."""
+        if self._unswitched is None or self._cue.rstrip().endswith(OPEN):
+            return ""
+        try:
+            return self._cue if self._cue != _generation_prompt(self._unswitched) else ""
+        except BadRow:  # the template needs its switches, so it has no other prompt
+            return ""
+
+
+def _generation_prompt(renderer: Renderer) -> str:
+    asked, plain = renderer.prompt(renderer.question), renderer.render(renderer.question)
+    return asked[shared_length(asked, plain) :]
+
+
+def _without_opening(reply: str) -> str:
+    return re.sub(rf"\A\s*{OPEN}\n?", "", reply)

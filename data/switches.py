@@ -1,0 +1,81 @@
+"""Other tools' ways to say that a message, a token or a whole row is not to be learned."""
+
+import json
+from typing import Any
+
+from .fields import Fields
+from .sources import BadRow
+
+# OpenAI, axolotl, ms-swift, LLaMA-Factory, slime and others. torchtune's `masked` says the opposite.
+MESSAGE_SWITCHES = (
+    *("weight", "train", "training", "trainable", "loss", "loss_weight", "loss_scale", "loss_mask", "step_loss_mask"),
+    "kto_tag",
+)
+# These single out characters, or mean one thing in one tool and the opposite in the next.
+UNCLEAR_IN_MESSAGES = ("train_detail", "train_details", "training_detail", "training_details", "mask")
+VERDICTS = ("label", "kto_tag", "thumbs_up", "desirable", "is_desirable", "good", "is_good", "correct", "is_correct")
+BAD_WORDS = ("false", "bad", "rejected", "undesirable", "thumbs_down", "thumbs down", "incorrect")
+ROW_WEIGHTS = ("weight", "sample_weight", "loss_weight", "loss_scale")
+
+_FLAGS = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
+
+
+def as_flag(value: Any) -> bool | None:
+    """True or false however a file spells it, or None for any other value."""
+    return _FLAGS.get(str(value).strip().lower()) if isinstance(value, str | int | float) else None
+
+
+def holds_something(value: Any) -> bool:
+    """A table writes an empty list as text, and an absent picture as an object of nulls."""
+    if isinstance(value, dict | list):
+        return any(map(holds_something, value.values() if isinstance(value, dict) else value))
+    return value is not None and (not isinstance(value, str) or value.strip() not in ("", "[]", "{}"))
+
+
+def to_ignore(name: str) -> str:
+    return f"If the field means nothing here, set 'columns.ignore=[{name}]'."
+
+
+def message_switch(fields: Fields, place: str) -> tuple[str, bool] | None:
+    """The field that says whether the message takes the loss, and what it says. Of several, a no wins."""
+    for name in UNCLEAR_IN_MESSAGES:
+        if name in fields and holds_something(fields.take(name)):
+            raise BadRow(
+                f"{place} has {name!r}, which pipetune cannot follow. Give whole replies the weight 0 or 1, or give "
+                f"input_ids with labels. {to_ignore(f'messages.{name}')}"
+            )
+    said = []
+    for name in (*MESSAGE_SWITCHES, "masked"):
+        if fields.filled(name):
+            if (flag := as_flag(value := fields.take(name))) is None:
+                raise BadRow(f"{place} has the {name} {value!r}. Use 0 or 1. {to_ignore(f'messages.{name}')}")
+            said.append((name, flag != (name == "masked")))
+    if fields.filled("label") and str(fields.peek("label")).lower() in ("true", *BAD_WORDS):
+        said.append(("label", str(fields.take("label")).lower() == "true"))
+    return min(said, key=lambda each: each[1], default=None)
+
+
+def is_marked_bad(fields: Fields, reply: str | None) -> bool:
+    """Whether a label or a weight says that the row is not to be learned. `reply` is None for a row without one."""
+    bad = False
+    for name in filter(fields.is_unused, ROW_WEIGHTS):
+        if (flag := as_flag(value := fields.take(name))) is None:
+            raise BadRow(
+                f"it has the {name} {json.dumps(value)[:60]}, but a row counts fully (1) or not at all (0). Weigh "
+                f"whole files with train_weights. {to_ignore(name)}"
+            )
+        bad |= not flag
+    for name in filter(fields.is_unused, VERDICTS):
+        word = str(fields.peek(name)).strip().lower()
+        # Beside plain text, or where the reply says the same, a label is a class and no verdict.
+        if name == "label" and (reply is None or word == reply.strip().rstrip(".").lower()):
+            continue
+        if name == "label" and word in ("0", "0.0", "-1"):
+            raise BadRow(
+                f"its label is {word}, which may be a class or may mark a bad reply. Write false for a reply that is "
+                f"to be left out. {to_ignore(name)}"
+            )
+        if word in BAD_WORDS or as_flag(word) is not None:
+            fields.take(name)
+            bad |= not as_flag(word)
+    return bad
