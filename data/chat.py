@@ -80,7 +80,7 @@ class ChatTemplate:
         return replies, unended
 
     def _probe(self) -> tuple[str, str, str, str]:
-        """The text around a last reply, in order: header, opening, closing, trailer. The model writes the middle two."""
+        """The text around a last reply: header, opening, closing and trailer. The model writes the middle two."""
         renderer = self.renderer
         whole = renderer.render(renderer.answered({"role": "assistant", "content": "PIPETUNEREPLY"}))
         before, found, after = whole.partition("PIPETUNEREPLY")

@@ -155,7 +155,7 @@ def _marks(text: str) -> set[int]:
 
 
 def words_lost(conversation: Conversation, rendered: Rendered) -> set[str]:
-    """The kinds that the template cuts from a trained reply because of what it says, which no twin reveals."""
+    """The kinds that the template cuts from a trained reply. No twin reveals a cut that depends on the words."""
     lost = set()
     for index, (start, end) in zip(conversation.trained, rendered.replies, strict=True):
         message, shown = conversation.messages[index], rendered.text[start:end]
@@ -165,6 +165,9 @@ def words_lost(conversation: Conversation, rendered: Rendered) -> set[str]:
             lost.add(REASONING if CLOSE in message["content"] else BESIDE_CALLS if "tool_calls" in message else REPLY)
         if has_reasoning(message) and not _has_words(shown, reasoning_of(message)):
             lost.add(REASONING)
+        functions = (call.get("function", call) for call in message.get("tool_calls", ()))
+        if not all(_has_words(shown, str(each.get("name", ""))) for each in functions if isinstance(each, dict)):
+            lost.add(CALLS)
     return lost
 
 

@@ -160,7 +160,9 @@ def set_label(key: Key, config: Config, name: str = "") -> str:
     return f"{key}.{name}" if name else key
 
 
-def open_dataset(key: Key, config: Config, tokenizer: Any, vocab_size: int, name: str = "", context: int | None = None) -> PackedDataset:
+def open_dataset(
+    key: Key, config: Config, tokenizer: Any, vocab_size: int, name: str = "", context: int | None = None
+) -> PackedDataset:
     """Not collective: every caller gets the same rows, and those on one host build the cache once.
 
     `name` is a key of `config.eval_sets`. With eval_fraction, "eval_file" gives the examples that "train_file" lacks.

@@ -7,18 +7,28 @@ from typing import Any
 
 from .fields import Fields, as_objects, children, from_cell
 from .messages import as_function, refuse_media
-from .reasoning import reasoning_of
+from .reasoning import has_reasoning, reasoning_of
 from .shapes import Conversation, Message
 from .sources import BadRow
 from .switches import as_flag, holds_something, to_ignore
 
 SYSTEMS = ("system_prompt", "system_message", "system_instruction", "systeminstruction", "sys_prompt", "developer")
-CONTEXTS = ("context", "contexts", "passage", "passages", "paragraph", "document")
+CONTEXTS = ("context", "contexts", "passage", "passages")
 REASONINGS = ("reasoning_content", "reasoning", "thinking", "thought", "chain_of_thought", "cot", "complex_cot")
 TOOL_LISTS = ("functions", "available_tools")
 SWITCHES = ("enable_thinking", "reasoning_effort")
-# There is no one right place for these in a prompt.
-UNPLACED = ("choices", "options", "history", "chat_history", "instructions")
+# These have no one right place in a prompt, or may be a mere name.
+UNPLACED = (
+    "choices",
+    "options",
+    "history",
+    "chat_history",
+    "instructions",
+    "document",
+    "paragraph",
+    "article",
+    "story",
+)
 # These say what takes the loss, in a way that a conversation cannot follow.
 LOSS_FIELDS = ("loss_mask", "completion_mask", "assistant_masks", "train_on_inputs", "roles_to_train", "mask")
 # transformers takes these for itself, or pipetune sets them.
@@ -26,11 +36,15 @@ RESERVED = (
     *("messages", "conversations", "chat_template", "add_generation_prompt", "continue_final_message"),
     "return_assistant_tokens_mask",
 )
+_OTHERS = ("input", "instruction", "documents", "chat_template", "chat_template_kwargs")
+_ALL = frozenset((*SYSTEMS, *CONTEXTS, *REASONINGS, *TOOL_LISTS, *SWITCHES, *UNPLACED, *LOSS_FIELDS, *_OTHERS))
 
 
 def with_extras(conversations: list[Conversation], fields: Fields, own_columns: bool) -> list[Conversation]:
     """`conversations` are all of one row. With `own_columns` the user has said which field is the prompt."""
     refuse_media(fields, "it")
+    if not fields.has_any(_ALL):
+        return conversations
     # Each conversation reads the same fields, so they count as used only once all have.
     readings = [Fields(fields.unused) for _ in conversations]
     results = [_extended(each, own, own_columns) for each, own in zip(conversations, readings, strict=True)]
@@ -72,7 +86,7 @@ def _extended(conversation: Conversation, fields: Fields, own_columns: bool) -> 
     conversation = _with_template_inputs(conversation, fields)
     messages = list(conversation.messages)
     asked = messages[:-1] if messages and messages[-1]["role"] == "assistant" else messages
-    for name, _ in _news(fields, UNPLACED, messages if len(asked) == len(messages) else asked):
+    for name, _ in _news(fields, UNPLACED, asked):
         raise BadRow(f"its {name} would be left out. Write that into the prompt. {to_ignore(name)}")
     in_prompt = CONTEXTS if own_columns else ("input", *CONTEXTS, "instruction")
     for name, text in list(_news(fields, in_prompt, asked)):
@@ -88,10 +102,11 @@ def _extended(conversation: Conversation, fields: Fields, own_columns: bool) -> 
         if text.strip().lower() in ("on", "off") or not conversation.trained:  # Nemotron's data says only whether
             continue
         reply = messages[conversation.trained[-1]]
-        if len(conversation.trained) > 1 or reasoning_of(reply) or conversation.is_side:
-            raise BadRow(f"its {name} could belong to several replies. Make it one's reasoning_content. {to_ignore(name)}")
+        if conversation.question is None or has_reasoning(reply) or conversation.is_side:
+            raise BadRow(
+                f"its {name} is in none of its replies. Make it a reply's reasoning_content. {to_ignore(name)}"
+            )
         messages[conversation.trained[-1]] = reply | {"reasoning_content": text}
-        conversation = replace(conversation, needs_template=True)
     conversation = replace(conversation, messages=messages)
     for name, text in list(_news(fields, SYSTEMS, asked)):
         conversation = _with_system(conversation, name, text)

@@ -41,6 +41,10 @@ class Fields:
         self.unused.pop(name, None)
         return self._values[name]
 
+    def has_any(self, names: frozenset[str]) -> bool:
+        """`names` are in lower case."""
+        return not names.isdisjoint(self._spellings)
+
     def peek(self, name: str) -> Any:
         """The field's value, without counting the field as used."""
         spellings = self._spellings.get(name.strip().lower())

@@ -24,7 +24,11 @@ OTHER_SPELLINGS = {
 TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}  # type -> its field
 REASONING_PARTS = ("reasoning", "thinking", "reasoning_text")
 MEDIA = frozenset(
-    {f"{kind}{end}" for kind in ("image", "video", "audio") for end in ("", "s", "_url", "_urls", "_path", "_paths", "_file")}
+    {
+        f"{kind}{end}"
+        for kind in ("image", "video", "audio")
+        for end in ("", "s", "_url", "_urls", "_path", "_paths", "_file")
+    }
     | {"img", "picture", "pictures", "pixel_values", "input_features", "input_image", "input_audio", "attachments"}
 )
 CALL = '{"name": "add", "arguments": {"x": 1}}'

@@ -75,7 +75,7 @@ def _single(fields: Fields, prompt: str | None, completion: str | None) -> Part 
     if names is None or not fields.filled(names[1]):
         return normalise(fields, prompt, completion)
     if completion and completion.strip().lower() in names:
-        usual = any(name in fields for name, _ in EXCHANGES + LATER_EXCHANGES)
+        usual = any(isinstance(fields.peek(name), str | list | int | float) for name, _ in EXCHANGES + LATER_EXCHANGES)
         if is_reply_alone(fields.peek(completion)) and (prompt or usual):
             return normalise(fields, prompt, completion)
         side = read_pair(fields, prompt).sides[names.index(completion.strip().lower())]
@@ -87,13 +87,16 @@ def _single(fields: Fields, prompt: str | None, completion: str | None) -> Part 
 
 def _if_it_is_the_chosen(fields: Fields, prompt: str | None, name: str) -> Part | Instances:
     """Some sets of pairs repeat the chosen conversation as `messages`, to be learned as it is."""
-    copy, advice = Fields(fields.unused), f"Set objective=dpo, or columns.completion={name}."
     try:
-        chosen = read_pair(copy, prompt).sides[0]
+        chosen = read_pair(Fields(fields.unused), prompt).sides[0]
     except BadRow as problem:
         raise BadRow(f"it has a chosen and a rejected reply, for objective=dpo. But {problem}") from problem
     with suppress(BadRow):
         row = normalise(fields, prompt, None)
-        if isinstance(row, Conversation) and isinstance(chosen, Conversation) and row.messages[-1:] == chosen.messages[-1:]:
+        if (
+            isinstance(row, Conversation)
+            and isinstance(chosen, Conversation)
+            and row.messages[-1:] == chosen.messages[-1:]
+        ):
             return row
-    raise BadRow(f"it has a chosen and a rejected reply. {advice}")
+    raise BadRow(f"it has a chosen and a rejected reply. Set objective=dpo, or columns.completion={name}.")

@@ -100,9 +100,10 @@ class Replies:
                 tagged = way == self._with_think_tags and reasoning_of(reply)
                 return Passage(cut, rendered, ("think tags",) if tagged else ())
             losses.append(lost - {AS_ASKED})
-        if failure and not any(losses):
-            raise failure
-        raise Unshown(min(filter(None, losses), key=len, default={AS_ASKED}))
+        if any(losses):
+            fewest = min((each for each in losses if each), key=len)
+            raise Unshown(fewest)
+        raise failure or Unshown([AS_ASKED])
 
     def _lost(self, way: Way, conversation: Conversation, rendered: Rendered) -> set[str]:
         twin = Twin(conversation)

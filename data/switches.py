@@ -17,6 +17,7 @@ VERDICTS = ("label", "kto_tag", "thumbs_up", "desirable", "is_desirable", "good"
 BAD_WORDS = ("false", "bad", "rejected", "undesirable", "thumbs_down", "thumbs down", "incorrect")
 ROW_WEIGHTS = ("weight", "sample_weight", "loss_weight", "loss_scale")
 
+_OF_ROWS = frozenset(VERDICTS + ROW_WEIGHTS)
 _FLAGS = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
 
 
@@ -57,6 +58,8 @@ def message_switch(fields: Fields, place: str) -> tuple[str, bool] | None:
 
 def is_marked_bad(fields: Fields, reply: str | None) -> bool:
     """Whether a label or a weight says that the row is not to be learned. `reply` is None for a row without one."""
+    if not fields.has_any(_OF_ROWS):
+        return False
     bad = False
     for name in filter(fields.is_unused, ROW_WEIGHTS):
         if (flag := as_flag(value := fields.take(name))) is None:
@@ -68,11 +71,12 @@ def is_marked_bad(fields: Fields, reply: str | None) -> bool:
     for name in filter(fields.is_unused, VERDICTS):
         word = str(fields.peek(name)).strip().lower()
         # Beside plain text, or where the reply says the same, a label is a class and no verdict.
-        if name == "label" and (reply is None or word == reply.strip().rstrip(".").lower()):
+        may_be_class = name in ("label", "correct")
+        if may_be_class and (reply is None or word == reply.strip().rstrip(".").lower()):
             continue
-        if name == "label" and word in ("0", "0.0", "-1"):
+        if may_be_class and word in ("0", "0.0", "-1"):
             raise BadRow(
-                f"its label is {word}, which may be a class or may mark a bad reply. Write false for a reply that is "
+                f"its {name} is {word}, which may be a class or may mark a bad reply. Write false for a reply that is "
                 f"to be left out. {to_ignore(name)}"
             )
         if word in BAD_WORDS or as_flag(word) is not None:

@@ -93,7 +93,9 @@ def _flat(fields: Fields, name: str, length: int | None, allowed: set[type]) -> 
     if not isinstance(values, list):
         raise BadRow(f"{name} must be a flat list of whole numbers.")
     # A JSON number with a point has a subclass of float.
-    if wrong := {kind for kind in set(map(type, values)) if (float if issubclass(kind, float) else kind) not in allowed}:
+    if wrong := {
+        kind for kind in set(map(type, values)) if (float if issubclass(kind, float) else kind) not in allowed
+    }:
         other = next(value for value in values if type(value) in wrong)
         raise BadRow(f"{name} must be a flat list of whole numbers, but holds {json.dumps(other)[:60]}.")
     if length is not None and len(values) != length:

@@ -12,6 +12,7 @@ from tokenizers import Tokenizer
 from .chat import Rendered, Span, Unskippable, any_of
 from .extras import unread_switches
 from .notes import UNUSED_FIELD, Tally
+from .reasoning import in_text
 from .replies import Passage, Replies
 from .shapes import IGNORE, Conversation, Message, Text
 from .sources import BadRow
@@ -114,7 +115,9 @@ class TextEncoder:
                 "with the weight 0 as a part of the prompt. Set train_on=replies."
             )
         return [
-            Draft(part, rendered, [*self._findings(part, rendered, template), *remarks, *unread], bool(template), at > 0)
+            Draft(
+                part, rendered, [*self._findings(part, rendered, template), *remarks, *unread], bool(template), at > 0
+            )
             for at, (part, rendered, remarks) in enumerate(passages)
         ]
 
@@ -184,11 +187,11 @@ class TextEncoder:
             return
         renderer = replies.template.renderer
         others = [each for each in self._lacking(renderer.prompt(renderer.question)) if each != ends[-1]]
-        also = f", and extended_vocab={json.dumps(others, ensure_ascii=False)} for its other markers" if others else ""
+        also = f", where its other markers belong too: {' '.join(others)}" if others else ""
         raise Unskippable(
-            f"the chat template ends replies with {ends[-1]}, which the tokenizer lacks, so it would be learned as plain "
-            f"text and generation would not stop. Set eos_token='{ends[-1]}' (extended_vocab also adds a token){also}, "
-            "or set chat_template to one that is made for this tokenizer."
+            f"the chat template ends replies with {ends[-1]}, which the tokenizer lacks, so it would be learned as "
+            f"plain text and generation would not stop. Add it with eos_token='{ends[-1]}' or in extended_vocab"
+            f"{also}. Or set chat_template to one that is made for this tokenizer."
         )
 
     def _lacking(self, text: str) -> list[str]:
@@ -221,6 +224,6 @@ def _has_stray_null(schema: Any) -> bool:
 def _joined(conversation: Conversation) -> Passage:
     if conversation.needs_template:
         raise Unskippable("a conversation needs a chat template, and the tokenizer has none. Set chat_template.")
-    *context, reply = (message["content"] for message in conversation.messages)
+    *context, reply = (in_text(message)["content"] for message in conversation.messages)
     prompt = "".join(context)
     return Passage(conversation, Rendered(prompt + reply, [(len(prompt), len(prompt + reply))], unended=True))

@@ -31,7 +31,14 @@ CONVERSATIONS = st.lists(CONVERSATION, min_size=4, max_size=4)
 TOOLS = [{"type": "function", "function": {"name": "say", "parameters": {"words": {"type": "string"}}}}]
 GOOD = {"messages": chat("a", "b")}
 
-quickly = settings(max_examples=10, deadline=None, derandomize=True, database=None, suppress_health_check=["too_slow"])
+quickly = settings(
+    phases=["explicit", "generate"],
+    max_examples=10,
+    deadline=None,
+    derandomize=True,
+    database=None,
+    suppress_health_check=["too_slow"],
+)
 each_style = pytest.mark.parametrize("style", STYLES)
 each_tokenizer = pytest.mark.parametrize("make_tokenizer", [tiny.byte_tokenizer, piece_tokenizer])
 
@@ -39,6 +46,15 @@ each_tokenizer = pytest.mark.parametrize("make_tokenizer", [tiny.byte_tokenizer,
 def opened(tmp_path_factory, conversations, tokenizer, **options):
     rows = [{"messages": each} for each in conversations]
     return open_rows(tmp_path_factory.mktemp("chat"), rows, tokenizer, **options)
+
+
+def kept_whole(style, messages):
+    """Without what the style would rewrite. Such conversations get an example for each reply, as other tests show."""
+    if style == "mistral" and len(messages) > 3:
+        return [m for m in messages if m["role"] != "system"]
+    if style != "qwen":
+        return messages
+    return [m | {"content": m["content"].replace("</think>", "")} if m["role"] == "assistant" else m for m in messages]
 
 
 def replies_of(whole):
@@ -59,6 +75,7 @@ def count_in(dataset, text):
 def test_any_conversation_gets_transformers_tokens_and_mask_with_or_without_marks(
     tmp_path_factory, style, make_tokenizer, conversations
 ):
+    conversations = [kept_whole(style, each) for each in conversations]
     wanted = [expected(make_tokenizer(None), each, STYLES[style]) for each in conversations]
     special = sum(any(token in m["content"] for m in each for token in tiny.SPECIAL_TOKENS) for each in conversations)
     for template in (STYLES[style], without_marks(STYLES[style])):
@@ -74,7 +91,7 @@ def test_any_conversation_gets_transformers_tokens_and_mask_with_or_without_mark
 def test_train_on_and_weights_choose_among_the_replies(tmp_path_factory, style, train_on, conversations, weights):
     tokenizer = piece_tokenizer(without_marks(STYLES[style]))
     weighted, wanted = [GOOD["messages"]], []
-    for messages in conversations:
+    for messages in (kept_whole(style, each) for each in conversations):
         weight = map(int, weights)
         weighted.append([m | {"weight": next(weight)} if m["role"] == "assistant" else m for m in messages])
     for messages in weighted:
@@ -94,9 +111,9 @@ def test_train_on_and_weights_choose_among_the_replies(tmp_path_factory, style, 
 
 @st.composite
 def with_tool_calls(draw):
-    def reply(calls):
+    def reply(calls, is_last_round):
         message = {"role": "assistant", "content": draw(TEXT)}
-        if draw(st.booleans()):
+        if is_last_round and draw(st.booleans()):
             message["reasoning_content"] = draw(TEXT)
         if calls:
             functions = [{"name": "say", "arguments": {"words": draw(TEXT)}} for _ in range(calls)]
@@ -104,8 +121,10 @@ def with_tool_calls(draw):
         return [message, *({"role": "tool", "content": draw(TEXT)} for _ in range(calls))]
 
     messages = draw(SYSTEM)
-    for rounds in draw(st.lists(st.lists(st.integers(1, 2), max_size=2), min_size=1, max_size=2)):
-        messages = [*messages, *chat(draw(TEXT)), *(message for calls in [*rounds, 0] for message in reply(calls))]
+    questions = draw(st.lists(st.lists(st.integers(1, 2), max_size=2), min_size=1, max_size=2))
+    for number, rounds in enumerate(questions, 1):
+        replies = [message for calls in [*rounds, 0] for message in reply(calls, number == len(questions))]
+        messages = kept_whole("qwen", [*messages, *chat(draw(TEXT)), *replies])
     return messages[: -draw(st.integers(1, 2))] if rounds and draw(st.booleans()) else messages
 
 
@@ -207,6 +226,7 @@ def test_the_system_turn_is_kept_and_a_question_at_the_end_is_not_trained(tmp_pa
     tokenizer = tiny.byte_tokenizer(without_marks(STYLES[style]))
     messages = [{"role": "system", "content": "Be brief."}, *chat("a", "b", "And?")]
     dataset = open_rows(tmp_path, [{"messages": messages}], tokenizer)
-    assert dataset.example(0) == expected(tokenizer, messages, STYLES[style])
+    # Mistral's would move the system message behind the reply, to the last question.
+    assert dataset.example(0) == expected(tokenizer, messages[:-1] if style == "mistral" else messages, STYLES[style])
     assert "Be brief." in texts_of(dataset)[0][0]
     assert dataset.summary.notes == ()

@@ -237,21 +237,23 @@ def test_a_template_may_take_null_content_and_arguments_as_text(tmp_path):
     assert examples_of(open_rows(tmp_path, rows, tokenizer)) == wanted
 
 
-def test_a_template_that_knows_no_tools_is_reported(tmp_path):
+def test_a_template_that_knows_no_tools_is_refused(tmp_path):
     rows = [{"messages": chat("a", "b"), "tools": [function(ADD)]}, {"messages": [*chat("a"), calling(CALL)]}]
-    [note] = open_rows(tmp_path, rows).summary.notes
-    assert "2 examples with a message or tool that the chat template changes or leaves out" in note
+    with pytest.raises(
+        UserError, match=r"not show the tools in 1 row .*line 1\), nor the tool calls in 1 row .*line 2"
+    ):
+        open_rows(tmp_path, rows)
 
 
 def test_a_file_may_mix_shapes_and_fields_that_are_not_used_are_named(tmp_path):
     rows = [
-        {"messages": [m | {"train": False} for m in chat("a", "b")]},
+        {"messages": [m | {"mood": "calm"} for m in chat("a", "b")]},
         *[{"inputs": "a", "targets": "b", "task": "c"}] * 2,
         {"instruction": "a", "instances": [{"output": "b", "id": 1}]},
     ]
     summary = open_rows(tmp_path, rows).summary
     assert summary.shapes == "FLAN (2), messages (1), Alpaca with instances (1)"
-    assert summary.notes == ("train_file: fields that are not used: 'instances.id', 'messages.train', 'task'",)
+    assert summary.notes == ("train_file: fields that are not used: 'instances.id', 'messages.mood', 'task'",)
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,6 @@
 """Tokens and masks against transformers' own `apply_chat_template`."""
 
 import json
-import re
 
 import pytest
 
@@ -79,11 +78,11 @@ def test_a_template_without_an_end_token_gets_one(tmp_path):
     assert "given the tokenizer's end token" in dataset.summary.notes[0]
 
 
-def test_a_template_that_drops_the_system_turn_is_reported(tmp_path):
+def test_a_template_that_drops_the_system_turn_is_refused(tmp_path):
     tokenizer = tiny.byte_tokenizer(tiny.CHAT_TEMPLATE.replace("in messages", "in messages if m.role != 'system'"))
     rows = [{"messages": chat("a", "b")}, {"messages": [{"role": "system", "content": "Be brief."}, *chat("a", "b")]}]
-    [note] = open_rows(tmp_path, rows, tokenizer).summary.notes
-    assert re.search(r"1 example with a message .* leaves out \(first: .*rows.jsonl, line 2\)", note)
+    with pytest.raises(UserError, match=r"does not show the system message in 1 row \(first: .*rows.jsonl, line 2\)"):
+        open_rows(tmp_path, rows, tokenizer)
 
 
 def test_a_template_that_rewrites_earlier_replies(tmp_path):
@@ -93,8 +92,10 @@ def test_a_template_that_rewrites_earlier_replies(tmp_path):
     tokenizer = tiny.byte_tokenizer(without_marks(template))
     messages = chat("a", "thought|first", "b", "thought|second")
     dataset = open_rows(tmp_path, [{"messages": messages}], tokenizer)
-    assert dataset.example(0) == expected(tokenizer, messages, template)
-    assert texts_of(dataset)[0][1] == "first<|end|>thought|second<|end|>"
+    assert [each["input_ids"] for each in examples_of(dataset)] == [
+        expected(tokenizer, each, template)["input_ids"] for each in (messages[:2], messages)
+    ]
+    assert [trained for _, trained in texts_of(dataset)] == ["thought|first<|end|>", "thought|second<|end|>"]
 
 
 def test_tools_keep_their_fields_and_arguments_are_encoded_once(tmp_path):
