@@ -47,7 +47,9 @@ class SpanFinder:
         texts = [passage.text for passage in passages]
         if not self._tries_bytes and any(passage.replies for passage in passages):
             encodings = self._tokenizer.encode_batch(texts, add_special_tokens=False)
-            return [self._by_offsets(encoding, each) for encoding, each in zip(encodings, passages, strict=True)]
+            return [
+                _by_offsets(encoding, each, self._stripping) for encoding, each in zip(encodings, passages, strict=True)
+            ]
         results, misses = [], 0
         encodings = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
         for encoding, passage in zip(encodings, passages, strict=True):
@@ -59,21 +61,22 @@ class SpanFinder:
             else:  # the tokenizer normalises this text, or has no token for one of its bytes
                 misses += 1
                 encoding = self._tokenizer.encode(passage.text, add_special_tokens=False)
-                results.append(self._by_offsets(encoding, passage))
+                results.append(_by_offsets(encoding, passage, self._stripping))
         self._tries_bytes &= 4 * misses <= len(passages)
         return results
 
-    def _by_offsets(self, encoding: Encoding, passage: Rendered) -> Tokenised:
-        """A few look-ups cost less than the list of all offsets."""
-        input_ids, tokens, spans = encoding.ids, range(len(encoding)), []
-        offsets = cast(Callable[[int], Span], encoding.token_to_chars)  # None only for a post-processor's tokens
-        for start, end in passage.replies:
-            first = bisect_right(tokens, start, key=lambda token: offsets(token)[1])
-            # A header token such as Phi-3's swallows the white space that a reply starts with, and is still no reply.
-            if first < len(tokens) and input_ids[first] in self._stripping:
-                first += offsets(first)[0] < start and passage.text[start : offsets(first)[1]].isspace()
-            spans.append((first, bisect_left(tokens, end, first, key=lambda token: offsets(token)[0])))
-        return Tokenised(input_ids, spans)
+
+def _by_offsets(encoding: Encoding, passage: Rendered, stripping: set[int]) -> Tokenised:
+    """A few look-ups cost less than the list of all offsets."""
+    input_ids, tokens, spans = encoding.ids, range(len(encoding)), []
+    offsets = cast(Callable[[int], Span], encoding.token_to_chars)  # None only for a post-processor's tokens
+    for start, end in passage.replies:
+        first = bisect_right(tokens, start, key=lambda token: offsets(token)[1])
+        # A header token such as Phi-3's swallows the white space that a reply starts with, and is still no reply.
+        if first < len(tokens) and input_ids[first] in stripping:
+            first += offsets(first)[0] < start and passage.text[start : offsets(first)[1]].isspace()
+        spans.append((first, bisect_left(tokens, end, first, key=lambda token: offsets(token)[0])))
+    return Tokenised(input_ids, spans)
 
 
 def _by_bytes(text: str, pieces: list[bytes], stretches: list[Span]) -> list[Span]:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from tokenizers import Tokenizer
 
@@ -14,13 +14,11 @@ from .extras import unread_switches
 from .notes import UNUSED_FIELD, Tally
 from .reasoning import in_text
 from .replies import Passage, Replies
+from .settings import Settings
 from .shapes import IGNORE, Conversation, Message, Text
 from .sources import BadRow
 from .spans import SpanFinder, Tokenised
 from .switches import to_ignore
-
-if TYPE_CHECKING:
-    from .encoding import Settings
 
 Example = tuple[list[int], list[int]]
 NO_ANSWER = (0, 0)
@@ -47,7 +45,7 @@ class Labelled(NamedTuple):
 
 
 class TextEncoder:
-    def __init__(self, settings: "Settings") -> None:
+    def __init__(self, settings: Settings) -> None:
         if settings.tokenizer is None:
             raise Unskippable(
                 "text needs a tokenizer.json, which model_name_or_path lacks. Add one, or give input_ids."

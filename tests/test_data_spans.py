@@ -57,8 +57,18 @@ def passages(draw):
 
 def expected(tokenizer, passage):
     encoding = tokenizer.encode(passage.text)
+    stripping = {index for index, token in tokenizer.get_added_tokens_decoder().items() if token.rstrip}
+
+    def only_swallows(token, start):
+        first, last = encoding.offsets[token]
+        return encoding.ids[token] in stripping and first < start and passage.text[start:last].isspace()
+
     overlapping = [
-        [token for token, (first, last) in enumerate(encoding.offsets) if first < end and start < last]
+        [
+            token
+            for token, (first, last) in enumerate(encoding.offsets)
+            if first < end and start < last and not only_swallows(token, start)
+        ]
         for start, end in passage.replies
     ]
     return encoding.ids, overlapping
