@@ -36,6 +36,7 @@ MFU_TARGET, RATIO_TARGET = 0.45, 1.3
 TESTS_SHARE = 0.4  # of the time, at most
 MIN_SECONDS = 15  # no run gets through its imports in less
 GIB = 2**30
+TEST_FILES = ("test_gpu.py", "test_evaluation.py", "test_generation.py")
 FULL = dict(width=2048, blocks=16, heads=32, vocabulary=128256, examples=128, row=2048, steps=5, batches=(16, 8))
 TOY = dict(width=64, blocks=2, heads=4, vocabulary=512, examples=8, row=64, steps=2, batches=(4,))
 
@@ -70,9 +71,11 @@ def write_inputs(folder: Path, size: dict[str, Any]) -> None:
 
 
 def run_tests(log: Path, seconds: float) -> Result:
-    chosen = ["-m", "gpu"] if GPUS else ["-m", "simulated_gpu", "-k", "test_attention_kernels or test_generation"]
+    chosen = ["-m", "gpu"] if GPUS else ["-m", "simulated_gpu", "-k", "test_attention_kernels or test_hooks"]
     command = [sys.executable, "-m", "pytest", "-v", f"--numprocesses={min(6, CORES // 2)}", *chosen]
-    status = harness.status_of([*command, HERE.parent / "tests/test_gpu.py"], dict(os.environ), log, seconds)
+    status = harness.status_of(
+        [*command, *(HERE.parent / "tests" / name for name in TEST_FILES)], dict(os.environ), log, seconds
+    )
     lines = [line for line in log.read_text().splitlines() if re.search(r"\[ *\d+%\]", line)]
     counts = Counter(word.lower() for line in lines for word in re.findall(r"\b(PASSED|FAILED|ERROR|SKIPPED)\b", line))
     ending = "; the time ran out" if status is None else f"; pytest ended with status {status}" if status else ""

@@ -160,12 +160,13 @@ def _data(arguments: argparse.Namespace) -> None:
     from ..checkpoint.locate import open_model
     from ..data.dataset import open_dataset
     from ..data.preview import show_data
+    from ..models.architecture import context_length
 
     source = open_model(config.model_copy(update={"from_scratch": True}))  # the weights are not needed
     if config.eos_token:  # data that does not end replies with it is refused here as in training
         training = open_dataset("train_file", config, source.tokenizer, source.config.vocab_size)
         source.add_stop_tokens(training.summary.end_token_ids)
-    show_data(config, source.tokenizer, source.config.vocab_size, arguments.jsonl)
+    show_data(config, source.tokenizer, source.config.vocab_size, arguments.jsonl, context_length(source.config))
 
 
 def _convert(arguments: argparse.Namespace) -> None:

@@ -11,7 +11,6 @@ import subprocess
 import pytest
 import sacrebleu
 import torch
-from test_gpu import TOLERANCES, on_gpus
 
 from pipetune.data.dataset import open_dataset
 from pipetune.engine.answers import pick, spread
@@ -23,6 +22,7 @@ from pipetune.launch import cli, supervisor
 from pipetune.launch.evaluate import Table
 from pipetune.launch.evaluate_rank import evaluate_models
 from support import commands, tiny
+from support.gpus import TOLERANCES
 from support.plugins import hook
 from support.ranks import run, train
 from support.reference import load_model, mean_loss, stored_tensors
@@ -218,14 +218,16 @@ def test_plain_text_may_stand_beside_a_set_with_replies(colour_run, tmp_path, ca
 
 
 @pytest.mark.parametrize(
-    "gpus, precision, changes",
+    "ranks, precision, changes",
     [(1, "fp32", {}), (1, "bf16", {}), (2, "fp32", dict(schedule="dualpipev")), (4, "bf16", dict(num_stages=2))],
 )
-def test_on_gpus(gpus, precision, changes, settings, tmp_path):
-    settings |= changes | dict(env=on_gpus(gpus), precision=precision, learning_rate=0.05)
+def test_on_gpus(ranks, gpus, precision, changes, settings, tmp_path):
+    settings |= changes | dict(precision=precision, learning_rate=0.05)
     settings |= dict(eval_file=settings["train_file"], eval_samples=2, generation={"max_new_tokens": 4})
-    in_the_run, final = train(gpus, **settings).metrics[-1], settings["output_dir"] / "final"
-    (afterwards,) = delivered(run(gpus, evaluate_models, **settings | dict(model_name_or_path=final, output_dir=None)))
+    in_the_run, final = gpus.train(ranks, **settings).metrics[-1], settings["output_dir"] / "final"
+    (afterwards,) = delivered(
+        gpus.run(ranks, evaluate_models, **settings | dict(model_name_or_path=final, output_dir=None))
+    )
     expected = plain_figures(final, tiny.token_examples(44))
     for row in (in_the_run, afterwards):
         assert row["eval_loss"] == pytest.approx(expected["eval_loss"], rel=TOLERANCES[precision])

@@ -8,7 +8,6 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from test_gpu import on_gpus
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from pipetune.engine import generation_batches
@@ -37,10 +36,10 @@ def generation(**changes):
     return config_from(generation=changes).generation
 
 
-def answer(count, folder, model, cases, **options):
+def answer(count, folder, model, cases, train=ranks.train, **options):
     cases = {name: {"prompts": PROMPTS} | case for name, case in cases.items()}
     work = functools.partial(generating.answer_cases, cases, folder)
-    ranks.train(count, work, model_name_or_path=model, output_dir=folder, **SETTINGS | options)
+    train(count, work, model_name_or_path=model, output_dir=folder, **SETTINGS | options)
     return answers_of(folder)
 
 
@@ -160,8 +159,8 @@ def test_bf16(on_one_rank, untied):
     assert_greedy_but_for_rounding(untied, on_one_rank["bf16"])
 
 
-@pytest.mark.parametrize("gpus", [1, 2, 3])
-def test_on_gpus(gpus, lively, untied, tmp_path, expected):
+@pytest.mark.parametrize("count", [1, 2, 3])
+def test_on_gpus(count, gpus, lively, untied, tmp_path, expected):
     cases = {
         "straight": dict(precision="fp32"),
         "folded": dict(precision="fp32", schedule="dualpipev"),
@@ -169,7 +168,7 @@ def test_on_gpus(gpus, lively, untied, tmp_path, expected):
         "sampled": dict(precision="fp32", generation=SAMPLED),
         "sampled alone": dict(precision="fp32", generation=SAMPLED | dict(batch_size=1)),
     }
-    answers = answer(gpus, tmp_path, lively, cases, env=on_gpus(gpus), deterministic=True)
+    answers = answer(count, tmp_path, lively, cases, train=gpus.train, deterministic=True)
     assert answers["straight"] == answers["folded"] == expected
     assert answers["sampled"] == answers["sampled alone"] != expected
     assert_greedy_but_for_rounding(untied, answers["bf16"])

@@ -12,6 +12,7 @@ from support import tiny
 from support.adapters import assert_like_peft, pefts_own_error_in_bf16, save_adapter, with_adapter
 from support.attention import assert_like_masked_attention
 from support.generating import answer_cases, answers_of, plain_answers, plain_model, uneven_prompts
+from support.gpus import TOLERANCES
 from support.plugins import hook
 from support.preferences import assert_like_trl, dpo_settings, train_with_trl
 from support.reference import (
@@ -23,7 +24,6 @@ from support.reference import (
     train_plainly,
 )
 
-TOLERANCES = {"fp32": 1e-5, "bf16": 4 * torch.finfo(torch.bfloat16).eps, "fp16": 4 * torch.finfo(torch.float16).eps}
 FP16 = dict(ds_cfg={"fp16": {"initial_scale_power": 10}})
 GENTLE = dict(learning_rate=0.05, max_grad_norm=0.5)
 

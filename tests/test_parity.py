@@ -183,14 +183,21 @@ def count_graphs_and_direct_gradients():
     from torch._dynamo.utils import counters
 
     from pipetune.models.gradients import WeightGradients
+    from pipetune.models.layers import Block
 
-    add = WeightGradients._add
+    add, forward = WeightGradients._add, Block.forward
 
     def add_and_say(*arguments):
-        print(f"added directly, with {counters['stats']['unique_graphs']} graphs", flush=True)
+        print("added directly", flush=True)
         add(*arguments)
 
-    WeightGradients._add = add_and_say
+    def forward_and_say(block, inputs):
+        before, outputs = counters["stats"]["unique_graphs"], forward(block, inputs)
+        if counters["stats"]["unique_graphs"] > before:
+            print(f"compiled for block {block.index}", flush=True)
+        return outputs
+
+    WeightGradients._add, Block.forward = add_and_say, forward_and_say
 
 
 def count_without_a_compiler():
@@ -206,9 +213,11 @@ def test_compiled_blocks_add_their_weight_gradients_directly(prepare, settings):
     frozen = ["embed", "input_layernorm"]
     settings |= ONE_F | dict(compile=True, get_layers=hook("freeze", parts=frozen), max_steps=2, global_batch_size=2)
     compare(1, settings, frozen=frozen, prepare=prepare)
-    graphs = re.findall(r"added directly, with (\d+) graphs", (settings["output_dir"] / "logs/rank-0.log").read_text())
-    assert len(graphs) == 2 * 2 * 6 * 7
-    assert 0 < int(graphs[-1]) < 2 * 6, "the blocks should share their compiled code"
+    log = (settings["output_dir"] / "logs/rank-0.log").read_text()
+    assert log.count("added directly") == (2 * 2 + 1) * 6 * 7  # the last weights are tried on one more micro-batch
+    assert {"0"} <= set(re.findall(r"compiled for block (\d+)", log)) <= {"0", "1"}, (
+        "the blocks should share their code"
+    )
 
 
 def test_a_gradient_hook_counts_in_a_compiled_block(settings):

@@ -70,7 +70,9 @@ def test_text_trains_in_bf16_through_the_cuda_branches(data, smollm2_tokenizer, 
     for row in rows:
         prompt = smollm2_tokenizer.apply_chat_template(chat(row["question"]), add_generation_prompt=True)["input_ids"]
         reply = smollm2_tokenizer.encode(row["answer"] + "<|im_end|>")
-        examples.append({"input_ids": prompt + reply, "labels": [-100] * len(prompt) + reply})
+        ids = smollm2_tokenizer.apply_chat_template(chat(row["question"], row["answer"]))["input_ids"]
+        assert ids[:-1] == prompt + reply, "a line break follows the end token"
+        examples.append({"input_ids": ids, "labels": [-100] * len(prompt) + reply + [-100]})
     reference = train_plainly(settings | dict(train_file=tiny.write_jsonl(tmp_path / "tokens.jsonl", examples)))
     assert_same_metrics(result.metrics, reference, torch.finfo(torch.bfloat16).eps)
     for row, expected in zip(result.metrics, reference.metrics, strict=True):

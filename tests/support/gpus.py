@@ -16,6 +16,7 @@ from . import ranks, simulated_gpu
 from .ranks import PerRank
 
 SHARED_GPU_GIB = 4
+TOLERANCES = {"fp32": 1e-5, "bf16": 4 * 2**-7, "fp16": 4 * 2**-10}  # four times each 16-bit format's epsilon
 
 
 @functools.cache
