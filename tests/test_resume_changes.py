@@ -1,14 +1,11 @@
 """What a resume makes of changed settings, data and folders."""
 
-import hashlib
 import json
-import shutil
 
 import pytest
 import torch
 
-from pipetune.checkpoint.manifest import Entry, Manifest
-from pipetune.engine.settings_record import record_settings
+from pipetune.engine.settings_record import describe_changes, record_settings, saved_settings
 from pipetune.general_util.config_loading import config_from
 from pipetune.general_util.errors import UserError
 from pipetune.models.architecture import parse_config
@@ -26,30 +23,14 @@ def state_of(checkpoint):
     return json.loads((checkpoint / "state.json").read_text())
 
 
-def rewrite_state(checkpoint, change):
-    state = state_of(checkpoint)
-    change(state)
-    (checkpoint / "state.json").write_bytes(content := json.dumps(state).encode())
-    manifest = Manifest.parse((checkpoint / "manifest.json").read_bytes(), "")
-    manifest.files["state.json"] = Entry(len(content), hashlib.sha256(content).hexdigest())
-    (checkpoint / "manifest.json").write_bytes(manifest.to_bytes())
-
-
-def as_first_released(state):
-    del state["optimizer"]["updates_of_all_ranks"], state["settings"]
-    state["optimizer"]["updates"] = 0
-
-
 def test_adams_count_holds_where_rank_0_trains_nothing(settings, tied, tmp_path):
     adapter = save_adapter(tied, tmp_path / "adapter")
     settings |= ADAM | dict(model_name_or_path=adapter, schedule="zero_bubble", partition=[1, 3, 3, 1])
     reference = train_plainly(settings | dict(model_name_or_path=tied, max_steps=4), model=with_adapter(tied, adapter))
     folder = train(2, max_steps=2, **settings).output_dir
     assert state_of(folder / "checkpoint-2")["optimizer"]["updates"] == 2
-    rewrite_state(shutil.copytree(folder, tmp_path / "old") / "checkpoint-2", as_first_released)
-    for each in (folder, tmp_path / "old"):
-        train(2, max_steps=4, **settings | dict(output_dir=each)).ended_with(0, "max_steps was 2, and is 4")
-        assert_same_update(each / "final", reference, load=lambda final: with_adapter(tied, final))
+    train(2, max_steps=4, **settings)
+    assert_same_update(folder / "final", reference, load=lambda final: with_adapter(tied, final))
 
 
 def test_a_resume_without_save_best_keeps_the_best(settings, token_file):
@@ -67,6 +48,12 @@ def test_changed_settings_and_a_lower_end_are_named(settings):
     finished = train(1, num_train_epochs=0.1, **settings | dict(learning_rate=0.1, lora=dict(rank=0)))
     finished.ended_with(0, "has finished", "learning_rate was 0.5, and is 0.1", "num_train_epochs=0.1 ends at step 1")
     assert "seed" not in finished.output
+
+
+def test_a_checkpoint_with_no_record_is_held_against_the_runs_last_settings(tmp_path):
+    (tmp_path / "training_config.yaml").write_text("seed: 7\n")
+    assert describe_changes(saved_settings({}, tmp_path), config_from())[1:] == ["  seed was 7, and is 42"]
+    assert describe_changes(saved_settings({}, None), config_from()) == []
 
 
 def test_the_record_of_settings_holds_no_secret():

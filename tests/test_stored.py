@@ -57,6 +57,19 @@ def test_a_stored_adapter_with_a_new_end_token_and_a_checksum_for_each_layer_goe
     assert source.tokenizer.chat_template == (sample / "template.jinja").read_text()
 
 
+@pytest.mark.parametrize("name", ["idle-first-stage", "diverged"])
+def test_a_stored_run_goes_on_with_the_right_count_and_from_its_sound_checkpoint(name, tmp_path):
+    """The first has 0 as Adam's count. The second has left its checkpoint-3 behind."""
+    settings = SETTINGS | dict(
+        lora=dict(rank=2, targets=["q_proj"]), lr_scheduler="constant", cache_dir=tmp_path / "cache"
+    )
+    settings |= dict(model_name_or_path=VERSIONS[0] / "shards", train_file=VERSIONS[0] / "train.jsonl")
+    resumed = train(1, output_dir=shutil.copytree(VERSIONS[0] / name, tmp_path / "run"), **settings)
+    assert f"Resuming from {tmp_path}/run/checkpoint-2" in resumed.output
+    unbroken = train(1, output_dir=tmp_path / "unbroken", **settings)
+    torch.testing.assert_close(*(stored_tensors(result.output_dir / "final") for result in (resumed, unbroken)))
+
+
 @pytest.mark.parametrize("sample", VERSIONS, ids=lambda sample: sample.name)
 def test_a_stored_adapter_is_merged(sample, tmp_path):
     checkpoint, module = sample / "dpo-lora/run/checkpoint-2", "model.layers.0.self_attn.q_proj"
