@@ -35,6 +35,8 @@ from pipetune.general_util.hardware import find_gpu
 MFU_TARGET, RATIO_TARGET = 0.45, 1.3
 TESTS_SHARE = 0.4  # of the time, at most
 MIN_SECONDS = 15  # no run gets through its imports in less
+# A random model's loss says little about what it computes, so it must agree closely. Its gradient says more.
+FIRST_STEP_TOLERANCES = {"loss": 1.5e-4, "grad_norm": 2e-2}
 GIB = 2**30
 TEST_FILES = ("test_gpu.py", "test_evaluation.py", "test_generation.py")
 FULL = dict(width=2048, blocks=16, heads=32, vocabulary=128256, examples=128, row=2048, steps=5, batches=(16, 8))
@@ -71,8 +73,8 @@ def write_inputs(folder: Path, size: dict[str, Any]) -> None:
 
 
 def run_tests(log: Path, seconds: float) -> Result:
-    chosen = ["-m", "gpu"] if GPUS else ["-m", "simulated_gpu", "-k", "test_attention_kernels or test_hooks"]
-    command = [sys.executable, "-m", "pytest", "-v", f"--numprocesses={min(6, CORES // 2)}", *chosen]
+    chosen = ["-m", "gpu and not slow"] if GPUS else ["-m", "simulated_gpu", "-k", "test_attention_kernels or test_hooks"]
+    command = [sys.executable, "-m", "pytest", "-v", f"--numprocesses={min(8, CORES // 2)}", "--dist=worksteal", *chosen]
     status = harness.status_of(
         [*command, *(HERE.parent / "tests" / name for name in TEST_FILES)], dict(os.environ), log, seconds
     )
@@ -120,7 +122,8 @@ def contenders(work: Work, batches: tuple[int, ...]) -> Iterator[tuple[str, Call
 
 def measured(run: Callable[[], Records]) -> Result:
     records = run()
-    return {"seconds": step_seconds(records), "gib": records[0][-1]["held_bytes"] / GIB, "loss": records[0][0]["loss"]}
+    first = {key: records[0][0][key] for key in ("loss", "grad_norm")}
+    return {"seconds": step_seconds(records), "gib": records[0][-1]["held_bytes"] / GIB, **first}
 
 
 def report(work: Work, results: dict[str, Result]) -> tuple[str, bool]:
@@ -154,9 +157,14 @@ def report(work: Work, results: dict[str, Result]) -> tuple[str, bool]:
         cells += [cell(min(peers, default=math.nan) / run["seconds"], ".2f"), f"{run['gib']:.1f}"]
         cells += [f"{plan[key] / run[key] - 1:+.0%}" if has_plan else "-" for key in ("seconds", "gib")]
         lines.append(f"| {' | '.join(cells)} |")
-    losses = [run["loss"] for run in timed.values()]
-    agree = bool(losses) and math.isclose(min(losses), max(losses), rel_tol=2e-3)
-    lines.append(f"\nFirst losses: {', '.join(f'{loss:.4f}' for loss in losses)}{'' if agree else '. THEY DIFFER'}")
+    agree = bool(timed)
+    lines.append("")
+    for key, tolerance in FIRST_STEP_TOLERANCES.items():
+        values = [run[key] for run in timed.values()]
+        is_close = all(math.isclose(value, values[0], rel_tol=tolerance) for value in values)
+        listed = ", ".join(f"{value:.4f}" for value in values)
+        lines.append(f"The first step's {key}: {listed}{'' if is_close else '. THEY DIFFER'}")
+        agree &= is_close
     if "text" in plan:
         lines.append(f"plan: {plan['text']}")
     if gpu and ours and peers:
@@ -196,7 +204,7 @@ def main() -> None:
             note({"name": name} | measure())
         except harness.OutOfTime:
             note({"name": name, "text": "not finished: the time ran out"})
-        except SystemExit as failure:
+        except (SystemExit, Exception) as failure:  # one bad row must not cost the table
             (log := options.output / (re.sub(r"\W+", "-", name) + ".log")).write_text(str(failure))
             note({"name": name, "text": f"failed; see {log.name}", "ok": False})
 

@@ -29,7 +29,8 @@ from pipetune.models.footprint import Footprint
 from pipetune.models.products import suits_onednn
 
 HERE = Path(__file__).resolve().parent
-PIPETUNE = Path(sysconfig.get_path("scripts"), "pipetune")
+# pip's --user and --target put the command elsewhere than the interpreter's own.
+PIPETUNE = shutil.which("pipetune", path=sysconfig.get_path("scripts")) or "pipetune"
 GPUS = torch.cuda.device_count()
 CORES = len(os.sched_getaffinity(0))
 DEADLINE = math.inf  # by time.monotonic; a benchmark with a time limit sets it

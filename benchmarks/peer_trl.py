@@ -21,7 +21,7 @@ class RecordSteps(TrainerCallback):
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict, **_: Any) -> None:
         if "loss" in logs:
-            self._recorder.record(loss=float(logs["loss"]))
+            self._recorder.record(loss=float(logs["loss"]), grad_norm=float(logs["grad_norm"]))
 
 
 def main(task: dict) -> None:

@@ -65,6 +65,6 @@ class PipetuneRecorder(Recorder):
         torch.backends.mkldnn.enabled = onednn
 
     def on_step(self, event: Any) -> None:
-        self.record(loss=event.metrics["loss"])
+        self.record(loss=event.metrics["loss"], grad_norm=event.metrics["grad_norm"])
         if event.step == self._last_step:
             raise Stopped("The benchmark needs no checkpoint.")

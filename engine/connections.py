@@ -6,6 +6,7 @@ so a first use at a step's memory peak fails, even where the step itself would f
 
 from collections.abc import Iterable
 
+import deepspeed.comm
 import torch
 import torch.distributed as dist
 
@@ -35,8 +36,9 @@ def connect_groups(groups: Iterable[dist.ProcessGroup], world: World) -> None:
     if world.device.type != "cuda":
         return
     for group in groups:
-        for size in (1, LARGE_MESSAGE) if group.size() > 1 else (1,):
-            message = torch.zeros(size, device=world.device)
+        for size in (1, LARGE_MESSAGE // group.size()) if group.size() > 1 else (1,):
+            message = torch.zeros(size * group.size(), device=world.device)
             dist.all_reduce(message, group=group)
             dist.broadcast(message, group=group, group_src=0)
+            deepspeed.comm.all_gather_into_tensor(message, message.new_zeros(size), group=group)  # as ZeRO does
         world.progress()

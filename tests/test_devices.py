@@ -128,6 +128,18 @@ def test_ranks_share_the_cores_under_torchrun_unless_the_user_decides(own, expec
     assert job.ends_with(0).count(f"threads: {expected} of 1") == 2
 
 
+def have_six_cores():
+    threads._usable_cores = lambda: 6
+
+
+def say_threads(config, world, console):
+    console.say(f"threads: {world.channel.gather(torch.get_num_threads())}")
+
+
+def test_a_hosts_ranks_share_its_cores():
+    train(2, say_threads, have_six_cores, env={"OMP_NUM_THREADS": None}).ended_with(0, "threads: [3, 3]")
+
+
 def test_hyper_threads_are_not_counted(monkeypatch):
     monkeypatch.setattr(psutil, "cpu_count", lambda logical: 1)
     assert threads._usable_cores() == 1

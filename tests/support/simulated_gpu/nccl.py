@@ -19,14 +19,16 @@ def check(name, args, tensors):
             raise Fault(f"{name} of a tensor on {place} over {backend}")
         if not tensor.is_contiguous():
             raise Fault(f"{name} of a tensor that is not contiguous")
-    use = (f"{name} with rank {args[2]}",) if name in ("send", "recv_") else ()
-    if backend != "nccl" or (group.group_name, *use) in _connected:
+    # Each direction of a link has buffers of its own, and so has each collective's algorithm.
+    is_link = name in ("send", "recv_")
+    use = group.group_name, name, args[2] if is_link else None
+    if backend != "nccl" or use in _connected:
         return
     if memory_is_full:
         raise Fault(f"NCCL connects when memory is full: {name} among {dist.get_process_group_ranks(group)}")
-    if use and (group.group_name,) not in _connected:
+    if is_link and not any(other[0] == group.group_name for other in _connected):
         raise Fault("A group's first use must include all of its ranks")
-    _connected.add((group.group_name, *use))
+    _connected.add(use)
 
 
 def install():
