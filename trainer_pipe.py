@@ -43,7 +43,7 @@ def train(config: Config, world: "World", console: Console) -> None:
             reporter = cleanup.enter_context(Reporter(config, plan, archive.folder, console))
             engine = build_engine(config, source, plan, world, console)
 
-        archive.begin(plan.saved, plan.state.weights_step)
+        archive.begin(plan.saved, plan.state.sound_step)
         world.begin()
         reporter.begin()
         Loop(config, plan, engine, archive, reporter, callbacks, Gauges(config, source, plan, world)).run()

@@ -73,8 +73,18 @@ def write_inputs(folder: Path, size: dict[str, Any]) -> None:
 
 
 def run_tests(log: Path, seconds: float) -> Result:
-    chosen = ["-m", "gpu and not slow"] if GPUS else ["-m", "simulated_gpu", "-k", "test_attention_kernels or test_hooks"]
-    command = [sys.executable, "-m", "pytest", "-v", f"--numprocesses={min(8, CORES // 2)}", "--dist=worksteal", *chosen]
+    chosen = (
+        ["-m", "gpu and not slow"] if GPUS else ["-m", "simulated_gpu", "-k", "test_attention_kernels or test_hooks"]
+    )
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-v",
+        f"--numprocesses={min(8, CORES // 2)}",
+        "--dist=worksteal",
+        *chosen,
+    ]
     status = harness.status_of(
         [*command, *(HERE.parent / "tests" / name for name in TEST_FILES)], dict(os.environ), log, seconds
     )

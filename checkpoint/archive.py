@@ -117,7 +117,7 @@ class Archive:
     def begin(self, saved: Saved | None, sound_before: float = math.inf) -> None:
         """Training starts from here. Checkpoints that do not lead here stay as they are, but no longer count.
 
-        Those before step `sound_before` are known to give a finite step.
+        Those before step `sound_before` are known to be sound.
         """
         if self._history is not None:
             return
@@ -185,12 +185,15 @@ class Archive:
         self._writer.start()
 
     def judge(self, sound_before: int) -> None:
-        """After each step: the checkpoints before step `sound_before` have given a finite one."""
+        """After each step: the checkpoints before step `sound_before` are sound."""
         self._ledger.sound_before = sound_before
         self._end_trial()
         if self._pruning_owed and sound_before > (self._saved_step or 0):
             self._pruning_owed = False
             self._pruner.prune(self._world.channel)
+
+    def has_checkpoint(self, before: int) -> bool:
+        return self._world.channel.gather(self._ledger.newest_before(before) is not None)[0]
 
     def go_back(self, before: int) -> Path | str | None:
         """Waits for all saves, and leaves behind those from step `before` on. Returns where the next start resumes."""

@@ -33,7 +33,7 @@ class Ledger:
         self._lock = threading.Lock()
         self._kept: dict[str, Kept] = {}
         self.sound_before: float = math.inf
-        """Checkpoints before this step have given a finite step. The newest of them outlasts the limit."""
+        """Checkpoints before this step are sound. The newest of them outlasts the limit."""
 
     def add(self, name: str, manifest: Manifest, uploaded: bool) -> None:
         with self._lock:

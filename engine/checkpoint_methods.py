@@ -100,7 +100,7 @@ class CheckpointMethods:
         self.load_tensors(stored, files, state if with_optimizer else None, load_module_strict)
         if state and with_progress:
             loaded = RunState.from_json(state)
-            for field in ("step", "position", "skipped_in_a_row", "evaluated_step"):
+            for field in ("step", "position", "skipped_in_a_row", "evaluated_step", "sound_step"):
                 setattr(self.run_state, field, getattr(loaded, field))
             self.load_progress(stored, state)
         return str(stored.folder), state["client_state"] if state else {}

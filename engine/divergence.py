@@ -1,53 +1,97 @@
 """Telling sound weights from those of a run that has diverged.
 
-Weights are sound once they have given a finite loss and gradient. For a checkpoint, the next step that is not skipped
-shows that, so the one before it is kept until then. The last weights get no next step, and are tried on a micro-batch.
+Weights are sound once they have given a sound step: a finite gradient, and a loss that has not blown up. For a
+checkpoint a later step shows that, so the one before it is kept until then. The last weights get no later step, and are
+tried on a micro-batch.
 """
 
 import math
+from dataclasses import dataclass
 
 from ..checkpoint.archive import Archive
 from ..data.loader import Position
 from ..general_util.config import Config
 from ..general_util.errors import UserError
 from .feed import Feed
-from .pipeline import Engine
-from .run_state import RunState
+from .pipeline import Engine, Update
 
 TRIALS = 3  # micro-batches, since one may be at fault itself
-GUESSING_FACTOR = 2  # a loss this many times that of an even guess is no result of learning
+BLOWN_UP = 2  # times the loss of an even guess, or the run's first loss if that was higher
+OTHER_CAUSES = "Use precision=bf16 or fp32, and check the data and any hooks."
 
 
-def trial_loss(engine: Engine, feed: Feed) -> float | None:
-    """Collective. The mean loss of the first micro-batch with a finite gradient, or None if there is none."""
-    position = Position()
-    for _ in range(TRIALS):
-        if math.isfinite(loss := engine.try_weights(feed.step(position).batches[:1])):
-            return loss
-        position = feed.after(position)
-    return None
+@dataclass
+class Soundness:
+    """Every method is collective."""
 
+    config: Config
+    engine: Engine
+    feed: Feed
+    archive: Archive
 
-def loss_warning(loss: float, config: Config, vocabulary: int) -> str | None:
-    guessing = math.log(vocabulary)
-    if config.objective != "sft" or config.pp_loss_fn or loss < GUESSING_FACTOR * guessing:
-        return None
-    return (
-        f"warning: the trained model's loss on its first rows is {loss:,.1f}, where guessing gives {guessing:.1f}. "
-        "The run has probably diverged: lower learning_rate, and resume from an earlier checkpoint or with resume=null."
-    )
+    def __post_init__(self) -> None:
+        self._state = self.engine.run_state
+        self._start = self._state.step
 
+    @property
+    def loss_limit(self) -> float:
+        if self._state.first_loss is None:
+            return math.inf
+        return BLOWN_UP * max(self._state.first_loss, math.log(self.engine.module.model_config.vocab_size))
 
-def give_up(symptom: str, state: RunState, archive: Archive) -> UserError:
-    """Collective. Leaves the checkpoints with the present weights behind, and returns the error to end the job with."""
-    sound = archive.go_back(before=state.weights_step)
-    if not state.weights_step:
+    def after_step(self, update: Update) -> None:
+        state = self._state
+        if not update.skipped and state.first_loss is None:
+            state.first_loss = update.loss
+        if not update.skipped and update.loss < self.loss_limit:
+            state.sound_step = state.step
+        self.archive.judge(sound_before=state.sound_step)
+
+    def check_last_weights(self) -> None:
+        state = self._state
+        if state.step and not state.weights_step:
+            raise self._diverged("Every step had a non-finite gradient.")
+        if fault := self._try_weights():
+            raise self._diverged(f"The last weights give {fault}, so final/ is not written.")
+        self.archive.judge(sound_before=state.step + 1)
+
+    def too_many_skips(self) -> UserError:
+        symptom = f"{self._state.skipped_in_a_row} steps in a row had a non-finite gradient (max_skipped_steps)."
+        if self._try_weights():
+            return self._diverged(symptom)
+        self.archive.finish()
+        return UserError(f"{symptom} The weights are sound on other rows or with no loss scale. {OTHER_CAUSES}")
+
+    def _try_weights(self) -> str | None:
+        """What the weights give on the data's first micro-batches, or None if one of those is a sound step."""
+        position, loss = Position(), math.nan
+        for _ in range(TRIALS):
+            loss = self.engine.try_weights(self.feed.step(position).batches[:1])
+            if math.isfinite(loss) and loss < self.loss_limit:
+                return None
+            position = self.feed.after(position)
+        if math.isfinite(loss):
+            return f"a loss of {loss:,.1f}, where the run began at {self._state.first_loss:.1f}"
+        return "no finite gradient"
+
+    def _diverged(self, symptom: str) -> UserError:
+        """Leaves the checkpoints after the last sound one behind, where that can help."""
+        state = self._state
+        if not state.weights_step:
+            self.archive.go_back(before=0)
+            return UserError(
+                f"{symptom} No step has been applied, so the learning rate is not the cause. {OTHER_CAUSES}"
+            )
+        if state.weights_step <= self._start and not self.archive.has_checkpoint(before=state.sound_step):
+            self.archive.finish()
+            return UserError(
+                f"{symptom} The checkpoint that this job started from gives no sound step with these settings, and "
+                f"there is no earlier one. {OTHER_CAUSES} If it had diverged, start over with resume=null."
+            )
+        sound = self.archive.go_back(before=state.sound_step)
+        command = "The same command" if self.config.resume == "auto" else "With resume=auto, the command"
+        following = f"goes on from {sound}, the last sound checkpoint" if sound else "starts over"
         return UserError(
-            f"{symptom} No step has been applied, so the learning rate is not the cause. Use precision=bf16 or fp32, "
-            "and check the model, the data and any hooks."
+            f"{symptom} The run has diverged at step {state.sound_step}. Lower learning_rate, or use precision=bf16 or "
+            f"fp32. {command} then {following}; later checkpoints are kept, but left behind."
         )
-    following = f"goes on from {sound}, the last checkpoint that gave a finite step" if sound else "starts over"
-    return UserError(
-        f"{symptom} The run has diverged at step {state.weights_step}. Lower learning_rate, or use precision=bf16 or "
-        f"fp32. The same command then {following}; later checkpoints are kept, but left behind."
-    )

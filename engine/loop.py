@@ -2,14 +2,13 @@
 
 import time
 from pathlib import Path
-from typing import NoReturn
 
 from ..checkpoint.archive import Archive
 from ..general_util.config import Config
 from ..general_util.errors import Stopped
 from ..general_util.metrics import Row
 from .callbacks import Callbacks, Event, Moment
-from .divergence import give_up, loss_warning, trial_loss
+from .divergence import Soundness
 from .evaluation import perplexity
 from .gauges import Gauges
 from .pipeline import Engine
@@ -38,6 +37,7 @@ class Loop:
         self._archive, self._reporter, self._callbacks = archive, reporter, callbacks
         self._world, self._state = engine.world, engine.run_state
         self._gauges = gauges
+        self._soundness = Soundness(config, engine, plan.training, archive)
         self._ranking = Ranking(config, plan.evaluator.basis) if config.save_best and plan.evaluator else None
         # Another run's checkpoint is not in this run's folder, so it does not count as saved.
         self._saved_step = None if plan.saved and not plan.saved.own else self._state.step
@@ -71,7 +71,7 @@ class Loop:
         self._save(last=True)
         stop_request = self._stop_request
         if not stop_request:
-            self._check_last_weights()
+            self._soundness.check_last_weights()
         self._archive.wait_written()
         self._confer()
         self._reporter.end_progress()
@@ -83,20 +83,6 @@ class Loop:
             raise Stopped(f"Stopped {saved} ({stop_request}). The same command goes on from there.")
         if self._ranking and state.best and self._ranking.can_compare(state.best):
             self._reporter.say(self._ranking.describe(state.best))
-
-    def _check_last_weights(self) -> None:
-        state = self._state
-        if state.step and not state.weights_step:
-            self._give_up("Every step had a non-finite gradient.")
-        loss = trial_loss(self._engine, self._plan.training)
-        if loss is None:
-            self._give_up("The last weights give no finite gradient, so final/ is not written.")
-        self._archive.judge(sound_before=state.step + 1)
-        if warning := loss_warning(loss, self._config, self._engine.module.model_config.vocab_size):
-            self._reporter.say(warning)
-
-    def _give_up(self, symptom: str) -> NoReturn:
-        raise give_up(symptom, self._state, self._archive)
 
     def _is_best(self) -> bool:
         state = self._state
@@ -112,7 +98,7 @@ class Loop:
         state.step += 1
         state.position = following
         state.skipped_in_a_row = state.skipped_in_a_row + 1 if update.skipped else 0
-        self._archive.judge(sound_before=state.weights_step)
+        self._soundness.after_step(update)
         row: Row = {
             "step": state.step,
             "loss": update.loss,
@@ -130,9 +116,13 @@ class Loop:
         if update.skipped:
             row["skipped"] = True
             self._reporter.say(f"step {state.step} is skipped: its gradient is not finite")
+        elif state.sound_step == state.step - 1:
+            self._reporter.say(
+                f"warning: the loss has blown up at step {state.step}. The last sound checkpoint is kept."
+            )
         self._reporter.step(row)
         if state.skipped_in_a_row >= self._config.max_skipped_steps:
-            self._give_up(f"{state.skipped_in_a_row} steps in a row had a non-finite gradient (max_skipped_steps).")
+            raise self._soundness.too_many_skips()
         self._call("on_step", state.step, row)
 
     def _evaluate_if_due(self) -> None:

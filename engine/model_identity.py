@@ -67,6 +67,9 @@ def check_model(stored: dict[str, Any], ours: dict[str, Any], where: str) -> Non
     changes = "; ".join(
         f"{key} was {before.get(key)}, and is {new}" for key, new in now.items() if before.get(key) != new
     )
+    if not now["lora"] and stored.get("layers") and ours.get("layers"):
+        # The checkpoint has all weights, and shards that were converted with new tokens have other tables.
+        ours = ours | {"layers": [stored["layers"][0], *ours["layers"][1:-1], stored["layers"][-1]]}
     if detail := changes or weights_differ(stored, ours):
         raise UserError(
             f"Cannot resume: {where} started from another model, {stored['name']} ({detail}). Undo the change to go "

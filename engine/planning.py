@@ -106,7 +106,6 @@ def _check_lora(config: Config, source: ModelSource) -> None:
 def plan_run(config: Config, ds_cfg: dict[str, Any], source: ModelSource, archive: Archive, world: World) -> Plan:
     """Collective. Starts from the newest checkpoint that is whole, if there is one."""
     _check_lora(config, source)
-    check_inputs_stay(config, source)
     for saved in archive.candidates():
         plan = _plan_from(saved, config, ds_cfg, source, world)
         if plan.state.step >= plan.rates.total_steps and archive.has_final(saved):
@@ -118,6 +117,7 @@ def plan_run(config: Config, ds_cfg: dict[str, Any], source: ModelSource, archiv
 
 
 def _plan_from(saved: Saved | None, config: Config, ds_cfg: dict[str, Any], source: ModelSource, world: World) -> Plan:
+    warnings = check_inputs_stay(config, source, is_under_way=saved is not None and saved.own)
     before = RunState.from_json(saved.state) if saved else None
     kept_batch = before.batch.global_batch_size if before and before.batch.was_set_as_in(config) else None
     arithmetic = choose_arithmetic(config, source, world, plan_grid(config, source, world.hosts).replicas)
@@ -135,14 +135,16 @@ def _plan_from(saved: Saved | None, config: Config, ds_cfg: dict[str, Any], sour
         data=describe_data(config, training.summary),
         batch=Batch(grid.global_batch_size, config.gradient_accumulation_steps, config.per_gpu_train_batch_size),
         settings=record_settings(config),
+        end_tokens=list(training.summary.end_token_ids),
     )
     state.run_id = world.channel.gather(state.run_id)[0]
     notes: list[str] = []
     if saved:
         state, notes = continued_state(saved, state, config)
+        source.add_stop_tokens(state.end_tokens)
         own_folder = Path(config.require("output_dir")).expanduser() if saved.own else None
         changes = describe_changes(saved_settings(saved.state, own_folder), config)
-        notes = [*changes, *notes, *overshoot_warning(state, config, training.summary.rows)]
+        notes = [*changes, *notes, *warnings, *overshoot_warning(state, config, training.summary.rows)]
 
     rates = RateSchedule.of(config, state.total_steps(config, training.summary.rows))
     ds_config = build_ds_config(config, ds_cfg, grid, arithmetic, rates, source.config.hidden_size)

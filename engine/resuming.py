@@ -13,6 +13,8 @@ from ..models.source import ModelSource
 from .identity import check_data, check_model, check_optimizer, data_change
 from .run_state import RunState
 
+LOSS_SETTINGS = ("pp_loss_fn", "get_layers", "collator", "dpo.beta")  # under another, losses cannot be compared
+
 
 def continued_state(saved: Saved, fresh: RunState, config: Config) -> tuple[RunState, list[str]]:
     """`fresh` describes this job's model, data and batch. Refuses a checkpoint of another run."""
@@ -22,8 +24,11 @@ def continued_state(saved: Saved, fresh: RunState, config: Config) -> tuple[RunS
         check_data(before.data, fresh.data, saved.where)
     check_optimizer(saved.state["optimizer"]["name"], config.optimizer, saved.where)
     state = replace(before, model=fresh.model, batch=fresh.batch, settings=fresh.settings)
+    state.end_tokens = list(dict.fromkeys([*before.end_tokens, *fresh.end_tokens]))
+    if any(before.settings.get(key) != fresh.settings[key] for key in LOSS_SETTINGS):
+        state.first_loss = None
     if change := data_change(before.data, fresh.data):
-        state = replace(state, data=fresh.data, position=Position())
+        state = replace(state, data=fresh.data, position=Position(), first_loss=None)
         notes.append(
             f"The data differs ({change}). With on_data_change=continue, the weights, the optimiser and step "
             f"{state.step} are kept, and the run starts at the new data's first epoch."
@@ -41,21 +46,24 @@ def overshoot_warning(state: RunState, config: Config, rows: int) -> list[str]:
     ]
 
 
-def check_inputs_stay(config: Config, source: ModelSource) -> None:
-    """A run replaces its own final/ and checkpoints, and removes old ones, so it cannot depend on one of them."""
+def check_inputs_stay(config: Config, source: ModelSource, is_under_way: bool) -> list[str]:
+    """A run replaces its own final/ and checkpoints, so a new one may not depend on them. One under way is warned."""
     inputs = {
-        "The adapter's base model": source.adapter and source.files.location,
-        "DPO's reference": config.objective == "dpo" and (config.dpo.reference or source.location),
+        "The adapter's base model": source.files.location if source.adapter else None,
+        "DPO's reference": (config.dpo.reference or source.location) if config.objective == "dpo" else None,
         "model_name_or_path": source.location,
     }
     for role, address in inputs.items():
         name = address and _own_folder(address, config)
         # Weights that the run only starts from have been read for the last time when final/ is replaced.
-        if name and not (name == folders.FINAL and role == "model_name_or_path"):
-            raise UserError(
-                f"{role}, {address}, is this run's own {name}, which a save would move or remove. Give the run another "
-                f"{'aws_output_bucket' if address.startswith('s3://') else 'output_dir'}, or copy that model elsewhere."
-            )
+        if not address or not name or (name == folders.FINAL and role == "model_name_or_path"):
+            continue
+        danger = f"{role}, {address}, is this run's own {name}, which a save may move or remove."
+        if is_under_way:
+            return [f"warning: {danger} Copy that model elsewhere, and name the copy."]
+        key = "aws_output_bucket" if address.startswith("s3://") else "output_dir"
+        raise UserError(f"{danger} Give the run another {key}, or copy that model elsewhere.")
+    return []
 
 
 def _own_folder(address: str, config: Config) -> str | None:

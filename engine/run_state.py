@@ -47,10 +47,13 @@ class RunState:
     best: Best | None = None
     evaluation_owed: bool = False  # a stop request came before this step's evaluation had ended
     settings: dict[str, str] = field(default_factory=dict)  # of the job that saved it, as text
+    sound_step: int = 0  # the last that was sound; so are the weights of every checkpoint before it
+    first_loss: float | None = None  # on this data and under this loss
+    end_tokens: list[int] = field(default_factory=list)  # that have ended replies, in earlier data too
 
     @property
     def weights_step(self) -> int:
-        """The last step that changed the weights. Every checkpoint before it has given a finite step."""
+        """The last step that changed the weights."""
         return self.step - self.skipped_in_a_row
 
     def to_json(self) -> dict[str, Any]:
@@ -70,6 +73,9 @@ class RunState:
             best=stored["best"] and Best(**stored["best"]),
             evaluation_owed=stored.get("evaluation_owed", False),
             settings=stored.get("settings", {}),
+            sound_step=stored.get("sound_step", stored["step"] - stored["skipped_in_a_row"]),
+            first_loss=stored.get("first_loss"),
+            end_tokens=stored.get("end_tokens", []),
         )
 
     def total_steps(self, config: Config, rows: int) -> int:

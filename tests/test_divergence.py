@@ -1,13 +1,16 @@
 """A run that diverges keeps its last sound checkpoint, says so, and goes on from there at a lower rate."""
 
 import json
+import math
 
 import pytest
+import torch
 
+from support import tiny
 from support.gpus import simulated
 from support.plugins import allow_fp16, hook
 from support.ranks import run, train
-from support.reference import assert_same_metrics, assert_same_update, train_plainly
+from support.reference import assert_same_metrics, assert_same_update, stored_tensors, train_plainly
 
 HUGE = dict(learning_rate=1e30)  # one step leaves weights that are finite, and give no finite gradient
 
@@ -71,7 +74,9 @@ def test_with_no_sound_checkpoint_the_run_starts_over(settings):
 
 def test_a_run_from_another_runs_checkpoint_goes_back_to_that(settings, tmp_path):
     start = train(1, max_steps=1, **settings | dict(output_dir=tmp_path / "other")).output_dir / "checkpoint-1"
-    run(1, max_steps=3, resume=start, **settings | HUGE).refused(f"goes on from {start}")
+    run(1, max_steps=3, resume=start, **settings | HUGE).refused(
+        f"With resume=auto, the command then goes on from {start}"
+    )
     assert [row["step"] for row in train(1, max_steps=3, **settings).metrics] == [2, 3]
 
 
@@ -87,8 +92,33 @@ def test_a_skipped_last_step_is_no_divergence(settings):
     assert state["optimizer"]["updates"] == state["step"] - state["skipped_steps"] == 1
 
 
-def test_a_finite_loss_far_above_guessing_gets_a_warning(settings):
-    train(1, max_steps=1, **settings | dict(learning_rate=300.0)).ended_with(0, "has probably diverged")
+def test_a_loss_that_blows_up_with_finite_gradients_is_a_divergence_too(settings):
+    settings["optimizer"] = "adamw"
+    final = stored_tensors(train(1, max_steps=2, **settings).output_dir / "final")
+    result = run(1, max_steps=5, **settings | dict(learning_rate=10.0))
+    result.refused("the loss has blown up at step 4", "where the run began at 5.", "/checkpoint-2, the last")
+    assert not any(row.get("skipped") for row in result.metrics) and checkpoints(settings) == [2, 5]
+    torch.testing.assert_close(stored_tensors(result.output_dir / "final"), final, rtol=0, atol=0)
+
+
+def test_a_loss_that_was_high_from_the_start_is_not(settings, tmp_path):
+    settings["model_name_or_path"] = tiny.save_model(tmp_path / "model", initializer_range=1.0)
+    assert train(1, max_steps=2, **settings).metrics[-1]["loss"] > 2 * math.log(tiny.VOCAB_SIZE)
+
+
+@pytest.mark.parametrize(
+    ("cause", "words"),
+    [
+        (dict(precision="fp16", ds_cfg={"fp16": {"initial_scale_power": 40}}), "The weights are sound"),
+        (dict(pp_loss_fn=hook("infinite_loss")), "there is no earlier one"),
+    ],
+    ids=["loss scale", "hook"],
+)
+def test_another_cause_does_not_cost_the_only_checkpoint(cause, words, settings):
+    settings |= dict(save_steps=0)
+    train(1, max_steps=2, **settings)
+    run(1, max_steps=9, prepare=allow_fp16, **settings | cause).refused("3 steps in a row", words)
+    train(1, max_steps=3, **settings).ended_with(0, "Resuming from", "checkpoint-2")
 
 
 @pytest.mark.simulated_gpu

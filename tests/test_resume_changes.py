@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 
+from pipetune.checkpoint.conversion import convert
 from pipetune.engine.settings_record import describe_changes, record_settings, saved_settings
 from pipetune.general_util.config_loading import config_from
 from pipetune.general_util.errors import UserError
@@ -76,6 +77,29 @@ def test_on_data_change_continue_keeps_weights_optimiser_and_step(settings, tmp_
     result = train(1, **other)
     assert "The data differs" not in result.output and len(result.metrics) == len(steps) > 3
     assert_same_update(result.output_dir / "final", train_plainly(settings, steps=steps))
+
+
+def test_the_end_token_of_the_earlier_data_stays(settings, tmp_path):
+    chats, texts = [{"prompt": "a", "completion": "b"}] * 2, [{"text": "some words"}] * 2
+    train(1, **settings | dict(train_file=tiny.write_jsonl(tmp_path / "chats.jsonl", chats)))
+    settings |= dict(train_file=tiny.write_jsonl(tmp_path / "texts.jsonl", texts), on_data_change="continue")
+    final, end = train(1, **settings).output_dir / "final", tiny.SPECIAL_TOKENS.index("<|end|>")
+    assert end in json.loads((final / "generation_config.json").read_text())["eos_token_id"]
+    assert json.loads((final / "config.json").read_text())["eos_token_id"] == end
+
+
+def test_a_run_goes_on_from_shards_of_its_model_that_have_its_new_tokens(settings, tmp_path):
+    settings |= dict(extended_vocab=["<a>", "<b>"], global_batch_size=2)
+    train(1, max_steps=1, **settings)
+    convert(str(settings["model_name_or_path"]), str(tmp_path / "shards"), extended_vocab=["<a>", "<b>"])
+    train(1, max_steps=2, **settings | dict(model_name_or_path=tmp_path / "shards")).ended_with(0, "Resuming from")
+
+
+def test_a_run_under_way_on_its_own_checkpoint_is_only_warned(settings, tmp_path):
+    settings |= dict(global_batch_size=2, learning_rate=0.0)  # so that the checkpoint is the model it started from
+    folder = train(1, max_steps=1, **settings).output_dir
+    result = train(1, max_steps=2, **settings | dict(model_name_or_path=folder / "checkpoint-1"))
+    result.ended_with(0, "warning: model_name_or_path", "own checkpoint-1", "Done")
 
 
 def test_another_reference_is_scored_anew(tied, tmp_path):

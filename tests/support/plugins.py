@@ -140,3 +140,7 @@ def join_examples_and_work_in_place(layers):
 
 def plain_loss(logits, labels):
     return torch.nn.functional.cross_entropy(logits, labels, reduction="none")
+
+
+def infinite_loss(logits, labels):
+    return torch.inf * plain_loss(logits, labels)
