@@ -16,15 +16,12 @@ from .rendering import TEMPLATE_DATE as TEMPLATE_DATE
 from .rendering import Renderer
 from .shapes import Conversation
 from .sources import BadRow
+from .sources import Unskippable as Unskippable
 
 Span = tuple[int, int]
 
 MAX_FRAMES = 256
 MAX_FRAME_MESSAGES = 128
-
-
-class Unskippable(BadRow):
-    """The tokenizer, the template or a setting is the cause, so bad_rows=skip does not apply."""
 
 
 @dataclass(frozen=True)

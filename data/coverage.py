@@ -4,6 +4,7 @@ Searching the rendered text for a row's own words would mislead: templates quote
 found anywhere. So a twin of the row is rendered, with a numbered mark for each piece. Rows of one build share a twin.
 """
 
+import json
 import math
 import re
 from collections.abc import Callable, Iterable
@@ -14,6 +15,7 @@ from .chat import Rendered
 from .messages import TOOL_ROLES
 from .reasoning import CLOSE, has_reasoning, reasoning_fields, reasoning_of
 from .rendering import Renderer
+from .repeats import says
 from .shapes import Conversation, Message
 from .sources import BadRow
 
@@ -26,6 +28,8 @@ TOOLS = "the tools"
 RESULTS = "the tool results"
 DOCUMENTS = "the documents"
 AS_ASKED = "a reply after the prompt that asks for it"
+# The template's prompt closes the reasoning, unless this switch is true.
+SWITCHED_OFF = {name: f"{REASONING} while {name} is off" for name in ("enable_thinking", "thinking")}
 
 _MARK = re.compile(r"PIPETUNE(\d+)PIECE")
 _WORD = re.compile(r"</?think>|(\w+)")
@@ -40,6 +44,12 @@ class Unshown(BadRow):
 
 
 def remedy(kinds: Iterable[str]) -> str:
+    kinds = list(kinds)
+    for name, kind in SWITCHED_OFF.items():
+        if kind in kinds:
+            rest = [each for each in kinds if each != kind]
+            advice = f'Give the rows with reasoning "chat_template_kwargs": {{"{name}": true}}.'
+            return f"{advice} For the rest: {remedy(rest)}" if rest else advice
     fields = {TOOLS: "tools", DOCUMENTS: "documents"}
     names = ",".join(fields.get(kind, "") for kind in kinds)
     without = f" To do without them: 'columns.ignore=[{names}]'." if all(names.split(",")) else ""
@@ -115,7 +125,7 @@ class Twin:
         if isinstance(tool.get("function"), dict):
             return tool | {"function": self._tool(tool["function"], system)}
         # Many data sets list their tools in the system message as well, for the templates that know none.
-        if "name" not in tool or any(f"{quote}{tool['name']}{quote}" in system for quote in "\"'`"):
+        if "name" not in tool or _is_described(tool, system):
             return tool
         return tool | {"name": self._mark(-1, TOOLS)}
 
@@ -148,6 +158,20 @@ class Twin:
         if isinstance(call.get("arguments"), dict) and call["arguments"]:
             twin["arguments"] = {next(iter(call["arguments"])): self._mark(index, CALLS)}
         return twin
+
+
+def _is_described(tool: dict[str, Any], system: str) -> bool:
+    """A name alone does not tell the model what the tool does or takes."""
+    if not any(f"{quote}{tool['name']}{quote}" in system for quote in "\"'`"):
+        return False
+    description, schema = str(tool.get("description") or "").strip(), tool.get("parameters") or tool.get("input_schema")
+    if isinstance(schema, dict) and ("properties" in schema or isinstance(schema.get("type"), str)):
+        schema = schema.get("properties")
+    names = list(schema) if isinstance(schema, dict) else []
+    spellings = (description, json.dumps(description)[1:-1], json.dumps(description, ensure_ascii=False)[1:-1])
+    if description and any(says(system, each) for each in spellings):
+        return True
+    return all(says(system, name) for name in names) if names else not description
 
 
 def _marks(text: str) -> set[int]:

@@ -14,12 +14,12 @@ import numpy as np
 from ..general_util.errors import UserError
 from .chat import Span, Unskippable
 from .coverage import Unshown
+from .notes import HONOURED, UNSHOWN
 from .notes import MAX_REMARKS as MAX_REMARKS
-from .notes import UNSHOWN
 from .notes import UNUSED_FIELD as UNUSED_FIELD
 from .notes import Tally as Tally
 from .pairs import fair_share
-from .reading import is_left_out, read_row, without
+from .reading import check_reply_is_read, is_left_out, read_row, without
 from .reasoning import FIELDS as REASONING_FIELDS
 from .settings import Settings as Settings
 from .shapes import IGNORE, Conversation, Fields, Text, Tokens
@@ -90,6 +90,7 @@ class _Row(NamedTuple):
     unused: list[str]
     parts: list[Draft | Tokens]
     marked_bad: bool = False
+    honoured: tuple[str, ...] = ()
 
 
 class Encoder:
@@ -125,8 +126,9 @@ class Encoder:
         try:
             fields = Fields(without(parse_row(line), settings.ignored))
             row = read_row(fields, settings.prompt_column, settings.completion_column, settings.pairs)
-            if is_left_out(fields, row):
+            if is_left_out(fields, row, bool(settings.prompt_column and settings.completion_column)):
                 return _Row(row.shape, [], [], marked_bad=True)
+            check_reply_is_read(fields, row)
             for part in row.parts:
                 if isinstance(part, Tokens):
                     drafts.append(part)
@@ -137,6 +139,7 @@ class Encoder:
         unused = [name for name, value in fields.unused.items() if value != ""]
         if row.parts and isinstance(row.parts[0], Conversation):
             unused += self._unused_in_messages(row.parts[0])
+            return _Row(row.shape, unused, drafts, honoured=row.parts[0].honoured)
         return _Row(row.shape, unused, drafts)
 
     def _unused_in_messages(self, conversation: Conversation) -> list[str]:
@@ -164,6 +167,10 @@ class Encoder:
         tally.count(row.shape)
         for name in row.unused:
             tally.remark(UNUSED_FIELD + repr(name), number)
+        for name in row.honoured:
+            # A switch that the template does not read has changed nothing, and has a note of its own.
+            if not any(isinstance(part, Draft) and UNUSED_FIELD + repr(name) in part.remarks for part in row.parts):
+                tally.remark(HONOURED + name, number)
         if not parts:
             tally.remark("no target", number)
         origin = b""

@@ -1,13 +1,15 @@
 """The fields beside a row's shape that change what it means. Each is honoured, or is an error."""
 
+import json
 import re
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from .fields import Fields, as_objects, children, from_cell
-from .messages import as_function, refuse_media
+from .fields import Fields, as_objects, as_text, from_cell
+from .messages import read_tools, refuse_media
 from .reasoning import has_reasoning, reasoning_of
+from .repeats import says, says_all, texts_in
 from .shapes import Conversation, Message
 from .sources import BadRow
 from .switches import as_flag, holds_something, to_ignore
@@ -15,6 +17,11 @@ from .switches import as_flag, holds_something, to_ignore
 SYSTEMS = ("system_prompt", "system_message", "system_instruction", "systeminstruction", "sys_prompt", "developer")
 CONTEXTS = ("context", "contexts", "passage", "passages")
 REASONINGS = ("reasoning_content", "reasoning", "thinking", "thought", "chain_of_thought", "cot", "complex_cot")
+# These say whether or how hard the model thought, or fill an empty cell.
+NO_REASONING = (
+    *("on", "off", "yes", "no", "true", "false", "n/a", "na", "nan", "none", "null", "-", ""),
+    *("minimal", "low", "medium", "high", "xhigh", "max", "auto"),
+)
 TOOL_LISTS = ("functions", "available_tools")
 SWITCHES = ("enable_thinking", "reasoning_effort")
 # These have no one right place in a prompt, or may be a mere name.
@@ -68,7 +75,7 @@ def unread_switches(switches: dict[str, Any], template: str) -> list[str]:
     """The variables that the template never names. A flag then changes nothing, but a text would be lost."""
     unread = [name for name in switches if not re.search(rf"\b{re.escape(name)}\b", template)]
     for name in unread:
-        if name not in SWITCHES and any(map(holds_something, _texts(switches[name]))):
+        if name not in SWITCHES and any(map(holds_something, texts_in(switches[name]))):
             raise BadRow(
                 f"the chat template does not read {name!r} of chat_template_kwargs. Set chat_template to one that "
                 f"does. {to_ignore('chat_template_kwargs')}"
@@ -83,24 +90,24 @@ def _extended(conversation: Conversation, fields: Fields, own_columns: bool) -> 
                 f"it has {name!r}, which pipetune cannot follow in a conversation. Give replies the weight 0 or 1, or "
                 f"set train_on. {to_ignore(name)}"
             )
+    given = dict(fields.unused)
     conversation = _with_template_inputs(conversation, fields)
     messages = list(conversation.messages)
     asked = messages[:-1] if messages and messages[-1]["role"] == "assistant" else messages
     for name, _ in _news(fields, UNPLACED, asked):
         raise BadRow(f"its {name} would be left out. Write that into the prompt. {to_ignore(name)}")
     in_prompt = CONTEXTS if own_columns else ("input", *CONTEXTS, "instruction")
-    for name, text in list(_news(fields, in_prompt, asked)):
+    for name, text in list(_news(fields, in_prompt, asked, numbers=True)):
         questions = [index for index, each in enumerate(messages) if each["role"] == "user"]
         if conversation.question is None and len(questions) != 1:
             raise BadRow(f"its {name} is in none of its messages. Write it into one of them. {to_ignore(name)}")
         index = questions[0] if conversation.question is None else conversation.question
         parts = [text, messages[index]["content"]]
         # What an instruction works on follows it, as in Alpaca and Dolly. A question follows what it is about.
-        follows = name == "input" or conversation.shape.startswith(("Alpaca", "instruction"))
+        follows = name == "input" or conversation.is_instruction
         messages[index] = messages[index] | {"content": "\n\n".join(filter(None, parts[::-1] if follows else parts))}
-    for name, text in _news(fields, REASONINGS, messages):
-        if text.strip().lower() in ("on", "off") or not conversation.trained:  # Nemotron's data says only whether
-            continue
+    thoughts = tuple(name for name in filter(fields.filled, REASONINGS) if _is_reasoning(fields.peek(name)))
+    for name, text in _news(fields, thoughts if conversation.trained else (), messages):
         reply = messages[conversation.trained[-1]]
         if conversation.question is None or has_reasoning(reply) or conversation.is_side:
             raise BadRow(
@@ -110,31 +117,46 @@ def _extended(conversation: Conversation, fields: Fields, own_columns: bool) -> 
     conversation = replace(conversation, messages=messages)
     for name, text in list(_news(fields, SYSTEMS, asked)):
         conversation = _with_system(conversation, name, text)
-    return conversation
+    honoured = [name for name, value in given.items() if name not in fields.unused and holds_something(value)]
+    return replace(conversation, honoured=tuple(name.strip().lower() for name in honoured))
 
 
-def _news(fields: Fields, names: tuple[str, ...], messages: list[Message]) -> Iterator[tuple[str, str]]:
-    """The text of each of these fields, unless the messages say it already, as where a prompt was made from it."""
+def _is_reasoning(value: Any) -> bool:
+    return not isinstance(value, str) or value.strip().rstrip(".").lower() not in NO_REASONING
+
+
+def _news(
+    fields: Fields, names: tuple[str, ...], messages: list[Message], numbers: bool = False
+) -> Iterator[tuple[str, str]]:
+    """The text of each of these fields, unless the messages say it already, as where a prompt was made from it.
+
+    A field that is passed over stays unused, so that a note names it. Without `numbers`, a lone number is passed over
+    as an id or a score.
+    """
     said = None
     for name in filter(fields.filled, names):
         value = fields.peek(name)
-        if not isinstance(value, str | list | dict) or not holds_something(value):
+        if not (isinstance(value, str | list | dict) or (numbers and _is_number(value))) or not holds_something(value):
+            continue
+        said = said or " ".join(f"{each['content']} {reasoning_of(each)}" for each in messages)
+        if isinstance(value, list) and all(map(_is_number, value)) and name not in UNPLACED:
+            value = f"[{', '.join(as_text(each, name) for each in value)}]"  # their order is a part of what they say
+            if says(said, value[1:-1]):
+                continue
+        if says_all(said, value):
             continue
         fields.take(name)
-        said = said or " ".join(" ".join(f"{each['content']} {reasoning_of(each)}" for each in messages).split())
-        if all(" ".join(text.split()) in said for text in _texts(value)):
-            continue
-        if isinstance(value, list) and all(isinstance(each, str) for each in value):
-            value = "\n\n".join(value)
-        if not isinstance(value, str) and name not in UNPLACED:
+        parts = value if isinstance(value, list) else [value]
+        if all(isinstance(each, str) or _is_number(each) for each in parts):
+            yield name, "\n\n".join(as_text(each, name) for each in parts)
+        elif name in UNPLACED:
+            yield name, json.dumps(value, default=str)
+        else:
             raise BadRow(f"{name} must be text or a list of texts. {to_ignore(name)}")
-        yield name, str(value)
 
 
-def _texts(value: Any) -> list[str]:
-    if isinstance(value, dict) and "content" in value:  # a message, whose role is no part of what is said
-        return _texts(value["content"])
-    return [value] if isinstance(value, str) else [text for child in children(value) for text in _texts(child)]
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)
 
 
 def _with_system(conversation: Conversation, name: str, text: str) -> Conversation:
@@ -164,10 +186,18 @@ def _with_template_inputs(conversation: Conversation, fields: Fields) -> Convers
             fields.take(name)
             switches.setdefault(name, value if flag is None else flag)
     tools = conversation.tools
-    listed = [switches.pop("tools", None), *(() if tools else map(fields.take, TOOL_LISTS))]
-    for value in filter(holds_something, listed):
-        tools = [*(tools or []), *map(as_function, as_objects(value, "tools", '{"name": "add"}'))]
-    documents = _documents(switches.pop("documents", None) or fields.take("documents"), conversation.messages)
+    listed = {"chat_template_kwargs": switches.pop("tools", None)}
+    listed |= {} if tools else {name: fields.take(name) for name in TOOL_LISTS}
+    for name, value in listed.items():
+        if holds_something(value):
+            tools = [*(tools or []), *read_tools(value, name if name in TOOL_LISTS else f"{name}.tools", name)]
+    inner = switches.pop("documents", None)
+    try:
+        documents = _documents(inner or fields.peek("documents"), conversation.messages)
+    except BadRow as problem:
+        raise BadRow(f"{problem} {to_ignore('chat_template_kwargs' if inner else 'documents')}") from problem
+    if not inner and (documents or not holds_something(fields.peek("documents"))):
+        fields.take("documents")
     needs_template = conversation.needs_template or bool(tools or documents)
     return replace(conversation, tools=tools, documents=documents, switches=switches, needs_template=needs_template)
 
@@ -181,5 +211,5 @@ def _documents(value: Any, messages: list[Message]) -> list[dict[str, Any]] | No
         value = [{"text": each} if isinstance(each, str) else each for each in value]
     documents = as_objects(value, "documents", '{"title": "Tides", "text": "High water is at nine."}')
     said = "\n".join(each["content"] for each in messages if each["role"] != "assistant")
-    quoted = all(max(_texts(document), key=len, default="").strip() in said for document in documents)
+    quoted = all(says_all(said, max(texts_in(document), key=len, default=document)) for document in documents)
     return None if quoted else documents

@@ -5,7 +5,9 @@ from typing import Any, NamedTuple
 
 from .calls import with_decoded_arguments
 from .fields import Fields, as_objects, as_text, from_cell, from_json
-from .reasoning import reasoning_fields
+from .reasoning import FIELDS as REASONING_FIELDS
+from .reasoning import inline_reasoning, reasoning_fields
+from .repeats import says
 from .sources import BadRow
 from .switches import holds_something, message_switch, to_ignore
 
@@ -40,6 +42,7 @@ class Turn(NamedTuple):
     muted: bool = False  # it has the weight 0
     older_call: bool = False  # it had OpenAI's `function_call`, which came before `tool_calls`
     prompt_switch: tuple[str, bool] | None = None  # it is no reply, and this field says whether it takes the loss
+    tools: tuple[dict[str, Any], ...] = ()  # a system message lists them, and templates take them beside the messages
 
 
 def plain_turn(role: str, content: str) -> Turn:
@@ -59,6 +62,14 @@ def read_turns(messages: Any, name: str) -> list[Turn]:
 def as_function(description: dict[str, Any]) -> dict[str, Any]:
     """A tool or a call in the wrapping that templates expect."""
     return description if "function" in description else {"type": "function", "function": description}
+
+
+def read_tools(value: Any, name: str, field: str) -> list[dict[str, Any]]:
+    """Tools from a field that may mean something else. `field` is its name for `columns.ignore`."""
+    try:
+        return [*map(as_function, as_objects(value, name, '{"name": "add"}'))]
+    except BadRow as problem:
+        raise BadRow(f"{problem} {to_ignore(field)}") from problem
 
 
 def refuse_media(fields: Fields, place: str, prefix: str = "") -> None:
@@ -83,7 +94,11 @@ def _turn(fields: Fields, name: str) -> Turn:
         calls = _calls(fields.take("function_call"), name)
     elif spelling in CALL_ROLES and content and not calls:
         calls, content = _calls(content, name), None
-    reasoning = ""
+    reasoning, tools = "", list[dict[str, Any]]()
+    if role in ("system", "developer") and holds_something(fields.peek("tools")):
+        tools = read_tools(fields.take("tools"), f"{name}.tools", "messages.tools")
+    if role == "assistant":
+        _join_reasoning(fields.unused, name)
     if role == "assistant" and isinstance(content, list):
         content, reasoning, called = _sorted_parts(content, name)
         calls = calls or called
@@ -99,13 +114,27 @@ def _turn(fields: Fields, name: str) -> Turn:
     message = {"role": role, "content": _content(content, role, f"{name}.content"), **fields.unused}
     if reasoning:
         message["reasoning_content"] = reasoning
+    if role == "assistant" and (inline := inline_reasoning(message["content"])):
+        for repeated in [each for each in reasoning_fields(message) if says(inline, message[each])]:
+            del message[repeated]
     if calls and (calls := as_objects(from_cell(calls, f"{name}.tool_calls"), f"{name}.tool_calls", CALL)):
         message["tool_calls"] = [with_decoded_arguments(call, name) for call in calls]
     if role != "assistant":
         # OpenAI's weight is 1 unless it says otherwise, so on a prompt that asks for nothing.
-        return Turn(message, older_call=older_call, prompt_switch=None if switch == ("weight", True) else switch)
+        switch = None if switch == ("weight", True) else switch
+        return Turn(message, older_call=older_call, prompt_switch=switch, tools=tuple(tools))
     takes_loss = switch is None or switch[1]
     return Turn(message, takes_loss, not takes_loss, older_call)
+
+
+def _join_reasoning(values: dict[str, Any], name: str) -> None:
+    """Templates take reasoning only as text, and pass over anything else."""
+    for field in REASONING_FIELDS:
+        if isinstance(value := values.get(field), list | dict) and holds_something(value):
+            steps = [_text_of_part(each) if isinstance(each, dict) else each for each in value]
+            if isinstance(value, dict) or not all(isinstance(step, str) for step in steps):
+                raise BadRow(f"{name}.{field} must be text or a list of texts. {to_ignore(f'messages.{field}')}")
+            values[field] = "\n\n".join(map(str, steps))
 
 
 def _calls(given: Any, name: str) -> list[dict[str, Any]]:

@@ -8,9 +8,11 @@ from ..general_util.errors import UserError
 from .coverage import remedy
 from .rendering import TEMPLATE_DATE
 from .sources import Source
+from .switches import to_ignore
 
 MAX_REMARKS = 64  # rows that each have fields of their own must not fill the memory
 UNUSED_FIELD = "unused field "
+HONOURED = "honoured "
 UNSHOWN = "unshown "
 SKIPPED = "skipped"
 
@@ -22,6 +24,10 @@ NOTES = {
     "no target": "dropped, with no token to train on",
     "marked bad": "left out, because a label or a weight marks it as bad",
     "own example": "made of single replies, because the chat template rewrites a conversation's earlier turns",
+    "other prompt": (
+        "with a reply that the chat template sets after another prompt than the one that the model is asked with, "
+        "such as one without its think tags"
+    ),
     "think tags": "with reasoning put between <think> and </think>, because the chat template has no field for it",
     "split": "split into pieces of at most max_seq_length={limit}",
     "padded": "stripped of the padding that attention_mask marks",
@@ -121,6 +127,9 @@ def describe(key: str, sources: Sequence[Source], tallies: Sequence[Tally], limi
         for kind, text in NOTES.items()
         if kind in counts
     ]
+    for kind in sorted(kind for kind in counts if kind.startswith(HONOURED)):
+        name, rows = kind.removeprefix(HONOURED), _some(counts[kind], "row")
+        notes.append(f"{key}: the field {name!r} is a part of {rows} (first: {firsts[kind]}). {to_ignore(name)}")
     if unused := sorted(kind.removeprefix(UNUSED_FIELD) for kind in counts if kind.startswith(UNUSED_FIELD)):
         notes.append(f"{key}: fields that are not used: {', '.join(unused)}")
     return notes

@@ -49,7 +49,8 @@ def read_pair(fields: Fields, prompt_column: str | None) -> Pair:
         prompt, replies = _without_common_start(replies[0], replies[1], prompt)
     elif prompt is None:
         raise BadRow("chosen and rejected need a prompt, unless both are whole conversations, as lists of messages.")
-    return Pair([_side(shared | {"prompt": prompt, "completion": reply}) for reply in replies])
+    is_instruction = name.lower().startswith("instruction")
+    return Pair([_side(shared | {"prompt": prompt, "completion": reply}, is_instruction) for reply in replies])
 
 
 def fair_share(lengths: list[int], limit: int) -> int:
@@ -86,7 +87,7 @@ def _without_common_start(chosen: list[Any], rejected: list[Any], given: Any) ->
     return chosen[:count], [chosen[count:], rejected[count:]]
 
 
-def _side(values: dict[str, Any]) -> Conversation | Tokens:
+def _side(values: dict[str, Any], is_instruction: bool = False) -> Conversation | Tokens:
     columns = (None, None) if "input_ids" in values else ("prompt", "completion")
     side = normalise(Fields(values), *columns)
     if not isinstance(side, Conversation | Tokens):
@@ -95,4 +96,5 @@ def _side(values: dict[str, Any]) -> Conversation | Tokens:
         return side
     # The replies of a history belong to the prompt.
     start = len(side.messages) - (len(values["completion"]) if isinstance(values["completion"], list) else 1)
-    return replace(side, trained=[index for index in side.trained if index >= start], is_side=True)
+    trained = [index for index in side.trained if index >= start]
+    return replace(side, trained=trained, is_side=True, is_instruction=is_instruction)

@@ -8,12 +8,14 @@ from typing import Any, NamedTuple
 from .extras import check_text, with_extras
 from .fields import Fields, from_cell
 from .messages import refuse_media
-from .pairs import Pair, is_reply_alone, read_pair, side_names
+from .pairs import SIDE_NAMES, Pair, is_reply_alone, read_pair, side_names
 from .shapes import EXCHANGES, LATER_EXCHANGES, SHAREGPT_FIELDS, Conversation, Instances, Text, Tokens, normalise
 from .sources import BadRow
-from .switches import is_marked_bad
+from .switches import holds_something, is_marked_bad, to_ignore
 
 Part = Conversation | Text | Tokens
+
+_REPLY_FIELDS = (*dict.fromkeys(name for _, name in EXCHANGES + LATER_EXCHANGES), *dict(SIDE_NAMES), "reply")
 
 
 class Reading(NamedTuple):
@@ -27,6 +29,7 @@ def without(values: dict[str, Any], ignored: Sequence[str]) -> dict[str, Any]:
         return values
     names = {name.strip().lower() for name in ignored}
     inner = {name.removeprefix("messages.") for name in names if name.startswith("messages.")}
+    inner |= names & {"tools"}  # a system message's tools are the row's
 
     def cleaned(value: Any) -> Any:
         if isinstance(value, list):
@@ -60,14 +63,28 @@ def read_row(fields: Fields, prompt: str | None, completion: str | None, pairs: 
     return Reading(row.shape, parts)
 
 
-def is_left_out(fields: Fields, reading: Reading) -> bool:
+def is_left_out(fields: Fields, reading: Reading, own_columns: bool = False) -> bool:
     """Whether the row's label or weight says that it is not to be learned."""
     if not fields.unused or not reading.parts:
         return False
     first = reading.parts[0]
     if isinstance(first, Conversation) and first.messages and not first.is_side:
-        return is_marked_bad(fields, first.messages[-1]["content"])
+        return is_marked_bad(fields, first.messages[-1]["content"], own_columns)
     return is_marked_bad(fields, None)
+
+
+def check_reply_is_read(fields: Fields, reading: Reading) -> None:
+    """A conversation that ends with a question may have its reply in another field. Only training needs that."""
+    row = reading.parts[0] if fields.unused and reading.shape in ("messages", "ShareGPT") else None
+    if not isinstance(row, Conversation) or not row.messages or row.messages[-1]["role"] == "assistant":
+        return
+    for name in _REPLY_FIELDS:
+        if fields.is_unused(name) and holds_something(fields.peek(name)):
+            prompt = next(filter(fields.filled, ("messages", *SHAREGPT_FIELDS)))
+            raise BadRow(
+                f"its conversation ends with no reply, and its {name} would be left out. To train on that, set "
+                f"columns.prompt={prompt} columns.completion={name}. {to_ignore(name)}"
+            )
 
 
 def _single(fields: Fields, prompt: str | None, completion: str | None) -> Part | Instances:

@@ -25,6 +25,11 @@ def has_reasoning(message: dict[str, Any]) -> bool:
     return bool(reasoning_of(message)) or CLOSE in message["content"]
 
 
+def inline_reasoning(content: str) -> str:
+    """The reasoning that a reply's text begins with."""
+    return inline[1].strip() if CLOSE in content and (inline := _INLINE.match(content)) else ""
+
+
 def in_fields(message: dict[str, Any]) -> dict[str, Any]:
     """The message with its reasoning under each name that a template may read."""
     reasoning, content = reasoning_of(message), message["content"]

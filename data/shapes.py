@@ -1,5 +1,6 @@
 """Recognising a row's shape, and turning it into conversations, a text or token ids."""
 
+import re
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -42,6 +43,8 @@ class Conversation:
     question: int | None = None  # the message that an exchange's prompt became, if that was text
     is_side: bool = False  # it is the chosen or the rejected side of a pair
     prompt_switches: tuple[tuple[str, bool], ...] = ()  # the fields that put the loss on a prompt, or take it off
+    is_instruction: bool = False  # the prompt is an instruction, which its context follows
+    honoured: tuple[str, ...] = ()  # the fields beside the shape that changed it
 
 
 @dataclass(frozen=True)
@@ -125,6 +128,11 @@ def _column(fields: Fields, key: str, chosen: str | None, usual: list[str]) -> s
 def _exchange(fields: Fields, prompt_name: str, completion_name: str, later: bool = False) -> Conversation:
     pair = (prompt_name, completion_name)
     prompt, completion = fields.take(prompt_name), fields.take(completion_name)
+    is_conversation = prompt_name.lower() in ("messages", *SHAREGPT_FIELDS)
+    if is_conversation and isinstance(prompt, str) and re.match(r"\s*\[\s*\{", prompt):
+        prompt = from_cell(prompt, prompt_name)
+    if is_conversation and isinstance(completion, dict):
+        completion = [completion]
     turns = _history(fields.take("history"))
     needs_template = bool(turns) or _holds_messages(prompt) or _holds_messages(completion)
     question = None
@@ -139,13 +147,16 @@ def _exchange(fields: Fields, prompt_name: str, completion_name: str, later: boo
         question = len(turns)
         turns.append(plain_turn("user", prompt))
     if _holds_messages(completion):
-        turns += read_turns(completion, completion_name)
+        replies = read_turns(completion, completion_name)
+        repeats = is_conversation and [each.message for each in replies[: len(turns)]] == [t.message for t in turns]
+        turns += replies[len(turns) :] if repeats else replies
     else:
         turns.append(plain_turn("assistant", as_text(completion, completion_name)))
     conversation = _conversation(fields, turns, needs_template, FAMILIAR_NAMES.get(pair) or "/".join(pair), later)
     if question is None:
         return conversation
-    return replace(conversation, question=question + len(conversation.messages) - len(turns))
+    question += len(conversation.messages) - len(turns)
+    return replace(conversation, question=question, is_instruction=prompt_name.lower().startswith("instruction"))
 
 
 def _holds_messages(value: Any) -> bool:
@@ -170,7 +181,8 @@ def _instances(fields: Fields) -> Instances:
             plain_turn("user", _with_input(instruction, instance.take("input"))),
             plain_turn("assistant", as_text(instance.take("output"), f"instances[{index}].output")),
         ]
-        conversations.append(_conversation(fields, turns, bool(history), Instances.shape, later=True))
+        conversation = _conversation(fields, turns, bool(history), Instances.shape, later=True)
+        conversations.append(replace(conversation, is_instruction=True))
         fields.unused.update({f"instances.{name}": value for name, value in instance.unused.items()})
     return Instances(conversations)
 
@@ -204,6 +216,10 @@ def _conversation(
     tools = as_objects(given, "tools", '{"type": "function", "function": {"name": "add"}}') if given else []
     if later or older_calls:
         tools = [as_function(tool) for tool in tools]
+    for turn in turns:
+        if turn.tools:
+            known = [*map(as_function, tools)]
+            tools = [*tools, *(tool for tool in turn.tools if tool not in known)]
     return Conversation(
         messages=[turn.message for turn in turns],
         trained=[index for index, turn in enumerate(turns) if turn.takes_loss],

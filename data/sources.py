@@ -22,6 +22,7 @@ __all__ = [
     "Decimal",
     "RawRow",
     "Source",
+    "Unskippable",
     "find_sources",
     "parse_row",
     "read_lines",
@@ -30,6 +31,10 @@ __all__ = [
 ]
 
 MAX_FILE_NOTES = 5
+
+
+class Unskippable(BadRow):
+    """The cause lies beyond the row, as in the template or a setting, so bad_rows=skip does not apply."""
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,12 @@
 """Other tools' ways to say that a message, a token or a whole row is not to be learned."""
 
 import json
+import re
 from typing import Any
 
 from .fields import Fields
-from .sources import BadRow
+from .reasoning import CLOSE
+from .sources import BadRow, Unskippable
 
 # OpenAI, axolotl, ms-swift, LLaMA-Factory, slime and others. torchtune's `masked` says the opposite.
 MESSAGE_SWITCHES = (
@@ -15,6 +17,8 @@ MESSAGE_SWITCHES = (
 UNCLEAR_IN_MESSAGES = ("train_detail", "train_details", "training_detail", "training_details", "mask")
 VERDICTS = ("label", "kto_tag", "thumbs_up", "desirable", "is_desirable", "good", "is_good", "correct", "is_correct")
 BAD_WORDS = ("false", "bad", "rejected", "undesirable", "thumbs_down", "thumbs down", "incorrect")
+# Sentiment and loan data have these as classes, and feedback data as verdicts.
+CLASSES_OR_VERDICTS = ("0", "0.0", "-1", "bad", "rejected", "incorrect")
 ROW_WEIGHTS = ("weight", "sample_weight", "loss_weight", "loss_scale")
 
 _OF_ROWS = frozenset(VERDICTS + ROW_WEIGHTS)
@@ -56,8 +60,11 @@ def message_switch(fields: Fields, place: str) -> tuple[str, bool] | None:
     return min(said, key=lambda each: each[1], default=None)
 
 
-def is_marked_bad(fields: Fields, reply: str | None) -> bool:
-    """Whether a label or a weight says that the row is not to be learned. `reply` is None for a row without one."""
+def is_marked_bad(fields: Fields, reply: str | None, own_columns: bool = False) -> bool:
+    """Whether a label or a weight says that the row is not to be learned.
+
+    `reply` is None for a row without one. With `own_columns` the user has named both the prompt and the reply.
+    """
     if not fields.has_any(_OF_ROWS):
         return False
     bad = False
@@ -72,14 +79,23 @@ def is_marked_bad(fields: Fields, reply: str | None) -> bool:
         word = str(fields.peek(name)).strip().lower()
         # Beside plain text, or where the reply says the same, a label is a class and no verdict.
         may_be_class = name in ("label", "correct")
-        if may_be_class and (reply is None or word == reply.strip().rstrip(".").lower()):
+        if may_be_class and (reply is None or _begins_with(reply, word, "no", "false")):
             continue
-        if may_be_class and word in ("0", "0.0", "-1"):
-            raise BadRow(
+        if may_be_class and word in CLASSES_OR_VERDICTS:
+            if own_columns:
+                continue
+            # Skipping such rows would drop a whole class.
+            raise Unskippable(
                 f"its {name} is {word}, which may be a class or may mark a bad reply. Write false for a reply that is "
-                f"to be left out. {to_ignore(name)}"
+                f"to be left out. If it is a class, set 'columns.ignore=[{name}]'."
             )
         if word in BAD_WORDS or as_flag(word) is not None:
             fields.take(name)
             bad |= not as_flag(word)
     return bad
+
+
+def _begins_with(reply: str, *words: str) -> bool:
+    """Reasoning, quotes and emphasis may come before the first word."""
+    answer = re.sub(r"^[^\w-]+", "", reply.rpartition(CLOSE)[2].lower())
+    return any(answer.startswith(word) and not re.match(r"[.-]?\w", answer[len(word) :]) for word in words)

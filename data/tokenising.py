@@ -11,6 +11,7 @@ from tokenizers import Tokenizer
 
 from .chat import Rendered, Span, Unskippable, any_of
 from .extras import unread_switches
+from .markers import EndMarkers
 from .notes import UNUSED_FIELD, Tally
 from .reasoning import in_text
 from .replies import Passage, Replies
@@ -23,8 +24,6 @@ from .switches import to_ignore
 Example = tuple[list[int], list[int]]
 NO_ANSWER = (0, 0)
 MAX_TEMPLATES = 64  # one for each set of switches, of which every row may have its own
-# These are ways to write a special token, and no way to write prose or XML.
-MARKER = re.compile(r"<[|\uff5c][^\s<>]+>|<[^\s<>]+[|\uff5c]>|</s>|<(?:eo[st]|(?:start|end)_?of_?\w+)>", re.IGNORECASE)
 MESSAGES_AS_TEXT = re.compile(r"""\[\s*\{\s*["'](role|from)["']\s*:\s*["'](system|user|human|assistant|gpt)["']""")
 
 
@@ -60,7 +59,7 @@ class TextEncoder:
         added = self._tokenizer.get_added_tokens_decoder()
         self._control = {index: token.content for index, token in added.items() if token.content.strip()}
         self._special_text = re.compile(any_of(token.content for token in added.values() if token.special))
-        self._templates: dict[tuple[str, str], Replies] = {}
+        self._templates: dict[tuple[str, str], tuple[Replies, EndMarkers]] = {}
 
     @cached_property
     def fits_vocabulary(self) -> bool:
@@ -106,7 +105,7 @@ class TextEncoder:
         template = self._settings.tool_template if row.tools else self._settings.template
         shown = row if located == row.trained else replace(row, trained=located)
         unread = [UNUSED_FIELD + repr(name) for name in unread_switches(row.switches, template or "")]
-        passages = self._replies(template, row.switches).passages(shown) if template else [_joined(shown)]
+        passages = self._passages(template, shown) if template else [_joined(shown)]
         if everything and row.muted and passages[0].conversation is not shown:
             raise BadRow(
                 "the chat template needs an example for each of its replies, and train_on=all would then train those "
@@ -169,32 +168,19 @@ class TextEncoder:
         }
         return [kind for kind, found in findings.items() if found]
 
-    def _replies(self, source: str, switches: dict[str, Any]) -> Replies:
-        key = source, repr(switches) if switches else ""
+    def _passages(self, source: str, conversation: Conversation) -> list[Passage]:
+        key = source, repr(conversation.switches) if conversation.switches else ""
         if key not in self._templates:
             if len(self._templates) >= MAX_TEMPLATES:
                 self._templates.clear()
-            replies = Replies(source, self._settings.special_tokens, switches, [*self._control.values()])
-            self._check_end_marker(replies)
-            self._templates[key] = replies
-        return self._templates[key]
-
-    def _check_end_marker(self, replies: Replies) -> None:
-        """Generation stops at a token, so a model that learns its end marker as plain text never stops."""
-        if not (ends := self._lacking(replies.template.closing)):
-            return
-        renderer = replies.template.renderer
-        others = [each for each in self._lacking(renderer.prompt(renderer.question)) if each != ends[-1]]
-        also = f", where its other markers belong too: {' '.join(others)}" if others else ""
-        raise Unskippable(
-            f"the chat template ends replies with {ends[-1]}, which the tokenizer lacks, so it would be learned as "
-            f"plain text and generation would not stop. Add it with eos_token='{ends[-1]}' or in extended_vocab"
-            f"{also}. Or set chat_template to one that is made for this tokenizer."
-        )
-
-    def _lacking(self, text: str) -> list[str]:
-        markers = (each for each in dict.fromkeys(MARKER.findall(text)) if each not in self._control.values())
-        return [each for each in markers if len(self._tokenizer.encode(each, add_special_tokens=False)) > 1]
+            control = [*self._control.values()]
+            replies = Replies(source, self._settings.special_tokens, conversation.switches, control)
+            self._templates[key] = replies, EndMarkers(replies.template, self._tokenizer, control)
+        replies, markers = self._templates[key]
+        passages = replies.passages(conversation)
+        for passage in passages:
+            markers.check(passage.conversation)
+        return passages
 
     def _missing_start(self, input_ids: list[int]) -> list[int]:
         """The tokenizer's start token, unless the text spells it out."""

@@ -11,7 +11,7 @@ from typing import Any
 from ..data import formats
 from ..data.calls import with_decoded_arguments, with_text_arguments
 from ..data.fields import Fields, as_text
-from ..data.pairs import side_names
+from ..data.pairs import PROMPTS, side_names
 from ..data.reading import Reading, read_row, without
 from ..data.shapes import (
     EXCHANGES,
@@ -122,6 +122,9 @@ def _normalise(values: dict[str, Any], columns: Columns) -> tuple[Fields, Readin
     fields = Fields(values)
     prompt, reply = columns.prompt, columns.completion
     if not reply and (sides := side_names(fields)) and fields.filled(sides[1]):
+        if prompt or any(map(fields.filled, PROMPTS)):  # as DPO reads it, so that the prompt is the trained one
+            pair = read_row(fields, prompt, None, pairs=True)
+            return fields, pair._replace(parts=pair.parts[:1])
         reply = sides[0]
     if prompt or reply:
         replies = [reply] if reply else [name for _, name in _PAIRS if name != prompt]

@@ -1,8 +1,14 @@
 """A field that changes what a row means is honoured, or stops the run."""
 
+import csv
+import io
+import json
+
 import pytest
 
+from pipetune.general_util.config_loading import config_from
 from pipetune.general_util.errors import UserError
+from pipetune.launch.generate_prompts import read_prompts
 from support import tiny
 from support.rows import chat, examples_of, open_rows, texts_of
 
@@ -149,3 +155,148 @@ def test_both_sides_of_a_pair_get_the_context_and_the_system_prompt(tmp_path):
     sides = open_rows(tmp_path, [row], objective="dpo").sequences(0)
     wanted = [rendered([SYSTEM, *chat("c\n\nq", text)]) for text in "de"]
     assert [tiny.byte_tokenizer().decode(side["input_ids"]) for side in sides] == wanted
+
+
+@pytest.mark.parametrize(
+    ("answer", "fields"),
+    [
+        ("No", {"label": False}),
+        ("**No**, it is blue.", {"correct": False}),
+        ("False, it is blue.", {"label": False}),
+        ("<think>Hm.</think>No.", {"label": 0}),
+        ("Rejected: too little income.", {"label": "rejected"}),
+        ("-1", {"label": -1}),
+    ],
+)
+def test_a_label_that_the_reply_states_is_a_class(tmp_path, answer, fields):
+    dataset = open_rows(tmp_path, [{"question": "Is the sky green?", "answer": answer} | fields])
+    assert texts_of(dataset) == [(rendered(chat("Is the sky green?", answer)), answer + "<|end|>")]
+
+
+@pytest.mark.parametrize(("answer", "name"), [("Nobody knows.", "label"), ("No-one.", "label"), ("No.", "thumbs_up")])
+def test_other_replies_that_are_marked_false_are_left_out(tmp_path, answer, name):
+    dataset = open_rows(tmp_path, [CHAT, {"question": "q", "answer": answer, name: False}])
+    assert [trained for _, trained in texts_of(dataset)] == ["b<|end|>"]
+
+
+@pytest.mark.parametrize("label", [0, "bad", "rejected", "incorrect"])
+def test_a_label_that_may_be_a_class_is_never_skipped(tmp_path, label):
+    rows = [CHAT | {"question": "q", "answer": "negative", "label": label}]
+    for bad_rows in ("error", "skip"):
+        with pytest.raises(UserError, match=r"may be a class.*columns.ignore=\[label\]'.$"):
+            open_rows(tmp_path, rows, bad_rows=bad_rows)
+    dataset = open_rows(tmp_path, rows, columns={"prompt": "question", "completion": "answer"})
+    assert texts_of(dataset) == [(rendered(chat("q", "negative")), "negative<|end|>")]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "given", "wanted"),
+    [
+        ("Sort this list.", [3, 1, 2], "Sort this list.\n\n[3, 1, 2]"),
+        ("Is it in the order 1, 2, 3?", [3, 1, 2], "Is it in the order 1, 2, 3?\n\n[3, 1, 2]"),
+        ("Give the English noun.", "no", "Give the English noun.\n\nno"),
+        ("Add 17 and 7.5.", 7, "Add 17 and 7.5.\n\n7"),
+        ("Double it.", 0, "Double it.\n\n0"),
+        ("Sort 3, 1, 2.", [3, 1, 2], "Sort 3, 1, 2."),
+        ("请翻译北京这个词", "北京", "请翻译北京这个词"),
+    ],
+)
+def test_an_input_joins_the_prompt_unless_that_has_it_as_whole_words(tmp_path, prompt, given, wanted):
+    dataset = open_rows(tmp_path, [{"prompt": prompt, "input": given, "completion": "b"}])
+    assert texts_of(dataset) == [(rendered(chat(wanted, "b")), "b<|end|>")]
+    assert ("not used: 'input'" if wanted == prompt else "'input' is a part of 1 row") in dataset.summary.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("row", "name"),
+    [
+        ({"question": "Which is prime?", "choices": [4, 7, 9], "answer": "B"}, "choices"),
+        ({"question": "What is 12 + 34 - 45?", "choices": ["1", "2", "3", "4"], "answer": "A"}, "choices"),
+        ({"question": "Which?", "options": {"A": 4, "B": 7}, "answer": "B"}, "options"),
+        (with_first_reply(reasoning={"steps": ["why"]}), "messages.reasoning"),
+        (CHAT | {"functions": "math"}, "functions"),
+        (CHAT | {"functions": ["parse"]}, "functions"),
+        (CHAT | {"documents": 3}, "documents"),
+        ({"messages": [SYSTEM | {"tools": "math"}, *chat("a", "b")]}, "messages.tools"),
+    ],
+)
+def test_a_value_that_has_no_place_is_refused_by_its_own_name(tmp_path, row, name):
+    with pytest.raises(UserError, match=rf"line 1: .*{name.split('.')[-1]} .*columns.ignore=\[{name}\]"):
+        open_rows(tmp_path, [row])
+    assert open_rows(tmp_path, [row], columns={"ignore": [name]}).summary.examples == 1
+
+
+def as_csv(row):
+    text = io.StringIO()
+    csv.writer(text).writerows([row, [each if isinstance(each, str) else json.dumps(each) for each in row.values()]])
+    return text.getvalue().encode()
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"messages": chat("a", "b", "c"), "response": "d"},
+        {"conversations": SHAREGPT_PAIR["conversations"], "output": "d"},
+        {"conversations": SHAREGPT_PAIR["conversations"], "chosen": SHAREGPT_PAIR["chosen"]},
+        {"messages": chat("a", "b", "c"), "chosen": chat("a", "b", "c", "d")},
+    ],
+)
+def test_a_reply_beside_an_unanswered_conversation_stops_the_run_and_the_remedy_works(tmp_path, row):
+    prompt, completion = row
+    with pytest.raises(UserError, match=f"columns.prompt={prompt} columns.completion={completion}"):
+        open_rows(tmp_path, [row])
+    [asked] = read_prompts([str(tmp_path / "rows.jsonl")], config_from(), print)
+    assert asked.messages == chat("a", "b", "c")
+    columns, wanted = {"prompt": prompt, "completion": completion}, [(rendered(chat("a", "b", "c", "d")), "d<|end|>")]
+    assert texts_of(open_rows(tmp_path, [row], columns=columns)) == wanted
+    if row[completion] == "d":
+        (tmp_path / "rows.csv").write_bytes(as_csv(row))
+        assert texts_of(open_rows(tmp_path, None, train_file=tmp_path / "rows.csv", columns=columns)) == wanted
+
+
+@pytest.mark.parametrize(
+    ("fields", "wanted"),
+    [
+        ({"content": "<think>T</think>A", "reasoning_content": "T"}, "<think>T</think>A"),
+        ({"content": "A", "reasoning": ["T", {"type": "text", "text": "U"}]}, "<think>\nT\n\nU\n</think>\n\nA"),
+    ],
+)
+def test_a_replys_reasoning_is_trained_once(tmp_path, fields, wanted):
+    dataset = open_rows(tmp_path, [{"messages": [*chat("a"), {"role": "assistant"} | fields]}])
+    assert texts_of(dataset) == [(rendered(chat("a", wanted)), wanted + "<|end|>")]
+
+
+@pytest.mark.parametrize("name", ["context", "developer", "reasoning"])
+def test_an_honoured_field_is_counted_and_can_be_ignored(tmp_path, name):
+    rows = [CHAT, *[{"question": "a", "answer": "b", name: "Valve"}] * 2]
+    note = open_rows(tmp_path, rows).summary.notes[-1]
+    assert f"{name!r} is a part of 2 rows" in note and "line 2). If the field means nothing here, set 'col" in note
+    assert texts_of(open_rows(tmp_path, rows, columns={"ignore": [name]}))[1][0] == rendered(chat("a", "b"))
+
+
+@pytest.mark.parametrize("value", ["N/A", "none", "Low", "medium", "high", "off"])
+def test_a_placeholder_or_an_effort_is_no_reasoning(tmp_path, value):
+    dataset = open_rows(tmp_path, [{"question": "a", "answer": "b", "reasoning": value}])
+    assert texts_of(dataset) == [(rendered(chat("a", "b")), "b<|end|>")]
+    assert dataset.summary.notes == ("train_file: fields that are not used: 'reasoning'",)
+
+
+def test_a_named_prompt_takes_no_spare_instruction(tmp_path):
+    dataset = open_rows(tmp_path, [{"instruction": "i", "input": "a", "output": "b"}], columns={"prompt": "input"})
+    assert texts_of(dataset) == [(rendered(chat("a", "b")), "b<|end|>")]
+    assert dataset.summary.notes == ("train_file: fields that are not used: 'instruction'",)
+
+
+@pytest.mark.parametrize(
+    ("fields", "prompt"),
+    [
+        ({"instruction": "Summarise.", "context": "ctx"}, "Summarise.\n\nctx"),
+        ({"question": "Why?", "context": "ctx"}, "ctx\n\nWhy?"),
+        ({"question": "Why?", "instruction": "Explain."}, "Explain.\n\nWhy?"),
+    ],
+)
+def test_generate_asks_a_pair_as_dpo_trains_it(tmp_path, fields, prompt):
+    side = open_rows(tmp_path, [fields | {"chosen": "c", "rejected": "r"}], objective="dpo").sequences(0)[0]
+    assert tiny.byte_tokenizer().decode(side["input_ids"]) == rendered(chat(prompt, "c"))
+    [asked] = read_prompts([str(tmp_path / "rows.jsonl")], config_from(), print)
+    assert (asked.messages, asked.reference) == (chat(prompt), "c")

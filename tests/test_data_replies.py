@@ -206,3 +206,87 @@ def test_an_example_longer_than_the_models_context_gets_a_warning(tmp_path):
     fitting, short = (open_dataset("train_file", config, None, 10, context=context) for context in (9, 8))
     assert fitting.summary.notes == () and examples_of(fitting) == examples_of(short)
     assert "1 example(s) are longer than the model's context of 8 tokens" in short.summary.notes[0]
+
+
+# As Qwen3.5: only the last reply has the think tags with which the model is asked for each.
+EMPTY_THOUGHT = turns(
+    f"('<think></think>' if m.role == 'assistant' and loop.last else '') + {SHOWS_CALL}",
+    "{{ tools | tojson if tools }}",
+    "{{ '<think>' if enable_thinking else '<think></think>' }}",
+)
+
+
+def test_replies_beside_tools_follow_the_think_tags_that_ask_for_them(tmp_path):
+    messages, replies = [*chat("a"), CALLING, RESULT, reply("b")], [CALLED + "<|end|>", "b<|end|>"]
+    dataset = assert_each_reply_follows_its_prompt(tmp_path, EMPTY_THOUGHT, messages, replies, tools=TOOLS)
+    assert not any("another prompt" in note for note in dataset.summary.notes)
+
+
+def test_a_switch_that_repeats_the_default_holds_for_each_reply(tmp_path):
+    messages, replies = chat("a", "b", "c", "d"), ["b<|end|>", "d<|end|>"]
+    assert_each_reply_follows_its_prompt(tmp_path, EMPTY_THOUGHT, messages, replies, enable_thinking=False)
+
+
+@pytest.mark.parametrize(
+    ("template", "tools", "count"),
+    [(EMPTY_THOUGHT, None, "1 example"), (turns(start="{{ tools }}", cue="<think>"), TOOLS, "2 examples")],
+    ids=["closed", "open"],
+)
+def test_replies_that_stay_after_another_prompt_are_counted(tmp_path, template, tools, count):
+    tokenizer, chats = tiny.byte_tokenizer(template), [chat("a", "b"), chat("a", "b", "c", "d")]
+    dataset = open_rows(tmp_path, [{"messages": each, "tools": tools} for each in chats], tokenizer)
+    wanted = [tokenizer.apply_chat_template(each, tools=tools)["input_ids"] for each in chats]
+    assert [each["input_ids"] for each in examples_of(dataset)] == wanted
+    [note] = dataset.summary.notes
+    assert f"{count} with a reply that the chat template sets after another prompt" in note
+
+
+@pytest.mark.parametrize("given", [reply("b", reasoning_content="why"), reply("<think>why</think>b")])
+def test_reasoning_contradicts_a_switch_that_turns_it_off(tmp_path, given):
+    template = QWEN + "{{ '<think>\n\n</think>\n\n' if add_generation_prompt and enable_thinking is false }}"
+    with pytest.raises(UserError, match="line 1: a reply has reasoning, but its enable_thinking asks the model for no"):
+        open_rows(
+            tmp_path, [{"messages": [*chat("a"), given], "enable_thinking": False}], tiny.byte_tokenizer(template)
+        )
+
+
+def test_the_switch_that_opens_the_reasoning_is_named_and_works(tmp_path):
+    body = "('</think>' if m.role == 'assistant' else '') + m.content.split('</think>')[-1]"
+    template = turns(body, cue="{{ '<think>' if thinking else '</think>' }}")
+    messages = [*chat("a"), reply("b", reasoning_content="why")]
+    with pytest.raises(UserError, match=r'"chat_template_kwargs": \{"thinking": true\}'):
+        open_rows(tmp_path, [{"messages": messages}], tiny.byte_tokenizer(template))
+    assert_each_reply_follows_its_prompt(tmp_path, template, messages, ["why\n</think>\n\nb<|end|>"], thinking=True)
+
+
+def test_tools_on_the_system_message_are_the_rows(tmp_path):
+    tokenizer = tiny.byte_tokenizer(QWEN)
+    row = {"messages": [SYSTEM | {"tools": TOOLS}, *chat("a", "b")]}
+    for tools, rows, ignore in [(TOOLS, [row, row | {"tools": TOOLS}], []), (None, [row], ["tools"])]:
+        wanted = tokenizer.apply_chat_template([SYSTEM, *chat("a", "b")], tools=tools)["input_ids"]
+        dataset = open_rows(tmp_path, rows, tokenizer, columns={"ignore": ignore})
+        assert [each["input_ids"] for each in examples_of(dataset)] == [wanted] * len(rows)
+
+
+def test_a_tool_that_the_system_message_only_names_is_not_shown(tmp_path):
+    tool = {"name": "add", "description": "Sums up", "parameters": {"type": "object", "properties": {"x": {}}}}
+    systems = ["Use `add` next.", "`add`: Sums up", "Call `add` with x."]
+    rows = [{"messages": chat("a", "b"), "system": system, "tools": [tool]} for system in systems]
+    with pytest.raises(UserError, match=r"does not show the tools in 1 row \(first: .*line 1\)"):
+        open_rows(tmp_path, rows)
+
+
+@pytest.mark.parametrize(
+    ("messages", "what", "marker"),
+    [(chat("a", "b", "c", "d"), "earlier replies", "<|over|>"), ([*chat("a"), CALLING], "tool calls", "<|call|>")],
+)
+def test_each_kind_of_reply_in_the_data_must_end_with_a_token(tmp_path, messages, what, marker):
+    end = "{{ '<|call|>' if m.tool_calls else '<|end|>' if loop.last else '<|over|>' }}"
+    template = turns(f"('<|channel|>' if m.tool_calls else '') + {SHOWS_CALL}").replace("<|end|>", end)
+    tokenizer = tiny.byte_tokenizer(template)
+    assert open_rows(tmp_path, [{"messages": chat("a", "b")}], tokenizer).summary.examples == 1
+    with pytest.raises(UserError, match="extended_vocab") as refusal:
+        open_rows(tmp_path, [{"messages": messages}], tokenizer)
+    assert f"ends {what} with {marker}" in str(refusal.value) and "<|channel|>" in str(refusal.value)
+    tokenizer.add_tokens([marker])
+    assert len(tokenizer) - 1 in open_rows(tmp_path, [{"messages": messages}], tokenizer).summary.end_token_ids
