@@ -43,7 +43,8 @@ def train(config: Config, world: "World", console: Console) -> None:
             reporter = cleanup.enter_context(Reporter(config, plan, archive.folder, console))
             engine = build_engine(config, source, plan, world, console)
 
-        archive.begin(plan.saved, plan.state.sound_step)
+        archive.judge(sound_before=plan.state.sound_step)
+        archive.begin(plan.saved)
         world.begin()
         reporter.begin()
         Loop(config, plan, engine, archive, reporter, callbacks, Gauges(config, source, plan, world)).run()

@@ -114,18 +114,14 @@ class Archive:
             self._resumer.pass_over(error, saved.named)
             return None
 
-    def begin(self, saved: Saved | None, sound_before: float = math.inf) -> None:
-        """Training starts from here. Checkpoints that do not lead here stay as they are, but no longer count.
-
-        Those before step `sound_before` are known to be sound.
-        """
+    def begin(self, saved: Saved | None) -> None:
+        """Training starts from here. Checkpoints that do not lead here stay as they are, but no longer count."""
         if self._history is not None:
             return
         survey, step = self._survey, saved.step if saved else 0
         chosen = self._config.resume != "auto"
         past = survey.history if not chosen else saved.manifest.history if saved else History()
         self._history = history = self._world.channel.gather(past.continued(step, chosen, survey.history.started))[0]
-        self._ledger.sound_before = sound_before
         if saved and not saved.source.own:
             self._origin = saved.where
         elif not chosen and survey.choice:
@@ -185,7 +181,7 @@ class Archive:
         self._writer.start()
 
     def judge(self, sound_before: int) -> None:
-        """After each step: the checkpoints before step `sound_before` are sound."""
+        """Before `begin`, and after each step: the checkpoints before step `sound_before` are sound."""
         self._ledger.sound_before = sound_before
         self._end_trial()
         if self._pruning_owed and sound_before > (self._saved_step or 0):

@@ -27,6 +27,13 @@ from support.real import gsm8k, smollm2, smollm2_tokenizer  # noqa: F401
 from support.s3 import mover, s3, s3_server  # noqa: F401
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if (quick := item.get_closest_marker("quick_cases")) and not item.callspec.id.endswith(quick.args):
+            item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture(scope="session")
 def untied(tmp_path_factory):
     from support import tiny

@@ -36,6 +36,7 @@ def seeds(folder):
     return {path.parent.name: json.loads(path.read_text())["seed"] for path in folder.glob("*/state.json")}
 
 
+@pytest.mark.quick_cases("True")
 @pytest.mark.parametrize("blocking", [False, True])
 def test_each_checkpoint_holds_the_values_of_its_own_step(tmp_path, blocking):
     run([tmp_path, tmp_path], 3, save_blocking=blocking).succeeded()

@@ -77,6 +77,7 @@ def use_s3(s3, folder):
     assert S3Folder(f"{s3.address}/data").read("file") == b"data"
 
 
+@pytest.mark.slow
 def test_the_policy_allows_files_in_several_parts(s3, mover, tmp_path, monkeypatch):
     s3.put("models/file", b"model")
     s3.put("data/file", b"data")
@@ -90,6 +91,7 @@ def test_the_policy_allows_files_in_several_parts(s3, mover, tmp_path, monkeypat
             S3Folder(f"{s3.address}/{outside}").write("file", b"")
 
 
+@pytest.mark.slow
 def test_each_action_of_the_policy_is_needed(s3, tmp_path, monkeypatch):
     s3.put("models/file", b"model")
     s3.put("data/file", b"data")

@@ -12,6 +12,7 @@ from support.cluster import Cluster, need_namespaces
 from support.commands import BIN
 
 
+@pytest.mark.slow
 def test_two_real_hosts_pass_with_a_runs_own_settings_and_keep_no_file(tmp_path):
     need_namespaces()
     cluster = Cluster(tmp_path)
@@ -51,6 +52,7 @@ def deepen():
     check_training._make_model = lambda blocks: make_model(32)
 
 
+@pytest.mark.slow
 def test_a_model_deep_enough_for_32_stages_passes_in_bf16(tmp_path):
     ranks.train(1, check, deepen, output_dir=tmp_path / "check", precision="bf16")
 

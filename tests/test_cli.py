@@ -39,6 +39,7 @@ def test_help_and_config_errors_wait_for_no_heavy_import(arguments, status):
     assert "pipetune.launch.cli" in modules and not modules & {"torch", "deepspeed", "transformers"}
 
 
+@pytest.mark.slow
 def test_data_does_not_import_deepspeed(tied, token_file, tmp_path):
     settings = [f"model_name_or_path={tied}", f"train_file={token_file}", f"cache_dir={tmp_path}"]
     modules = imports_of("data", *settings, status=0)

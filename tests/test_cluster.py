@@ -86,6 +86,7 @@ def test_deepspeed_over_pdsh_gives_the_weights_of_one_host(cluster, provision, u
     cluster.wait_until_idle()
 
 
+@pytest.mark.slow
 def test_each_kind_of_stop_loses_no_step_and_the_supervisor_ends_with_the_weights_of_one_host(
     cluster, provision, unbroken
 ):
@@ -129,6 +130,7 @@ def test_each_kind_of_stop_loses_no_step_and_the_supervisor_ends_with_the_weight
     assert cluster.job_processes() == []
 
 
+@pytest.mark.slow
 def test_a_job_whose_host_is_killed_and_wiped_comes_back_from_s3_on_another_layout(cluster, provision, unbroken):
     bucket = cluster.start_s3()
     env = {"WANDB_API_KEY": "wandb-0123456789-secret", "HF_TOKEN": "hf_0123456789-secret"}
@@ -160,6 +162,7 @@ def test_a_job_whose_host_is_killed_and_wiped_comes_back_from_s3_on_another_layo
     assert not [text for text in public for secret in secrets if secret in text]
 
 
+@pytest.mark.slow
 def test_a_cut_link_ends_the_job_on_both_sides_and_names_the_host(cluster):
     job = idle(cluster, "hang")
     job.wait_for_text("ready to hang")
@@ -169,6 +172,7 @@ def test_a_cut_link_ends_the_job_on_both_sides_and_names_the_host(cluster):
     assert "alpha (rank 0) has not answered" in (cluster.beta.disk / "run" / "logs" / "rank-1.log").read_text()
 
 
+@pytest.mark.slow
 def test_a_killed_supervisor_leaves_no_process_and_spares_other_jobs(cluster):
     job = idle(
         cluster, "hang", "--env", "OWN_SETTING", env={"OWN_SETTING": ODD_TEXT, "NCCL_DEBUG": "WARN", "PRIVATE": "1"}

@@ -83,6 +83,7 @@ def newest_announced(result):
     return max(map(int, re.findall(r"Saved .*checkpoint-(\d+)", result.output)), default=0)
 
 
+@pytest.mark.slow
 def test_sigkill_around_saves_on_one_disk(settings, tmp_path):
     generator, folder, kills, safe = random.Random(1), settings["output_dir"], 0, 0
     settings |= dict(num_stages=1, save_steps=1, save_total_limit=1)  # two replicas share the writing
@@ -104,6 +105,7 @@ def test_sigkill_around_saves_on_one_disk(settings, tmp_path):
     assert storing.top_names(files) == [f"checkpoint-{safe + 1}", "final", "metrics.jsonl", "training_config.yaml"]
 
 
+@pytest.mark.slow
 def test_sigkill_around_uploads_from_two_hosts_that_come_and_go(settings, s3, tmp_path):
     generator, disks, kills, safe, uploaded = random.Random(2), [tmp_path / "a", tmp_path / "b"], 0, 0, 0
     settings |= storing.on_disks(disks) | dict(save_steps=1, save_total_limit=1, aws_output_bucket=f"{s3.address}/run")

@@ -26,6 +26,7 @@ def settings(settings):
     )
 
 
+@pytest.mark.quick_cases("background")
 @pytest.mark.parametrize("way", ["background", "blocking", "mirrored"])
 def test_the_last_sound_checkpoint_survives_and_a_lower_rate_goes_on_from_it(way, settings, request):
     if way == "mirrored":
@@ -53,6 +54,7 @@ def test_it_survives_a_stop_among_the_skipped_steps_too(settings):
     )
 
 
+@pytest.mark.quick_cases("last step")
 @pytest.mark.parametrize(
     ("last_step", "changes"),
     [(2, {}), (3, dict(precision="bf16", num_stages=1)), (2, dict(offload_optimizer=True, schedule="zero_bubble"))],

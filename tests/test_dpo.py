@@ -66,6 +66,7 @@ def test_lora_on_capped_logits_with_plain_strings_and_another_reference(tmp_path
     assert_like_trl(train(2, **settings), reference, load=partial(with_adapter, base))
 
 
+@pytest.mark.slow
 def test_a_resumed_run_and_eval_use_the_original_reference(by_trl, tied, tmp_path):
     original = shutil.copytree(tied, tmp_path / "reference")
     settings = dpo_settings(tied, tmp_path) | dict(dpo=dict(beta=BETA, reference=str(original)))

@@ -59,6 +59,7 @@ def delivered(result):
     return [json.loads(line) for line in result.succeeded().output.splitlines() if line.startswith("{")]
 
 
+@pytest.mark.quick_cases("4-2-1f1b")
 @pytest.mark.parametrize("ranks, stages, schedule", [(4, 2, "1f1b"), (4, 2, "dualpipev"), (3, 3, "1f1b")])
 def test_named_sets_are_exact_whatever_their_size_and_the_layout(ranks, stages, schedule, settings, tmp_path):
     sets = {"seen": tiny.token_examples(17), "one": tiny.token_examples(1, seed=3)}
@@ -127,6 +128,7 @@ def test_generated_answers_are_scored_as_plain_transformers_and_sacrebleu_do(col
     assert f"The best is checkpoint-{manifest['best_step']}, with eval_exact_match 0.8000" in result.output
 
 
+@pytest.mark.slow
 def test_the_command_gives_each_checkpoint_the_figures_that_the_run_saw(colour_run):
     settings, result = colour_run
     folder = settings["output_dir"]
@@ -217,6 +219,7 @@ def test_plain_text_may_stand_beside_a_set_with_replies(colour_run, tmp_path, ca
     run(1, **own | dict(best_metric="eval_prose_bleu")).refused("eval_file.prose has no example", "best_metric")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "ranks, precision, changes",
     [(1, "fp32", {}), (1, "bf16", {}), (2, "fp32", dict(schedule="dualpipev")), (4, "bf16", dict(num_stages=2))],
@@ -276,6 +279,7 @@ def test_the_best_by_a_direction_is_kept_across_resumes_until_the_set_changes(se
     assert kept() == {5}
 
 
+@pytest.mark.slow
 def test_an_evaluation_that_a_stop_cut_off_is_made_up_for_when_the_run_gets_longer(settings):
     settings |= dict(eval_file=settings["train_file"], save_total_limit=1, learning_rate=0.2)
     settings |= dict(save_best=True, best_direction="max")

@@ -63,6 +63,7 @@ def test_every_family_has_a_case():
     assert CASES.keys() | {"llama"} == FAMILIES.keys()
 
 
+@pytest.mark.quick_cases("gemma2", "qwen3")
 @pytest.mark.parametrize("family", CASES)
 def test_loss_and_update(family, models, settings):
     # Gemma's activations are large, and at the usual rate three steps would amplify any rounding.
@@ -89,6 +90,7 @@ def answers(models, tmp_path_factory):
     return answers_of(folder)
 
 
+@pytest.mark.quick_cases("gemma2")
 @pytest.mark.parametrize("family", CASES)
 def test_greedy_tokens(family, models, answers):
     assert answers[family] == plain_answers(plain_model(models[family]), PROMPTS, 12, stop_ids=[1])

@@ -152,6 +152,7 @@ def freeze_rank_0(config, world, console):
     world.channel.barrier()
 
 
+@pytest.mark.slow
 def test_a_frozen_rank_0_ends_the_job_too_and_leaves_its_stack(tmp_path):
     run(2, freeze_rank_0, output_dir=tmp_path, stall_seconds=2).ended_with(1, "rank 0 on")
     assert "in freeze_rank_0" in (tmp_path / "logs" / "rank-0.log").read_text()
@@ -167,6 +168,7 @@ def take_long(config, world, console):
         world.progress()
 
 
+@pytest.mark.slow
 def test_a_patient_phase_or_one_ranks_progress_is_no_stall(tmp_path):
     train(2, take_long, output_dir=tmp_path, stall_seconds=4)
 

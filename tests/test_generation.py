@@ -159,6 +159,7 @@ def test_bf16(on_one_rank, untied):
     assert_greedy_but_for_rounding(untied, on_one_rank["bf16"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [1, 2, 3])
 def test_on_gpus(count, gpus, lively, untied, tmp_path, expected):
     cases = {
@@ -174,6 +175,7 @@ def test_on_gpus(count, gpus, lively, untied, tmp_path, expected):
     assert_greedy_but_for_rounding(untied, answers["bf16"])
 
 
+@pytest.mark.slow
 def test_a_real_model(smollm2, smollm2_tokenizer, tmp_path):
     questions = ["What is the capital of France? Answer briefly.", "Count to ten."]
     chats = [[{"role": "user", "content": question}] for question in questions]
@@ -225,6 +227,7 @@ def test_sampling_at_its_limits_is_greedy(changes):
     assert tokens == logits.argmax(dim=1).tolist()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("schedule", ["1f1b", "dualpipev"])
 def test_training_goes_on_unchanged(schedule, settings, tmp_path):
     model = tiny.save_model(tmp_path / "model", attention_dropout=0.2, tie_word_embeddings=True)

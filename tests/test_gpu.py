@@ -56,6 +56,9 @@ def test_attention_kernels(kernel, flash, gpus, settings):
     gpus.with_flash(*flash).train(1, functools.partial(check_kernel, kernel), **settings)
 
 
+@pytest.mark.quick_cases(
+    "-fp32", "recomputed", "compiled blocks", "liger", "-offload", "2 fp32 1f1b", "3 dualpipev", "2x2 zero_bubble"
+)
 @pytest.mark.parametrize(
     ("ranks", "precision", "changes"),
     [
@@ -115,11 +118,13 @@ def test_windows_caps_and_other_families(attention, family, kernel, gpus, settin
     assert f"attention by {kernel}, on 1 x " in result.output
 
 
+@pytest.mark.slow
 def test_hooks(gpus, settings):
     settings |= GENTLE | dict(get_layers=hook("freeze", parts=["embed", "layers.0."]), schedule="zero_bubble")
     compare(gpus, 2, settings | dict(pp_loss_fn=hook("plain_loss")), TOLERANCES["bf16"], frozen=["embed", "layers.0."])
 
 
+@pytest.mark.quick_cases("zero_bubble")
 @pytest.mark.parametrize(
     "changes",
     [dict(schedule="zero_bubble"), dict(schedule="1f1b", activation_checkpointing=True, compile=True)],
@@ -141,6 +146,7 @@ def test_dpo(gpus, tied, tmp_path):
     assert first["grad_norm"] == pytest.approx(float(by_trl.metrics[0]["grad_norm"]), rel=TOLERANCES["bf16"])
 
 
+@pytest.mark.quick_cases("bf16")
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_a_run_evaluates_saves_and_resumes_on_other_layouts(precision, gpus, settings, token_file):
     settings |= FP16 | dict(precision=precision, eval_file=token_file, eval_steps=1, save_steps=1)
@@ -157,6 +163,7 @@ def test_a_run_evaluates_saves_and_resumes_on_other_layouts(precision, gpus, set
     assert result.metrics[-1]["eval_loss"] == pytest.approx(expected, rel=TOLERANCES[precision] / 4)
 
 
+@pytest.mark.quick_cases("1")
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_a_resume_is_exact_with_dropout(ranks, gpus, settings, tmp_path):
     settings |= dict(model_name_or_path=tiny.save_model(tmp_path / "model", attention_dropout=0.2), max_steps=2)

@@ -7,7 +7,6 @@ import pytest
 
 from support.commands import REPOSITORY, Command
 
-pytestmark = pytest.mark.slow
 SCRIPT = REPOSITORY / "benchmarks/gpu_acceptance.py"
 
 
@@ -15,6 +14,7 @@ def results_in(folder):
     return {row["name"]: row for row in map(json.loads, (folder / "results.jsonl").read_text().splitlines())}
 
 
+@pytest.mark.slow
 def test_the_rehearsal_tests_times_and_reports(tmp_path):
     output = Command(sys.executable, SCRIPT, "--rehearse", "--output", tmp_path, "--seconds", 900).ends_with(0)
     results, report = results_in(tmp_path), (tmp_path / "report.md").read_text()

@@ -24,6 +24,7 @@ def supervise(folder, actions, *options):
     return Command(*command, f"output_dir={folder}", f"exp_name={actions}")
 
 
+@pytest.mark.quick_cases("torchrun")
 @pytest.mark.parametrize("launcher", ["deepspeed", "torchrun"])
 def test_another_launcher_starts_the_run(launcher, settings, tmp_path):
     with reserved_port() as port:
@@ -33,6 +34,7 @@ def test_another_launcher_starts_the_run(launcher, settings, tmp_path):
     assert_same_update(settings["output_dir"] / "final", train_plainly(settings))
 
 
+@pytest.mark.slow
 def test_a_bad_key_under_a_launcher_is_shown_once(tmp_path):
     with reserved_port() as port:
         command = Command(BIN / "deepspeed", "--num_accelerators=2", f"--master_port={port}", TRAINER, "sead=1")
@@ -54,6 +56,7 @@ def checkout(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source, ranks", [("wheel", 2), ("git", 1)])
 def test_an_installed_pipetune_trains_from_any_folder(source, ranks, checkout, settings, tmp_path):
     pip = [sys.executable, "-m", "pip", "--disable-pip-version-check"]
@@ -93,6 +96,7 @@ def test_a_fault_is_retried_and_a_mistake_is_not(tmp_path):
     assert idle.survivors(tmp_path) == []
 
 
+@pytest.mark.slow
 def test_restarts_run_out(tmp_path):
     output = supervise(tmp_path, "die die", "--max-restarts", 1, "--nproc", 2).ends_with(1)
     assert output.count("error: rank 1 on") == 2 and output.count("Restart") == 1

@@ -42,6 +42,7 @@ def fresh_start(settings, **options):
     return model
 
 
+@pytest.mark.quick_cases("zero_bubble", "bf16 recomputed")
 @pytest.mark.parametrize(
     ("ranks", "model", "changes", "options"),
     [

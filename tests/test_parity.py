@@ -37,6 +37,7 @@ def compare(ranks, settings, tolerance=1e-5, frozen=(), **options):
     return reference
 
 
+@pytest.mark.quick_cases("-2 stages tied", "4 stages folded recomputed", "2x2 folded zero adamw", "2x2 offload")
 @pytest.mark.parametrize(
     ("ranks", "model", "changes"),
     [
@@ -71,6 +72,7 @@ def test_fp32(ranks, model, changes, split, settings, request):
     assert min(row["grad_norm"] for row in reference.metrics) > 0.5, "clipping should be active"
 
 
+@pytest.mark.quick_cases("zero_bubble-bf16 3 stages", "zero_bubble-fp16 2x2")
 @pytest.mark.parametrize(
     ("ranks", "precision", "changes"),
     [
@@ -104,6 +106,7 @@ def test_biases_rope_scaling_and_a_padding_row(settings, tmp_path):
     compare(2, settings | SPLIT | dict(weight_decay=0.1))
 
 
+@pytest.mark.quick_cases("a whole stage")
 @pytest.mark.parametrize(
     ("parts", "changes"),
     [
@@ -174,6 +177,7 @@ def trace_functions_without_a_compiler():
     torch.compile = compile_and_say
 
 
+@pytest.mark.slow
 def test_zero_bubble_compiles_only_the_element_wise_work(settings):
     compare(1, settings | SPLIT | dict(compile=True), prepare=trace_functions_without_a_compiler)
     assert (settings["output_dir"] / "logs/rank-0.log").read_text().count("compiling _plain_") == 3
@@ -220,11 +224,13 @@ def test_compiled_blocks_add_their_weight_gradients_directly(prepare, settings):
     )
 
 
+@pytest.mark.slow
 def test_a_gradient_hook_counts_in_a_compiled_block(settings):
     settings |= ONE_F | dict(compile=True, get_layers=hook("silence", part="q_proj"), max_steps=1)
     compare(1, settings, frozen=["q_proj"], prepare=trace_without_a_compiler)
 
 
+@pytest.mark.slow
 def test_compiled_blocks(settings):
     compare(1, settings | dict(compile=True, activation_checkpointing=True), prepare=trace_without_a_compiler)
     assert (settings["output_dir"] / "logs/rank-0.log").read_text().count("compiling LlamaDecoderLayer") == 6

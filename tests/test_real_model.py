@@ -7,7 +7,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from support import ranks, tiny
-from support.gpus import simulated
+from support.gpus import TOLERANCES, simulated
 from support.reference import assert_same_metrics, train_plainly
 from support.rows import chat
 
@@ -29,6 +29,7 @@ def judge(folder, rows):
     return sum(losses) / len(losses), endings
 
 
+@pytest.mark.slow
 def test_the_first_loss_is_transformers_and_the_final_model_has_learned(smollm2, tmp_path):
     result = ranks.train(
         2,
@@ -74,7 +75,7 @@ def test_text_trains_in_bf16_through_the_cuda_branches(data, smollm2_tokenizer, 
         assert ids[:-1] == prompt + reply, "a line break follows the end token"
         examples.append({"input_ids": ids, "labels": [-100] * len(prompt) + reply + [-100]})
     reference = train_plainly(settings | dict(train_file=tiny.write_jsonl(tmp_path / "tokens.jsonl", examples)))
-    assert_same_metrics(result.metrics, reference, torch.finfo(torch.bfloat16).eps)
+    assert_same_metrics(result.metrics, reference, TOLERANCES["bf16"])
     for row, expected in zip(result.metrics, reference.metrics, strict=True):
         assert row["loss"] == pytest.approx(expected["loss"], abs=0.005)
     assert result.metrics[-1]["loss"] < result.metrics[0]["loss"] - 0.05

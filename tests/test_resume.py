@@ -36,6 +36,7 @@ def state_of(checkpoint):
     return json.loads((checkpoint / "state.json").read_text())
 
 
+@pytest.mark.quick_cases("bf16 2x2")
 @pytest.mark.parametrize(
     ("ranks", "changes"),
     [
@@ -88,6 +89,7 @@ def stopped(stopped_on_2x2, tmp_path):
     return stopped_on_2x2 | dict(output_dir=shutil.copytree(stopped_on_2x2["output_dir"], tmp_path / "run"))
 
 
+@pytest.mark.quick_cases("offload")
 @pytest.mark.parametrize(
     ("ranks", "layout"),
     [

@@ -22,6 +22,7 @@ from support.reference import (
 )
 
 
+@pytest.mark.quick_cases("fp32", "bf16")
 @pytest.mark.parametrize(
     ("changes", "tolerance"),
     [

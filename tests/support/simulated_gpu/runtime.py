@@ -44,6 +44,9 @@ class Stream:
     def wait_stream(self, stream):
         pass
 
+    def is_capturing(self):
+        return False
+
     def synchronize(self):
         host_waits("Stream.synchronize")
 
@@ -116,6 +119,8 @@ def install(machine):
         **dict.fromkeys(["memory_allocated", "max_memory_allocated", "memory_reserved"], _constant(0)),
         max_memory_reserved=_constant(0),
     )
+    # A CUDA build of torch would ask the real driver.
+    vars(torch.accelerator).update(current_stream=_constant(stream), current_device_index=lambda: Device.index)
     vars(torch.cuda.nvtx).update(range_push=_nothing, range_pop=_nothing)
     torch.cuda.nccl.version = _constant((2, 28, 9))
     torch.Generator, torch.compile = Generator, _uncompiled
