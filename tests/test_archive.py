@@ -199,6 +199,7 @@ def test_another_runs_checkpoint_is_read_from_its_hosts_and_left_alone(tmp_path)
     assert top_names(contents(d)) == ["checkpoint-3"]
 
 
+@pytest.mark.slow
 def test_a_named_start_holds_even_if_the_job_dies_before_it_saves(tmp_path):
     run(tmp_path / "a", 2).succeeded()
     run(tmp_path / "b", 3, resume=tmp_path / "a/checkpoint-1", after_step=partial(crash_at, 1)).ended_with(9)
@@ -276,6 +277,7 @@ def test_a_full_first_disk_does_not_hang_the_hosts_that_send_it_the_model(tmp_pa
     assert top_names(contents(tmp_path / "a")) == ["checkpoint-1", "metrics.jsonl"]
 
 
+@pytest.mark.slow
 def test_two_jobs_cannot_write_one_folder(tmp_path):
     folder, gate = tmp_path / "run", tmp_path / "gate"
     with start(folder, 2, after_step=partial(hold_at, 1, gate)) as first:

@@ -74,6 +74,7 @@ def test_new_hosts_go_on_from_s3_and_download_only_their_own_files(s3, mover, tm
     assert not any(s3.env["AWS_SECRET_ACCESS_KEY"].encode() in data for data in written)
 
 
+@pytest.mark.slow
 def test_a_finished_run_gets_its_model_back_from_s3(s3, mirrored, tmp_path):
     run(tmp_path / "a", 2, **mirrored).succeeded()
     before = s3_contents(s3, "run")
@@ -82,6 +83,7 @@ def test_a_finished_run_gets_its_model_back_from_s3(s3, mirrored, tmp_path):
     assert s3_contents(s3, "run") | {".writer": b""} == before | {".writer": b""}
 
 
+@pytest.mark.slow
 def test_an_edit_to_the_final_model_is_kept(s3, mirrored, tmp_path):
     run(tmp_path, 1, **mirrored).succeeded()
     for steps_to_train in (1, 2):  # S3's copy takes its place, and then a new model does
@@ -90,6 +92,7 @@ def test_an_edit_to_the_final_model_is_kept(s3, mirrored, tmp_path):
         assert (tmp_path / f"superseded/{steps_to_train}/final/notes.txt").read_text() == "edited"
 
 
+@pytest.mark.slow
 def test_each_copy_stands_in_for_a_damaged_one(s3, mirrored, tmp_path):
     run(tmp_path, 2, **mirrored).succeeded()
     sound = contents(tmp_path / "checkpoint-2")
@@ -101,6 +104,7 @@ def test_each_copy_stands_in_for_a_damaged_one(s3, mirrored, tmp_path):
     assert steps(on_s3(s3)) == [1, 2, 3]
 
 
+@pytest.mark.slow
 def test_damage_on_s3_is_named_and_passed_over(s3, mirrored, tmp_path):
     run(tmp_path / "a", 5, **mirrored).succeeded()
     flipped = f"run/checkpoint-5/{LAYER_FILES[2]}"
@@ -118,6 +122,7 @@ def test_damage_on_s3_is_named_and_passed_over(s3, mirrored, tmp_path):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["a", "b"]
 
 
+@pytest.mark.slow
 def test_another_runs_checkpoint_on_s3_can_be_named(s3, mirrored, tmp_path):
     run(tmp_path / "a", 2, **mirrored).succeeded()
     before = s3_contents(s3, "run")
@@ -165,6 +170,7 @@ def test_training_goes_on_through_an_outage_and_keeps_what_is_not_uploaded(s3, m
     assert top_names(contents(b)) == ["checkpoint-5"]
 
 
+@pytest.mark.slow
 def test_a_failed_last_upload_fails_the_job_and_a_rerun_completes_it(s3, mirrored, quick_to_fail, tmp_path):
     a, b, gate = tmp_path / "a", tmp_path / "b", tmp_path / "gate"
     settings = mirrored | dict(save_total_limit=1, env={"PIPETUNE_S3_PATIENCE": 0})
@@ -193,6 +199,7 @@ def rot_before_the_upload():
     Uploader.add = spoil_and_add
 
 
+@pytest.mark.slow
 def test_a_checkpoint_that_rots_before_its_upload_replaces_nothing(s3, mirrored, tmp_path):
     run(tmp_path, 1, **mirrored).succeeded()
     result = run(tmp_path, 2, prepare=rot_before_the_upload, save_total_limit=1, **mirrored)
@@ -218,6 +225,7 @@ def test_an_upload_goes_on_with_the_files_that_have_not_arrived(s3, mirrored, tm
     assert s3.client.head_object(Bucket=s3.bucket, Key=kept)["Metadata"] == {"sent": "once"}
 
 
+@pytest.mark.slow
 def test_the_remains_of_a_lost_hosts_upload_are_cleared_away(s3, mirrored, tmp_path):
     a, b = tmp_path / "a", tmp_path / "b"
     run([a, b], 3).succeeded()
@@ -231,6 +239,7 @@ def test_the_remains_of_a_lost_hosts_upload_are_cleared_away(s3, mirrored, tmp_p
     assert not s3.client.list_multipart_uploads(Bucket=s3.bucket, Prefix=interrupted).get("Uploads")
 
 
+@pytest.mark.slow
 def test_starting_over_keeps_what_s3_had(s3, mirrored, tmp_path):
     s3.put("run/checkpoint-0/theirs.bin", b"theirs")
     s3.put("run/checkpoint-2/theirs.bin", b"theirs")
@@ -247,6 +256,7 @@ def test_starting_over_keeps_what_s3_had(s3, mirrored, tmp_path):
     assert {row["seed"] for row in map(json.loads, s3.get("run/metrics.jsonl").splitlines())} == {2}
 
 
+@pytest.mark.slow
 def test_a_bucket_that_holds_another_run_is_refused(s3, mirrored, tmp_path):
     run(tmp_path / "a", 1, **mirrored).succeeded()
     run(tmp_path / "b", 1, seed=2).succeeded()
@@ -255,6 +265,7 @@ def test_a_bucket_that_holds_another_run_is_refused(s3, mirrored, tmp_path):
     assert s3_contents(s3, "run") == before
 
 
+@pytest.mark.slow
 def test_of_two_jobs_on_one_bucket_only_the_later_writes(s3, mirrored, tmp_path):
     gate = tmp_path / "gate"
     with start(tmp_path / "a", 2, after_step=partial(hold_at, 0, gate), **mirrored) as first:

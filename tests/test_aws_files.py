@@ -46,6 +46,7 @@ def credentials(s3, statements):
     }
 
 
+@pytest.mark.slow
 def test_the_policy_lets_a_run_load_save_prune_and_resume(s3, settings, tied):
     s3.put("data/train.jsonl", settings["train_file"].read_bytes())
     env = s3.env | credentials(s3, s3_statements(s3))

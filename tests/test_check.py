@@ -69,6 +69,7 @@ def scale_the_update(factor):
     RateSchedule.rate = lambda schedule, step: schedule.peak * factor
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "precision"),
     [(let_examples_see_each_other, "bf16"), (partial(scale_the_update, 1.001), "fp32")],

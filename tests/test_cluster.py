@@ -77,6 +77,7 @@ def assert_same_weights(folder, unbroken, tolerance=0):
     torch.testing.assert_close(stored_tensors(folder / "final"), expected, rtol=0, atol=tolerance)
 
 
+@pytest.mark.slow
 def test_deepspeed_over_pdsh_gives_the_weights_of_one_host(cluster, provision, unbroken):
     job = cluster.run(
         BIN / "deepspeed", "--hostfile", cluster.hostfile, REPOSITORY / "trainer_pipe.py", *run_settings()

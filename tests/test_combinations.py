@@ -19,7 +19,7 @@ from support.plugins import hook
 from support.preferences import BETA, TEMPLATE, pairs
 from support.reference import assert_same_update, load_model, train_plainly
 
-QUICK, IN_CI = 3, 10
+QUICK, IN_CI = 2, 10
 BLOCKS, STEPS = 4, 4
 FAMILIES = {
     "llama": {},

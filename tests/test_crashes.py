@@ -154,6 +154,7 @@ def test_a_full_disk_a_truncated_file_and_a_flipped_byte(settings, tmp_path):
     assert_ends_as_unbroken(result, settings, tmp_path)
 
 
+@pytest.mark.slow
 def test_with_the_folder_deleted_the_same_command_resumes_from_s3(settings, s3, mover, tmp_path):
     settings |= dict(save_steps=2, max_steps=5, aws_output_bucket=f"{s3.address}/run")
     ranks.run(2, prepare=die_once_step_2_is_uploaded, **settings)

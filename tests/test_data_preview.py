@@ -132,6 +132,7 @@ def test_jsonl_prints_only_the_examples_in_file_order(tmp_path, capsys):
     assert "not used: 'id'" in printed.err
 
 
+@pytest.mark.slow
 def test_a_reader_that_leaves_early_causes_no_error_and_deepspeed_is_not_imported(tmp_path):
     path = tiny.write_jsonl(tmp_path / "rows.jsonl", tiny.token_examples(3000))
     script = """

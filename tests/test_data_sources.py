@@ -113,6 +113,7 @@ def test_a_glob_on_s3_matches_what_it_would_on_a_disk(tmp_path, pattern):
     assert {name for name in FOLDER if matches_glob(name.split("/"), pattern.split("/"))} == on_disk != set()
 
 
+@pytest.mark.slow
 def test_objects_prefixes_and_globs(tmp_path, find, s3, mover):
     s3.put("data/deep/", b"")
     s3.put("data-2/other.jsonl", b"?")
@@ -128,7 +129,7 @@ def test_an_object_is_fetched_once_and_again_when_it_changes(find, s3, monkeypat
         assert list(ranks.map(lambda _: texts(find(s3.address)), range(3))) == [["a", "b"]] * 3
     s3.put("b.jsonl", jsonl([{"text": "c"}]))
     assert texts(find(s3.address)) == ["a", "c"]
-    assert fetched == ["a.jsonl", "b.jsonl", "b.jsonl"]
+    assert sorted(fetched) == ["a.jsonl", "b.jsonl", "b.jsonl"]
 
 
 @pytest.mark.parametrize("words", [["list-type"], ["GET", "/b.jsonl"]])

@@ -37,8 +37,9 @@ def test_gpus_that_torch_cannot_use_are_refused_and_the_cpu_can_be_asked_for(wit
     train(1, env=with_a_gpu | {"CUDA_VISIBLE_DEVICES": ""}, **settings)
 
 
+@pytest.mark.slow
 @without_gpus
-@pytest.mark.parametrize("command", ["train", pytest.param("plan", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("command", ["train", "plan"])
 def test_the_commands_refuse_them_too(command, with_a_gpu, settings, monkeypatch):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
     job = Command(BIN / "pipetune", command, *overrides(settings), env={"PATH": with_a_gpu["PATH"]})
@@ -119,7 +120,8 @@ print(f"threads: {torch.get_num_threads()} of {os.environ['OMP_NUM_THREADS']}", 
 """
 
 
-@pytest.mark.parametrize(("own", "expected"), [(None, 3), pytest.param("1", 1, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize(("own", "expected"), [(None, 3), ("1", 1)])
 def test_ranks_share_the_cores_under_torchrun_unless_the_user_decides(own, expected, monkeypatch, tmp_path):
     (tmp_path / "rank.py").write_text(RANK)
     monkeypatch.delenv("OMP_NUM_THREADS")

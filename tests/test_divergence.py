@@ -45,6 +45,7 @@ def test_the_last_sound_checkpoint_survives_and_a_lower_rate_goes_on_from_it(way
     assert 2 not in checkpoints(settings), "the limit should hold again"
 
 
+@pytest.mark.slow
 def test_it_survives_a_stop_among_the_skipped_steps_too(settings):
     train(1, max_steps=1, **settings)
     run(1, max_steps=9, callbacks=[hook("StopAfter", step=3)], **settings | HUGE).ended_with(75)
@@ -67,6 +68,7 @@ def test_a_run_that_diverges_at_its_end_is_not_done(last_step, changes, settings
     assert "Done" not in result.output and not (result.output_dir / "final").exists()
 
 
+@pytest.mark.slow
 def test_with_no_sound_checkpoint_the_run_starts_over(settings):
     run(1, max_steps=2, **settings | HUGE).refused("diverged at step 1", "starts over")
     assert_same_update(
@@ -74,6 +76,7 @@ def test_with_no_sound_checkpoint_the_run_starts_over(settings):
     )
 
 
+@pytest.mark.slow
 def test_a_run_from_another_runs_checkpoint_goes_back_to_that(settings, tmp_path):
     start = train(1, max_steps=1, **settings | dict(output_dir=tmp_path / "other")).output_dir / "checkpoint-1"
     run(1, max_steps=3, resume=start, **settings | HUGE).refused(
@@ -108,6 +111,7 @@ def test_a_loss_that_was_high_from_the_start_is_not(settings, tmp_path):
     assert train(1, max_steps=2, **settings).metrics[-1]["loss"] > 2 * math.log(tiny.VOCAB_SIZE)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("cause", "words"),
     [

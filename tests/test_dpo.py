@@ -45,6 +45,7 @@ def test_all_parameters(ranks, changes, by_trl, tied, tmp_path):
     assert result.metrics[0]["loss"] == pytest.approx(math.log(2)) and result.metrics[2]["loss"] < 0.68
 
 
+@pytest.mark.slow
 def test_bf16(by_trl, tied, tmp_path):
     result = train(
         2, precision="bf16", activation_checkpointing=True, **dpo_settings(tied, tmp_path) | dict(max_steps=1)
@@ -53,6 +54,7 @@ def test_bf16(by_trl, tied, tmp_path):
     assert result.metrics[0]["grad_norm"] == pytest.approx(float(by_trl.metrics[0]["grad_norm"]), rel=2**-5)
 
 
+@pytest.mark.slow
 def test_lora_on_capped_logits_with_plain_strings_and_another_reference(tmp_path):
     family = dict(model_type="gemma2", head_dim=8, final_logit_softcapping=2.0, sliding_window=4, pad_token_id=None)
     base = tiny.save_model(tmp_path / "base", **family)
@@ -89,6 +91,7 @@ def test_a_resumed_run_and_eval_use_the_original_reference(by_trl, tied, tmp_pat
     assert "Reward margin in training" in (result.output_dir / "report.html").read_text()
 
 
+@pytest.mark.slow
 def test_a_set_that_is_added_on_a_resume_is_held_against_the_starting_model(by_trl, tied, tmp_path):
     settings = dpo_settings(tied, tmp_path)
     train(1, **settings | dict(eval_file=None, max_steps=2))

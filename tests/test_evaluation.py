@@ -156,6 +156,7 @@ def test_the_command_ignores_a_runs_ranking_and_survives_a_closed_stdout(full, s
     assert error in (shown := capsys.readouterr().err) and len(shown.splitlines()) == full
 
 
+@pytest.mark.slow
 def test_a_run_on_s3_is_scored_without_its_optimiser_and_leaves_no_copies(colour_run, s3, tmp_path):
     settings, result = colour_run
     for path in settings["output_dir"].glob("checkpoint-[39]0/*.*"):
@@ -263,6 +264,7 @@ def test_evaluating_and_generating_leave_a_run_with_dropout_unchanged(settings, 
     torch.testing.assert_close(stored_tensors(settings["output_dir"] / "final"), plain, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_the_best_by_a_direction_is_kept_across_resumes_until_the_set_changes(settings, tmp_path):
     def kept():
         return {int(path.name.partition("-")[2]) for path in settings["output_dir"].glob("checkpoint-*")}

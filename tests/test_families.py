@@ -74,6 +74,7 @@ def test_loss_and_update(family, models, settings):
     assert_same_update(settings["output_dir"] / "final", reference)
 
 
+@pytest.mark.slow
 def test_gemma_in_bf16_with_recomputation(models, settings):
     settings |= dict(model_name_or_path=models["gemma2"], precision="bf16", activation_checkpointing=True, max_steps=1)
     result, reference, tolerance = train(2, **settings), train_plainly(settings), 4 * torch.finfo(torch.bfloat16).eps

@@ -187,6 +187,7 @@ def never_join(rank):
         os._exit(1)
 
 
+@pytest.mark.slow
 def test_a_rank_that_never_joins_is_named(tmp_path):
     run(2, idle.work, partial(never_join, 1), output_dir=tmp_path).ended_with(1, "rank 1 did not join")
 

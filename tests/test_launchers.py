@@ -87,6 +87,7 @@ def test_an_installed_pipetune_trains_from_any_folder(source, ranks, checkout, s
     assert load_config(file=str(folder / "run" / "training_config.yaml")) == load_config(arguments)
 
 
+@pytest.mark.slow
 def test_a_fault_is_retried_and_a_mistake_is_not(tmp_path):
     job = supervise(tmp_path, "die-early die refuse", "--max-restarts", 5, "resume=null")
     output = job.ends_with(2, "Restart 2 of 5", "error: a mistake")
@@ -114,6 +115,7 @@ def test_a_second_ctrl_c_ends_every_process(tmp_path):
     wait_for(lambda: not idle.survivors(tmp_path))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("victim", ["supervisor", "agent"])
 def test_no_process_outlives_a_killed_supervisor_or_agent(tmp_path, victim):
     with supervise(tmp_path, "hang") as job:
@@ -132,6 +134,7 @@ def test_a_rank_that_cannot_start_shows_why(tmp_path):
     Command(sys.executable, "-c", script).ends_with(1, "exited with status 1", "No module named no_such_module")
 
 
+@pytest.mark.slow
 def test_ranks_see_a_terminal_and_closing_it_asks_for_a_stop(tmp_path):
     command = [sys.executable, "-m", "support.idle", "supervise", f"output_dir={tmp_path}", "exp_name=wait"]
     near, far = pty.openpty()

@@ -76,6 +76,7 @@ def test_a_peft_adapter_trains_on_as_in_peft(ranks, model, changes, options, set
     assert_like_peft(train(ranks, **settings), settings, base, with_adapter(base, adapter), tolerance)
 
 
+@pytest.mark.slow
 def test_a_new_adapter_with_a_tied_embedding_in_full(settings, tied, tmp_path):
     settings |= dict(schedule="1f1b", lora=dict(rank=4, targets=["v_proj", "mlp.down_proj"], train_modules=["lm_head"]))
     options = dict(modules_to_save=["embed_tokens", "lm_head"], ensure_weight_tying=True)

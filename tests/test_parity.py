@@ -37,7 +37,9 @@ def compare(ranks, settings, tolerance=1e-5, frozen=(), **options):
     return reference
 
 
-@pytest.mark.quick_cases("-2 stages tied", "4 stages folded recomputed", "2x2 folded zero adamw", "2x2 offload")
+@pytest.mark.quick_cases(
+    "-2 stages tied", "bubble-4 stages folded recomputed", "-2x2 folded zero adamw", "bubble-2x2 offload"
+)
 @pytest.mark.parametrize(
     ("ranks", "model", "changes"),
     [
@@ -124,12 +126,14 @@ def test_a_gradient_hook_from_get_layers_counts(part, settings):
     compare(2, settings | SPLIT | dict(get_layers=hook("silence", part=part)), frozen=[part])
 
 
+@pytest.mark.slow
 def test_what_a_users_layer_does_to_its_inputs_does_not_depend_on_the_cut(settings, tmp_path):
     settings |= dict(get_layers=hook("join_examples_and_work_in_place"), learning_rate=0.05)
     whole, cut = train(1, **settings), train(2, **settings | dict(output_dir=tmp_path / "cut", partition=[4, 4]))
     torch.testing.assert_close(*(stored_tensors(result.output_dir / "final") for result in (whole, cut)))
 
 
+@pytest.mark.slow
 def test_frozen_weights_come_back_unrounded_from_bf16(settings):
     settings |= ONE_F | dict(precision="bf16", learning_rate=0.05, get_layers=hook("freeze", parts=["embed"]))
     compare(2, settings, 4 * torch.finfo(torch.bfloat16).eps, frozen=["embed"])
@@ -209,9 +213,8 @@ def count_without_a_compiler():
     count_graphs_and_direct_gradients()
 
 
-@pytest.mark.parametrize(
-    "prepare", [count_without_a_compiler, pytest.param(count_graphs_and_direct_gradients, marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("prepare", [count_without_a_compiler, count_graphs_and_direct_gradients])
 def test_compiled_blocks_add_their_weight_gradients_directly(prepare, settings):
     """Also behind a frozen embedding and norm, where no input of the first projections needs a gradient."""
     frozen = ["embed", "input_layernorm"]

@@ -234,6 +234,7 @@ def test_this_machine_is_timed(settings, capsys):
     assert "mfu" not in layouts[0]
 
 
+@pytest.mark.slow
 def test_a_run_recomputes_some_blocks_when_memory_is_short_and_warns_when_nothing_helps(settings, tmp_path):
     config = config_from(**settings | dict(schedule="zero_bubble"))
     source = open_model(config)

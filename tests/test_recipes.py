@@ -43,6 +43,7 @@ def test_the_70b_recipes_differ_only_in_layout():
     assert {key for key in two if two[key] != four[key]} == {"num_stages", "offload_optimizer", "save_blocking"}
 
 
+@pytest.mark.slow
 def test_an_installed_package_finds_its_recipes_by_name(tmp_path):
     checkout, source, site = RECIPES.parents[1], tmp_path / "source", tmp_path / "site"
     for package in (path.parent for path in checkout.glob("*/__init__.py")):

@@ -117,6 +117,7 @@ def test_a_checkpoint_opens_with_from_pretrained(stopped):
     torch.testing.assert_close(saved(tokens).logits, plain(tokens).logits, rtol=1e-5, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_masters_carry_over_to_another_precision(settings):
     settings |= ADAM | dict(max_steps=2)
     stop_after(1, 1, settings | dict(precision="bf16"))
@@ -127,6 +128,7 @@ def test_masters_carry_over_to_another_precision(settings):
         assert not torch.equal(weight, weight.bfloat16().float())
 
 
+@pytest.mark.slow
 def test_the_batch_stays_when_only_the_replicas_change(settings):
     reference = train_plainly(settings)
     settings |= dict(global_batch_size=None, gradient_accumulation_steps=4, num_stages=1)
@@ -168,6 +170,7 @@ def test_starting_from_the_weights_alone(stopped, tmp_path):
     assert_same_update(tmp_path / "new/final", train_plainly(stopped))
 
 
+@pytest.mark.slow
 def test_a_named_checkpoint_of_another_run(stopped, tmp_path):
     checkpoint = stopped["output_dir"] / "checkpoint-2"
     result = train(1, **stopped | dict(resume=checkpoint, output_dir=tmp_path / "new"))
@@ -193,6 +196,7 @@ def test_rows_after_the_checkpoint_are_replaced_and_a_finished_run_says_so(stopp
     torch.testing.assert_close(stored_tensors(folder / "final"), final, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_random_states_of_hooks_go_on(settings, tmp_path):
     noise = {}
     for name in ("whole", "broken"):

@@ -24,6 +24,7 @@ def state_of(checkpoint):
     return json.loads((checkpoint / "state.json").read_text())
 
 
+@pytest.mark.slow
 def test_adams_count_holds_where_rank_0_trains_nothing(settings, tied, tmp_path):
     adapter = save_adapter(tied, tmp_path / "adapter")
     settings |= ADAM | dict(model_name_or_path=adapter, schedule="zero_bubble", partition=[1, 3, 3, 1])

@@ -48,6 +48,7 @@ def test_a_run_of_skipped_steps_ends_the_job(settings):
     assert len(run(2, **settings).refused("2 steps in a row").metrics) == 5
 
 
+@pytest.mark.slow
 def test_a_seed_repeats_a_run_from_random_weights_on_any_layout(settings, tmp_path):
     (tmp_path / "model").mkdir()
     for file in settings["model_name_or_path"].iterdir():
