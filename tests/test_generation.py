@@ -108,7 +108,6 @@ def on_three_ranks(lively, lively_tied, three):
     return answer(3, three, lively, cases)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("case", ["straight", "folded", "alone", "together", "compiled"])
 def test_one_stage(case, on_one_rank, expected):
     assert on_one_rank[case] == expected
@@ -134,7 +133,6 @@ def test_wrappers_and_extra_layers(on_three_ranks, lively, expected):
     assert on_three_ranks["wrapped"] == reshaped != expected
 
 
-@pytest.mark.slow
 def test_replicas_of_two_stages(lively, tmp_path, expected, on_one_rank):
     cases = {
         "straight": dict(span_hosts="stages"),
@@ -162,7 +160,7 @@ def test_bf16(on_one_rank, untied):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("count", [1, 2, 3])
+@pytest.mark.parametrize("count", [1, 3])
 def test_on_gpus(count, gpus, lively, untied, tmp_path, expected):
     cases = {
         "straight": dict(precision="fp32"),

@@ -16,7 +16,8 @@ def results_in(folder):
 
 @pytest.mark.slow
 def test_the_rehearsal_tests_times_and_reports(tmp_path):
-    output = Command(sys.executable, SCRIPT, "--rehearse", "--output", tmp_path, "--seconds", 900).ends_with(0)
+    env = {"TORCHDYNAMO_DISABLE": 1}  # compiling takes over a minute, and the parity tests do it
+    output = Command(sys.executable, SCRIPT, "--rehearse", "--output", tmp_path, "--seconds", 900, env=env).ends_with(0)
     results, report = results_in(tmp_path), (tmp_path / "report.md").read_text()
     assert report in output and "A rehearsal, with no GPU. Tests on the simulated one: 6 passed" in report
     assert results["pipetune, liger=true"]["text"] == "not run: needs a GPU"
