@@ -24,7 +24,7 @@ BLOCKS, STEPS = 4, 4
 FAMILIES = {
     "llama": {},
     "mistral": dict(sliding_window=5),
-    "qwen2": {},
+    "qwen2": dict(vocab_size=264),  # its tokenizer adds a token, for which the model would grow
     "qwen3": dict(head_dim=8),
     "gemma2": dict(head_dim=8, query_pre_attn_scalar=8, sliding_window=5, final_logit_softcapping=3.0),
     "gemma3_text": dict(head_dim=8, query_pre_attn_scalar=8, sliding_window=5),
