@@ -1,1 +1,5 @@
-"""Fine-tune Hugging Face LLaMA models with DeepSpeed pipeline parallelism."""
+"""Fine-tune Hugging Face language models with DeepSpeed pipeline parallelism."""
+
+from ._compat.importer import install
+
+install()

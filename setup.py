@@ -1,6 +1,7 @@
-from setuptools import setup
+from setuptools import find_packages, setup
 
-FOLDERS = ["conf", "launch", "engine", "checkpoint", "models", "data", "general_util"]
+FOLDERS = ["_compat", "conf", "commands", "launch", "engine", "checkpoint", "models", "data", "general_util"]
+PACKAGES = find_packages(include=[pattern for folder in FOLDERS for pattern in (folder, f"{folder}.*")])
 
 setup(
     name="pipetune",
@@ -10,10 +11,14 @@ setup(
     python_requires=">=3.11",
     # One namespace, so that nothing called `data` or `models` lands in site-packages.
     package_dir={"pipetune": ".", **{f"pipetune.{folder}": folder for folder in FOLDERS}},
-    packages=[f"pipetune.{folder}" for folder in FOLDERS],
+    packages=[f"pipetune.{package}" for package in PACKAGES],
     py_modules=["pipetune.trainer_pipe"],
-    package_data={"pipetune.conf": ["*.yaml", "*/*.yaml"], "pipetune.launch": ["aws/*", "report.html"]},
-    entry_points={"console_scripts": ["pipetune = pipetune.launch.cli:main"]},
+    package_data={
+        "pipetune.conf": ["*.yaml", "*/*.yaml"],
+        "pipetune.launch": ["aws/*"],
+        "pipetune.commands.report": ["report.html"],
+    },
+    entry_points={"console_scripts": ["pipetune = pipetune.commands.main:main"]},
     install_requires=[
         "torch>=2.11,<2.15",
         "deepspeed==0.20.3",

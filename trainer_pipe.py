@@ -4,7 +4,7 @@ import sys
 from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
-from pipetune.general_util.config import Config
+from pipetune.general_util.config.schema import Config
 from pipetune.general_util.console import Console
 
 if TYPE_CHECKING:
@@ -13,25 +13,25 @@ if TYPE_CHECKING:
 
 def train(config: Config, world: "World", console: Console) -> None:
     # These take seconds to import, and a mistake in the settings should not wait for them.
-    from pipetune.checkpoint.archive import Archive
-    from pipetune.checkpoint.locate import open_model
-    from pipetune.engine.builder import build_engine
-    from pipetune.engine.callbacks import Callbacks
-    from pipetune.engine.ds_config import adopt_ds_cfg, read_ds_cfg
-    from pipetune.engine.gauges import Gauges
-    from pipetune.engine.loop import Loop
-    from pipetune.engine.planning import plan_run
-    from pipetune.engine.reporting import Reporter
+    from pipetune.checkpoint.manager import CheckpointManager
+    from pipetune.checkpoint.open_model import open_model
+    from pipetune.engine.backend.ds_config import adopt_ds_cfg, read_ds_cfg
+    from pipetune.engine.monitoring.reporter import Reporter
+    from pipetune.engine.monitoring.throughput import ThroughputMeter
+    from pipetune.engine.train.builder import build_engine
+    from pipetune.engine.train.callbacks import Callbacks
+    from pipetune.engine.train.loop import Loop
+    from pipetune.engine.train.setup import set_up_run
 
     with ExitStack() as cleanup:
         with world.interruptible():
             ds_cfg = read_ds_cfg(config.ds_cfg)
             config = adopt_ds_cfg(config, ds_cfg)
             callbacks = Callbacks(config)
-            with world.patient():
+            with world.no_stall_timeout():
                 source = open_model(config)
-            archive = cleanup.enter_context(Archive(config, world, console))
-            plan = plan_run(config, ds_cfg, source, archive, world)
+            archive = cleanup.enter_context(CheckpointManager(config, world, console))
+            plan = set_up_run(config, ds_cfg, source, archive, world)
 
             if plan.saved and not plan.stored:
                 archive.finish()
@@ -47,7 +47,7 @@ def train(config: Config, world: "World", console: Console) -> None:
         archive.begin(plan.saved)
         world.begin()
         reporter.begin()
-        Loop(config, plan, engine, archive, reporter, callbacks, Gauges(config, source, plan, world)).run()
+        Loop(config, plan, engine, archive, reporter, callbacks, ThroughputMeter(config, source, plan, world)).run()
 
         archive.save_final(plan.state.step, engine.stage_state.final_files())
         archive.finish()
@@ -55,6 +55,6 @@ def train(config: Config, world: "World", console: Console) -> None:
 
 
 if __name__ == "__main__":
-    from pipetune.launch.rank import run_rank
+    from pipetune.launch.rank.main import run_rank
 
     run_rank(train, sys.argv[1:])

@@ -30,7 +30,7 @@ from throughput import useful_operations
 from tokenizers import Tokenizer, models
 from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
 
-from pipetune.general_util.hardware import find_gpu
+from pipetune.general_util.hardware.gpus import find_gpu
 
 MFU_TARGET, RATIO_TARGET = 0.45, 1.3
 TESTS_SHARE = 0.4  # of the time, at most
@@ -38,7 +38,7 @@ MIN_SECONDS = 15  # no run gets through its imports in less
 # A random model's loss says little about what it computes, so it must agree closely. Its gradient says more.
 FIRST_STEP_TOLERANCES = {"loss": 1.5e-4, "grad_norm": 2e-2}
 GIB = 2**30
-TEST_FILES = ("test_gpu.py", "test_evaluation.py", "test_generation.py")
+TEST_FILES = ("end_to_end/test_gpu.py", "engine/evaluation", "engine/generation")
 FULL = dict(width=2048, blocks=16, heads=32, vocabulary=128256, examples=128, row=2048, steps=5, batches=(16, 8))
 TOY = dict(width=64, blocks=2, heads=4, vocabulary=512, examples=8, row=64, steps=2, batches=(4,))
 

@@ -24,10 +24,10 @@ from harness import (
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import logging
 
-from pipetune.checkpoint.locate import open_model
+from pipetune.checkpoint.open_model import open_model
 from pipetune.data.dataset import open_dataset
-from pipetune.general_util.config import Config
-from pipetune.general_util.config_loading import load_config
+from pipetune.general_util.config.loading import load_config
+from pipetune.general_util.config.schema import Config
 
 Row = dict[str, str]
 LOSS_TOLERANCE = 1e-4

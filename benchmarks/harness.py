@@ -19,14 +19,14 @@ from typing import Any
 import psutil
 import torch
 
-from pipetune.checkpoint.locate import open_model
+from pipetune.checkpoint.open_model import open_model
 from pipetune.data.dataset import Summary, open_dataset
-from pipetune.data.sources import find_sources, read_lines
-from pipetune.general_util.config_file import settings_as_yaml
-from pipetune.general_util.config_loading import load_config
+from pipetune.data.sources.resolve import find_sources, read_lines
+from pipetune.general_util.config.loading import load_config
+from pipetune.general_util.config.yaml_file import settings_as_yaml
 from pipetune.general_util.errors import EXIT_STOPPED, PipetuneError
 from pipetune.models.footprint import Footprint
-from pipetune.models.products import suits_onednn
+from pipetune.models.kernels.matmul import suits_onednn
 
 HERE = Path(__file__).resolve().parent
 # pip's --user and --target put the command elsewhere than the interpreter's own.

@@ -15,7 +15,7 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 from transformers import AutoModelForCausalLM
 
-from pipetune.data.loader import deal_evenly
+from pipetune.data.batches.loader import deal_evenly
 
 
 def main(task: dict) -> None:

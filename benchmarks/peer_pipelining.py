@@ -12,16 +12,16 @@ from recorder import Recorder, take_device
 from torch import Tensor, nn
 from torch.distributed import pipelining
 
-from pipetune.checkpoint.locate import open_model
+from pipetune.checkpoint.open_model import open_model
+from pipetune.data.batches.loader import Position, Share, StepLoader
 from pipetune.data.dataset import open_dataset
-from pipetune.data.loader import Position, Share, StepLoader
-from pipetune.engine.layout import plan_grid, plan_layout
-from pipetune.general_util.config_loading import load_config
-from pipetune.models.attention import choose_kernel
-from pipetune.models.gradients import WeightGradients
-from pipetune.models.loss import IGNORED, HeadLoss, Targets
-from pipetune.models.naming import EMBEDDING, HEAD
-from pipetune.models.specs import ModelLayers
+from pipetune.engine.parallel.layout import plan_grid, plan_layout
+from pipetune.general_util.config.loading import load_config
+from pipetune.models.arch.param_names import EMBEDDING, HEAD
+from pipetune.models.attention.packed import choose_kernel
+from pipetune.models.builder import ModelLayers
+from pipetune.models.chunked_head import IGNORED, HeadLoss, Targets
+from pipetune.models.kernels.deferred_wgrad import WeightGradients
 
 
 class Piece(nn.Module):

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from pipetune.general_util.allocator import keep_freed_memory
 from pipetune.general_util.errors import Stopped
+from pipetune.general_util.hardware.allocator import keep_freed_memory
 
 
 def take_device() -> tuple[torch.device, torch.dtype]:

@@ -74,9 +74,9 @@ def timed(result: dict[str, Any], phase: str) -> Iterator[None]:
 def run_pipetune(folder: Path, processes: int, tokenizer: Any, result: dict[str, Any], warm: bool) -> None:
     from pipetune.data.cache import cached_entries
     from pipetune.data.dataset import open_dataset
-    from pipetune.data.encoding import Settings
-    from pipetune.data.sources import find_sources
-    from pipetune.general_util.config_loading import config_from
+    from pipetune.data.sources.resolve import find_sources
+    from pipetune.data.tokenization.settings import Settings
+    from pipetune.general_util.config.loading import config_from
 
     config = config_from(train_file=folder / "rows.jsonl", cache_dir=folder / "pipetune", num_workers=processes)
     if not warm:

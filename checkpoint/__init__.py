@@ -1,1 +1,1 @@
-"""The on-disk format: save, load, convert, export and the S3 mirror."""
+"""Checkpoints and shards: their format, and saving, finding and converting them."""

@@ -10,18 +10,19 @@ from typing import Any, BinaryIO, Literal, get_args
 
 import torch
 
-from ..general_util.errors import PipetuneError, UserError
-from ..models.adapter_files import ADAPTER_WEIGHTS, base_record, under_pefts_names
-from ..models.files import LocalFiles, ModelFiles
-from ..models.finite import check_finite, checked_cast
-from ..models.naming import EMBEDDING, HEAD, INDEX
-from ..models.source import ModelSource
-from ..models.weights import Place, Weights
-from . import deepspeed_layers
-from .locate import VerifiedFiles, find_weights, open_with_base
-from .manifest import MANIFEST, Entry, Manifest
-from .staging import Staging, staging
-from .tensor_file import write_file, writing
+from pipetune.checkpoint.format import deepspeed_layers
+from pipetune.checkpoint.format.manifest import MANIFEST, FileEntry, Manifest
+from pipetune.checkpoint.format.safetensors_writer import write_file, writing
+from pipetune.general_util.errors import PipetuneError, UserError
+from pipetune.models.arch.param_names import EMBEDDING, HEAD, INDEX
+from pipetune.models.io.files import LocalFiles, ModelFiles
+from pipetune.models.io.finite import check_finite, checked_cast
+from pipetune.models.io.weights import TensorLocation, Weights
+from pipetune.models.lora.peft_format import ADAPTER_WEIGHTS, base_record, under_pefts_names
+from pipetune.models.source import ModelSource
+
+from .atomic_folder import Staging, staging
+from .open_model import VerifiedFiles, find_weights, open_with_base
 
 Format = Literal["pipetune", "deepspeed"]
 Plan = dict[str, dict[str, str]]
@@ -135,7 +136,7 @@ def _check_base_layer(source: ModelSource, layer: int) -> None:
         source.check_base(layers={layer: source.layer_checksum(layer)})
 
 
-def _rewrite(source: ModelSource, stage: Staging, format: Format, cast: torch.dtype | None) -> dict[str, Entry]:
+def _rewrite(source: ModelSource, stage: Staging, format: Format, cast: torch.dtype | None) -> dict[str, FileEntry]:
     weights = source.weights
     assert weights
     if cast not in (None, source.dtype) and not source.adapter:  # an adapter was trained on the rounded weights
@@ -165,7 +166,7 @@ def _rewrite(source: ModelSource, stage: Staging, format: Format, cast: torch.dt
 def _use_masters(weights: Weights) -> None:
     """A 16-bit checkpoint also holds the fp32 values of which its weights are the rounding."""
     for name, (file, _) in list(weights.places.items()):
-        master = Place(f"optimizer/{file}", f"{name}.master")
+        master = TensorLocation(f"optimizer/{file}", f"{name}.master")
         if master.file in weights.files.names and master.key in weights.contents(master.file):
             weights.places[name] = master
 
@@ -217,7 +218,7 @@ class _Downloads:
                 copy.unlink()
 
 
-def _write_verified(path: Path, content: bytes | dict[str, Any]) -> Entry:
+def _write_verified(path: Path, content: bytes | dict[str, Any]) -> FileEntry:
     pickled = path.suffix == ".pt" and not isinstance(content, bytes)
     entry = _torch_save(path, content) if pickled else write_file(path, content)
     with writing(path), path.open("rb") as file:
@@ -243,7 +244,7 @@ class _Checksummed:
             raise
 
 
-def _torch_save(path: Path, content: Any) -> Entry:
+def _torch_save(path: Path, content: Any) -> FileEntry:
     with writing(path):
         path.parent.mkdir(exist_ok=True)
         with path.open("wb") as file:
@@ -255,4 +256,4 @@ def _torch_save(path: Path, content: Any) -> Entry:
                     raise sink.failure
             file.flush()
             os.fsync(file.fileno())
-            return Entry(file.tell(), sink.digest.hexdigest())
+            return FileEntry(file.tell(), sink.digest.hexdigest())

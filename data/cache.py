@@ -19,12 +19,15 @@ from pathlib import Path
 import numpy as np
 from filelock import FileLock
 
-from ..general_util.errors import PipetuneError, UserError
-from .contents import Stamp, content_digest
-from .encoding import DIGEST_BYTES, TOKEN, Encoded, Settings, Tally
-from .shapes import IGNORE
-from .sources import Source
-from .workers import Pool, worker_count
+from pipetune.data.schema.token_rows import IGNORE
+from pipetune.data.sources.resolve import Source
+from pipetune.data.tokenization.row_encoder import DIGEST_BYTES, TOKEN, Encoded
+from pipetune.data.tokenization.settings import Settings
+from pipetune.data.tokenization.stats import RowStats
+from pipetune.data.tokenization.workers import Pool, worker_count
+from pipetune.general_util.errors import PipetuneError, UserError
+
+from .file_hash import Stamp, content_digest
 
 SIZE_BYTES = 8
 HASH = np.dtype(f"<u{DIGEST_BYTES}")
@@ -44,18 +47,18 @@ AFTER_THE_CACHE = ("dataset", "dummy", "loader", "mixing", "packing", "preview")
 
 
 @dataclass(frozen=True)
-class Entry:
+class CacheEntry:
     path: Path
     examples: int
     tokens: int
-    tally: Tally
+    tally: RowStats
 
     @property
     def _token_bytes(self) -> int:
         return 2 * self.tokens * TOKEN.itemsize
 
     @classmethod
-    def open(cls, path: Path) -> "Entry | None":
+    def open(cls, path: Path) -> "CacheEntry | None":
         """None if the entry is missing or damaged."""
         try:
             with path.open("rb") as file:
@@ -63,7 +66,7 @@ class Entry:
                 size = int.from_bytes(file.read(), "little")
                 start = file.seek(-SIZE_BYTES - size, os.SEEK_END)
                 record = json.loads(file.read(size))
-            entry = cls(path, record["examples"], record["tokens"], Tally(**record["tally"]))
+            entry = cls(path, record["examples"], record["tokens"], RowStats(**record["tally"]))
         except (OSError, ValueError, OverflowError, KeyError, TypeError):
             return None
         return entry if start == entry._token_bytes + entry.examples * TABLE.itemsize else None
@@ -106,11 +109,13 @@ class _Version:
             raise PipetuneError(f"{self.source.name} changed while it was read. Run again once it is complete.")
 
 
-def cached_entries(folder: Path, sources: list[Source], settings: Settings, num_workers: int | None) -> list[Entry]:
+def cached_entries(
+    folder: Path, sources: list[Source], settings: Settings, num_workers: int | None
+) -> list[CacheEntry]:
     """Tokenise the sources that the cache lacks. Of several processes that ask at once, one does the work."""
     versions = [_Version.of(source, folder) for source in sources]
     paths = [folder / f"{each.key(settings)}.tokens" for each in versions]
-    found = [Entry.open(path) for path in paths]
+    found = [CacheEntry.open(path) for path in paths]
     missing_bytes = sum(each.stamp.size for each, entry in zip(versions, found, strict=True) if entry is None)
     partials = [] if all(found) else list(folder.glob("*.partial"))  # once: there may be thousands of files
     with Pool(settings, worker_count(num_workers, missing_bytes)) as pool:
@@ -130,9 +135,9 @@ def _code_digest() -> str:
     return digest.hexdigest()
 
 
-def _build(path: Path, wanted: _Version, pool: Pool, partials: list[Path]) -> Entry:
+def _build(path: Path, wanted: _Version, pool: Pool, partials: list[Path]) -> CacheEntry:
     with FileLock(path.with_suffix(".lock")):
-        if entry := Entry.open(path):
+        if entry := CacheEntry.open(path):
             return entry
         for abandoned in partials:
             if abandoned.name.startswith(path.stem):
@@ -144,11 +149,11 @@ def _build(path: Path, wanted: _Version, pool: Pool, partials: list[Path]) -> En
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
-    return Entry(path, examples, tokens, tally)
+    return CacheEntry(path, examples, tokens, tally)
 
 
-def _write(path: Path, batches: Iterable[Encoded]) -> tuple[int, int, Tally]:
-    examples, tokens, tally = 0, 0, Tally()
+def _write(path: Path, batches: Iterable[Encoded]) -> tuple[int, int, RowStats]:
+    examples, tokens, tally = 0, 0, RowStats()
     with path.open("wb") as file, tempfile.TemporaryFile(dir=path.parent) as table:
         for batch in batches:
             if batch.lengths:

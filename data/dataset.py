@@ -12,18 +12,19 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ..general_util.config import Config
-from ..general_util.errors import UserError
-from ..general_util.files import cache_root
-from ..general_util.hooks import load_hook
-from .cache import Entry, cached_entries
-from .encoding import Settings
+from pipetune.data.sources.resolve import Source, find_sources, spool
+from pipetune.data.tokenization.settings import Settings
+from pipetune.data.tokenization.stats import NOTES as NOTES
+from pipetune.data.tokenization.stats import check_all_is_shown, count_shapes, describe
+from pipetune.general_util.config.schema import Config
+from pipetune.general_util.errors import UserError
+from pipetune.general_util.files import cache_root
+from pipetune.general_util.hooks import load_hook
+
+from .cache import CacheEntry, cached_entries
 from .mixing import held_out, weighted
-from .notes import NOTES as NOTES
-from .notes import check_all_is_shown, count_shapes, describe
 from .packing import Packing
 from .randomness import seeded
-from .sources import Source, find_sources, spool
 
 Key = Literal["train_file", "eval_file"]
 
@@ -60,7 +61,7 @@ class Part:
 class PackedDataset:
     def __init__(
         self,
-        entries: list[Entry],
+        entries: list[CacheEntry],
         notes: list[str],
         config: Config,
         vocab_size: int,
@@ -143,7 +144,7 @@ class PackedDataset:
         return np.searchsorted(self._entry_starts, token, side="right") - 1
 
 
-def _table(entries: list[Entry]) -> np.ndarray:
+def _table(entries: list[CacheEntry]) -> np.ndarray:
     return entries[0].table() if len(entries) == 1 else np.concatenate([entry.table() for entry in entries])
 
 
@@ -214,7 +215,7 @@ def _beyond_context(dataset: PackedDataset, context: int) -> str | None:
     )
 
 
-def _notes(label: str, sources: list[Source], entries: list[Entry], limit: int) -> list[str]:
+def _notes(label: str, sources: list[Source], entries: list[CacheEntry], limit: int) -> list[str]:
     of_sources = dict.fromkeys(note for source in sources for note in source.notes)
     notes = [f"{label}: {note}" for note in _at_most(list(of_sources), "more notes on its files")]
     notes += describe(label, sources, [entry.tally for entry in entries], limit)
@@ -228,7 +229,7 @@ def _at_most(texts: list[str], others: str) -> list[str]:
     return texts if hidden < 2 else [*texts[:MAX_FILES_NAMED], f"and {hidden:,} {others}"]
 
 
-def _held_out(entries: list[Entry], fraction: float) -> np.ndarray:
+def _held_out(entries: list[CacheEntry], fraction: float) -> np.ndarray:
     table = _table(entries)
     held = held_out(table["origin"], table["digest"], fraction)
     if held.all() or not held.any():
@@ -241,7 +242,7 @@ def _held_out(entries: list[Entry], fraction: float) -> np.ndarray:
 
 
 def _mix(
-    items: list[_Item], entries: list[Entry], kept: np.ndarray, weights: list[float] | None, seed: int
+    items: list[_Item], entries: list[CacheEntry], kept: np.ndarray, weights: list[float] | None, seed: int
 ) -> tuple[np.ndarray, list[Part]]:
     entry_bounds = [0, *accumulate(entry.examples for entry in entries)]
     item_bounds = [entry_bounds[files] for files in (0, *accumulate(len(item.sources) for item in items))]

@@ -7,7 +7,8 @@ import math
 
 import numpy as np
 
-from ..general_util.errors import UserError
+from pipetune.general_util.errors import UserError
+
 from .packing import permutation
 
 MAX_EXAMPLES = 10**9  # in an epoch, after weighting

@@ -19,7 +19,7 @@ from zipfile import BadZipFile
 
 import numpy as np
 
-from ..general_util.files import write_atomically
+from pipetune.general_util.files import write_atomically
 
 PAIRS_TRIED = 32
 MIN_EXAMPLES_OF_A_KEPT_PLAN = 50_000

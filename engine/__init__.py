@@ -1,1 +1,1 @@
-"""The DeepSpeed engine, the training loop and evaluation."""
+"""Training, evaluation and generation across the pipeline stages."""

@@ -1,13 +1,13 @@
 """A model across the stages with no optimiser, to score or to answer."""
 
-from ..data.dataset import Summary
-from ..general_util.config import Config
-from ..general_util.console import Console
-from ..general_util.distributed import World
-from ..models.source import ModelSource
-from .layout import Grid, Layout, plan_grid, plan_layout
-from .loading import load_stage
-from .stage import Stage
+from pipetune.data.dataset import Summary
+from pipetune.engine.parallel.layout import Grid, Layout, plan_grid, plan_layout
+from pipetune.engine.pipeline.build import load_stage
+from pipetune.engine.pipeline.stage import Stage
+from pipetune.general_util.config.schema import Config
+from pipetune.general_util.console import Console
+from pipetune.general_util.distributed import World
+from pipetune.models.source import ModelSource
 
 
 def plan_inference_grid(config: Config, source: ModelSource, world: World) -> Grid:

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from ..general_util.config import Config
+from pipetune.general_util.config.schema import Config
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 @dataclass(frozen=True)
-class RateSchedule:
+class LRSchedule:
     """transformers' schedules as a function of the step alone, so that there is no state to restore."""
 
     shape: str
@@ -21,7 +21,7 @@ class RateSchedule:
     total_steps: int
 
     @classmethod
-    def of(cls, config: Config, total_steps: int) -> "RateSchedule":
+    def of(cls, config: Config, total_steps: int) -> "LRSchedule":
         warmup_steps = config.warmup_steps or math.ceil(round(config.warmup_proportion * total_steps, 9))
         return cls(config.lr_scheduler, config.learning_rate, warmup_steps, total_steps)
 

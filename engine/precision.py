@@ -6,23 +6,23 @@ from dataclasses import dataclass
 import torch
 from deepspeed.accelerator import get_accelerator
 
-from ..general_util.config import Config
-from ..general_util.devices import device_name
-from ..general_util.distributed import World
-from ..general_util.errors import UserError
-from ..general_util.hardware import Gpu
-from ..general_util.seeding import make_deterministic
-from ..models.attention import Kernel, per_example_sdpa, torch_varlen
-from ..models.attention_choice import choose_attention, kernel_name
-from ..models.elementwise import PLAIN_KERNELS, Kernels, choose_kernels, try_kernels
-from ..models.products import wide_matmul_problem
-from ..models.source import ModelSource
+from pipetune.general_util.config.schema import Config
+from pipetune.general_util.distributed import World
+from pipetune.general_util.errors import UserError
+from pipetune.general_util.hardware.devices import device_name
+from pipetune.general_util.hardware.gpus import Gpu
+from pipetune.general_util.seeding import make_deterministic
+from pipetune.models.attention.choice import choose_attention, kernel_name
+from pipetune.models.attention.packed import Kernel, per_example_sdpa, torch_varlen
+from pipetune.models.kernels.elementwise import PLAIN_KERNELS, Kernels, choose_kernels, try_kernels
+from pipetune.models.kernels.matmul import wide_matmul_problem
+from pipetune.models.source import ModelSource
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 @dataclass(frozen=True)
-class Arithmetic:
+class Numerics:
     precision: str
     zero_stage: int
     kernel: Kernel
@@ -48,7 +48,7 @@ class Arithmetic:
         return "\n".join([f"{settings}, attention by {kernel_name(self.kernel)}, on {self.devices}", *self.notes])
 
 
-def choose_arithmetic(config: Config, source: ModelSource, world: World, replicas: int) -> Arithmetic:
+def choose_numerics(config: Config, source: ModelSource, world: World, replicas: int) -> Numerics:
     """Collective: with mixed devices, all ranks take what the least able one can run."""
     on_gpu = world.device.type == "cuda"
     has_bf16 = all(world.channel.gather(not on_gpu or torch.cuda.is_bf16_supported(including_emulation=False)))
@@ -60,7 +60,7 @@ def choose_arithmetic(config: Config, source: ModelSource, world: World, replica
 
     if config.deterministic:  # the trials are to take the same kernels as the run
         make_deterministic()
-    with world.patient():  # some kernels are compiled at their first call
+    with world.no_stall_timeout():  # some kernels are compiled at their first call
         kernel, notes = choose_attention(config.attention, source.config, device, dtype, on_any_rank)
         if on_gpu:
             elementwise = choose_kernels(config.liger, config.compile, device)
@@ -73,17 +73,15 @@ def choose_arithmetic(config: Config, source: ModelSource, world: World, replica
                 notes.append(f"Passing over the matmul that adds weight gradients in fp32: {problem}")
     counts = Counter(world.channel.gather(device_name(device)))
     devices = ", ".join(f"{count} x {name}" if on_gpu else "the CPU" for name, count in counts.items())
-    return Arithmetic(precision, _zero_stage(config, precision, replicas), kernel, elementwise, devices, tuple(notes))
+    return Numerics(precision, _zero_stage(config, precision, replicas), kernel, elementwise, devices, tuple(notes))
 
 
-def expected_arithmetic(config: Config, gpu: Gpu | None, replicas: int) -> Arithmetic:
+def expected_numerics(config: Config, gpu: Gpu | None, replicas: int) -> Numerics:
     """On a device that need not be here."""
     is_recent = gpu is not None and gpu.tf32 is not None
     precision = _precision(config, gpu is not None, is_recent or gpu is None, has_fp16=gpu is not None)
     kernel = torch_varlen if is_recent and precision != "fp32" else per_example_sdpa
-    return Arithmetic(
-        precision, _zero_stage(config, precision, replicas), kernel, devices=gpu.name if gpu else "the CPU"
-    )
+    return Numerics(precision, _zero_stage(config, precision, replicas), kernel, devices=gpu.name if gpu else "the CPU")
 
 
 def _precision(config: Config, on_gpu: bool, has_bf16: bool, has_fp16: bool) -> str:

@@ -5,8 +5,8 @@ import uuid
 from dataclasses import asdict, dataclass, field
 from typing import Any, Self
 
-from ..data.loader import Position
-from ..general_util.config import Config
+from pipetune.data.batches.loader import Position
+from pipetune.general_util.config.schema import Config
 
 STATE = "state.json"
 

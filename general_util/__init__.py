@@ -1,1 +1,1 @@
-"""Config, errors, logging, transfers and distributed helpers."""
+"""What every other package uses: settings, errors, console, remote files and messages among ranks."""

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from .vitals import Vitals
+from .heartbeat import Vitals
 
 T = TypeVar("T")
 
@@ -74,11 +74,11 @@ class World:
         """A channel for a background thread. Collective."""
         return Channel()
 
-    def progress(self) -> None:
+    def heartbeat(self) -> None:
         """This rank is getting somewhere, so the job has not stalled. Cheap, from any thread."""
         self._vitals.progress += 1
 
-    def patient(self) -> AbstractContextManager[None]:
+    def no_stall_timeout(self) -> AbstractContextManager[None]:
         """A phase with its own time-outs, or with no bound, which does not count as a stall."""
         return self._vitals.patient.enter()
 

@@ -9,7 +9,8 @@ from typing import Any
 
 from hydra.utils import get_object
 
-from .config import Hook
+from pipetune.general_util.config.schema import Hook
+
 from .errors import UserError
 
 

@@ -1,1 +1,1 @@
-"""The `pipetune` command, and starting ranks on one host or many."""
+"""Starting ranks on one host or many, and watching them until the job ends."""

@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
-from ..general_util.errors import UserError
+from pipetune.general_util.errors import UserError
 
 
 class Parser(argparse.ArgumentParser):
@@ -27,6 +27,37 @@ class Parser(argparse.ArgumentParser):
 def add_settings(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--config", metavar="FILE.yaml", help="settings from a file, or a recipe's name")
     parser.add_argument("settings", nargs="*", metavar="key=value", help="settings, which win over --config")
+
+
+def add_host_options(parser: argparse.ArgumentParser) -> None:
+    where = parser.add_mutually_exclusive_group()
+    where.add_argument(
+        "--nproc",
+        type=whole_number(1),
+        metavar="N",
+        help="ranks on this host (the visible GPUs, or num_stages on a CPU)",
+    )
+    where.add_argument("--hostfile", type=nonempty, metavar="FILE", help="run over ssh on these hosts: `HOST slots=N`")
+    parser.add_argument(
+        "--master-addr", "--master_addr", metavar="ADDRESS", help="where the others reach the first host"
+    )
+    parser.add_argument(
+        "--master-port",
+        "--master_port",
+        type=whole_number(1, 65535),
+        default=29500,
+        metavar="PORT",
+        help="and its port (29500)",
+    )
+    parser.add_argument(
+        "--env", action="append", default=[], metavar="NAME", help="pass this variable on to the hosts too"
+    )
+
+
+def nonempty(text: str) -> str:
+    if not text:  # as from a shell variable that is not set
+        raise argparse.ArgumentTypeError("cannot be empty")
+    return text
 
 
 def whole_number(least: int, most: int | None = None) -> Callable[[str], int]:

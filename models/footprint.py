@@ -4,8 +4,9 @@ import math
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from .adapter import DOWN
-from .families import family_of
+from pipetune.models.arch.families import family_of
+from pipetune.models.lora.adapter import DOWN
+
 from .source import ModelSource
 
 

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from .attention import Boundaries, Kernel
-from .elementwise import Kernels
-from .families import family_of
-from .fusing import with_kernel
+from pipetune.models.arch.families import family_of
+from pipetune.models.attention.packed import Boundaries, Kernel
+from pipetune.models.kernels.elementwise import Kernels
+from pipetune.models.kernels.patching import with_kernel
 
-Pair = tuple[Tensor, Tensor]
+LayerIO = tuple[Tensor, Tensor]
 
 
 class BlockArguments:
@@ -30,7 +30,7 @@ class BlockArguments:
         self._kernel, self._kernels = kernel, kernels if "rotate" in family.like_llama else None
         self._positions: Tensor | None = None
         self._boundaries: Boundaries | None = None
-        self._tables: dict[tuple[str, ...], Pair] = {}
+        self._tables: dict[tuple[str, ...], LayerIO] = {}
         self._announced: tuple[Tensor, Boundaries] | None = None
 
     def announce(self, positions: Tensor, boundaries: Boundaries) -> None:
@@ -58,7 +58,7 @@ class Embedding(nn.Module):
     def stored_name(self, name: str) -> str:
         return f"model.{name}"
 
-    def forward(self, inputs: Pair) -> Pair:
+    def forward(self, inputs: LayerIO) -> LayerIO:
         input_ids, positions = inputs
         hidden = self.embed_tokens(input_ids)
         if self.scale:  # transformers rounds the factor to the weights' format
@@ -80,7 +80,7 @@ class Block(nn.Module):
     def stored_name(self, name: str) -> str:
         return f"model.layers.{self.index}.{name.removeprefix('decoder.')}"
 
-    def forward(self, inputs: Pair) -> Pair:
+    def forward(self, inputs: LayerIO) -> LayerIO:
         hidden, positions = inputs
         arguments = self.arguments(hidden, positions, *self.rope_kind)
         if self.recompute and torch.is_grad_enabled():
@@ -102,7 +102,7 @@ class Head(nn.Module):
     def stored_name(self, name: str) -> str:
         return name if name.startswith("lm_head.") else f"model.{name}"
 
-    def forward(self, inputs: Pair) -> Pair:
+    def forward(self, inputs: LayerIO) -> LayerIO:
         weight = self.lm_head.weight
         # A view, since DeepSpeed hooks every output, and hooks on a parameter would pile up.
         return self.norm(inputs[0]), weight.view_as(weight)

@@ -9,11 +9,20 @@ from typing import Any
 
 import torch
 
-from ..general_util.config import Lora
-from ..general_util.errors import UserError
-from . import naming
-from .adapter import DOWN, UP, Adapter, generator_for
-from .adapter_files import (
+from pipetune.general_util.config.schema import Lora
+from pipetune.general_util.errors import UserError
+from pipetune.general_util.text import some_of
+from pipetune.models.arch import param_names as naming
+from pipetune.models.arch.families import family_of
+from pipetune.models.arch.hf_config import describe_architecture, parse_config, portable
+from pipetune.models.arch.param_names import CONFIG, EMBEDDING, GENERATION_CONFIG, HEAD, INDEX, Shape
+from pipetune.models.arch.rope_spelling import with_older_rope_keys
+from pipetune.models.io.checksums import differing_layers, exact_checksum, rounded_checksum
+from pipetune.models.io.files import ModelFiles
+from pipetune.models.io.finite import WIDER_PRECISION, checked_cast
+from pipetune.models.io.weights import FLOAT_TYPES, Weights
+from pipetune.models.lora.adapter import DOWN, UP, Adapter, generator_for
+from pipetune.models.lora.peft_format import (
     ADAPTER_CONFIG,
     ADAPTER_INDEX,
     BASE_RECORD,
@@ -23,18 +32,10 @@ from .adapter_files import (
     rows_of_tables,
     with_settings,
 )
-from .architecture import describe_architecture, parse_config, portable
-from .checksums import differing_layers, exact_checksum, rounded_checksum
-from .end_tokens import EndTokens
-from .families import family_of
-from .files import ModelFiles, some_of
-from .finite import WIDER_PRECISION, checked_cast
-from .growth import ROWS_AT_ONCE as ROWS_AT_ONCE
-from .growth import Growth
-from .naming import CONFIG, EMBEDDING, GENERATION_CONFIG, HEAD, INDEX, Shape
-from .rope_spelling import with_older_rope_keys
-from .tokenizer import VOCABULARIES, open_vocabulary
-from .weights import FLOAT_TYPES, Weights
+from pipetune.models.tokenizer.end_tokens import EndTokens
+from pipetune.models.tokenizer.growth import ROWS_AT_ONCE as ROWS_AT_ONCE
+from pipetune.models.tokenizer.growth import Growth
+from pipetune.models.tokenizer.vocabulary import VOCABULARIES, open_vocabulary
 
 TYPICAL_WEIGHT = naming.block_prefix(1) + "self_attn.o_proj.weight"  # norms and embeddings are at times kept wider
 

@@ -71,7 +71,7 @@ case $status in
 "$STOPPED")
     if $out_of_time; then
         reason=time-limit
-    elif srun --ntasks="$SLURM_JOB_NUM_NODES" --ntasks-per-node=1 python -P -m pipetune.launch.spot; then
+    elif srun --ntasks="$SLURM_JOB_NUM_NODES" --ntasks-per-node=1 python -P -m pipetune.launch.control.spot_notice; then
         exit "$status" # every node is there and has no notice, so the user asked for this stop
     else
         reason=spot-notice

@@ -2,7 +2,7 @@
 
 import torch
 
-from pipetune.models.attention import Boundaries
+from pipetune.models.attention.packed import Boundaries
 
 
 def assert_like_masked_attention(kernel, seed, device, dtype, tolerance):

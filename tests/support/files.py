@@ -2,7 +2,8 @@
 
 import json
 
-from pipetune.data.sources import BadRow, find_sources, parse_row, read_rows
+from pipetune.data.formats.rows import BadRow, parse_row
+from pipetune.data.sources.resolve import find_sources, read_rows
 
 
 def jsonl(rows):

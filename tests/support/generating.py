@@ -37,8 +37,8 @@ def plain_answers(model, prompts, max_new_tokens, stop_ids=STOP_IDS):
 
 def answer_cases(cases, folder, config, world, console):
     """Each case is settings, with `prompts` and perhaps `arguments` for generate. Writes what each rank got."""
-    from pipetune.checkpoint.locate import open_model
-    from pipetune.engine.generation import generate
+    from pipetune.checkpoint.open_model import open_model
+    from pipetune.engine.generation.decode import generate
     from pipetune.engine.inference import load_for_inference
     from pipetune.general_util.errors import UserError
 
@@ -131,9 +131,9 @@ class AnswerAfterSteps:
         self.folder = Path(folder)
 
     def on_step(self, event):
-        from pipetune.checkpoint.locate import open_model
-        from pipetune.engine.generation import generate
-        from pipetune.engine.layout import plan_grid, plan_layout
+        from pipetune.checkpoint.open_model import open_model
+        from pipetune.engine.generation.decode import generate
+        from pipetune.engine.parallel.layout import plan_grid, plan_layout
 
         engine, config, source = event.engine, event.config, open_model(event.config)
         layout = plan_layout(config, source, plan_grid(config, source, engine.world.hosts), None)

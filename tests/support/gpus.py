@@ -38,7 +38,7 @@ class Gpus:
     def with_flash(self, *generations):
         if self.machine:
             return Gpus(replace(self.machine, flash=generations))
-        from pipetune.models import flash
+        from pipetune.models.attention import flash
 
         for generation in generations:
             if obstacle := getattr(flash, f"FLASH_{generation}").import_obstacle():
@@ -82,7 +82,7 @@ def simulated(machine=None, **changes):
 
 
 def _prepare_rank(machine, may_wait, prepare):
-    from pipetune.general_util.devices import set_cuda_defaults
+    from pipetune.general_util.hardware.devices import set_cuda_defaults
 
     set_cuda_defaults()  # the imports below come before run_rank does this
     if machine:
@@ -95,9 +95,9 @@ def _prepare_rank(machine, may_wait, prepare):
 def _watch_passes(may_wait):
     import torch
 
-    from pipetune.engine.loop import Loop
-    from pipetune.engine.passes import Passes
-    from pipetune.models.gradients import WeightGradients
+    from pipetune.engine.pipeline.executor import StepExecutor
+    from pipetune.engine.train.loop import Loop
+    from pipetune.models.kernels.deferred_wgrad import WeightGradients
 
     from .simulated_gpu import nccl
 
@@ -131,6 +131,6 @@ def _watch_passes(may_wait):
         return checked
 
     for name in ("forward", "backward", "transfer"):
-        setattr(Passes, name, with_full_memory(on_cuda(getattr(Passes, name))))
+        setattr(StepExecutor, name, with_full_memory(on_cuda(getattr(StepExecutor, name))))
     WeightGradients._add = without_waits(WeightGradients._add)  # also those that were deferred
     Loop.run = with_full_memory(Loop.run)

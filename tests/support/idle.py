@@ -38,7 +38,7 @@ def work(config, world, console):
         raise UserError("a mistake")
     while action != "finish":
         time.sleep(0.1)
-        world.progress()
+        world.heartbeat()
         if any(requests := world.channel.gather(world.stop_request())) and action == "wait":
             raise Stopped(f"Stopped by {next(filter(None, requests))}.")
 
@@ -63,10 +63,11 @@ def survivors(folder):
 
 if __name__ == "__main__":
     if sys.argv[1:2] == ["supervise"]:
-        from pipetune.launch import cli, supervisor
+        from pipetune.commands import main as cli
+        from pipetune.launch.supervisor import job as supervisor
 
         supervisor.launch.__defaults__ = ("support.idle", *supervisor.launch.__defaults__[1:])
         sys.exit(cli.main(["train", "model_name_or_path=unused", "train_file=unused", *sys.argv[2:]]))
-    from pipetune.launch.rank import run_rank
+    from pipetune.launch.rank.main import run_rank
 
     run_rank(work, sys.argv[1:])

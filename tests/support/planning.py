@@ -4,7 +4,7 @@ import json
 
 from transformers import LlamaConfig
 
-from pipetune.launch import cli
+from pipetune.commands import main as cli
 
 KEYS = "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads vocab_size".split()  # noqa: SIM905
 MODELS = {

@@ -1,12 +1,15 @@
-"""The public modules, functions, classes and methods of the installed pipetune, with their parameters.
+"""The public modules, functions, classes, methods and constants of the installed pipetune, with their parameters.
 
-At a release, `python tests/support/public_names.py > tests/released/COMMIT.json` freezes them.
+At a release, `python tests/support/public_names.py tests/released/COMMIT.json` freezes them.
 """
 
+import ast
 import importlib
 import inspect
 import json
 import pkgutil
+import sys
+from pathlib import Path
 
 MARKS = {
     inspect.Parameter.VAR_POSITIONAL: "*",
@@ -17,7 +20,7 @@ MARKS = {
 
 def parameters_of(value):
     """`name`, `name=` with a default, `:name` by keyword only, `*name` and `**name`. None for what is not called."""
-    if isinstance(value, staticmethod | classmethod):
+    if inspect.ismethod(value):
         value = value.__func__
     try:
         parameters = inspect.signature(value).parameters.values()
@@ -31,7 +34,7 @@ def parameters_of(value):
 def resolve(module, path):
     value = importlib.import_module(module)
     for name in path.split("."):
-        value = inspect.getattr_static(value, name) if inspect.isclass(value) else getattr(value, name)
+        value = getattr(value, name)
     return value
 
 
@@ -46,15 +49,27 @@ def names_in(module):
                 yield f"{name}.{member}"
 
 
+def constants_in(module):
+    """The upper-case names that the module itself assigns."""
+    for node in ast.parse(Path(importlib.import_module(module).__file__).read_text()).body:
+        for target in node.targets if isinstance(node, ast.Assign) else [getattr(node, "target", None)]:
+            names = (each.id for each in ast.walk(target) if isinstance(each, ast.Name)) if target else ()
+            yield from (name for name in names if name.isupper() and name[0] != "_" and len(name) > 1)
+
+
 def snapshot():
-    folders = ["launch", "engine", "checkpoint", "models", "data", "general_util"]
+    folders = ["commands", "launch", "engine", "checkpoint", "models", "data", "general_util"]
     modules = ["pipetune.trainer_pipe"]
     for package in (f"pipetune.{folder}" for folder in folders):
         modules += [
             found.name for found in pkgutil.walk_packages(importlib.import_module(package).__path__, f"{package}.")
         ]
-    return {module: {path: parameters_of(resolve(module, path)) for path in names_in(module)} for module in modules}
+    return {
+        module: dict.fromkeys(constants_in(module))
+        | {path: parameters_of(resolve(module, path)) for path in names_in(module)}
+        for module in modules
+    }
 
 
 if __name__ == "__main__":
-    print(json.dumps(snapshot(), indent=1, sort_keys=True))
+    Path(sys.argv[1]).write_text(json.dumps(snapshot(), indent=1, sort_keys=True) + "\n")  # DeepSpeed logs to stdout

@@ -15,8 +15,8 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from pipetune.general_util.config_file import settings_as_yaml
-from pipetune.launch.place import HOST_VARIABLE, LISTENER_VARIABLE
+from pipetune.general_util.config.yaml_file import settings_as_yaml
+from pipetune.launch.control.rank_env import HOST_VARIABLE, LISTENER_VARIABLE
 
 TIMEOUT = int(os.environ.get("PIPETUNE_TEST_TIMEOUT", 300))  # seconds, for one job
 
@@ -35,13 +35,13 @@ _FORKED.set_forkserver_preload(
         "transformers.models.gemma3.modeling_gemma3",
         "transformers.models.auto.modeling_auto",
         "transformers.models.auto.tokenization_auto",
-        "pipetune.launch.rank",
-        "pipetune.launch.joining",
+        "pipetune.launch.rank.main",
+        "pipetune.launch.rank.rendezvous",
         "pipetune.general_util.hooks",
-        "pipetune.engine.builder",
-        "pipetune.engine.loop",
-        "pipetune.launch.evaluate_rank",
-        "pipetune.launch.generate_rank",
+        "pipetune.engine.train.builder",
+        "pipetune.engine.train.loop",
+        "pipetune.commands.evaluate.worker",
+        "pipetune.commands.generate.worker",
         "deepspeed.module_inject.auto_ep_config",  # the engine imports these three as it starts
         "deepspeed.module_inject.auto_ep_layer",
         "deepspeed.runtime.quantization.config",
@@ -204,7 +204,7 @@ def _ignoring_the_dead(send, process, number):
 
 
 def _be_rank(work, prepare, config, variables, output, listener):
-    from pipetune.launch.rank import run_rank
+    from pipetune.launch.rank.main import run_rank
 
     gc.freeze()  # or each full collection would walk, and so copy, all that the server has imported
     os.setsid()

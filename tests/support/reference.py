@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, get_scheduler
 
 from pipetune.data.dataset import open_dataset
-from pipetune.general_util.config_loading import config_from
+from pipetune.general_util.config.loading import config_from
 
 
 @dataclass

@@ -7,7 +7,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 from transformers import PreTrainedTokenizerFast
 
 from pipetune.data.dataset import open_dataset
-from pipetune.general_util.config_loading import config_from
+from pipetune.general_util.config.loading import config_from
 from support import tiny
 
 # Each family's way with headers, white space and end tokens. The marks give transformers' mask, the expected value.

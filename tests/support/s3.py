@@ -240,7 +240,7 @@ def mover(request, s3, monkeypatch):
 def retry_quickly(monkeypatch):
     """Only our own retries happen, and with hardly a pause."""
     monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
-    monkeypatch.setattr("pipetune.general_util.retry.FIRST_PAUSE", 0.01)
+    monkeypatch.setattr("pipetune.general_util.remote.retry.FIRST_PAUSE", 0.01)
 
 
 def first_times(count, words, refusal):

@@ -28,7 +28,7 @@ def pretend(config, world, console, best_step=None, after_step=None):
     import torch
     from safetensors.torch import load_file
 
-    from pipetune.checkpoint.archive import Archive
+    from pipetune.checkpoint.manager import CheckpointManager
 
     layers = [layer for layer in range(LAYERS) if layer * world.size // LAYERS == world.rank]
     live = {layer: torch.zeros(300) for layer in layers}
@@ -40,7 +40,7 @@ def pretend(config, world, console, best_step=None, after_step=None):
             yield "state.json", json.dumps({"step": step, "seed": config.seed}).encode()
             yield "notes.txt", b"no rank loads this"
 
-    with Archive(config, world, console) as archive:
+    with CheckpointManager(config, world, console) as archive:
         start = None
         for saved in archive.candidates():
             if saved.step >= config.max_steps and archive.has_final(saved):

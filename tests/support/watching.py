@@ -78,7 +78,7 @@ class BreakSinks:
     def on_step(self, event):
         from tensorboard.summary.writer.record_writer import RecordWriter
 
-        from pipetune.general_util import sinks
+        from pipetune.general_util.tracking import sink as sinks
 
         if event.step != 1:
             return

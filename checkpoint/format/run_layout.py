@@ -1,0 +1,160 @@
+"""The folders of a run on one disk. Each gets and loses its name in one rename, so none is ever seen half-made."""
+
+import itertools
+import os
+import re
+import shutil
+import uuid
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from pipetune.general_util.errors import UserError
+from pipetune.general_util.files import sync_folder, write_atomically
+
+from .manifest import MANIFEST, Damaged, Manifest, is_ours
+from .safetensors_writer import writing
+
+FINAL = "final"
+STATE = "state.json"
+SUPERSEDED = "superseded"
+CHECKS_AT_ONCE = 8
+
+_CHECKPOINT = re.compile(r"checkpoint-(0|[1-9][0-9]*)")
+_STAGED = re.compile(r"\.(.+)\.([0-9a-f]{32})\.partial")
+_LITTER = re.compile(r"\.probe-[0-9a-f]{32}-[0-9]+|\..+\.[0-9a-f]{8}\.partial")  # of Disks and of write_atomically
+_SCRATCH = re.compile(r"\.(fetched|removing)-[0-9a-f]{32}")
+
+
+def checkpoint_name(step: int) -> str:
+    return f"checkpoint-{step}"
+
+
+def step_of(name: str) -> int | None:
+    match = _CHECKPOINT.fullmatch(name)
+    return int(match[1]) if match else None
+
+
+def is_run_folder(name: str) -> bool:
+    return name == FINAL or step_of(name) is not None
+
+
+def staging(folder: Path, id: str | None) -> Path:
+    return folder.with_name(f".{folder.name}.{id}.partial")
+
+
+def scratch(parent: Path, purpose: str = "fetched", id: str | None = None) -> Path:
+    """A name that the next start clears away."""
+    return parent / f".{purpose}-{id or uuid.uuid4().hex}"
+
+
+def read_manifest(folder: Path) -> bytes | None:
+    try:
+        return (folder / MANIFEST).read_bytes()
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+        return None
+    except PermissionError as error:
+        raise UserError(f"Cannot read {folder / MANIFEST}: {error.strerror}. Check its permissions.") from error
+
+
+def sound_manifest(data: bytes | None, where: str) -> Manifest | None:
+    """None for a missing, foreign or damaged one."""
+    try:
+        return Manifest.parse(data, where) if data is not None and is_ours(data) else None
+    except Damaged:
+        return None
+
+
+def manifest_of(folder: Path) -> Manifest | None:
+    return sound_manifest(read_manifest(folder), str(folder))
+
+
+def holds(folder: Path, manifest: Manifest) -> bool:
+    found = manifest_of(folder)
+    return found is not None and found.id == manifest.id
+
+
+def has_additions(folder: Path, manifest: Manifest) -> bool:
+    """Did somebody put files of their own in it, or edit one of ours?"""
+    names = {path.relative_to(folder).as_posix() for path in folder.rglob("*") if not path.is_dir()} - {MANIFEST}
+    return not names <= manifest.files.keys() or any(faults(folder, manifest, filter(is_editable, names)).values())
+
+
+def is_editable(name: str) -> bool:
+    """A config or a chat template that differs from the manifest may be somebody's work, and not damage."""
+    return not name.endswith(".safetensors")
+
+
+def faults(folder: Path, manifest: Manifest, names: Iterable[str]) -> dict[str, str | None]:
+    """What is wrong with each file, if anything."""
+    names = sorted(names)
+    with ThreadPoolExecutor(CHECKS_AT_ONCE) as pool:
+        return dict(zip(names, pool.map(lambda name: manifest.files[name].fault(folder / name), names), strict=True))
+
+
+def sync_entries(folder: Path, names: Iterable[str]) -> None:
+    for parent in {parent for name in names for parent in Path(name).parents}:
+        sync_folder(folder / parent)
+
+
+def seal(folder: Path, manifest: Manifest) -> None:
+    with writing(folder / MANIFEST):
+        folder.mkdir(exist_ok=True)
+        write_atomically(folder / MANIFEST, manifest.to_bytes())
+
+
+def place(staged: Path, folder: Path, replace: bool = False) -> Path | None:
+    """Gives `staged` its name. What had the name is deleted only with `replace`; else its new path is returned."""
+    aside = None
+    with writing(folder):
+        if os.path.lexists(folder):
+            if replace or (folder.is_dir() and not any(folder.iterdir())):
+                remove(folder)
+            else:
+                aside = free_name(folder.parent, folder.name)
+                folder.rename(aside)
+                sync_folder(aside.parent)
+        staged.rename(folder)
+        sync_folder(folder.parent)
+    return aside
+
+
+def free_name(parent: Path, name: str) -> Path:
+    """Where to keep something that loses its name: superseded/1/NAME, or the first number that is free."""
+    paths = (parent / SUPERSEDED / str(number) / name for number in itertools.count(1))
+    path = next(path for path in paths if not os.path.lexists(path))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return path
+
+
+def remove(folder: Path) -> None:
+    doomed = scratch(folder.parent, "removing")
+    folder.rename(doomed)
+    discard(doomed)
+
+
+def discard(folder: Path) -> None:
+    """For our own hidden folders: what stays is cleared at the next start."""
+    if folder.is_symlink():
+        folder.unlink()
+    else:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def tidy(parent: Path, placed: set[str | None]) -> None:
+    """Clears away what a killed job left, and completes a save that some other disk had already put in place."""
+    for path in sorted(parent.iterdir()):
+        if _SCRATCH.fullmatch(path.name):
+            discard(path)
+        elif _LITTER.fullmatch(path.name) and not path.is_dir():
+            path.unlink(missing_ok=True)
+        elif (match := _STAGED.fullmatch(path.name)) and is_run_folder(match[1]):
+            manifest, present = manifest_of(path), manifest_of(parent / match[1])
+            if manifest and manifest.id in placed and not (present and _later(present, manifest)):
+                place(path, parent / match[1])
+            else:
+                discard(path)
+
+
+def _later(one: Manifest, other: Manifest) -> bool:
+    return one.history.started >= other.history.started

@@ -1,0 +1,75 @@
+"""Writing one file of a checkpoint, durably and with its checksum.
+
+safetensors' own writer gives no checksum, so each file would be read a second time, and it refuses tensors that
+overlap. The format is a JSON header and the tensors' bytes; reading is left to the library.
+"""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+
+from pipetune.general_util.errors import PipetuneError
+
+from .manifest import FileEntry
+
+Content = bytes | dict[str, torch.Tensor]
+
+_DTYPES = {
+    torch.float64: "F64",
+    torch.float32: "F32",
+    torch.float16: "F16",
+    torch.bfloat16: "BF16",
+    torch.int64: "I64",
+    torch.int32: "I32",
+    torch.int16: "I16",
+    torch.int8: "I8",
+    torch.uint8: "U8",
+    torch.bool: "BOOL",
+}
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turns a failure of the disk into a plain message."""
+    try:
+        yield
+    except OSError as error:
+        raise PipetuneError(f"Cannot write {path}: {error.strerror or error}.") from error
+
+
+def write_file(path: Path, content: Content) -> FileEntry:
+    digest, size = hashlib.sha256(), 0
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("wb") as file:
+            for piece in [content] if isinstance(content, bytes) else _safetensors(content):
+                size += file.write(piece)
+                digest.update(piece)
+            file.flush()
+            os.fsync(file.fileno())
+    return FileEntry(size, digest.hexdigest())
+
+
+def _safetensors(tensors: dict[str, torch.Tensor]) -> Iterator[bytes | memoryview]:
+    # The widest types go first, so that every tensor is aligned when the file is mapped.
+    names = sorted(tensors, key=lambda name: (-tensors[name].element_size(), name))
+    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    offset = 0
+    for name in names:
+        tensor = tensors[name]
+        end = offset + tensor.nbytes
+        header[name] = {"dtype": _DTYPES[tensor.dtype], "shape": list(tensor.shape), "data_offsets": [offset, end]}
+        offset = end
+    encoded = json.dumps(header, separators=(",", ":")).encode()
+    encoded += b" " * (-len(encoded) % 8)
+    yield len(encoded).to_bytes(8, "little") + encoded
+    for name in names:
+        if count := tensors[name].numel():
+            # as_strided, because a contiguous tensor of one element may keep any stride
+            flat = tensors[name].detach().cpu().contiguous().as_strided((count,), (1,))
+            yield flat.view(torch.uint8).numpy().data

@@ -1,0 +1,1 @@
+"""Choosing the checkpoint to resume from, and bringing each rank its files."""

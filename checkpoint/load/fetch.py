@@ -1,0 +1,165 @@
+"""Checking a stored checkpoint, and bringing each rank the files that it needs: from S3 or from another host."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from pipetune.checkpoint.format import run_layout as folders
+from pipetune.checkpoint.format.manifest import MANIFEST, Damaged, Manifest
+from pipetune.checkpoint.store.disks import Disks, run_and_agree
+from pipetune.checkpoint.store.inventory import SavedCheckpoint
+from pipetune.checkpoint.store.patience import persist
+from pipetune.general_util.console import Console
+from pipetune.general_util.distributed import World
+from pipetune.general_util.remote.s3 import S3Folder
+
+from .host_copy import Move, transfer
+
+MISSING = "is missing"
+
+
+@dataclass
+class FetchSource:
+    stored: SavedCheckpoint
+    own: bool  # one of this run's folders, which may be repaired and added to
+    local: Path | None
+    remote: S3Folder | None
+
+
+class Fetcher:
+    """All methods are collective, and raise on all ranks or on none."""
+
+    def __init__(self, world: World, disks: Disks, console: Console) -> None:
+        self._world, self._channel, self._disks, self._console = world, world.channel, disks, console
+
+    def read(self, source: FetchSource, name: str) -> bytes:
+        """The content of one small file."""
+        manifest = source.stored.manifest
+        if name not in manifest.files:
+            raise Damaged(f"{source.stored.where} has no {name}.")
+        entry, folder = manifest.files[name], source.local
+
+        def from_disk() -> tuple[bytes | None, str | None]:
+            if folder is None:
+                return None, MISSING
+            fault = entry.fault(folder / name)
+            return (None if fault else (folder / name).read_bytes()), fault
+
+        def from_s3(remote: S3Folder) -> tuple[bytes | None, str | None]:
+            data = persist(lambda: remote.read(name), self._console)
+            return (data, None) if data is not None and entry.matches(data) else (None, "does not match its checksum")
+
+        found = run_and_agree(self._channel, from_disk, self._disks.is_leader)
+        if all(fault for _, fault in found) and (remote := source.remote) and name in source.stored.on_s3:
+            found += run_and_agree(self._channel, lambda: from_s3(remote), self._disks.rank == 0)
+        for data, _ in found:
+            if data is not None:
+                return data
+        fault = next((fault for _, fault in found if fault != MISSING), MISSING)
+        raise Damaged(f"{source.stored.where}/{name} {fault}.")
+
+    def fetch(self, source: FetchSource, names: Iterable[str]) -> Path:
+        """A folder with this rank's `names`. Raises Damaged unless every file of the manifest is sound somewhere."""
+        disks, stored, manifest = self._disks, source.stored, source.stored.manifest
+        needs = self._channel.gather(set(names))
+        if unknown := sorted(set().union(*needs) - manifest.files.keys()):
+            raise Damaged(f"{stored.where} has no {unknown[0]} in its {MANIFEST}.")
+        views = disks.keepers if source.own else disks.leaders  # ranks with the same view see the same local files
+        sound, bad = self._check(source, views)
+        for name in sorted(manifest.files.keys() - set().union(*sound.values()) - stored.on_s3):
+            self._give_up(source, name, next((found[name] for found in bad.values() if name in found), None))
+
+        # A rank that has all it needs reads another run's folder as it lies. That folder is never written to.
+        served = [source.local is not None and need <= sound[view] for need, view in zip(needs, views, strict=True)]
+        wanted: dict[int, set[str]] = {keeper: set() for keeper in disks.keepers}
+        for rank, keeper in enumerate(disks.keepers):
+            if source.own:
+                wanted[keeper] |= (needs[rank] | bad[keeper].keys()) - sound[keeper]
+            elif not served[rank]:
+                wanted[keeper] |= needs[rank]
+        if source.own:  # the few small files that no rank loads, so that the disks together hold all of it
+            wanted[0] |= manifest.files.keys() - set().union(*wanted.values(), *sound.values())
+        scratch = folders.scratch(disks.folder, id=disks.token)
+        if any(wanted.values()):
+            try:
+                self._bring(source, wanted, sound, scratch)
+            except Damaged:
+                run_and_agree(self._channel, lambda: folders.discard(scratch), disks.is_keeper)
+                raise
+        if not source.own:
+            return source.local if source.local and served[disks.rank] else scratch
+        folder, mine = disks.folder / stored.name, wanted[disks.keeper]
+        run_and_agree(
+            self._channel, lambda: self._install(scratch, folder, manifest, mine), disks.is_keeper and bool(mine)
+        )
+        if disks.is_keeper:
+            for name, fault in bad[disks.keeper].items():
+                self._console.alert(f"{folder / name} {fault}. A sound copy has taken its place.")
+        return folder
+
+    def _check(self, source: FetchSource, views: list[int]) -> tuple[dict[int, set[str]], dict[int, dict[str, str]]]:
+        """For each view, the files that are sound, and the faults of those that are there but not sound."""
+        disks, manifest = self._disks, source.stored.manifest
+
+        def check() -> tuple[int, dict[str, str | None]]:
+            names: Iterable[str] = manifest.files
+            if source.own:
+                names = [name for name, rank in disks.divide(names, disks.keeper).items() if rank == disks.rank]
+            if source.local is None or (source.own and not folders.holds(source.local, manifest)):
+                return views[disks.rank], {}
+            return views[disks.rank], folders.faults(source.local, manifest, names)
+
+        sound: dict[int, set[str]] = {view: set() for view in views}
+        bad: dict[int, dict[str, str]] = {view: {} for view in views}
+        for view, found in run_and_agree(self._channel, check, disks.is_leader):
+            sound[view].update(name for name, fault in found.items() if fault is None)
+            bad[view].update({name: fault for name, fault in found.items() if fault and fault != MISSING})
+        return sound, bad
+
+    def _give_up(self, source: FetchSource, name: str, fault: str | None) -> None:
+        if fault is None and len(set(self._disks.leaders)) > 1 and source.stored.on_disks:
+            fault = "is on none of the hosts"
+        elif fault is None:
+            fault = MISSING if source.stored.on_disks else "is missing or cut short"
+        raise Damaged(f"{source.stored.where}/{name} {fault}.")
+
+    def _bring(
+        self, source: FetchSource, wanted: dict[int, set[str]], sound: dict[int, set[str]], scratch: Path
+    ) -> None:
+        disks, manifest, remote = self._disks, source.stored.manifest, source.remote
+        tasks = [task for keeper, names in wanted.items() for task in disks.divide(names, keeper).items()]
+
+        def download() -> list[tuple[str, int]]:
+            names = [name for name, rank in tasks if rank == disks.rank and name in source.stored.on_s3]
+            if remote is None or not names:
+                return []
+            remote.download_with_retries(names, scratch, self._console.alert)
+            return [(name, disks.rank) for name, fault in folders.faults(scratch, manifest, names).items() if not fault]
+
+        if remote and any(name in source.stored.on_s3 for name, _ in tasks):
+            self._console.say(f"Downloading {remote}")
+        done = {task for tasks in run_and_agree(self._channel, download, disks.is_leader) for task in tasks}
+        moves = []
+        for name, rank in sorted(set(tasks) - done):
+            holders = [holder for holder, names in sound.items() if name in names]
+            if not holders:
+                raise Damaged(f"{remote}/{name} does not match its checksum.")
+            moves.append(Move(name, rank if rank in holders else holders[0], rank))
+        local = source.local or scratch
+        run_and_agree(
+            self._channel, lambda: transfer(moves, manifest, local, scratch, self._channel, self._world.heartbeat)
+        )
+
+    def _install(self, scratch: Path, folder: Path, manifest: Manifest, names: set[str]) -> None:
+        if not folders.holds(folder, manifest):
+            folders.seal(scratch, manifest)
+            if aside := folders.place(scratch, folder):
+                self._console.alert(f"What was at {folder} is now at {aside}.")
+            return
+        for name in names:
+            if manifest.kind == "model" and folders.is_editable(name) and (folder / name).exists():
+                aside = (folder / name).rename(folders.free_name(folder.parent, f"{folder.name}/{name}"))
+                self._console.alert(f"What was at {folder / name} is now at {aside}.")
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (scratch / name).replace(folder / name)
+        folders.discard(scratch)

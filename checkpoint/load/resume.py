@@ -1,0 +1,198 @@
+"""Which checkpoints a run may start from, in the order to try them."""
+
+import json
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from pipetune.checkpoint.format import run_layout as folders
+from pipetune.checkpoint.format.manifest import Damaged, Manifest
+from pipetune.checkpoint.store.disks import Disks, run_and_agree
+from pipetune.checkpoint.store.inventory import FolderCopy, SavedCheckpoint, Survey, look_at_folder, look_at_s3_folder
+from pipetune.checkpoint.store.patience import persist
+from pipetune.general_util.console import Console
+from pipetune.general_util.distributed import World
+from pipetune.general_util.errors import UserError
+from pipetune.general_util.remote.s3 import S3Folder
+
+from .fetch import Fetcher, FetchSource
+
+
+@dataclass(frozen=True)
+class ResumePoint:
+    step: int
+    where: str
+    state: dict[str, Any]
+    manifest: Manifest
+    own: bool  # False for another run's checkpoint
+    source: FetchSource = field(repr=False)
+    named: bool = False  # by the user, so it is not passed over
+
+
+class Resumer:
+    """All methods are collective."""
+
+    def __init__(
+        self, survey: Survey, s3: S3Folder | None, fetcher: Fetcher, world: World, disks: Disks, console: Console
+    ) -> None:
+        self._survey, self._s3, self._fetcher = survey, s3, fetcher
+        self._world, self._disks, self._console = world, disks, console
+
+    def candidates(self, resume: str | None) -> Iterator[ResumePoint]:
+        if resume == "auto":
+            yield from self._newest_first()
+        elif resume is not None:
+            yield self._named(resume)
+
+    def source(self, stored: SavedCheckpoint) -> FetchSource:
+        stored = self._survey.detailed(stored)
+        remote = self._s3 / stored.name if self._s3 and stored.on_s3 else None
+        return FetchSource(stored, True, self._disks.folder / stored.name, remote)
+
+    def pass_over(self, fault: object, named: bool) -> None:
+        if named:
+            raise UserError(f"Cannot resume: {fault} {self._remedy()}")
+        self._alert(f"{fault} Passing over this checkpoint.")
+
+    def final_of(self, saved: ResumePoint) -> SavedCheckpoint | None:
+        """The final model that was made from this checkpoint, verified on the first host. S3's is downloaded."""
+        for one in self._survey.finals:
+            made_from_it = one.step == saved.step and one.manifest.history.includes(saved.manifest.history, saved.step)
+            one = self._survey.detailed(one) if made_from_it else one
+            if made_from_it and (0 in one.on_disks or one.whole_on_s3) and self._is_sound(saved.source):
+                try:
+                    self._fetcher.fetch(self.source(one), one.manifest.files if self._world.rank == 0 else [])
+                    return one
+                except Damaged as error:
+                    self._alert(f"{error} The final model is written again.")
+        return None
+
+    def _is_sound(self, source: FetchSource) -> bool:
+        if source.stored.whole_on_s3 and not source.stored.whole_on_disks:
+            return True  # not worth a download, as nothing is loaded
+        try:
+            self._fetcher.fetch(source, [])
+        except Damaged:  # named when the caller goes on to fetch it
+            return False
+        return True
+
+    def _newest_first(self) -> Iterator[ResumePoint]:
+        survey = self._survey
+        self._refuse_rivals()
+        ours = survey.leading_to(survey.history)
+        # On S3 a folder without a manifest is an upload that was cut short, which is in the order of things.
+        unusable = [
+            seen
+            for seen in survey.unusable
+            if seen.name != folders.FINAL
+            and (seen.keeper is not None or seen.damaged)
+            and not any(stored.name == seen.name for stored in ours)
+        ]
+        everything: list[SavedCheckpoint | FolderCopy] = [*ours, *unusable]
+        for one in sorted(everything, key=lambda one: folders.step_of(one.name) or 0, reverse=True):
+            if isinstance(one, FolderCopy):
+                self.pass_over(one.fault, named=False)
+                continue
+            try:
+                saved = self._open(self.source(one), named=False)
+            except Damaged as error:
+                self.pass_over(error, named=False)
+                continue
+            yield saved
+
+        choice = survey.choice
+        if choice and choice.origin and survey.history.includes(choice.history, choice.history.lines[-1].from_step):
+            try:
+                saved = self._named(choice.origin)
+            except UserError as error:
+                raise UserError(
+                    f"This run was started from {choice.origin}, and has no checkpoint of its own yet. {error}"
+                ) from error
+            yield saved
+        # A host that vanished before the first upload took its part along: that save never was safe.
+        elif lost := [one.where for one in ours if not self._s3 or one.partly_on_s3 or one.whole_on_disks] + [
+            seen.where for seen in unusable if seen.damaged and not choice
+        ]:
+            raise UserError(
+                f"No checkpoint of this run is usable, and the newest is {lost[0]}. Restore its files, or bring back "
+                "the hosts that hold them, or add resume=null to start over."
+            )
+        elif not ours and (final := survey.final_in(survey.history)):
+            raise UserError(
+                f"This run has finished and its model is {final.where}, but its checkpoints are gone. To train that "
+                "model further, give it as model_name_or_path with a new output_dir. To start over, add resume=null."
+            )
+
+    def _refuse_rivals(self) -> None:
+        survey = self._survey
+        for one in survey.checkpoints:
+            history = one.manifest.history
+            if history.lines and survey.history.rivals(history) and (one.partly_on_s3 or one.whole_on_disks):
+                ours = [other.where for other in survey.leading_to(survey.history)]
+                raise UserError(
+                    f"{one.where} and {ours[0] if ours else self._disks.folder} belong to different runs. Give each "
+                    "run its own output_dir and aws_output_bucket, or choose one with resume=CHECKPOINT."
+                )
+
+    def _named(self, address: str) -> ResumePoint:
+        channel, disks = self._world.channel, self._disks
+        local, remote = None, None
+        if address.startswith("s3://"):
+            remote = folder = S3Folder(address)
+            seen = run_and_agree(
+                channel, lambda: persist(lambda: look_at_s3_folder(folder), self._console), disks.rank == 0
+            )
+            exists = seen[0].manifest or any(
+                run_and_agree(channel, lambda: persist(folder.list, self._console), disks.rank == 0)
+            )
+        else:
+            local = path = Path(os.path.abspath(os.path.expanduser(address)))
+            seen = run_and_agree(channel, lambda: look_at_folder(path, disks.rank), disks.is_leader)
+            exists = any(channel.gather(os.path.isdir(path)))
+        if not exists:
+            raise UserError(f"resume: there is no checkpoint {address}. {self._remedy()}")
+        found = [one for one in seen if one.manifest]
+        if not found:
+            fault = max(seen, key=lambda one: one.damaged).fault
+            raise UserError(f"Cannot resume: {fault} {self._remedy()}")
+        first = max(found, key=lambda one: one.manifest.history.started if one.manifest else 0)
+        manifest = first.manifest
+        if manifest is None or manifest.kind != "checkpoint":
+            raise UserError(
+                f"resume: {address} holds a model, not a checkpoint. To start from its weights, give it as "
+                "model_name_or_path."
+            )
+        stored = SavedCheckpoint(first.name, first.where, manifest, on_s3=first.present if remote else frozenset())
+        stored.on_disks = {one.keeper: one.present for one in found if one.keeper is not None}
+        source = FetchSource(stored, False, local, remote)
+        own = next((one for one in self._survey.checkpoints if one.manifest.id == manifest.id), None)
+        if own:  # unless it is a copy that lies elsewhere, it may be repaired in place
+            ours = self.source(own)
+            same = str(remote) == str(ours.remote) if remote else _same_folder(local, ours.local)
+            source = ours if all(channel.gather(same)) else source
+        try:
+            return replace(self._open(source, named=True), own=own is not None)
+        except Damaged as error:
+            self.pass_over(error, named=True)
+            raise
+
+    def _open(self, source: FetchSource, named: bool) -> ResumePoint:
+        stored = source.stored
+        with self._world.no_stall_timeout():
+            state = json.loads(self._fetcher.read(source, folders.STATE))
+        return ResumePoint(stored.step, stored.where, state, stored.manifest, source.own, source, named)
+
+    def _remedy(self) -> str:
+        if ours := self._survey.leading_to(self._survey.history):
+            return f"Name a complete checkpoint-N folder, or set resume=auto; this run's newest is {ours[0].where}."
+        return "Name a complete checkpoint-N folder, or start over with resume=null."
+
+    def _alert(self, text: str) -> None:
+        if self._world.rank == 0:
+            self._console.alert(text)
+
+
+def _same_folder(one: Path | None, other: Path | None) -> bool:
+    return one is not None and other is not None and one.resolve() == other.resolve()

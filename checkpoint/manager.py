@@ -1,0 +1,357 @@
+"""Everything that a run stores, from the training loop's side: output_dir on each host, and its mirror on S3."""
+
+import math
+import os
+import threading
+from collections import deque
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from types import TracebackType
+from typing import Self
+
+from pipetune.checkpoint.format import run_layout as folders
+from pipetune.checkpoint.format.lineage import History
+from pipetune.checkpoint.format.manifest import Damaged, Manifest
+from pipetune.checkpoint.format.safetensors_writer import writing
+from pipetune.checkpoint.load.fetch import Fetcher
+from pipetune.checkpoint.load.resume import ResumePoint, Resumer
+from pipetune.checkpoint.save.retention import Ledger, Pruner
+from pipetune.checkpoint.save.snapshot import Snapshot
+from pipetune.checkpoint.save.uploader import Upload, Uploader
+from pipetune.checkpoint.save.writer import Files, Written, write
+from pipetune.checkpoint.store import run_logs as records
+from pipetune.checkpoint.store.disks import Disks, Lock, run_and_agree
+from pipetune.checkpoint.store.inventory import CHOICE, Choice, SavedCheckpoint, take_stock
+from pipetune.checkpoint.store.patience import persist
+from pipetune.checkpoint.store.s3_mirror import S3Mirror, replaces
+from pipetune.general_util.config.schema import Config
+from pipetune.general_util.console import Console
+from pipetune.general_util.distributed import Channel, World
+from pipetune.general_util.errors import PipetuneError, UserError
+from pipetune.general_util.files import write_atomically
+from pipetune.general_util.remote.retry import patience
+from pipetune.general_util.remote.s3 import S3Folder
+
+__all__ = ["CheckpointManager", "ResumePoint"]
+
+LAST_WRITE_SECONDS = 10.0  # what a failing job spares for the save under way
+
+
+class CheckpointManager:
+    """Methods are collective, and for the main thread, unless they say otherwise."""
+
+    def __init__(self, config: Config, world: World, console: Console) -> None:
+        self.folder = Path(os.path.abspath(os.path.expanduser(config.require("output_dir"))))
+        self._config, self._world, self._console = config, world, console
+        self._s3 = S3Folder(config.aws_output_bucket) if config.aws_output_bucket else None
+        self._lock = Lock(self.folder)
+        self._ledger = Ledger(config.save_total_limit, mirrored=self._s3 is not None)
+        self._snapshot = Snapshot(world.heartbeat)
+        self._history: History | None = None  # set once the run has a starting point
+        self._saved_step: int | None = None
+        self._writer: threading.Thread | None = None
+        self._write_failure: BaseException | None = None
+        self._completed: deque[tuple[int, Path]] = deque()
+        self._uploader: Uploader | None = None
+        self._not_uploaded: list[Upload] = []
+        self._origin: str | None = None  # another run's checkpoint that this run started from
+        self._verdict = threading.Condition()
+        self._on_trial: int | None = None  # the save whose pruning waits for the next step
+        self._pruning_owed = False
+        self._main_thread = threading.current_thread()
+
+    def __enter__(self) -> Self:
+        """Locks output_dir on every disk, tries S3 from every host, and takes stock."""
+        world, channel = self._world, self._world.channel
+        self._disks = disks = Disks(self.folder, channel, world.hosts)
+        self._mirror = mirror = S3Mirror(self._s3, disks.token, self._console) if self._s3 else None
+        try:
+            if not all(run_and_agree(channel, self._lock.acquire, disks.is_keeper)):
+                self._alert(f"The file system of {self.folder} has no locks, so nothing keeps a second job out.")
+            with world.no_stall_timeout():
+                if mirror:
+                    run_and_agree(channel, patience)
+                    run_and_agree(channel, lambda: mirror.try_access(world.rank), disks.is_leader)
+                self._survey = take_stock(disks, self._s3, channel)
+        except BaseException:
+            self._lock.release()
+            raise
+        remains = [seen.name for seen in self._survey.unusable if seen.keeper is None]
+        self._pruner = Pruner(self._ledger, disks, mirror, remains, self._console)
+        self._fetcher = Fetcher(world, disks, self._console)
+        self._resumer = Resumer(self._survey, self._s3, self._fetcher, world, disks, self._console)
+        self._writer_channel = channel if self._config.save_blocking else world.new_channel()
+        if mirror:
+            self._uploader_channel = world.new_channel()
+            self._uploader = Uploader(
+                mirror,
+                disks,
+                self._uploader_channel,
+                self._console,
+                before_manifest=lambda: records.upload(self.folder, mirror),
+                after=self._after_upload,
+            )
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+        """Not collective, since the other ranks may be gone. `finish` is what waits for the uploads."""
+        self._end_trial()
+        if self._writer:
+            self._writer.join(None if error is None else LAST_WRITE_SECONDS)
+        if self._uploader:
+            self._uploader.close()
+        if not (self._writer and self._writer.is_alive()):  # else the lock ends with the process
+            self._lock.release()
+
+    def candidates(self) -> Iterator[ResumePoint]:
+        """What `resume` allows, newest first. Stop at the first that `fetch` accepts."""
+        return self._resumer.candidates(self._config.resume)
+
+    def fetch(self, saved: ResumePoint, names: Iterable[str]) -> Path | None:
+        """A local folder in which this rank's `names` are verified, or None if the checkpoint is damaged."""
+        try:
+            with self._world.no_stall_timeout():
+                return self._fetcher.fetch(saved.source, names)
+        except Damaged as error:
+            self._resumer.pass_over(error, saved.named)
+            return None
+
+    def begin(self, saved: ResumePoint | None) -> None:
+        """Training starts from here. Checkpoints that do not lead here stay as they are, but no longer count."""
+        if self._history is not None:
+            return
+        survey, step = self._survey, saved.step if saved else 0
+        chosen = self._config.resume != "auto"
+        past = survey.history if not chosen else saved.manifest.history if saved else History()
+        self._history = history = self._world.channel.gather(past.continued(step, chosen, survey.history.started))[0]
+        if saved and not saved.source.own:
+            self._origin = saved.where
+        elif not chosen and survey.choice:
+            self._origin = survey.choice.origin
+        self._saved_step = step if saved and saved.source.own else None
+        with self._world.no_stall_timeout():
+            if mirror := self._mirror:
+                run_and_agree(self._world.channel, lambda: persist(mirror.claim, self._console), self._world.rank == 0)
+            if chosen:
+                self._record(Choice(history, self._origin), step if saved and saved.own else 0)
+            if saved and saved.own:
+                here = folders.STATE in saved.source.stored.on_disks.get(0, ())
+                records.restore_metrics(step, here, mirror, self._disks, self._world.channel, self._console)
+
+        ours = survey.leading_to(history)
+        left = [one.where for one in survey.checkpoints if one not in ours]
+        if left and (chosen or not saved):
+            more = f" and {len(left) - 1} more" if left[1:] else ""
+            self._alert(f"Leaving behind {left[0]}{more}. They are kept, but resume=auto will not pick them.")
+        for one in ours:
+            self._ledger.add(one.name, survey.best_known_manifest(one), one.whole_on_s3)
+        self._upload_leftovers(ours)
+
+    def reserve(self, files: Files) -> None:
+        """Takes the memory for the copies now: the first save is then as short as the rest, and a lack shows early."""
+        if not self._config.save_blocking:
+            self._snapshot.take(files)
+
+    def save(
+        self, step: int, files: Files, best_step: int | None = None, last: bool = False, is_sound: bool = True
+    ) -> None:
+        """Returns once the tensors may change again. A step is saved once. The `last` save needs no copy.
+
+        Unless it `is_sound`, it does not replace the last sound checkpoint until `judge` says so.
+        """
+        self.wait_written()  # its buffers are needed
+        if step == self._saved_step:
+            return
+        self._saved_step = step
+        if is_sound:
+            self._ledger.sound_before = math.inf
+        else:
+            self._on_trial = step
+        draft = Manifest("checkpoint", {}, step, best_step=best_step, history=self._begun())
+        if self._config.save_blocking or last:
+            self._write_checkpoint(files, draft)
+            return
+        copies = self._snapshot.take(files)
+
+        def in_background() -> None:
+            try:
+                self._write_checkpoint(copies, draft)
+            except BaseException as error:
+                self._write_failure = error
+
+        self._writer = threading.Thread(target=in_background, name="writer", daemon=True)
+        self._writer.start()
+
+    def judge(self, sound_before: int) -> None:
+        """Before `begin`, and after each step: the checkpoints before step `sound_before` are sound."""
+        self._ledger.sound_before = sound_before
+        self._end_trial()
+        if self._pruning_owed and sound_before > (self._saved_step or 0):
+            self._pruning_owed = False
+            self._pruner.prune(self._world.channel)
+
+    def has_checkpoint(self, before: int) -> bool:
+        return self._world.channel.gather(self._ledger.newest_before(before) is not None)[0]
+
+    def go_back(self, before: int) -> Path | str | None:
+        """Waits for all saves, and leaves behind those from step `before` on. Returns where the next start resumes."""
+        self.finish()
+        kept = self._ledger.newest_before(before)
+        step = self._world.channel.gather(kept.step if kept else 0)[0]
+        history = self._begun()
+        self._history = history = self._world.channel.gather(history.continued(step, True, history.started))[0]
+        with self._world.no_stall_timeout():
+            self._record(Choice(history, self._origin), step)
+        return self.folder / folders.checkpoint_name(step) if step else self._origin
+
+    def completed(self) -> list[tuple[int, Path]]:
+        """The checkpoints written since the last call. Local, and does not wait. Raises if a save has failed."""
+        self._check()
+        return [self._completed.popleft() for _ in range(len(self._completed))]
+
+    def wait_written(self) -> None:
+        if self._writer:
+            self._end_trial()
+            self._writer.join()
+            self._writer = None
+        self._check()
+
+    def save_final(self, step: int, files: Files) -> Path:
+        """Writes final/ on the first host, and starts its upload."""
+        self.wait_written()
+        self._snapshot.release()
+        history = self._begun()
+        try:
+            written = write(
+                folders.FINAL,
+                files,
+                Manifest("model", {}, step, history=history),
+                self._disks,
+                self._world.channel,
+                progress=self._world.heartbeat,
+                replaces=lambda present: replaces(history, present),
+                on_first_disk=True,
+            )
+        except UserError:  # on all ranks; the last checkpoint is then all that the run has
+            self.finish()
+            raise
+        self._after_write(folders.FINAL, written, self._world.channel)
+        return self.folder / folders.FINAL
+
+    def has_final(self, saved: ResumePoint) -> bool:
+        """Are this checkpoint and its model in final/ both sound? If so this also does `begin`, for `finish`."""
+        with self._world.no_stall_timeout():
+            final = self._resumer.final_of(saved)
+        if final:
+            self.begin(saved)
+            self._upload_leftovers([final])
+        return final is not None
+
+    def finish(self) -> None:
+        """Waits for the last save and for all uploads."""
+        self._end_trial()
+        self.wait_written()
+        if not (self._uploader and (mirror := self._mirror)) or self._history is None:
+            return
+        if waiting := self._uploader.waiting:
+            self._console.say(f"Waiting for the upload of {', '.join(waiting)} to {mirror.root}")
+
+        def upload_records() -> None:
+            mirror.check_claim()
+            records.upload(self.folder, mirror)
+
+        with self._world.no_stall_timeout():
+            self._uploader.drain()
+            run_and_agree(self._world.channel, lambda: persist(upload_records, self._console), self._world.rank == 0)
+        for upload in self._not_uploaded:
+            if upload.name == folders.FINAL or upload.manifest.step == self._saved_step:
+                raise PipetuneError(
+                    f"{self.folder / upload.name} was damaged before it could be uploaded. Run the same command again."
+                )
+
+    def _record(self, choice: Choice, kept_step: int) -> None:
+        def record() -> None:
+            if self._world.rank == 0 and (mirror := self._mirror):
+                persist(lambda: records.keep_metrics(mirror, kept_step), self._console)
+                persist(lambda: mirror.root.write(CHOICE, choice.to_bytes()), self._console)
+            with writing(self.folder / CHOICE):
+                write_atomically(self.folder / CHOICE, choice.to_bytes())
+
+        run_and_agree(self._world.channel, record, self._disks.is_keeper)
+
+    def _upload_leftovers(self, saves: list[SavedCheckpoint]) -> None:
+        """What an earlier job saved but did not get to upload."""
+        uploads = []
+        for one in saves:
+            if self._uploader and one.whole_on_disks and not one.whole_on_s3:
+                one = self._survey.detailed(one)
+                senders: dict[str, int] = {}
+                for keeper, names in sorted(one.on_disks.items()):
+                    senders |= self._disks.divide(names - senders.keys(), keeper)
+                uploads.append(Upload(one.name, one.manifest, senders))
+        if self._uploader:
+            self._uploader.add(*uploads)
+
+    def _write_checkpoint(self, files: Files, draft: Manifest) -> None:
+        step, channel = draft.step or 0, self._writer_channel
+        name = folders.checkpoint_name(step)
+        try:
+            written = write(name, files, draft, self._disks, channel, progress=self._world.heartbeat)
+        except PipetuneError as error:
+            raise type(error)(
+                f"{name} was not saved. {error} Earlier checkpoints are intact: once that is mended, resume=auto "
+                "goes on from the newest."
+            ) from error
+        self._ledger.add(name, written.manifest, uploaded=False)
+        self._completed.append((step, self.folder / name))
+        self._after_write(name, written, channel)
+
+    def _after_write(self, name: str, written: Written, channel: Channel) -> None:
+        self._console.note(f"Wrote {self.folder / name}")
+        if written.set_aside:
+            self._alert(f"What was at {self.folder / name} is now at {written.set_aside[0]}.")
+        if self._disks.is_keeper:  # another run's checkpoint, which was loaded long ago
+            folders.discard(folders.scratch(self.folder, id=self._disks.token))
+        if self._uploader:
+            senders = {file: self._disks.leaders[rank] for file, rank in written.holders.items()}
+            self._uploader.add(Upload(name, written.manifest, senders))
+        else:
+            self._prune(written.manifest, channel)
+
+    def _after_upload(self, upload: Upload, arrived: bool) -> None:
+        if not arrived:
+            self._not_uploaded.append(upload)
+            self._ledger.forget([upload.name])
+            return
+        if upload.name != folders.FINAL:
+            self._ledger.add(upload.name, upload.manifest, uploaded=True)
+        self._prune(upload.manifest, self._uploader_channel)
+
+    def _prune(self, newest: Manifest, channel: Channel) -> None:
+        """A background thread first waits for the step after `newest`. The main thread prunes again after that step."""
+        if threading.current_thread() is self._main_thread:
+            self._pruning_owed = self._on_trial == newest.step
+        else:
+            with self._verdict:
+                self._verdict.wait_for(lambda: self._on_trial != newest.step)
+        self._pruner.prune(channel)
+
+    def _end_trial(self) -> None:
+        with self._verdict:
+            self._on_trial = None
+            self._verdict.notify_all()
+
+    def _begun(self) -> History:
+        if self._history is None:
+            raise RuntimeError("Archive.begin must be called before anything is saved")
+        return self._history
+
+    def _check(self) -> None:
+        if self._write_failure:
+            raise self._write_failure
+        if self._uploader:
+            self._uploader.check()
+
+    def _alert(self, text: str) -> None:
+        if self._world.rank == 0:
+            self._console.alert(text)

@@ -1,0 +1,1 @@
+"""Writing a checkpoint from all ranks, uploading it, and pruning older ones."""

@@ -1,0 +1,149 @@
+"""A survey that every rank can hold, however many checkpoints and hosts a run has.
+
+A manifest lists every file of a checkpoint, and each host has a copy of it. So the lists stay where they were read.
+Hosts tell rank 0 only which files they have, as a bit mask, and rank 0 tells all ranks which checkpoints are whole. The
+list of one checkpoint travels when that one is needed.
+"""
+
+import pickle
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple, TypeVar
+
+from pipetune.checkpoint.format.lineage import History
+from pipetune.checkpoint.format.manifest import Manifest
+from pipetune.general_util.distributed import Channel
+
+from .inventory import Choice, FolderCopy, Report, SavedCheckpoint, Survey
+
+T = TypeVar("T")
+Key = tuple[str, str | None]  # a save's name and id
+
+
+@dataclass
+class Outline(SavedCheckpoint):
+    """A save whose manifest lists no files. `Stock.detailed` gives the whole of it."""
+
+    holder: int = 0  # a rank that has read the manifest
+    is_whole_on_disks: bool = False
+    is_whole_on_s3: bool = False
+    is_on_s3: bool = False
+
+    @property
+    def whole_on_disks(self) -> bool:
+        return self.is_whole_on_disks
+
+    @property
+    def whole_on_s3(self) -> bool:
+        return self.is_whole_on_s3
+
+    @property
+    def partly_on_s3(self) -> bool:
+        return self.is_on_s3
+
+
+class _Summary(NamedTuple):
+    seen: FolderCopy  # without the lists of files
+    files: int
+    present: int  # a bit for each file, in the order of their names
+
+
+class Stock(Survey):
+    """Making one is collective. `reports` are what this rank has seen: its disk's, S3's, both or neither."""
+
+    def __init__(self, reports: list[Report], channel: Channel) -> None:
+        self._channel = channel
+        self._own: dict[Key, list[FolderCopy]] = {}
+        for seen in (seen for sightings, _ in reports for seen in sightings if seen.manifest):
+            self._own.setdefault(_key(seen), []).append(seen)
+        merged = _merge(_collect(_summarise(reports), channel))
+        saves, self.unusable, choices = _hand_out(merged, channel)
+        self._arrange(saves, choices)
+
+    def detailed(self, save: SavedCheckpoint) -> SavedCheckpoint:
+        """Collective. The save with its files, and those of them that each disk and S3 have."""
+        if not isinstance(save, Outline):
+            return save
+        own = self._own.get(_key(save), [])
+        manifest = self._channel.gather(own[0].manifest if self._channel.rank == save.holder else None)[save.holder]
+        assert manifest is not None
+        names, stored = sorted(manifest.files), SavedCheckpoint(save.name, save.where, manifest)
+        for masks in self._channel.gather([(seen.keeper, _mask(seen)) for seen in own]):
+            for keeper, mask in masks:
+                present = frozenset(name for bit, name in enumerate(names) if mask >> bit & 1)
+                if keeper is None:
+                    stored.on_s3 = present
+                else:
+                    stored.on_disks[keeper] = present
+        return stored
+
+    def best_known_manifest(self, save: SavedCheckpoint) -> Manifest:
+        """With its files if this rank has read it, as rank 0 has all of S3's."""
+        own = self._own.get(_key(save))
+        return (own and own[0].manifest) or save.manifest
+
+
+def _key(save: FolderCopy | SavedCheckpoint) -> Key:
+    assert save.manifest is not None
+    return save.name, save.manifest.id
+
+
+def _mask(seen: FolderCopy) -> int:
+    assert seen.manifest is not None
+    return sum(1 << bit for bit, name in enumerate(sorted(seen.manifest.files)) if name in seen.present)
+
+
+def _summarise(reports: list[Report]) -> tuple[list[_Summary], list[Choice]]:
+    histories: dict[History, History] = {}  # equal ones become one object, which is then sent once
+    summaries = []
+    for seen in (seen for sightings, _ in reports for seen in sightings):
+        if (manifest := seen.manifest) is None:
+            summaries.append(_Summary(seen, 0, 0))
+            continue
+        bare = replace(manifest, files={}, history=histories.setdefault(manifest.history, manifest.history))
+        summaries.append(_Summary(replace(seen, manifest=bare, present=frozenset()), len(manifest.files), _mask(seen)))
+    return summaries, [choice for _, choice in reports if choice]
+
+
+def _merge(
+    by_rank: Iterable[tuple[list[_Summary], list[Choice]]],
+) -> tuple[list[SavedCheckpoint], list[FolderCopy], list[Choice]]:
+    saves: dict[Key, Outline] = {}
+    on_disks: dict[Key, int] = {}
+    unusable, choices = [], []
+    for rank, (summaries, own_choices) in enumerate(by_rank):
+        choices += own_choices
+        for seen, files, present in summaries:
+            if seen.manifest is None:
+                unusable.append(seen)
+                continue
+            key, whole = _key(seen), (1 << files) - 1
+            save = saves.setdefault(key, Outline(seen.name, seen.where, seen.manifest, holder=rank))
+            if seen.keeper is None:
+                save.is_on_s3, save.is_whole_on_s3 = bool(present), 0 < present == whole
+                continue
+            if key not in on_disks:  # a disk's path comes before S3's address in messages
+                save.where = seen.where
+            on_disks[key] = on_disks.get(key, 0) | present
+            save.is_whole_on_disks = on_disks[key] == whole
+    return list(saves.values()), unusable, choices
+
+
+def _collect(own: T, channel: Channel) -> Iterator[T]:
+    """Every rank's value on rank 0, one at a time, and nothing on the others."""
+    if channel.rank:
+        channel.send(pickle.dumps(own), 0)
+        return
+    yield own
+    for rank in range(1, channel.size):
+        yield pickle.loads(channel.receive(rank))
+
+
+def _hand_out(value: T, channel: Channel) -> T:
+    """Rank 0's value. A gather would give every rank a buffer of that size for each rank."""
+    if channel.rank:
+        return pickle.loads(channel.receive(0))
+    message = pickle.dumps(value)
+    for rank in range(1, channel.size):
+        channel.send(message, rank)
+    return value

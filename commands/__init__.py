@@ -1,0 +1,1 @@
+"""The `pipetune` command: each subcommand's options, its output, and what its ranks run."""

@@ -1,0 +1,166 @@
+"""The part of `pipetune check` that trains a tiny model, and trains it again with plain transformers on a CPU."""
+
+import json
+import math
+import random
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from transformers import LlamaConfig, LlamaForCausalLM
+
+from pipetune.checkpoint.open_model import open_model
+from pipetune.engine.backend.ds_config import adopt_ds_cfg, read_ds_cfg
+from pipetune.engine.parallel.layout import plan_grid
+from pipetune.engine.precision import choose_numerics
+from pipetune.general_util.config.schema import Config
+from pipetune.general_util.console import Console
+from pipetune.general_util.distributed import World
+from pipetune.general_util.errors import PipetuneError
+from pipetune.trainer_pipe import train
+
+TOLERANCES = {"fp32": 1e-4, "fp16": 1e-2, "bf16": 8e-2}
+"""A few times the rounding of each precision, and under the error of a wrong mask, scale or reduction."""
+STEPS = 2
+LEARNING_RATE = 1.0
+MAX_GRAD_NORM = 0.05  # low enough to clip
+VOCAB_SIZE = 256
+ROW_LENGTH = 192
+EXAMPLES_AT_ONCE = 16
+IGNORED = -100
+
+Example = dict[str, list[int]]
+Metrics = list[dict[str, Any]]
+
+
+def compare_training(config: Config, folder: Path, world: World) -> Iterator[str]:
+    """Collective. SGD, because Adam would hide an error of scale."""
+    config = adopt_ds_cfg(config, read_ds_cfg(config.ds_cfg))
+    per_stage = 1 if config.schedule == "1f1b" else 2  # a fold needs two blocks and two micro-batches
+    rows = max(4, per_stage * world.size)
+    model, examples = _make_model(max(4, per_stage * (config.num_stages or world.size))), _make_examples(rows)
+    inputs = folder / f"inputs-{world.rank}"
+    model.config.save_pretrained(inputs)
+    save_file(model.state_dict(), inputs / "model.safetensors", {"format": "pt"})
+    (inputs / "train.jsonl").write_text("".join(json.dumps(example) + "\n" for example in examples))
+    config = config.model_copy(update=_settings(inputs, folder / "run", rows))
+
+    source = open_model(config)
+    grid = plan_grid(config, source, world.hosts)
+    config = config.model_copy(update={"schedule": grid.schedule})  # so small a model's speed should not decide
+    arithmetic = choose_numerics(config, source, world, grid.replicas)
+    yield f"{grid.stages} stage(s) x {grid.replicas} replica(s), {grid.schedule}, {arithmetic.describe()}"
+    train(config, world, Console(world.rank))  # this console writes to stdout, which is the rank's log by now
+    if world.rank:
+        return
+
+    with world.no_stall_timeout():
+        errors = _errors(model, examples, folder / "run")
+    tolerance = TOLERANCES[arithmetic.precision]
+    listed = ", ".join(f"{name} {error:.1e}" for name, error in errors.items())
+    yield f"relative error against transformers in fp32: {listed} (limit {tolerance:.0e})"
+    if not all(error <= tolerance for error in errors.values()):
+        raise PipetuneError(
+            "Training here does not match plain transformers. To find the cause, check again with attention=sdpa, "
+            "then with precision=fp32, then on one host."
+        )
+
+
+def _settings(inputs: Path, output_dir: Path, rows: int) -> dict[str, Any]:
+    return {
+        "model_name_or_path": str(inputs),
+        "train_file": str(inputs / "train.jsonl"),
+        "cache_dir": str(inputs / "cache"),
+        "output_dir": str(output_dir),
+        "aws_output_bucket": None,
+        "max_seq_length": ROW_LENGTH,
+        "global_batch_size": rows,  # all of the data, so that its order does not matter
+        "gradient_accumulation_steps": None,
+        "max_steps": STEPS,
+        "optimizer": "sgd",
+        "learning_rate": LEARNING_RATE,
+        "lr_scheduler": "constant",
+        "max_grad_norm": MAX_GRAD_NORM,
+        "ds_cfg": {"fp16": {"initial_scale_power": 12}},  # the default starts high and skips steps until it fits
+    }
+
+
+def _make_model(blocks: int) -> LlamaForCausalLM:
+    """Narrow, but with shared heads of the real models' size, so that a GPU takes the same attention kernel."""
+    model = LlamaForCausalLM(
+        LlamaConfig(
+            vocab_size=VOCAB_SIZE,
+            hidden_size=64,
+            intermediate_size=128,
+            num_hidden_layers=blocks,
+            num_attention_heads=2,
+            num_key_value_heads=1,
+            head_dim=128,
+            attn_implementation="eager",
+        )
+    )
+    # From whole numbers: these are the same on every kind of CPU, and exact in 16 bits.
+    generator = torch.Generator().manual_seed(0)
+    # The more blocks, the less each adds. Otherwise a deep model would magnify its rounding errors.
+    output_scale = 2.0 ** -(9 + blocks.bit_length() // 2)
+    scales = {"embed_tokens": 2**-6, "o_proj": output_scale, "down_proj": output_scale}
+    for name, parameter in model.named_parameters():
+        if parameter.dim() == 2:
+            scale = scales.get(name.split(".")[-2], 2**-10)
+            parameter.data = torch.randint(-127, 128, parameter.shape, generator=generator) * scale
+    return model
+
+
+def _make_examples(rows: int) -> list[Example]:
+    """Any two fit in a row, and no three do."""
+    generator = random.Random(0)
+    examples = []
+    for _ in range(2 * rows):
+        ids = generator.choices(range(VOCAB_SIZE), k=generator.randint(ROW_LENGTH // 3 + 1, ROW_LENGTH // 2))
+        prompt = generator.randint(1, len(ids) - 1)
+        examples.append({"input_ids": ids, "labels": [IGNORED] * prompt + ids[prompt:]})
+    return examples
+
+
+def _errors(model: LlamaForCausalLM, examples: list[Example], run: Path) -> dict[str, float]:
+    """The largest of each kind. An update's error is relative to the size of that parameter's update."""
+    start = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    expected = _train_plainly(model, examples)
+    found = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+    if any(row.get("skipped") for row in found):
+        raise PipetuneError("Training here gave a gradient that is not finite, where plain transformers does not.")
+    errors = {
+        key: max(abs(row[key] / plain[key] - 1) for row, plain in zip(found, expected, strict=True))
+        for key in ("loss", "grad_norm")
+    }
+    trained = LlamaForCausalLM.from_pretrained(run / "final").state_dict()
+    updates = {}
+    for name, weight in model.state_dict().items():
+        storage = torch.finfo(torch.float32).eps * weight.norm()  # no change is stored more finely than the weight
+        error = ((trained[name] - weight).norm() - storage).clamp(min=0) / (weight - start[name]).norm()
+        updates[name] = error.nan_to_num(nan=math.inf).item()
+    return errors | {"worst update": max(updates.values())}
+
+
+def _train_plainly(model: LlamaForCausalLM, examples: list[Example]) -> Metrics:
+    def padded(key: str, filler: int) -> tuple[torch.Tensor, ...]:
+        rows = [torch.tensor(example[key]) for example in examples]
+        return torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=filler).split(EXAMPLES_AT_ONCE)
+
+    targets = sum(label != IGNORED for example in examples for label in example["labels"])
+    optimizer = torch.optim.SGD(model.parameters(), lr=LEARNING_RATE)
+    metrics = []
+    for _ in range(STEPS):
+        loss = 0.0
+        # The padding comes last, so no token of an example sees it.
+        for ids, labels in zip(padded("input_ids", 0), padded("labels", IGNORED), strict=True):
+            part = model(ids, labels=labels, num_items_in_batch=targets, use_cache=False).loss
+            part.backward()
+            loss += part.item()
+        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), MAX_GRAD_NORM)
+        metrics.append({"loss": loss, "grad_norm": norm.item()})
+        optimizer.step()
+        optimizer.zero_grad()
+    return metrics

@@ -1,0 +1,193 @@
+"""`pipetune data`: what the model will learn, shown before any training."""
+
+import io
+import json
+import os
+import re
+import sys
+from collections.abc import Iterator
+from itertools import groupby, islice
+from typing import Any
+
+import numpy as np
+
+from pipetune.data.batches.loader import DEFAULT_GLOBAL_BATCH_SIZE
+from pipetune.data.dataset import PackedDataset, open_dataset, set_label
+from pipetune.data.schema.preference import SIDES
+from pipetune.data.schema.token_rows import IGNORE
+from pipetune.general_util.config.schema import Config
+
+EXAMPLES_SHOWN = 3
+MAX_SOURCES_SHOWN = 8  # with an example each
+HISTOGRAM_BARS = 8
+BAR_WIDTH = 40
+LONGEST_STRETCH = 1200  # characters shown of a stretch that is trained, or not, throughout
+MAX_STRETCHES = 100  # of an example
+# A terminal would obey these, or they would pass for the marks around trained text.
+ESCAPED = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069⟦⟧]")
+
+
+def show_data(config: Config, tokenizer: Any, vocab_size: int, jsonl: bool, context: int | None = None) -> None:
+    """Build the cache, and print a report or, with `jsonl`, only train_file's examples."""
+    training = open_dataset("train_file", config, tokenizer, vocab_size, context=context)
+    evaluation = {
+        set_label("eval_file", config, name): open_dataset("eval_file", config, tokenizer, vocab_size, name, context)
+        for name in (() if jsonl else config.eval_sets)
+    }
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # the terminal may not know the data's letters
+    try:
+        if jsonl:
+            _print_examples(training)
+        else:
+            reports = [_report("train_file", training, tokenizer, _steps(training.summary.rows, config))]
+            reports += [_report(label, dataset, tokenizer) for label, dataset in evaluation.items()]
+            if evaluation:
+                reports.insert(0, _overview({"train_file": training, **evaluation}))
+            print("\n\n".join("\n".join(report) for report in reports))
+        sys.stdout.flush()
+    except BrokenPipeError:  # `| head` has seen enough; Python's last flush must not complain either
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def _print_examples(dataset: PackedDataset) -> None:
+    for note in dataset.summary.notes:
+        print(_escaped(note), file=sys.stderr)
+    for index in range(dataset.summary.examples):
+        sequences = dataset.sequences(index)
+        print(json.dumps(dict(zip(SIDES, sequences, strict=True)) if sequences[1:] else sequences[0]))
+
+
+def _overview(datasets: dict[str, PackedDataset]) -> Iterator[str]:
+    summaries = [dataset.summary for dataset in datasets.values()]
+    yield from _table(
+        ["set", *datasets],
+        ["examples", *_with_shares([summary.examples for summary in summaries])],
+        ["tokens", *_with_shares([summary.tokens for summary in summaries])],
+        ["trained", *_with_shares([summary.supervised_tokens for summary in summaries])],
+    )
+
+
+def _steps(rows: int, config: Config) -> str:
+    if config.gradient_accumulation_steps:
+        batch = config.gradient_accumulation_steps * config.per_gpu_train_batch_size
+        return f"{-(-rows // batch):,} per epoch with one replica, which takes {batch:,} row(s) a step"
+    batch = config.global_batch_size or DEFAULT_GLOBAL_BATCH_SIZE
+    return f"{-(-rows // batch):,} per epoch at global_batch_size={batch}"
+
+
+def _report(label: str, dataset: PackedDataset, tokenizer: Any, steps: str | None = None) -> Iterator[str]:
+    summary, lengths = dataset.summary, dataset.lengths
+    fill = summary.tokens / (summary.rows * dataset.max_seq_length)
+    yield label
+    if label != "eval_fraction":  # whose rows are train_file's
+        yield f"  shape     {summary.shapes}"
+    yield f"  examples  {summary.examples:,}"
+    yield f"  tokens    {summary.tokens:,}"
+    yield f"  trained   {summary.supervised_tokens:,} ({summary.supervised_tokens / summary.tokens:.1%} of the tokens)"
+    yield f"  rows      {summary.rows:,} ({fill:.1%} full at max_seq_length={dataset.max_seq_length})"
+    if steps:
+        yield f"  steps     {steps}"
+    yield f"  lengths   shortest {lengths.min():,}, median {np.median(lengths):,.0f}, longest {lengths.max():,}"
+    yield from _histogram(lengths)
+    if len(dataset.parts) > 1 or any(part.files > 1 for part in dataset.parts):
+        yield ""
+        yield from ("  " + line for line in _sources(dataset))
+    if summary.notes:
+        yield ""
+    yield from map(_escaped, summary.notes)
+    opening, closing = _marks()
+    for index, origin in _shown(dataset):
+        yield f"\nExample {index + 1:,}{origin}, {lengths[index]:,} tokens; the loss falls on {opening}these{closing}:"
+        for side, sequence in zip(SIDES, sequences := dataset.sequences(index), strict=False):
+            yield f"--- {side}\n" * (len(sequences) > 1) + _marked(sequence, tokenizer)
+
+
+def _sources(dataset: PackedDataset) -> Iterator[str]:
+    parts = dataset.parts
+    spans = [slice(part.span.start, part.span.stop) for part in parts]
+    columns = [["source", *(_one_line(part.name) for part in parts)], ["files", *(f"{part.files:,}" for part in parts)]]
+    if any(part.weight != 1 for part in parts):
+        columns.append(["available", *(f"{part.available:,}" for part in parts)])
+        columns.append(["weight", *(f"{part.weight:g}" for part in parts)])
+    yield from _table(
+        *columns,
+        ["examples", *_with_shares([len(part.span) for part in parts])],
+        ["tokens", *_with_shares([int(dataset.lengths[span].sum()) for span in spans])],
+        ["trained", *_with_shares([int(dataset.supervised[span].sum()) for span in spans])],
+    )
+
+
+def _with_shares(counts: list[int]) -> list[str]:
+    total = sum(counts)
+    return [f"{count:,} {f'({count / total:.1%})':>8}" for count in counts]
+
+
+def _table(*columns: list[str]) -> Iterator[str]:
+    widths = [max(map(len, column)) for column in columns]
+    for name, *cells in zip(*columns, strict=True):
+        yield "   ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])])
+
+
+def _shown(dataset: PackedDataset) -> list[tuple[int, str]]:
+    """The first examples, or the first of each source, and where they come from."""
+    parts = [part for part in dataset.parts if part.span]
+    if len(parts) > 1:
+        return [(part.span.start, f" (from {_one_line(part.name)})") for part in parts[:MAX_SOURCES_SHOWN]]
+    return [(index, "") for index in range(min(EXAMPLES_SHOWN, dataset.summary.examples))]
+
+
+def _histogram(lengths: np.ndarray) -> Iterator[str]:
+    shortest, longest = int(lengths.min()), int(lengths.max())
+    width = (longest - shortest) // HISTOGRAM_BARS + 1
+    counts = np.bincount((lengths - shortest) // width).tolist()
+    for number, count in enumerate(counts):
+        low = shortest + number * width
+        bar = "#" * -(-count * BAR_WIDTH // max(counts))
+        yield f"    {f'{low}-{min(low + width - 1, longest)}':>13} {count:>10,} {bar}".rstrip()
+
+
+def _marks() -> tuple[str, str]:
+    in_unicode = (sys.stdout.encoding or "utf").lower().startswith("utf")
+    opening, closing = ("⟦", "⟧") if in_unicode else ("[[", "]]")
+    if sys.stdout.isatty() and not os.getenv("NO_COLOR") and os.getenv("TERM") != "dumb":
+        return f"\x1b[32m{opening}", f"{closing}\x1b[0m"
+    return opening, closing
+
+
+def _marked(example: dict[str, list[int]], tokenizer: Any) -> str:
+    opening, closing = _marks()
+    trained = [index > 0 and label != IGNORE for index, label in enumerate(example["labels"])]
+    pieces, end, shown = [], 0, 0
+    for takes_loss, stretch in islice(groupby(trained), MAX_STRETCHES):
+        end += len(list(stretch))
+        # From the start each time: decoded alone, a stretch could lose its leading space.
+        text = _decode(example["input_ids"][:end], tokenizer)
+        if end < len(trained):  # a character that is cut between two stretches is shown with the second
+            text = text.rstrip("\ufffd")
+        piece, shown = _printable(text[shown:]), max(shown, len(text))
+        pieces.append(opening + piece + closing if takes_loss else piece)
+    if end < len(trained):
+        pieces.append(f" [... {len(trained) - end:,} tokens ...]")
+    return "".join(pieces)
+
+
+def _decode(input_ids: list[int], tokenizer: Any) -> str:
+    if tokenizer is None:
+        return " ".join(map(str, input_ids))
+    return tokenizer.decode(input_ids, clean_up_tokenization_spaces=False)
+
+
+def _printable(text: str) -> str:
+    if len(text) > LONGEST_STRETCH:
+        half = LONGEST_STRETCH // 2
+        text = f"{text[:half]} [... {len(text) - 2 * half:,} characters ...] {text[-half:]}"
+    return _escaped(text)
+
+
+def _escaped(text: str) -> str:
+    return ESCAPED.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def _one_line(text: str) -> str:
+    return _escaped(text).replace("\n", "\\n")

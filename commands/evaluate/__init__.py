@@ -1,0 +1,1 @@
+"""`pipetune eval`: scoring a model, or each checkpoint of a run."""

@@ -1,0 +1,105 @@
+"""What each rank runs for `pipetune eval`."""
+
+import gc
+import shutil
+import sys
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from pipetune.general_util.config.schema import Config
+from pipetune.general_util.console import Console
+from pipetune.general_util.errors import Stopped, UserError
+from pipetune.general_util.files import cache_root
+from pipetune.launch.rank.main import run_rank
+
+if TYPE_CHECKING:
+    from pipetune.engine.evaluation.evaluator import Evaluator
+    from pipetune.general_util.distributed import World
+    from pipetune.models.source import ModelSource
+
+
+def evaluate_models(config: Config, world: "World", console: Console) -> None:
+    # DeepSpeed may be imported only once the rank has its device.
+    from pipetune.checkpoint.open_model import checkpoints_in, open_model
+    from pipetune.engine.evaluation.evaluator import Evaluator
+    from pipetune.engine.inference import load_for_inference, plan_inference_grid
+
+    name, downloads = config.require("model_name_or_path"), cache_root(config.cache_dir) / "models"
+
+    def listed() -> dict[int, str]:
+        with world.no_stall_timeout():
+            return world.channel.gather(checkpoints_in(name, downloads) if world.rank == 0 else {})[0]
+
+    with world.interruptible():
+        checkpoints = listed()
+        for number, (step, where) in enumerate(checkpoints.items() or [(None, name)]):
+            if number and step not in listed():
+                console.say(f"{where} was removed before its turn, as by save_total_limit in a run that is going on.")
+                continue
+            own = config.model_copy(update={"model_name_or_path": where})
+            with _folder_for_downloads(downloads, world, keep=not checkpoints) as folder:
+                with world.no_stall_timeout():
+                    source = open_model(own, folder)
+                if number == 0:
+                    evaluation = Evaluator(own, source, plan_inference_grid(own, source, world), world)
+                    for note in evaluation.notes:
+                        console.say(note)
+                    if config.objective == "dpo":
+                        _attach_references(own, source, evaluation, world, console)
+                largest = max((feed.summary for feed in evaluation.feeds.values()), key=lambda data: data.tokens)
+                scores = evaluation.run(*load_for_inference(own, source, world, largest, None if number else console))
+            if scores is None:
+                raise Stopped(f"Stopped before {where} was scored.")
+            samples = {"samples": scores.samples} if scores.samples else {}
+            world.deliver({"model": where, "step": step, **scores.figures, **samples})
+            gc.collect()  # the layers refer to each other, and two models may not fit
+
+
+def _attach_references(
+    config: Config, source: "ModelSource", evaluation: "Evaluator", world: "World", console: Console
+) -> None:
+    """Unless dpo.reference names one, a checkpoint is held against its run's reference."""
+    from safetensors.torch import load_file
+
+    from pipetune.checkpoint.open_model import open_reference_model
+    from pipetune.engine.objectives.reference import REFERENCE, attach_references, check_same_tokens
+    from pipetune.engine.run_state import STATE
+
+    name, known, start = config.dpo.reference, {}, None
+    files = source.adapter.stored.files if source.adapter and source.adapter.stored else source.files
+    if not name and REFERENCE in files.names:
+        with world.no_stall_timeout():
+            state, known = files.json(STATE), load_file(files.path(REFERENCE))
+        named = state["data"].get("dpo.reference")
+        start = state["model"].get("reference", {"name": named}) if named else state["model"]
+        name = start.get("location", start["name"])
+    if not name:
+        raise UserError(
+            f"{source.name} is no checkpoint of a DPO run, so its reference is not known. Set dpo.reference."
+        )
+
+    def open_reference() -> "ModelSource":
+        return check_same_tokens(open_reference_model(config, name, keep_rows=source.has_surplus_tokens), source)
+
+    attach_references(config, evaluation.feeds.values(), known, open_reference, world, console, start)
+
+
+@contextmanager
+def _folder_for_downloads(downloads: Path, world: "World", keep: bool) -> Iterator[Path]:
+    """Collective. All of a run's checkpoints would fill the disk, so each is removed once it is scored."""
+    if keep:
+        yield downloads
+        return
+    folder = downloads / f"eval-{world.channel.gather(uuid.uuid4().hex)[0]}"
+    try:
+        yield folder
+        world.channel.barrier()
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+if __name__ == "__main__":
+    run_rank(evaluate_models, sys.argv[1:])

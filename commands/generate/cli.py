@@ -1,0 +1,148 @@
+"""`pipetune generate`: read the prompts, start the ranks, and write their answers. They run generate_rank.py."""
+
+import argparse
+import json
+import os
+import re
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TextIO
+
+from pipetune.general_util.errors import UserError
+from pipetune.launch.arguments import add_settings
+
+if TYPE_CHECKING:
+    from pipetune.general_util.config.schema import Config
+
+    from .prompts import Prompt
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    from pipetune.launch.arguments import add_host_options
+
+    add_settings(parser)
+    parser.add_argument("--prompt", action="append", default=[], metavar="TEXT", help="may be repeated")
+    parser.add_argument(
+        "--input",
+        action="append",
+        default=[],
+        metavar="SOURCE",
+        help="prompts from a data file, or a .txt with one on each line; - is stdin, the default without --prompt",
+    )
+    parser.add_argument("--system", metavar="TEXT", help="a system message for the prompts that have none")
+    parser.add_argument("--raw", action="store_true", help="continue the text as it is, without the chat template")
+    parser.add_argument("--jsonl", action="store_true", help="print a JSON object for each answer")
+    parser.add_argument("--output", metavar="FILE", help="write those objects to this file instead")
+    add_host_options(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from pipetune.general_util.config.loading import load_config
+    from pipetune.launch.supervisor.attempt import LaunchOptions
+    from pipetune.launch.supervisor.job import launch
+
+    config = load_config(arguments.settings, arguments.config)
+    config.require("model_name_or_path")
+    prompts = _prompts(arguments, config)
+    task = {"prompts": list(map(vars, prompts)), "raw": arguments.raw}
+    with _destination(arguments.output) as file:
+        writer = _Writer(prompts, file, arguments.output, arguments.jsonl)
+        try:
+            return launch(config, LaunchOptions.of(arguments), "pipetune.commands.generate.worker", task, writer.write)
+        except BrokenPipeError:  # as after `| head`
+            os.dup2(os.open(os.devnull, os.O_WRONLY), file.fileno())
+            return 128 + signal.SIGPIPE
+
+
+def _prompts(arguments: argparse.Namespace, config: "Config") -> list["Prompt"]:
+    from .prompts import STDIN, read_prompts, typed_prompt
+
+    if not arguments.prompt and not arguments.input and (sys.stdin is None or sys.stdin.isatty()):
+        raise UserError("There is nothing to answer. Give --prompt TEXT or --input FILE, or pipe prompts in.")
+    for option, texts in {"--prompt": arguments.prompt, "--system": [arguments.system or ""]}.items():
+        if any(re.search("[\ud800-\udfff]", text) for text in texts):
+            raise UserError(f"{option} is not valid UTF-8. Check the terminal's encoding.")
+    for pattern in arguments.input if arguments.output else []:
+        with suppress(OSError):
+            if Path(pattern).expanduser().samefile(Path(arguments.output).expanduser()):
+                raise UserError(f"--output {arguments.output} is the file with the prompts. Give another.")
+    prompts = [typed_prompt(text, f"--prompt {number}") for number, text in enumerate(arguments.prompt, 1)]
+    patterns = arguments.input or ([] if prompts else [STDIN])
+    prompts += read_prompts(patterns, config, lambda text: print(f"note: {_harmless(text)}", file=sys.stderr))
+    if not arguments.system:
+        return prompts
+    system = {"role": "system", "content": arguments.system}
+    return [
+        replace(prompt, messages=[system, *prompt.messages])
+        if prompt.messages and prompt.messages[0]["role"] != "system"
+        else prompt
+        for prompt in prompts
+    ]
+
+
+@contextmanager
+def _destination(output: str | None) -> Iterator[TextIO]:
+    """Opened before the model loads, so that a wrong path shows at once. The first answer empties the file."""
+    if output is None:
+        yield sys.stdout
+        return
+    path = Path(output).expanduser()
+    existed = os.path.lexists(path)
+    try:
+        file = path.open("a", encoding="utf-8")
+    except OSError as error:
+        raise UserError(f"--output: cannot write {output!r}: {error.strerror}. Give another file.") from error
+    try:
+        yield file
+    finally:
+        with suppress(OSError):  # a write that failed has been reported
+            file.close()
+        if not existed and path.is_file() and not path.stat().st_size:
+            path.unlink()
+
+
+class _Writer:
+    """Answers arrive in the order of their prompts."""
+
+    def __init__(self, prompts: list["Prompt"], file: TextIO, output: str | None, jsonl: bool) -> None:
+        self._prompts, self._file, self._output = prompts, file, output
+        self._jsonl = jsonl or output is not None
+        self._written = 0
+
+    def write(self, result: dict[str, Any]) -> None:
+        try:
+            if self._output and not self._written and os.fstat(self._file.fileno()).st_size:
+                self._file.truncate(0)
+            print(self._format(self._prompts[self._written], result), file=self._file, flush=True)
+        except BrokenPipeError:
+            raise
+        except OSError as error:
+            where = self._output or "stdout"
+            raise UserError(f"Cannot write the answers to {where}: {error.strerror}. Choose another place.") from error
+        self._written += 1
+
+    def _format(self, prompt: "Prompt", result: dict[str, Any]) -> str:
+        encoding = self._file.encoding or "utf-8"
+        if self._jsonl:
+            reference = {} if prompt.reference is None else {"reference": prompt.reference}
+            row = {"prompt": prompt.shown, **reference, **result, "source": prompt.place}
+            line = json.dumps(row, ensure_ascii=encoding.lower() != "utf-8")
+            # Some readers end a line at these, and a terminal obeys some.
+            return re.sub("[\x7f-\x9f\u2028\u2029\ud800-\udfff]", lambda found: json.dumps(found[0])[1:-1], line)
+        text = str(result.get("answer", result.get("answer_ids")))
+        if len(self._prompts) > 1:
+            quoted = "".join(f"> {line}\n" for line in str(prompt.shown).split("\n"))
+            text = "\n" * bool(self._written) + quoted + text
+        text = _harmless(text) if self._file.isatty() else text
+        return text.encode(encoding, "backslashreplace").decode(encoding)
+
+
+def _harmless(text: str) -> str:
+    """Control characters are spelt out, so that no text can steer the terminal."""
+    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)

@@ -1,0 +1,78 @@
+"""What each rank runs for `pipetune generate`."""
+
+import sys
+import time
+from collections import Counter
+from typing import TYPE_CHECKING, Any
+
+from pipetune.general_util.config.schema import Config
+from pipetune.general_util.console import Console
+from pipetune.general_util.errors import Stopped
+from pipetune.launch.rank.main import run_rank
+
+if TYPE_CHECKING:
+    from pipetune.general_util.distributed import World
+
+BATCHES_IN_A_ROUND = 16
+"""Answers are handed over after each round. Only towards a round's end are micro-batches less than full."""
+
+
+def answer(config: Config, world: "World", console: Console) -> None:
+    # DeepSpeed may be imported only once the rank has its device.
+    from pipetune.checkpoint.open_model import open_model
+    from pipetune.engine.generation.decode import generate
+    from pipetune.engine.generation.sampling import note_unapplied_settings
+    from pipetune.engine.inference import load_for_inference
+    from pipetune.models.arch.hf_config import context_length
+
+    from .prompt_encoder import PromptEncoder
+    from .prompts import Prompt
+
+    # A training run's settings may be given. These two are about its start and its data.
+    config = config.model_copy(update={"from_scratch": False, "max_seq_length": 2})
+    prompts = [Prompt(**fields) for fields in world.task["prompts"]]
+    with world.no_stall_timeout():
+        source = open_model(config)
+        context = context_length(source.config)
+        wording = PromptEncoder(source.tokenizer, source.config.vocab_size, context, world.task["raw"])
+        encoded = [wording.encode(prompt) for prompt in prompts] if world.rank == 0 else []
+    world.channel.barrier()  # a bad prompt is refused before any weights load
+    stage, layout = load_for_inference(config, source, world, console=console)
+    console.say(
+        f"Answering {len(prompts):,} prompt(s) with {source.name}, {'with' if wording.chats else 'without'} a chat "
+        f"template, on {layout.grid.stages} stage(s) x {layout.grid.replicas} replica(s)."
+    )
+    for note in note_unapplied_settings(source):
+        console.say(note)
+
+    settings, stop_ids = config.generation, source.stop_tokens()
+    size = BATCHES_IN_A_ROUND * settings.batch_size * world.size
+    started, tokens, endings = time.monotonic(), 0, Counter[str]()
+    for first in range(0, len(prompts), size):
+        part = encoded[first : first + size]
+        answers = generate(
+            stage, layout, world, part, settings, stop_ids, config.seed, first_number=first, max_length=context
+        )
+        if answers is None:
+            raise Stopped(f"Stopped after {first:,} of {len(prompts):,} answers.")
+        for number, new_ids in enumerate(answers, first):
+            stopped = new_ids[-1] in stop_ids
+            ending = "stop" if stopped else "max_new_tokens" if len(new_ids) == settings.max_new_tokens else "context"
+            result: dict[str, Any] = {}
+            if source.tokenizer is not None:
+                result["answer"] = wording.decode(prompts[number], encoded[number], new_ids[: len(new_ids) - stopped])
+            if prompts[number].input_ids:
+                result["answer_ids"] = new_ids
+            world.deliver(result | {"ended_by": ending, "prompt_tokens": len(encoded[number]), "tokens": len(new_ids)})
+            tokens += len(new_ids)
+            endings[ending] += 1
+        done, seconds = min(first + size, len(prompts)), time.monotonic() - started
+        console.say(f"{done:,} of {len(prompts):,} answered: {tokens:,} tokens, {tokens / seconds:,.1f} a second.")
+    if count := endings["max_new_tokens"]:
+        console.say(f"{count:,} answer(s) were cut off at generation.max_new_tokens={settings.max_new_tokens}.")
+    if count := endings["context"]:
+        console.say(f"{count:,} answer(s) were cut off at the {context:,} tokens that the model takes.")
+
+
+if __name__ == "__main__":
+    run_rank(answer, sys.argv[1:])

@@ -1,0 +1,199 @@
+"""The `pipetune` command. Each subcommand imports what it needs when it runs, so that the others start at once."""
+
+import argparse
+import signal
+import sys
+from collections.abc import Callable, Sequence
+from importlib import metadata
+
+from pipetune.commands.evaluate import cli as evaluate
+from pipetune.commands.generate import cli as generate
+from pipetune.commands.plan import cli as plan
+from pipetune.commands.report import cli as report
+from pipetune.general_util.errors import PipetuneError, UserError
+from pipetune.launch.arguments import Parser, add_host_options, add_settings, nonempty, whole_number
+from pipetune.launch.control.exit_status import result_of
+
+Command = Callable[[argparse.Namespace], int | None]
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        parser = _parser()
+        arguments = parser.parse_settings(sys.argv[1:] if argv is None else argv)
+        if "command" not in arguments:
+            parser.print_help(sys.stderr)
+            return UserError.exit_status
+        return arguments.command(arguments) or 0
+    except PipetuneError as error:
+        print(result_of(error).text, file=sys.stderr)
+        return error.exit_status
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+
+
+def _parser() -> Parser:
+    parser = Parser(prog="pipetune", description="Fine-tune Hugging Face LLaMA-family models across pipeline stages.")
+    parser.add_argument("--version", action=_ShowVersion, nargs=0, help="show the version and exit")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND")
+
+    def add(name: str, command: Command, summary: str) -> argparse.ArgumentParser:
+        subparser = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
+        subparser.set_defaults(command=command)
+        return subparser
+
+    train = add("train", _train, "start the ranks and train, or go on from the newest checkpoint")
+    add_settings(train)
+    train.add_argument("--list-keys", action="store_true", help="show every setting with its default, and exit")
+    add_host_options(train)
+    train.add_argument("--max-restarts", type=whole_number(0), default=0, metavar="N", help="start again after a fault")
+    train.add_argument(
+        "--restart-wait",
+        type=whole_number(0),
+        default=600,
+        metavar="SECONDS",
+        help="how long a restart waits for hosts (600)",
+    )
+
+    stop = add("stop", _stop, "ask a running job to save and stop")
+    stop.add_argument("output_dir", metavar="OUTPUT_DIR", help="the job's output_dir, on any of its hosts")
+    stop.add_argument("--wait", action="store_true", help="return when the job has ended")
+
+    data = add("data", _data, "build the data cache, and show examples with the trained tokens marked")
+    add_settings(data)
+    data.add_argument("--jsonl", action="store_true", help="print only input_ids and labels, a line for each example")
+
+    plan.add_options(add("plan", plan.run, "compare the layouts for a model and some hardware, before any launch"))
+    evaluate.add_options(add("eval", evaluate.run, "score a model, a checkpoint, or all checkpoints in a run's folder"))
+    generate.add_options(add("generate", generate.run, "answer prompts with a model that is spread over the stages"))
+    report.add_options(add("report", report.run, "draw a run's charts and sample answers into one HTML file"))
+
+    convert = add("convert", _convert, "write a model as one shard for each pipeline layer")
+    _add_copy_options(convert, "a hub id, a folder or an s3:// address")
+    convert.add_argument("--format", choices=["pipetune", "deepspeed"], default="pipetune", help="default: pipetune")
+    convert.add_argument("--extended-vocab", metavar="TOKENS", help="tokens to add: [a,b], or a file with one a line")
+    convert.add_argument("--eos-token", metavar="TOKEN", help="the token that ends replies, new or known")
+
+    export = add("export", _export, "write shards or a checkpoint as a plain Hugging Face model")
+    _add_copy_options(export, "shards, a checkpoint, an adapter or DeepSpeed layer files, in a folder or on S3")
+    export.add_argument("--base", type=nonempty, metavar="MODEL", help="an adapter's base model, if it has moved")
+    export.add_argument("--adapter", action="store_true", help="write an adapter for peft instead of merging it")
+
+    check = add("check", _check, "try out the hosts, their links and S3, and compare a tiny run with transformers")
+    add_settings(check)
+    add_host_options(check)
+
+    hostfile = add("hostfile", _hostfile, "print a hostfile of the running EC2 instances that have some tags")
+    hostfile.add_argument("--tag", action="append", required=True, metavar="KEY=VALUE", help="may be repeated")
+    hostfile.add_argument("--slots", type=whole_number(1), metavar="N", help="ranks on each host (its GPUs)")
+    hostfile.add_argument("--region", help="default: AWS_REGION, or the profile's")
+    hostfile.add_argument("--output", type=nonempty, metavar="FILE", help="replace this file instead, in one step")
+    return parser
+
+
+def _add_copy_options(parser: argparse.ArgumentParser, source: str) -> None:
+    parser.add_argument("src", type=nonempty, metavar="SRC", help=source)
+    parser.add_argument("dst", type=nonempty, metavar="DST", help="the folder to write")
+    parser.add_argument("--dtype", help="cast the weights to fp32, bf16 or fp16")
+    parser.add_argument("--overwrite", action="store_true", help="replace a model that is at DST")
+
+
+class _ShowVersion(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *rest: object, **options: object) -> None:
+        print(f"pipetune {metadata.version('pipetune')}")
+        parser.exit()
+
+
+def _train(arguments: argparse.Namespace) -> int:
+    from pipetune.general_util.config.loading import DEFAULTS_FILE, load_config
+    from pipetune.launch.supervisor.attempt import LaunchOptions
+    from pipetune.launch.supervisor.job import launch
+
+    if arguments.list_keys:
+        print(DEFAULTS_FILE.read_text(), end="")
+        return 0
+    config = load_config(arguments.settings, arguments.config)
+    for key in ("model_name_or_path", *["train_file"] * (config.read_tensor_train is None), "output_dir"):
+        config.require(key)
+    return launch(config, LaunchOptions.of(arguments))
+
+
+def _stop(arguments: argparse.Namespace) -> None:
+    from pipetune.launch.control.stop_file import request_stop
+
+    request_stop(arguments.output_dir, arguments.wait)
+
+
+def _data(arguments: argparse.Namespace) -> None:
+    from pipetune.general_util.config.loading import load_config
+
+    config = load_config(arguments.settings, arguments.config)
+    config.require("model_name_or_path")
+
+    from pipetune.checkpoint.open_model import open_model
+    from pipetune.data.dataset import open_dataset
+    from pipetune.models.arch.hf_config import context_length
+
+    from .data import show_data
+
+    source = open_model(config.model_copy(update={"from_scratch": True}))  # the weights are not needed
+    if config.eos_token:  # data that does not end replies with it is refused here as in training
+        training = open_dataset("train_file", config, source.tokenizer, source.config.vocab_size)
+        source.add_stop_tokens(training.summary.end_token_ids)
+    show_data(config, source.tokenizer, source.config.vocab_size, arguments.jsonl, context_length(source.config))
+
+
+def _convert(arguments: argparse.Namespace) -> None:
+    from pipetune.checkpoint.conversion import convert
+    from pipetune.general_util.config.overrides import parse_override
+
+    tokens = arguments.extended_vocab and parse_override(f"extended_vocab={arguments.extended_vocab}")[1]
+    _exit_on_sigterm()
+    convert(
+        arguments.src,
+        arguments.dst,
+        format=arguments.format,
+        dtype=arguments.dtype,
+        extended_vocab=tokens,
+        eos_token=arguments.eos_token,
+        overwrite=arguments.overwrite,
+    )
+    print(f"Wrote {arguments.dst}")
+
+
+def _export(arguments: argparse.Namespace) -> None:
+    from pipetune.checkpoint.conversion import export
+
+    _exit_on_sigterm()
+    export(
+        arguments.src,
+        arguments.dst,
+        dtype=arguments.dtype,
+        overwrite=arguments.overwrite,
+        base=arguments.base,
+        adapter=arguments.adapter,
+    )
+    print(f"Wrote {arguments.dst}")
+
+
+def _check(arguments: argparse.Namespace) -> int:
+    from pipetune.commands.check.cli import check
+    from pipetune.general_util.config.loading import load_config
+    from pipetune.launch.supervisor.attempt import LaunchOptions
+
+    return check(load_config(arguments.settings, arguments.config), LaunchOptions.of(arguments))
+
+
+def _hostfile(arguments: argparse.Namespace) -> None:
+    from .hostfile import write_hostfile
+
+    write_hostfile(arguments.tag, arguments.slots, arguments.region, arguments.output)
+
+
+def _exit_on_sigterm() -> None:
+    """By an exception, so that what is half written gets removed."""
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

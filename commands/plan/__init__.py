@@ -1,0 +1,1 @@
+"""`pipetune plan`: comparing layouts before any launch."""

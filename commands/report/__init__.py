@@ -1,0 +1,1 @@
+"""`pipetune report`: a run's charts and sample answers in one HTML file."""

@@ -1,0 +1,191 @@
+"""The report's page. To add a section, write a function from a RunRecord to a Section and list it in SECTIONS."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from datetime import timedelta
+from pathlib import Path
+
+import jinja2
+import numpy as np
+from markupsafe import Markup
+
+from pipetune.commands.output import format_figure
+from pipetune.general_util.tracking.metrics_file import MEMORY_PREFIX, SAMPLES, TIMELINE, USES_OF_TIME, share_key
+
+from .charts import COLOURS, MOST_POINTS, Chart, draw
+from .run_data import RunRecord, Series
+from .timeline import Timeline, draw_timeline
+
+TEMPLATE = Path(__file__).with_name("report.html")
+EVAL_TITLES = {
+    "loss": "Evaluation loss",
+    "ppl": "Perplexity",
+    "reward_accuracy": "Reward accuracy",
+    "reward_margin": "Reward margin",
+    "accuracy": "Token accuracy",
+    "exact_match": "Exact match",
+    "bleu": "BLEU",
+}
+MOST_LISTED = 8
+MOST_EVALUATIONS = 10  # whose sample answers are shown
+MOST_SAMPLES = 50  # of one set in one evaluation
+
+
+@dataclass(frozen=True)
+class Picture:
+    title: str
+    svg: Markup
+    wide: bool = False
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    header: list[str]
+    rows: list[list[str]]
+    prose: bool = False  # its cells hold long text, not figures
+    folded: bool = False
+
+
+@dataclass(frozen=True)
+class Section:
+    """One with neither pictures nor tables is left out."""
+
+    title: str
+    pictures: list[Picture] = field(default_factory=list)
+    tables: list[Table] = field(default_factory=list)
+    note: str = ""
+
+
+def render_page(record: RunRecord) -> str:
+    sections = [section for make in SECTIONS if (section := make(record)).pictures or section.tables]
+    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+    return environment.from_string(TEMPLATE.read_text(encoding="utf-8")).render(
+        name=record.folder.resolve().name,
+        record=record,
+        facts=_facts(record),
+        sections=sections,
+        colours=COLOURS,
+        condensed=any(len(series.steps) > MOST_POINTS for series in record.series.values()),
+    )
+
+
+def _training(record: RunRecord) -> Section:
+    charts = [
+        Chart("Loss", _lines(record, training="loss", evaluation="eval_loss"), wide=True),
+        Chart("Learning rate", _lines(record, lr="lr"), from_zero=True),
+        Chart("Gradient norm, before clipping", _lines(record, norm="grad_norm")),
+        Chart("Reward margin in training", _lines(record, margin="reward_margin")),
+        Chart("Reward accuracy in training", _lines(record, share="reward_accuracy"), from_zero=True, percent=True),
+    ]
+    return Section("Training", _pictures(record, charts))
+
+
+def _evaluation(record: RunRecord) -> Section:
+    by_metric: defaultdict[str, dict[str, Series]] = defaultdict(dict)
+    for key, series in record.series.items():
+        if key.startswith("eval_"):
+            metric = next((name for name in EVAL_TITLES if key.endswith(f"_{name}")), key.removeprefix("eval_"))
+            by_metric[metric][key.removesuffix(metric).removeprefix("eval_")[:-1] or "all sets"] = series
+    titles = {metric: EVAL_TITLES.get(metric, metric) for metric in by_metric}
+    charts = [Chart(titles[metric], lines) for metric, lines in by_metric.items()]
+    rows = []
+    for name in dict.fromkeys(name for lines in by_metric.values() for name in lines):
+        own = [lines.get(name) for lines in by_metric.values()]
+        step = max(series.steps[-1] for series in own if series)
+        figures = [format_figure(series.values[-1]) if series and series.steps[-1] == step else "" for series in own]
+        rows.append([name, f"{step:,.0f}", *figures])
+    tables = [Table("Latest figures", ["Set", "Step", *titles.values()], rows)] if rows else []
+    return Section("Evaluation", _pictures(record, charts), tables)
+
+
+def _throughput(record: RunRecord) -> Section:
+    memory = {
+        f"stage {key.removeprefix(MEMORY_PREFIX)}": record.series[key]
+        for key in sorted(record.series, key=lambda key: (len(key), key))
+        if key.startswith(MEMORY_PREFIX)
+    }
+    # One is a multiple of the other.
+    if "mfu" in record.series:
+        work = Chart("Model FLOPs utilisation (MFU)", _lines(record, mfu="mfu"), from_zero=True, percent=True)
+    else:
+        work = Chart("TFLOP/s on each device", _lines(record, rate="tflops_per_device"), from_zero=True)
+    charts = [
+        Chart("Tokens a second", _lines(record, speed="tokens_per_second"), from_zero=True),
+        work,
+        Chart("Peak memory, GiB", memory, from_zero=True, wide=True),
+    ]
+    return Section("Throughput", _pictures(record, charts))
+
+
+def _time(record: RunRecord) -> Section:
+    rows = []
+    for stage in itertools.count():
+        shares = [record.series.get(share_key(use, stage)) for use in USES_OF_TIME]
+        if not all(shares):
+            break
+        rows.append([str(stage), *(f"{np.median(share.values):.1%}" for share in shares if share)])
+    tables = [Table("Median shares of a step", ["Stage", "Computing", "Waiting", "Optimiser"], rows)] if rows else []
+    try:
+        timeline = Timeline.read(record.folder / TIMELINE)
+    except FileNotFoundError:
+        return Section("Where the time goes", tables=tables)
+    except (OSError, ValueError) as error:
+        record.notes.append(f"{TIMELINE} is left out: {error}")
+        return Section("Where the time goes", tables=tables)
+    picture = Picture(f"Step {timeline.step:,}, {timeline.schedule}", draw_timeline(timeline), wide=True)
+    note = "Numbers are micro-batches, and gaps are waits. Pale passes belong to the layers on the way back."
+    return Section("Where the time goes", [picture], tables, note)
+
+
+def _samples(record: RunRecord) -> Section:
+    steps = sorted(record.samples, reverse=True)
+    tables, shown = [], 0
+    for index in np.linspace(0, len(steps) - 1, min(len(steps), MOST_EVALUATIONS)).round().astype(int):
+        by_set = defaultdict(list)
+        for sample in record.samples[steps[index]]:
+            by_set[sample["set"]].append([sample["prompt"], sample["reference"], sample["answer"]])
+        for name, rows in by_set.items():
+            title = f"Step {steps[index]:,}" + (f", {name}" if name else "")
+            tables.append(Table(title, ["Prompt", "Reference", "Answer"], rows[:MOST_SAMPLES], True, bool(index)))
+            shown += len(tables[-1].rows)
+    total = sum(map(len, record.samples.values()))
+    note = f"These are {shown:,} of the {total:,} answers in {SAMPLES}." if shown < total else ""
+    return Section("Sample answers", tables=tables, note=note)
+
+
+SECTIONS: list[Callable[[RunRecord], Section]] = [_training, _evaluation, _throughput, _time, _samples]
+
+
+def _lines(record: RunRecord, **keys: str) -> dict[str, Series]:
+    return {label: record.series[key] for label, key in keys.items() if key in record.series}
+
+
+def _pictures(record: RunRecord, charts: list[Chart]) -> list[Picture]:
+    return [Picture(chart.title, draw(chart, record), chart.wide) for chart in charts if chart.lines]
+
+
+def _facts(record: RunRecord) -> dict[str, str]:
+    series = record.series
+    facts = {"Last step": f"{record.last_step:,}"}
+    if loss := series.get("loss"):
+        facts["Last loss"] = f"{loss.values[-1]:.5g}"
+    if loss := series.get("eval_loss"):
+        facts["Lowest evaluation loss"] = f"{loss.values.min():.5g} at step {loss.steps[loss.values.argmin()]:,.0f}"
+    if tokens := series.get("tokens"):
+        facts["Tokens"] = f"{tokens.values.sum():,.0f}"
+    if (seconds := series.get("step_seconds")) and 0 <= (total := seconds.values.sum()) < timedelta.max.days:
+        facts["Time in steps"] = str(timedelta(seconds=round(total))) if total >= 60 else f"{total:.1f} s"
+    if speed := series.get("tokens_per_second"):
+        facts["Median tokens/s"] = f"{np.median(speed.values):,.0f}"
+    if mfu := series.get("mfu"):
+        facts["Median MFU"] = f"{np.median(mfu.values):.1%}"
+    events = {"Checkpoints here": record.kept, "Restarts from": record.restarts, "Skipped steps": record.skipped}
+    return facts | {name: _listed(steps) for name, steps in events.items() if steps}
+
+
+def _listed(steps: Collection[int]) -> str:
+    latest = ", ".join(map(str, sorted(steps)[-MOST_LISTED:]))
+    return latest if len(steps) <= MOST_LISTED else f"{latest} and {len(steps) - MOST_LISTED:,} earlier"

@@ -1,0 +1,176 @@
+"""Reading a run's folder for the report. The job may still be writing to it."""
+
+import io
+import json
+import math
+from array import array
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pipetune.checkpoint.format.lineage import History, newest
+from pipetune.checkpoint.format.manifest import MANIFEST, Manifest
+from pipetune.general_util.config.yaml_file import read_settings
+from pipetune.general_util.errors import PipetuneError, UserError
+from pipetune.general_util.tracking.metrics_file import METRICS, SAMPLES, Row
+from pipetune.general_util.tracking.sink import SAMPLE_FIELDS
+
+CONFIG = "training_config.yaml"
+LARGEST = 1e100  # beyond this, a figure is as good as infinite, and the arithmetic of an axis overflows
+
+
+@dataclass(frozen=True)
+class Series:
+    """The finite values of one figure, by rising step."""
+
+    steps: np.ndarray
+    values: np.ndarray
+
+
+@dataclass
+class RunRecord:
+    folder: Path
+    series: dict[str, Series] = field(default_factory=dict)  # by the key in metrics.jsonl; none is empty
+    first_step: int = 0
+    last_step: int = 0
+    saves: set[int] = field(default_factory=set)
+    kept: set[int] = field(default_factory=set)  # the saves that are in this folder now
+    best: int | None = None
+    best_metric: str = ""
+    restarts: set[int] = field(default_factory=set)  # the steps that training went on from
+    skipped: set[int] = field(default_factory=set)
+    samples: dict[int, list[dict[str, str]]] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)  # what could not be read
+
+
+def read_run(folder: Path) -> RunRecord:
+    record = RunRecord(folder)
+    try:
+        if not (folder / METRICS).is_file():
+            raise UserError(_why_no_metrics(folder))
+        _read_metrics(record)
+        if (folder / SAMPLES).is_file():
+            _read_samples(record)
+        _read_checkpoints(record)
+        if record.best is not None and (folder / CONFIG).is_file():
+            _read_best_metric(record)
+    except OSError as error:
+        raise UserError(f"Cannot read {error.filename or folder}: {error.strerror}.") from error
+    return record
+
+
+def _why_no_metrics(folder: Path) -> str:
+    if not folder.exists():
+        return f"{folder} does not exist. Name the output_dir of a run."
+    if (folder.parent / METRICS).is_file():
+        return f"{folder} is inside a run's folder. Name the folder itself: {folder.parent}"
+    return f"{folder} has no {METRICS}. A run writes it to the output_dir of its first host, once the model has loaded."
+
+
+def _read_metrics(record: RunRecord) -> None:
+    columns: defaultdict[str, array[float]] = defaultdict(lambda: array("d"))  # step, value, step, value ...
+    steps = array("q")
+    not_numbers: set[str] = set()
+    for row in _rows(record, METRICS):
+        step = row.pop("step")
+        steps.append(step)
+        if row.pop("skipped", False):
+            record.skipped.add(step)
+        if "save_seconds" in row:
+            record.saves.add(step)
+        if _is_step(resumed_from := row.pop("resumed_from", None)):
+            record.restarts.add(resumed_from)
+        if "tokens_per_second" not in row and _number(row.get("step_seconds")) > 0:  # as earlier releases wrote it
+            row["tokens_per_second"] = _number(row.get("tokens")) / row["step_seconds"]
+        for key, value in row.items():
+            columns[key].extend((step, _number(value)))
+            if value is not None and not isinstance(value, int | float):
+                not_numbers.add(key)
+    if record.notes and not steps:
+        raise UserError(
+            f"{record.folder / METRICS} has no row of a run. Each line must be a JSON object with an integer step."
+        )
+    if not_numbers:
+        record.notes.append(f"{METRICS}: values that are not numbers are left out of {sorted(not_numbers)[:10]!a}.")
+    record.first_step, record.last_step = min(steps, default=0), max(steps, default=0)
+    for key, column in columns.items():
+        latest_first = np.asarray(column).reshape(-1, 2)[::-1]
+        pairs = latest_first[np.unique(latest_first[:, 0], return_index=True)[1]]
+        pairs = pairs[np.isfinite(pairs[:, 1])]
+        if len(pairs):
+            record.series[key] = Series(pairs[:, 0], pairs[:, 1])
+
+
+def _read_samples(record: RunRecord) -> None:
+    for row in _rows(record, SAMPLES):
+        sample = {name: "" if row.get(name) is None else str(row[name]) for name in SAMPLE_FIELDS}
+        record.samples.setdefault(row["step"], []).append(sample)
+
+
+def _read_checkpoints(record: RunRecord) -> None:
+    """Manifests also know the restarts that no row tells of, as in a run of an earlier release."""
+    manifests = {}
+    for path in sorted(record.folder.glob(f"checkpoint-*/{MANIFEST}")):
+        try:
+            manifest = Manifest.parse(path.read_bytes(), str(path.parent))
+        except FileNotFoundError:  # the job has just pruned it
+            continue
+        except (PipetuneError, OSError) as error:
+            record.notes.append(f"A checkpoint is left out. {error}")
+            continue
+        if manifest.step is not None:
+            manifests[manifest.step] = manifest
+    if not manifests:
+        return
+    record.kept = set(manifests)
+    record.saves |= record.kept
+    record.best = manifests[max(manifests)].best_step
+    record.restarts |= set(_restarts(newest(manifest.history for manifest in manifests.values())))
+
+
+def _read_best_metric(record: RunRecord) -> None:
+    try:
+        record.best_metric = str(read_settings(record.folder / CONFIG).get("best_metric", "eval_loss"))
+    except UserError as error:
+        record.notes.append(f"The best checkpoint's metric is not known. {error}")
+
+
+def _restarts(history: History) -> Iterator[int]:
+    """Without those that a later start went back behind."""
+    limit = math.inf
+    for line in reversed(history.lines):
+        if 0 < line.from_step <= limit:
+            yield line.from_step
+        limit = min(limit, line.from_step)
+
+
+def _rows(record: RunRecord, name: str) -> Iterator[Row]:
+    unreadable = []
+    with (record.folder / name).open("rb") as file:
+        lines = io.TextIOWrapper(file, json.detect_encoding(file.peek(4)[:4]), errors="replace")
+        for number, line in enumerate(lines, 1):
+            try:
+                row = json.loads(line)
+            except (ValueError, RecursionError):
+                row = None
+            if isinstance(row, dict) and _is_step(row.get("step")):
+                yield row
+            elif line.strip():
+                unreadable.append(number)
+    if unreadable:
+        record.notes.append(
+            f"{name}: {len(unreadable):,} line(s) are cut off or are not rows with a step, and are left out. "
+            f"The first is line {unreadable[0]}."
+        )
+
+
+def _is_step(value: Any) -> bool:
+    return type(value) is int and 0 <= value < 2**40
+
+
+def _number(value: Any) -> float:
+    return value if isinstance(value, int | float) and -LARGEST < value < LARGEST else math.nan

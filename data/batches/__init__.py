@@ -1,0 +1,1 @@
+"""From a position in the data to one replica's micro-batches."""

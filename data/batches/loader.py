@@ -1,0 +1,173 @@
+"""From a position in the data to one replica's micro-batches for that step."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from pipetune.data.dataset import PackedDataset
+from pipetune.data.formats.rows import BadRow
+from pipetune.data.randomness import seeded
+from pipetune.data.schema.token_rows import IGNORE
+from pipetune.data.tokenization.row_encoder import check_vocabulary
+from pipetune.general_util.errors import UserError
+
+DEFAULT_GLOBAL_BATCH_SIZE = 16
+
+Example = dict[str, list[int]]
+Collator = Callable[[list[Example]], Any]
+RowCost = Callable[[int, int, int], float]
+"""(tokens, targets, squared lengths) -> the work that a row is."""
+
+
+@dataclass(frozen=True)
+class Position:
+    """The next row to train on, whatever the layout."""
+
+    epoch: int = 0
+    row: int = 0
+
+    def after_step(self, rows: int, global_batch_size: int) -> "Position":
+        row = self.row + global_batch_size
+        return Position(self.epoch, row) if row < rows else Position(self.epoch + 1, 0)
+
+
+@dataclass
+class MicroBatch:
+    """Examples end to end, with no padding. Positions restart at 0, and `labels[i]` is the target for token i."""
+
+    input_ids: torch.Tensor
+    positions: torch.Tensor
+    labels: torch.Tensor
+    tokens: int
+    supervised: int
+    pairs: Sequence[int] = ()  # for DPO: their indices in the data set
+    reference: torch.Tensor | None = None  # and their two log-probabilities under the reference
+
+    @classmethod
+    def of(cls, examples: Sequence[Example]) -> "MicroBatch":
+        if not examples:
+            return cls.weightless()
+        input_ids = torch.tensor([token for example in examples for token in example["input_ids"]])
+        positions = torch.cat([torch.arange(len(example["input_ids"])) for example in examples])
+        labels = torch.tensor([label for example in examples for label in (*example["labels"][1:], IGNORE)])
+        return cls(input_ids, positions, labels, tokens=len(input_ids), supervised=int((labels != IGNORE).sum()))
+
+    @classmethod
+    def weightless(cls) -> "MicroBatch":
+        return cls(torch.zeros(2, dtype=torch.int64), torch.arange(2), torch.full((2,), IGNORE), tokens=0, supervised=0)
+
+
+@dataclass(frozen=True)
+class Share:
+    """One replica's part of a step."""
+
+    global_batch_size: int
+    rows_per_micro_batch: int
+    micro_batches: int
+    replica: int
+    replicas: int
+
+    def __post_init__(self) -> None:
+        if self.replicas * self.micro_batches * self.rows_per_micro_batch < self.global_batch_size:
+            raise ValueError(f"{self} has no room for all of a step's rows")
+
+
+class StepLoader:
+    def __init__(
+        self,
+        dataset: PackedDataset,
+        share: Share,
+        collator: Collator | None = None,
+        seed: int = 0,
+        row_cost: RowCost | None = None,
+    ) -> None:
+        """With `row_cost` the replicas get equal work; without, they take the rows in turn."""
+        self._dataset, self._share, self._collator, self._seed = dataset, share, collator, seed
+        self._row_cost = row_cost
+        self.reference: torch.Tensor | None = None
+
+    def step(self, position: Position) -> list[MicroBatch]:
+        """Exactly `share.micro_batches`, weightless where the rows run out."""
+        share, rows = self._share, self._dataset.rows(position.epoch)
+        own = self._own_rows(rows, range(position.row, min(position.row + share.global_batch_size, len(rows))))
+        batches = []
+        for start in range(0, len(own), share.rows_per_micro_batch):
+            group = own[start : start + share.rows_per_micro_batch]
+            indices = [int(index) for row in group for index in rows[row]]
+            examples = [sequence for index in indices for sequence in self._dataset.sequences(index)]
+            if self._collator is not None:
+                # The first and the last stage each call it, and must get the same result.
+                with seeded(self._seed, f"collator/{position.epoch}/{group[0]}"):
+                    examples = self._checked(self._collator(examples))
+            batches.append(batch := MicroBatch.of(examples))
+            if self._dataset.seams is not None:
+                zeros = torch.zeros(len(indices), 2, dtype=torch.float64)  # while the reference itself is scored
+                batch.pairs, batch.reference = indices, zeros if self.reference is None else self.reference[indices]
+        return batches + [MicroBatch.weightless() for _ in range(share.micro_batches - len(batches))]
+
+    def _own_rows(self, rows: Sequence[Sequence[int]], of_step: range) -> Sequence[int]:
+        share, dataset = self._share, self._dataset
+        if self._row_cost is None or share.replicas == 1:
+            return of_step[share.replica :: share.replicas]
+        examples = (np.asarray(rows[row]) for row in of_step)
+        costs = [
+            self._row_cost(
+                int(dataset.lengths[row].sum()), int(dataset.supervised[row].sum()), dataset.squared_lengths(row)
+            )
+            for row in examples
+        ]
+        hands = deal_evenly(costs, share.replicas, share.micro_batches * share.rows_per_micro_batch)
+        return [of_step[index] for index in hands[share.replica]]
+
+    def _checked(self, collated: Any) -> list[Example]:
+        if not isinstance(collated, list | tuple):
+            raise UserError(f"collator must return a list of examples, not {type(collated).__name__}.")
+        examples = [self._checked_example(example) for example in collated]
+        length = sum(len(example["input_ids"]) for example in examples)
+        limit = self._share.rows_per_micro_batch * self._dataset.max_seq_length
+        if length > limit:
+            raise UserError(
+                f"collator made a micro-batch of {length} tokens, more than per_gpu_train_batch_size * max_seq_length "
+                f"= {limit}. Return fewer tokens, or leave room with packing=false."
+            )
+        return examples
+
+    def _checked_example(self, example: Any) -> Example:
+        if not isinstance(example, Mapping) or not {"input_ids", "labels"} <= set(example):
+            raise UserError("collator must return a list of dicts with input_ids and labels.")
+        input_ids, labels = (_whole_numbers(example[name], name) for name in ("input_ids", "labels"))
+        if not input_ids or len(input_ids) != len(labels):
+            raise UserError(
+                f"collator returned {len(input_ids)} input_ids and {len(labels)} labels. "
+                "They must be equally long, and not empty."
+            )
+        try:
+            check_vocabulary(input_ids, labels, self._dataset.vocab_size)
+        except BadRow as problem:
+            raise UserError(f"collator: {problem}") from problem
+        return {"input_ids": input_ids, "labels": labels}
+
+
+def deal_evenly(costs: Sequence[float], hands: int, most: int) -> list[list[int]]:
+    """The indices that each hand gets, `most` at most. The dearest item goes first, to the lightest hand with room."""
+    dealt: list[list[int]] = [[] for _ in range(hands)]
+    loads = [0.0] * hands
+    for index in sorted(range(len(costs)), key=lambda index: -costs[index]):
+        hand = min((hand for hand in range(hands) if len(dealt[hand]) < most), key=loads.__getitem__)
+        dealt[hand].append(index)
+        loads[hand] += costs[index]
+    return [sorted(hand) for hand in dealt]
+
+
+def _whole_numbers(values: Any, name: str) -> list[int]:
+    problem = UserError(f"collator: {name} must be a flat list or tensor of whole numbers.")
+    try:
+        tensor = torch.as_tensor(values)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise problem from error
+    if tensor.dim() != 1 or (len(tensor) and (tensor.is_floating_point() or tensor.dtype == torch.bool)):
+        raise problem
+    return tensor.tolist()

@@ -1,0 +1,209 @@
+"""Finding what a chat template leaves out of a conversation.
+
+Searching the rendered text for a row's own words would mislead: templates quote and escape them, and a short one is
+found anywhere. So a twin of the row is rendered, with a numbered mark for each piece. Rows of one build share a twin.
+"""
+
+import json
+import math
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from pipetune.data.formats.rows import BadRow
+from pipetune.data.schema.messages import TOOL_ROLES, Message
+from pipetune.data.schema.reasoning import CLOSE, has_reasoning, reasoning_fields, reasoning_of
+from pipetune.data.schema.repeats import says
+from pipetune.data.schema.shapes import Conversation
+
+from .rendering import Renderer
+from .template import Rendered
+
+# Each kind completes the sentence "The chat template does not show ...".
+REASONING = "the reasoning"
+CALLS = "the tool calls"
+BESIDE_CALLS = "the text beside a tool call"
+REPLY = "all of a reply's text"
+TOOLS = "the tools"
+RESULTS = "the tool results"
+DOCUMENTS = "the documents"
+AS_ASKED = "a reply after the prompt that asks for it"
+# The template's prompt closes the reasoning, unless this switch is true.
+SWITCHED_OFF = {name: f"{REASONING} while {name} is off" for name in ("enable_thinking", "thinking")}
+
+_MARK = re.compile(r"PIPETUNE(\d+)PIECE")
+_WORD = re.compile(r"</?think>|(\w+)")
+
+
+class Unshown(BadRow):
+    """The template cannot show something that the row says. Such rows are counted before the run stops."""
+
+    def __init__(self, kinds: Iterable[str]) -> None:
+        self.kinds = sorted(kinds)
+        super().__init__(f"the chat template does not show {' or '.join(self.kinds)}. {remedy(self.kinds)}")
+
+
+def remedy(kinds: Iterable[str]) -> str:
+    kinds = list(kinds)
+    for name, kind in SWITCHED_OFF.items():
+        if kind in kinds:
+            rest = [each for each in kinds if each != kind]
+            advice = f'Give the rows with reasoning "chat_template_kwargs": {{"{name}": true}}.'
+            return f"{advice} For the rest: {remedy(rest)}" if rest else advice
+    fields = {TOOLS: "tools", DOCUMENTS: "documents"}
+    names = ",".join(fields.get(kind, "") for kind in kinds)
+    without = f" To do without them: 'columns.ignore=[{names}]'." if all(names.split(",")) else ""
+    return f"Set chat_template to one that does, or change the data.{without}"
+
+
+class Piece(NamedTuple):
+    message: int  # -1 for tools and documents
+    kind: str
+
+
+class Twin:
+    def __init__(self, conversation: Conversation) -> None:
+        self._pieces: list[Piece] = []
+        system = "".join(each["content"] for each in conversation.messages if each["role"] == "system")
+        tools, documents = conversation.tools, conversation.documents
+        self.conversation = replace(
+            conversation,
+            tools=tools and [self._tool(tool, system) for tool in tools],
+            documents=documents and [self._document(document) for document in documents],
+            messages=[self._message(index, message) for index, message in enumerate(conversation.messages)],
+        )
+
+    def lost_in(self, render: Callable[[Conversation], Rendered], renderer: Renderer) -> set[str]:
+        """The kinds that `render` leaves out of a trained reply, or out of the prompt before it."""
+        conversation, lost = self.conversation, set[str]()
+        rendered = render(conversation)
+        places = {int(found[1]): found.start() for found in reversed([*_MARK.finditer(rendered.text)])}
+        if not conversation.trained:
+            return self._never_shown(set(places), len(conversation.messages), renderer)
+        number, latest = 0, -1.0
+        for index, (start, end) in zip(conversation.trained, rendered.replies, strict=True):
+            while number < len(self._pieces) and self._pieces[number].message < index:
+                number, latest = number + 1, max(latest, places.get(number, math.inf))
+            if index in conversation.muted:
+                continue
+            own = number
+            while own < len(self._pieces) and self._pieces[own].message == index:
+                own += 1
+            inside = _marks(rendered.text[start:end])
+            lost |= {self._pieces[each].kind for each in range(number, own) if each not in inside}
+            if not inside <= set(range(number, own)):
+                lost.add(AS_ASKED)
+            # Asking costs a rendering, so it is spared where all the context comes before the reply.
+            if index and (latest > start or index == conversation.trained[-1]):
+                asked = _marks(renderer.prompt(conversation, index))
+                lost |= self._never_shown(asked, index, renderer)
+                if asked != _marks(rendered.text[:start]):
+                    lost.add(AS_ASKED)
+            if lost:
+                break
+        return lost
+
+    def lost_in_prompt(self, renderer: Renderer) -> set[str]:
+        return self._never_shown(_marks(renderer.prompt(self.conversation)), len(self.conversation.messages), renderer)
+
+    def _never_shown(self, shown: set[int], before: int, renderer: Renderer) -> set[str]:
+        """A template may let old turns go by design. What even the very next reply does not see is lost."""
+        messages, lost = self.conversation.messages, set[str]()
+        for number, (index, kind) in enumerate(self._pieces):
+            if index >= before or number in shown or kind in (REASONING, BESIDE_CALLS, *lost):
+                continue
+            reply = next((at for at in range(index + 1, before) if at and messages[at]["role"] == "assistant"), None)
+            if reply is None or number not in _marks(renderer.prompt(self.conversation, reply)):
+                lost.add(kind)
+        return lost
+
+    def _mark(self, message: int, kind: str) -> str:
+        self._pieces.append(Piece(message, kind))
+        return f"PIPETUNE{len(self._pieces) - 1}PIECE"
+
+    def _tool(self, tool: dict[str, Any], system: str) -> dict[str, Any]:
+        if isinstance(tool.get("function"), dict):
+            return tool | {"function": self._tool(tool["function"], system)}
+        # Many data sets list their tools in the system message as well, for the templates that know none.
+        if "name" not in tool or _is_described(tool, system):
+            return tool
+        return tool | {"name": self._mark(-1, TOOLS)}
+
+    def _document(self, document: dict[str, Any]) -> dict[str, Any]:
+        texts = [name for name, value in document.items() if isinstance(value, str)]
+        body = "text" if "text" in texts else max(texts, key=lambda name: len(document[name]), default=None)
+        return document if body is None else document | {body: self._mark(-1, DOCUMENTS)}
+
+    def _message(self, index: int, message: Message) -> Message:
+        twin, role = dict(message), message["role"]
+        if message["content"].strip():
+            of_reply = BESIDE_CALLS if "tool_calls" in message else REPLY
+            kind = of_reply if role == "assistant" else RESULTS if role in TOOL_ROLES else f"the {role} message"
+            twin["content"] = self._mark(index, kind)
+        if len(message) == 2:
+            return twin
+        if role == "assistant" and (names := reasoning_fields(message)):
+            twin |= dict.fromkeys(names, self._mark(index, REASONING))
+        if "tool_calls" in message:
+            twin["tool_calls"] = [self._call(index, call) for call in message["tool_calls"]]
+        for name, kind in (("function_calls", CALLS), ("functions", TOOLS)):  # Olmo 3 has these, as text
+            if message.get(name):
+                twin[name] = self._mark(index, kind)
+        return twin
+
+    def _call(self, index: int, call: dict[str, Any]) -> dict[str, Any]:
+        if isinstance(call.get("function"), dict):
+            return call | {"function": self._call(index, call["function"])}
+        twin = call | ({"name": self._mark(index, CALLS)} if "name" in call else {})
+        if isinstance(call.get("arguments"), dict) and call["arguments"]:
+            twin["arguments"] = {next(iter(call["arguments"])): self._mark(index, CALLS)}
+        return twin
+
+
+def _is_described(tool: dict[str, Any], system: str) -> bool:
+    """A name alone does not tell the model what the tool does or takes."""
+    if not any(f"{quote}{tool['name']}{quote}" in system for quote in "\"'`"):
+        return False
+    description, schema = str(tool.get("description") or "").strip(), tool.get("parameters") or tool.get("input_schema")
+    if isinstance(schema, dict) and ("properties" in schema or isinstance(schema.get("type"), str)):
+        schema = schema.get("properties")
+    names = list(schema) if isinstance(schema, dict) else []
+    spellings = (description, json.dumps(description)[1:-1], json.dumps(description, ensure_ascii=False)[1:-1])
+    if description and any(says(system, each) for each in spellings):
+        return True
+    return all(says(system, name) for name in names) if names else not description
+
+
+def _marks(text: str) -> set[int]:
+    return set(map(int, _MARK.findall(text)))
+
+
+def words_lost(conversation: Conversation, rendered: Rendered) -> set[str]:
+    """The kinds that the template cuts from a trained reply. No twin reveals a cut that depends on the words."""
+    lost = set()
+    for index, (start, end) in zip(conversation.trained, rendered.replies, strict=True):
+        message, shown = conversation.messages[index], rendered.text[start:end]
+        if index in conversation.muted:
+            continue
+        if not _has_words(shown, message["content"]):
+            lost.add(REASONING if CLOSE in message["content"] else BESIDE_CALLS if "tool_calls" in message else REPLY)
+        if has_reasoning(message) and not _has_words(shown, reasoning_of(message)):
+            lost.add(REASONING)
+        functions = (call.get("function", call) for call in message.get("tool_calls", ()))
+        if not all(_has_words(shown, str(each.get("name", ""))) for each in functions if isinstance(each, dict)):
+            lost.add(CALLS)
+    return lost
+
+
+def _has_words(shown: str, said: str) -> bool:
+    """Templates may change white space, quotes and think tags, but must keep the words in their order."""
+    if said.strip() in shown:
+        return True
+    position = 0
+    for found in _WORD.finditer(said):
+        if word := found[1]:
+            if (position := shown.find(word, position)) < 0:
+                return False
+            position += len(word)
+    return True

@@ -1,0 +1,243 @@
+"""Rendering a conversation with the chat template, and finding the replies in the result.
+
+The text is always the template's rendering of the whole conversation. To find the replies, the conversation is rendered
+again with placeholders in their place. That needs no generation marks, and nothing that a message says can mislead it.
+"""
+
+import re
+from bisect import bisect_left
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Any
+
+from pipetune.data.formats.rows import BadRow
+from pipetune.data.schema.messages import TOOL_ROLES
+from pipetune.data.schema.shapes import Conversation
+from pipetune.data.sources.resolve import Unskippable as Unskippable
+
+from .rendering import TEMPLATE_DATE as TEMPLATE_DATE
+from .rendering import Renderer
+
+Span = tuple[int, int]
+
+MAX_FRAMES = 256
+MAX_FRAME_MESSAGES = 128
+
+
+@dataclass(frozen=True)
+class Rendered:
+    text: str
+    replies: list[Span]  # the characters that the model is to write, end token included
+    unended: bool = False  # the text stops at a reply with no end token
+    altered: bool = False  # the template changed or left out something that the row says
+    framed: bool = False  # the text has each message as it is written, once and in order
+
+
+def any_of(tokens: Iterable[str]) -> str:
+    """A regular expression for the longest of the tokens that matches."""
+    return "|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)"
+
+
+class ChatTemplate:
+    def __init__(self, source: str, variables: dict[str, Any], control_tokens: Sequence[str]) -> None:
+        self.renderer = Renderer(source, variables)
+        self._control = re.compile(any_of(control_tokens))
+        self._end_token = re.compile(rf"\s*(?:{self._control.pattern})")
+        try:
+            self.header, self._opening, self.closing, self._trailer = self._probe()
+        except BadRow as problem:
+            raise Unskippable(str(problem)) from problem
+        self._frame = lru_cache(MAX_FRAMES)(self._make_frame)
+
+    def render(self, conversation: Conversation) -> Rendered:
+        text = self.renderer.render(conversation)
+        if not conversation.trained:
+            return Rendered(text, [], altered=not _says_all(text, conversation))
+        framed = self._find_in_frame(conversation, text)
+        spans = framed or self._find_by_placeholders(conversation, text)
+        replies, unended = self._ended(text, spans, conversation.trained[-1] == len(conversation.messages) - 1)
+        return Rendered(text, replies, unended, not framed and not _says_all(text, conversation), bool(framed))
+
+    def last_reply(self, text: str, start: int) -> Rendered:
+        """The text with one reply, which runs from `start` to the end of the last turn."""
+        end = len(text.removesuffix(self._trailer).removesuffix(self.closing))
+        return Rendered(text, *self._ended(text, [(start, max(start, end))], True))
+
+    def _ended(self, text: str, spans: list[Span], is_last: bool) -> tuple[list[Span], bool]:
+        """The spans with their end tokens, and whether the text stops at a reply that has none."""
+        replies = [(start, self._end_of_turn(text, end)) for start, end in spans]
+        # The last reply's end may lie inside its end token, where a tool call ends with another token than text does.
+        start, end = replies[-1]
+        ends = self._control.search(text, max(start, spans[-1][1] - 64))
+        while ends and ends.end() < end:
+            ends = self._control.search(text, ends.end())
+        unended = ends is None and is_last
+        if unended:
+            replies[-1] = (start, len(text))
+        return replies, unended
+
+    def _probe(self) -> tuple[str, str, str, str]:
+        """The text around a last reply: header, opening, closing and trailer. The model writes the middle two."""
+        renderer = self.renderer
+        whole = renderer.render(renderer.answered({"role": "assistant", "content": "PIPETUNEREPLY"}))
+        before, found, after = whole.partition("PIPETUNEREPLY")
+        if not found:
+            raise BadRow("the chat template does not show the assistant's replies. Set chat_template to one that does.")
+        prompt = renderer.prompt(renderer.question)
+        header, opening = "", before[len(prompt) :] if before.startswith(prompt) else ""
+        if opening.strip() and prompt == renderer.render(renderer.question):
+            header, opening = opening, ""  # the template has no generation prompt, so this is the reply's header
+        end_token = self._control.search(after)
+        closing = after[: end_token.end()] if end_token else after.rstrip()
+        return header, opening, closing, after[len(closing) :]
+
+    def _make_frame(self, roles: tuple[str, ...]) -> list[str] | None:
+        """The text around the messages, if the template shows each once and in order."""
+        messages = [{"role": role, "content": f"PIPETUNE{index}MESSAGE"} for index, role in enumerate(roles)]
+        try:
+            pieces = re.split(r"PIPETUNE(\d+)MESSAGE", self.renderer.render(Conversation(messages, [], None, True)))
+        except BadRow:  # the template reads the messages, so rows take the longer way
+            return None
+        return pieces[::2] if pieces[1::2] == [str(index) for index in range(len(roles))] else None
+
+    def _find_in_frame(self, conversation: Conversation, text: str) -> list[Span] | None:
+        """Most rows are their messages set in a frame that the roles decide, which saves the second rendering."""
+        messages = conversation.messages
+        if conversation.tools or conversation.documents or len(messages) > MAX_FRAME_MESSAGES:
+            return None
+        if any(len(message) > 2 for message in messages):
+            return None
+        frame = self._frame(tuple(message["role"] for message in messages))
+        if frame is None or not text.startswith(frame[0]):
+            return None
+        spans, start = [], len(frame[0])
+        for message, following in zip(messages, frame[1:], strict=True):
+            if not text.startswith(message["content"] + following, start):
+                return None
+            spans.append((self._start_of_turn(text, start), start + len(message["content"])))
+            start += len(message["content"]) + len(following)
+        return [spans[index] for index in conversation.trained] if start == len(text) else None
+
+    def _find_by_placeholders(self, conversation: Conversation, text: str) -> list[Span]:
+        mark = "PIPETUNEREPLY"
+        while mark in text:
+            mark += "X"
+        return self._find_together(conversation, text, mark) or [
+            self._find_alone(conversation, index, text, mark) for index in conversation.trained
+        ]
+
+    def _with_placeholders(self, conversation: Conversation, replies: Sequence[int], mark: str) -> list[str]:
+        """The text around the replies."""
+        messages = list(conversation.messages)
+        for index in replies:
+            messages[index] = {"role": "assistant", "content": mark}
+        return self.renderer.render(replace(conversation, messages=messages)).split(mark)
+
+    def _find_together(self, conversation: Conversation, text: str, mark: str) -> list[Span] | None:
+        """All replies from one more rendering, if the text around them does not depend on what they say."""
+        try:
+            pieces = self._with_placeholders(conversation, conversation.trained, mark)
+        except BadRow:  # `_find_alone` gets round it, or reports it
+            return None
+        if len(pieces) != len(conversation.trained) + 1 or not text.startswith(pieces[0]):
+            return None
+        replies = [conversation.messages[index]["content"] for index in conversation.trained]
+        spans = _between_as_written(text, pieces, replies) or _between(text, pieces)
+        return spans and [(self._start_of_turn(text, start), end) for start, end in spans]
+
+    def _find_alone(self, conversation: Conversation, index: int, text: str, mark: str) -> Span:
+        """A reply that the template rewrites, such as a tool call: what differs when a placeholder stands for it."""
+        try:
+            pieces = self._with_placeholders(conversation, [index], mark)
+        except BadRow:
+            if span := self._find_call(conversation, index, text, mark):
+                return span
+            raise
+        if len(pieces) != 2:
+            raise BadRow(
+                f"the chat template shows message {index + 1} {len(pieces) - 1} times, so it cannot be trained on. "
+                "Set chat_template to one that shows each reply once."
+            )
+        before, after = pieces
+        if not text.endswith(after) and (span := self._find_call(conversation, index, text, mark)):
+            return span
+        start = min(shared_length(before, text), self._start_of_turn(before, len(before)))
+        return start, len(text) - shared_length(after[::-1], text[start:][::-1])
+
+    def _find_call(self, conversation: Conversation, index: int, text: str, mark: str) -> Span | None:
+        """A tool call that no placeholder can stand for: without it, the template refuses or drops the result."""
+        messages = conversation.messages
+        if "tool_calls" not in messages[index] or index + 1 == len(messages):
+            return None
+        ending_here = replace(conversation, messages=messages[: index + 1])
+        alone = self.renderer.render(ending_here)
+        call = alone[slice(*self._find_alone(ending_here, index, alone, mark))]
+        # One placeholder for all up to the next question shows where the call starts.
+        question = next((later for later in range(index, len(messages)) if messages[later]["role"] == "user"), None)
+        rest = [] if question is None else messages[question:]
+        before = self._with_placeholders(replace(conversation, messages=ending_here.messages + rest), [index], mark)[0]
+        start = min(shared_length(before, text), self._start_of_turn(before, len(before)))
+        return (start, start + len(call)) if text.startswith(call, start) else None
+
+    def _start_of_turn(self, text: str, start: int) -> int:
+        return start - len(self._opening) if text.endswith(self._opening, 0, start) else start
+
+    def _end_of_turn(self, text: str, end: int) -> int:
+        if end_token := self._end_token.match(text, end):
+            return end_token.end()
+        return end + len(self.closing) if text.startswith(self.closing, end) else end
+
+
+def _between_as_written(text: str, pieces: list[str], replies: list[str]) -> list[Span] | None:
+    """The gaps between the pieces, if each holds its reply, whole or trimmed."""
+    spans, start = [], len(pieces[0])
+    for reply, following in zip(replies, pieces[1:], strict=True):
+        forms = (reply, reply.lstrip(), reply.rstrip(), reply.strip())
+        shown = next((form for form in forms if text.startswith(form + following, start)), None)
+        if shown is None:
+            return None
+        spans.append((start, start + len(shown)))
+        start += len(shown) + len(following)
+    return spans if start == len(text) else None
+
+
+def _between(text: str, pieces: list[str]) -> list[Span] | None:
+    """The gaps between the pieces, if these fit in only one way: set as early as they can be, and as late."""
+    first, *middle, last = pieces
+    spans, start, limit = [], len(first), len(text) - len(last)
+    if start > limit or not text.endswith(last):
+        return None
+    for piece in middle:
+        if (found := text.find(piece, start, limit)) < 0:
+            return None
+        spans.append((start, found))
+        start = found + len(piece)
+    spans.append((start, limit))
+    for piece, (_, earliest), (_, next_piece) in zip(middle, spans, spans[1:], strict=False):
+        if text.rfind(piece, earliest, next_piece) != earliest:
+            return None
+    return spans
+
+
+def shared_length(one: str, other: str) -> int:
+    """The length of the common prefix."""
+    sizes = range(1, min(len(one), len(other)) + 1)
+    return bisect_left(sizes, True, key=lambda size: one[:size] != other[:size])
+
+
+def _says_all(text: str, conversation: Conversation) -> bool:
+    functions = [*(conversation.tools or [])]
+    position = 0
+    for message in conversation.messages:
+        functions += [*message.get("tool_calls", []), message.get("function_call") or {}]
+        content = message["content"].strip()
+        if message["role"] in TOOL_ROLES:  # templates quote a tool's result in their own ways, but keep its words
+            content = max(re.findall("[A-Za-z0-9]+", content), key=len, default="")
+        # Searching on from the last message keeps a long conversation linear; a system message may have moved.
+        if (found := text.find(content, position)) >= 0:
+            position = found
+        elif content not in text:
+            return False
+    described = (function.get("function", function) for function in functions if isinstance(function, dict))
+    return all(str(function.get("name", "")) in text for function in described if isinstance(function, dict))

@@ -1,0 +1,139 @@
+"""From a file's bytes to its text, and the two formats that are only lines: JSON Lines and plain text."""
+
+import bz2
+import codecs
+import gzip
+import io
+import lzma
+import re
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+from pipetune.general_util.errors import UserError
+
+from .rows import MAX_ROW_CHARACTERS, row_writer, too_large
+
+DOCUMENT_CHARACTERS = 1 << 18
+
+COMPRESSIONS = {
+    "gzip": re.compile(rb"\x1f\x8b"),
+    "zstd": re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18"),  # pzstd starts with a skippable frame
+    "bzip2": re.compile(rb"BZh[1-9]1AY&SY"),
+    "xz": re.compile(rb"\xfd7zXZ\x00"),
+}
+# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
+BYTE_ORDER_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+
+
+def _open_zstd(file: IO[bytes]) -> IO[bytes]:
+    import pyarrow  # zstandard's own reader takes a truncated file for a whole one
+
+    return io.BufferedReader(pyarrow.CompressedInputStream(file, "zstd"))
+
+
+_UNPACKERS: dict[str, Any] = {"gzip": gzip.open, "zstd": _open_zstd, "bzip2": bz2.open, "xz": lzma.open}
+
+
+@contextmanager
+def open_bytes(path: Path, name: str) -> Iterator[tuple[IO[bytes], str | None]]:
+    """The file's content, unpacked, and the compression that it had."""
+    compression = None
+    try:
+        with path.open("rb") as file:
+            magic = file.peek(16)
+            compression = next((kind for kind, start in COMPRESSIONS.items() if start.match(magic)), None)
+            with _UNPACKERS[compression](file) if compression else file as content:
+                yield content, compression
+    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+        if reason := getattr(error, "strerror", None):
+            raise UserError(f"Cannot read {name}: {reason}.") from error
+        raise UserError(f"{name} is a truncated or damaged {compression} file ({error}). Copy it again.") from error
+
+
+def encoding_of(head: bytes) -> str:
+    for mark, encoding in BYTE_ORDER_MARKS.items():
+        if head.startswith(mark):
+            return encoding
+    if len(head) >= 2 and head[:2].count(0) == 1:  # JSON and headers start with ASCII, so a zero byte gives UTF-16 away
+        return "utf-16-le" if head[0] else "utf-16-be"
+    return "utf-8"
+
+
+def as_text(content: IO[bytes], encoding: str, newline: str | None = None) -> IO[str]:
+    # Bytes that are not UTF-8 become lone surrogates, which `parse_row` reports with their row.
+    return io.TextIOWrapper(content, encoding, "surrogateescape", newline)
+
+
+def undecodable(name: str, line: int, error: UnicodeError) -> UserError:
+    return UserError(f"{name}, line {line} or later: {error}. Save the file as UTF-8.")
+
+
+def numbered_lines(file: IO[str], name: str) -> Iterator[tuple[int, str]]:
+    """Numbered as an editor numbers them, and with their line ends."""
+    number = 0
+    try:
+        while line := file.readline(MAX_ROW_CHARACTERS + 1):
+            number += 1
+            if len(line) > MAX_ROW_CHARACTERS:
+                raise too_large(f"{name}, line {number}")
+            yield number, line.lstrip("\ufeff")  # files joined with `cat` keep a mark each
+    except UnicodeError as error:
+        raise undecodable(name, number + 1, error) from error
+
+
+def read_json_lines(file: IO[str], name: str) -> Iterator[tuple[int, str]]:
+    for number, line in numbered_lines(file, name):
+        if line := line.strip():
+            yield number, line
+
+
+def read_plain_text(file: IO[str], name: str) -> Iterator[tuple[int, str]]:
+    """One document. So that memory stays flat, a long one ends at a blank line, or failing that at a line or a word."""
+    lines: list[str] = []
+    first = size = 0
+    for number, line in _short_lines(file, name):
+        if not line.isascii() and re.search("[\udc80-\udcff]", line):  # here, where the line is still known
+            raise UserError(f"{name}, line {number}: not valid UTF-8. Save the file as UTF-8.")
+        if size >= DOCUMENT_CHARACTERS and (size >= 2 * DOCUMENT_CHARACTERS or (lines[-1].isspace() and line.strip())):
+            yield from _document(first, lines)
+            lines, size = [], 0
+        if not lines:
+            first = number
+        lines.append(line)
+        size += len(line)
+    yield from _document(first, lines)
+
+
+def _short_lines(file: IO[str], name: str) -> Iterator[tuple[int, str]]:
+    """A corpus may be one line. It comes in parts that are cut before a space, where a token starts anyway."""
+    word: list[str] = []
+    number, size = 1, 0
+    try:
+        while part := file.readline(DOCUMENT_CHARACTERS):
+            text = part if word else part.lstrip("\ufeff")
+            cut = len(text) if text.endswith("\n") else text.rfind(" ")
+            if cut >= 0:
+                yield number, "".join(word) + text[:cut]
+                number += text.endswith("\n")
+                word, size, text = [], 0, text[cut:]
+            if text:
+                word.append(text)
+                size += len(text)
+            if size > MAX_ROW_CHARACTERS:
+                raise too_large(f"{name}, line {number}")
+    except UnicodeError as error:
+        raise undecodable(name, number, error) from error
+    yield number, "".join(word)
+
+
+def _document(first: int, lines: list[str]) -> Iterator[tuple[int, str]]:
+    if (text := "".join(lines)).strip():
+        yield first, row_writer()({"text": text})

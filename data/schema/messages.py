@@ -1,0 +1,190 @@
+"""From the turns of an OpenAI or ShareGPT conversation to the messages that chat templates take."""
+
+import json
+from typing import Any, NamedTuple
+
+from pipetune.data.formats.rows import BadRow
+
+from .fields import Fields, as_objects, as_text, from_cell, from_json
+from .reasoning import FIELDS as REASONING_FIELDS
+from .reasoning import inline_reasoning, reasoning_fields
+from .repeats import says
+from .switches import holds_something, message_switch, to_ignore
+from .tool_calls import with_decoded_arguments
+
+Message = dict[str, Any]
+
+ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
+# The templates of Olmo 3, Granite and a few others have these too.
+RARE_ROLES = ("environment", "available_tools", "document", "documents", "context", "control")
+TOOL_ROLES = ("tool", "function", "ipython", "environment")
+CALL_ROLES = ("function_call", "tool_call")  # the turn's text is the call, in JSON
+OTHER_SPELLINGS = {
+    "human": "user",
+    **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model", "bot", "ai", *CALL_ROLES), "assistant"),
+    **dict.fromkeys(("observation", "function_response", "tool_response"), "tool"),
+}
+TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}  # type -> its field
+REASONING_PARTS = ("reasoning", "thinking", "reasoning_text")
+MEDIA = frozenset(
+    {
+        f"{kind}{end}"
+        for kind in ("image", "video", "audio")
+        for end in ("", "s", "_url", "_urls", "_path", "_paths", "_file")
+    }
+    | {"img", "picture", "pictures", "pixel_values", "input_features", "input_image", "input_audio", "attachments"}
+)
+CALL = '{"name": "add", "arguments": {"x": 1}}'
+
+
+class Turn(NamedTuple):
+    message: Message
+    takes_loss: bool = False
+    muted: bool = False  # it has the weight 0
+    older_call: bool = False  # it had OpenAI's `function_call`, which came before `tool_calls`
+    prompt_switch: tuple[str, bool] | None = None  # it is no reply, and this field says whether it takes the loss
+    tools: tuple[dict[str, Any], ...] = ()  # a system message lists them, and templates take them beside the messages
+
+
+def plain_turn(role: str, content: str) -> Turn:
+    return Turn({"role": role, "content": content}, role == "assistant")
+
+
+def read_turns(messages: Any, name: str) -> list[Turn]:
+    objects = as_objects(messages, name, '{"role": "user", "content": "Hello"}')
+    turns = [_turn(Fields(message), f"{name}[{index}]") for index, message in enumerate(objects)]
+    if any(turn.older_call for turn in turns):
+        for turn in turns:
+            if turn.message["role"] == "function":
+                turn.message["role"] = "tool"
+    return turns
+
+
+def as_function(description: dict[str, Any]) -> dict[str, Any]:
+    """A tool or a call in the wrapping that templates expect."""
+    return description if "function" in description else {"type": "function", "function": description}
+
+
+def read_tools(value: Any, name: str, field: str) -> list[dict[str, Any]]:
+    """Tools from a field that may mean something else. `field` is its name for `columns.ignore`."""
+    try:
+        return [*map(as_function, as_objects(value, name, '{"name": "add"}'))]
+    except BadRow as problem:
+        raise BadRow(f"{problem} {to_ignore(field)}") from problem
+
+
+def refuse_media(fields: Fields, place: str, prefix: str = "") -> None:
+    for name, value in fields.unused.items():
+        if name.strip().lower() in MEDIA and value is not False and holds_something(value):
+            raise BadRow(
+                f"{place} has {name!r}, but pipetune reads only text, and the reply would be learned without it. "
+                f"Remove such rows. {to_ignore(prefix + name)}"
+            )
+
+
+def _turn(fields: Fields, name: str) -> Turn:
+    given_role, content = fields.take_first("role", "from"), fields.take_first("content", "value")
+    if not fields.unused and given_role in ROLES and type(content) is str:  # as nearly every message is
+        return plain_turn(given_role, content)
+    calls, switch = fields.take("tool_calls"), message_switch(fields, name) if fields.unused else None
+    refuse_media(fields, name, "messages.")
+    spelling = str(given_role).strip().lower().replace("-", "_")
+    role = OTHER_SPELLINGS.get(spelling, spelling)
+    older_call = not calls and holds_something(fields.peek("function_call"))
+    if older_call:
+        calls = _calls(fields.take("function_call"), name)
+    elif spelling in CALL_ROLES and content and not calls:
+        calls, content = _calls(content, name), None
+    reasoning, tools = "", list[dict[str, Any]]()
+    if role in ("system", "developer") and holds_something(fields.peek("tools")):
+        tools = read_tools(fields.take("tools"), f"{name}.tools", "messages.tools")
+    if role == "assistant":
+        _join_reasoning(fields.unused, name)
+    if role == "assistant" and isinstance(content, list):
+        content, reasoning, called = _sorted_parts(content, name)
+        calls = calls or called
+    if content is None and not calls:
+        content = fields.take_first("text", "refusal")
+    says_more = calls or (content is None and (reasoning_fields(fields.unused) or fields.filled("function_calls")))
+    if given_role is None or (content is None and not says_more):
+        raise BadRow(f"{name} needs a role and a content; its fields are {fields.describe()}.")
+    if role not in ROLES + RARE_ROLES:
+        raise BadRow(f"{name} has the role {given_role!r}. Use one of: {', '.join(ROLES)}, or ShareGPT's human, gpt.")
+    if not content and not calls and fields.is_unused("refusal"):
+        content = fields.take("refusal")
+    message = {"role": role, "content": _content(content, role, f"{name}.content"), **fields.unused}
+    if reasoning:
+        message["reasoning_content"] = reasoning
+    if role == "assistant" and (inline := inline_reasoning(message["content"])):
+        for repeated in [each for each in reasoning_fields(message) if says(inline, message[each])]:
+            del message[repeated]
+    if calls and (calls := as_objects(from_cell(calls, f"{name}.tool_calls"), f"{name}.tool_calls", CALL)):
+        message["tool_calls"] = [with_decoded_arguments(call, name) for call in calls]
+    if role != "assistant":
+        # OpenAI's weight is 1 unless it says otherwise, so on a prompt that asks for nothing.
+        switch = None if switch == ("weight", True) else switch
+        return Turn(message, older_call=older_call, prompt_switch=switch, tools=tuple(tools))
+    takes_loss = switch is None or switch[1]
+    return Turn(message, takes_loss, not takes_loss, older_call)
+
+
+def _join_reasoning(values: dict[str, Any], name: str) -> None:
+    """Templates take reasoning only as text, and pass over anything else."""
+    for field in REASONING_FIELDS:
+        if isinstance(value := values.get(field), list | dict) and holds_something(value):
+            steps = [_text_of_part(each) if isinstance(each, dict) else each for each in value]
+            if isinstance(value, dict) or not all(isinstance(step, str) for step in steps):
+                raise BadRow(f"{name}.{field} must be text or a list of texts. {to_ignore(f'messages.{field}')}")
+            values[field] = "\n\n".join(map(str, steps))
+
+
+def _calls(given: Any, name: str) -> list[dict[str, Any]]:
+    calls = from_json(given, f"{name}: the call")
+    return [as_function(call) for call in as_objects(calls if isinstance(calls, list) else [calls], name, CALL)]
+
+
+def _sorted_parts(parts: list[Any], name: str) -> tuple[list[Any], str, list[dict[str, Any]]]:
+    """A reply's parts without its reasoning and its tool calls, then those two."""
+    rest, reasoning, calls = [], "", []
+    for part in parts:
+        kind = part.get("type") if isinstance(part, dict) else None
+        if kind in REASONING_PARTS and (text := _first_of(part, kind, "text", "value", "content")) is not None:
+            _refuse_switch(part, name)
+            reasoning += as_text(text, f"{name}.content")
+        elif kind == "tool_call" and (call := _first_of(part, kind, "value")) is not None:
+            calls += _calls(call, name)
+        else:
+            rest.append(part)
+    return rest, reasoning, calls
+
+
+def _content(content: Any, role: str, name: str) -> str:
+    if not isinstance(content, list | dict):
+        return "" if content is None else as_text(content, name)
+    parts = content if isinstance(content, list) else [content]
+    texts = [_text_of_part(part) for part in parts]
+    if None not in texts:
+        for part in parts if role == "assistant" else ():
+            _refuse_switch(part, name)
+        return "".join(as_text(text, name) for text in texts)
+    has_media = any(isinstance(part, dict) and str(part.get("type")) in MEDIA for part in parts)
+    if role in TOOL_ROLES and not has_media:  # a tool's result, as data
+        return json.dumps(content, ensure_ascii=False)
+    raise BadRow(f'{name} may hold only parts such as {{"type": "text", "text": "Hello"}}: pipetune reads only text.')
+
+
+def _refuse_switch(part: dict[str, Any], name: str) -> None:
+    if len(part) > 2 and (switch := message_switch(Fields(part), name)) and not switch[1]:
+        raise BadRow(
+            f"{name} takes one of its parts out of the loss with {switch[0]!r}, but a reply is trained whole. Give the "
+            "reply the weight 0 or 1, or give input_ids with labels."
+        )
+
+
+def _text_of_part(part: Any) -> Any:
+    field = TEXT_PARTS.get(str(part.get("type"))) if isinstance(part, dict) else None
+    return _first_of(part, field, "value", "content") if field else None
+
+
+def _first_of(part: dict[str, Any], *names: str) -> Any:
+    return next((part[name] for name in names if part.get(name) is not None), None)

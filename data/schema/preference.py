@@ -1,0 +1,102 @@
+"""Rows with a chosen and a rejected reply, as two conversations that begin alike."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from pipetune.data.formats.rows import BadRow
+
+from .fields import Fields, from_cell
+from .messages import read_turns
+from .shapes import Conversation, normalise
+from .token_rows import Tokens
+
+SIDES = ("chosen", "rejected")
+SIDE_NAMES = (SIDES, ("chosen_response", "rejected_response"), ("preferred_output", "non_preferred_output"))
+PROMPTS = ("prompt", "question", "instruction", "input", "messages", "conversations", "conversation", "query")
+
+
+class Pair(NamedTuple):
+    sides: list[Conversation | Tokens]
+    shape: str = "prompt/chosen/rejected"
+
+
+def side_names(fields: Fields) -> tuple[str, str] | None:
+    """The row's names for its chosen and its rejected reply, if it has both."""
+    return next((names for names in SIDE_NAMES if names[0] in fields and names[1] in fields), None)
+
+
+def is_reply_alone(side: Any) -> bool:
+    """Whether a side is text or a list of replies, and so can be read as any completion is."""
+    return not isinstance(side, dict) and not (isinstance(side, list) and _begins_with_a_prompt(side))
+
+
+def read_pair(fields: Fields, prompt_column: str | None) -> Pair:
+    if (sides := side_names(fields)) is None:
+        raise BadRow(f"objective=dpo needs prompt, chosen and rejected, and the row's fields are {fields.describe()}.")
+    replies = [_listed(fields.take(side)) for side in sides]
+    if all(isinstance(reply, dict) for reply in replies):
+        return Pair([_side(reply) for reply in replies], "pairs of token ids")
+    names = [prompt_column] if prompt_column else [name for name in PROMPTS if fields.filled(name)] or ["prompt"]
+    if prompt_column and prompt_column not in fields:
+        raise BadRow(f"columns.prompt is {prompt_column!r}, and the row's fields are {fields.describe()}.")
+    name, prompt = names[0], fields.take(names[0])
+    shared = {key: fields.take(key) for key in ("system", "tools", "history")}
+    if name in ("messages", "conversations", "conversation"):
+        prompt = from_cell(prompt, name)
+    if isinstance(prompt, dict) and "messages" in prompt:  # OpenAI's `input`
+        prompt, shared["tools"] = prompt["messages"], prompt.get("tools") or shared["tools"]
+    if name == "instruction" and isinstance(prompt, str) and fields.filled("input"):
+        prompt = f"{prompt}\n\n{fields.take('input')}"
+    if all(isinstance(reply, list) for reply in replies) and (prompt is None or _begins_with_a_prompt(replies[0])):
+        prompt, replies = _without_common_start(replies[0], replies[1], prompt)
+    elif prompt is None:
+        raise BadRow("chosen and rejected need a prompt, unless both are whole conversations, as lists of messages.")
+    is_instruction = name.lower().startswith("instruction")
+    return Pair([_side(shared | {"prompt": prompt, "completion": reply}, is_instruction) for reply in replies])
+
+
+def fair_share(lengths: list[int], limit: int) -> int:
+    """The most tokens of each side with which both fit. One limit for both, so that the cut favours neither."""
+    return max(limit // 2, limit - min(lengths))
+
+
+def _listed(reply: Any) -> Any:
+    """A lone message is a list of one."""
+    return [reply] if isinstance(reply, dict) and "input_ids" not in reply else reply
+
+
+def _begins_with_a_prompt(messages: list[Any]) -> bool:
+    return bool(messages) and read_turns(messages[:1], "chosen")[0].message["role"] in ("system", "developer", "user")
+
+
+def _without_common_start(chosen: list[Any], rejected: list[Any], given: Any) -> tuple[list[Any], list[Any]]:
+    """The conversations hold their prompt, and a `prompt` field only repeats it. Each keeps its last message."""
+    first, second = (
+        [turn.message for turn in read_turns(*side)] for side in zip((chosen, rejected), SIDES, strict=True)
+    )
+    count = 0
+    while count < min(len(first), len(second)) - 1 and first[count] == second[count]:
+        count += 1
+    if not count or any(side[count]["role"] != "assistant" for side in (first, second)):
+        raise BadRow("chosen and rejected must be the same conversation up to a reply, where they part.")
+    said = (
+        [turn.message["content"] for turn in read_turns(given, "prompt")]
+        if isinstance(given, list)
+        else [str(given or "")]
+    )
+    if not all(any(text.strip() in message["content"] for message in first[:count]) for text in said):
+        raise BadRow("chosen and rejected are whole conversations, but the prompt field says something else. Keep one.")
+    return chosen[:count], [chosen[count:], rejected[count:]]
+
+
+def _side(values: dict[str, Any], is_instruction: bool = False) -> Conversation | Tokens:
+    columns = (None, None) if "input_ids" in values else ("prompt", "completion")
+    side = normalise(Fields(values), *columns)
+    if not isinstance(side, Conversation | Tokens):
+        raise BadRow("chosen and rejected must each be text, messages, or input_ids with labels.")
+    if isinstance(side, Tokens):
+        return side
+    # The replies of a history belong to the prompt.
+    start = len(side.messages) - (len(values["completion"]) if isinstance(values["completion"], list) else 1)
+    trained = [index for index in side.trained if index >= start]
+    return replace(side, trained=trained, is_side=True, is_instruction=is_instruction)

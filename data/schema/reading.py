@@ -1,0 +1,121 @@
+"""From a row's fields to all that it means: its shape, with the fields beside that shape."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from pipetune.data.formats.rows import BadRow
+
+from .extras import check_text, with_extras
+from .fields import Fields, from_cell
+from .messages import refuse_media
+from .preference import SIDE_NAMES, Pair, is_reply_alone, read_pair, side_names
+from .shapes import EXCHANGES, LATER_EXCHANGES, SHAREGPT_FIELDS, Conversation, Instances, Text, normalise
+from .switches import holds_something, is_marked_bad, to_ignore
+from .token_rows import Tokens
+
+Part = Conversation | Text | Tokens
+
+_REPLY_FIELDS = (*dict.fromkeys(name for _, name in EXCHANGES + LATER_EXCHANGES), *dict(SIDE_NAMES), "reply")
+
+
+class Reading(NamedTuple):
+    shape: str
+    parts: Sequence[Part]  # a pair's two sides, or else examples
+
+
+def without(values: dict[str, Any], ignored: Sequence[str]) -> dict[str, Any]:
+    """The row without the fields of `columns.ignore`, where `messages.NAME` is a field of any message."""
+    if not ignored:
+        return values
+    names = {name.strip().lower() for name in ignored}
+    inner = {name.removeprefix("messages.") for name in names if name.startswith("messages.")}
+    inner |= names & {"tools"}  # a system message's tools are the row's
+
+    def cleaned(value: Any) -> Any:
+        if isinstance(value, list):
+            return [cleaned(each) for each in value]
+        if isinstance(value, dict) and {"role", "from"} & {name.lower() for name in value}:
+            return {name: each for name, each in value.items() if name.strip().lower() not in inner}
+        return value
+
+    kept = {name: value for name, value in values.items() if name.strip().lower() not in names}
+    return {name: cleaned(_decoded(name, value)) for name, value in kept.items()} if inner else kept
+
+
+def _decoded(name: str, value: Any) -> Any:
+    is_cell = name.strip().lower() in ("messages", *SHAREGPT_FIELDS) and value != ""
+    return from_cell(value, name) if is_cell else value
+
+
+def read_row(fields: Fields, prompt: str | None, completion: str | None, pairs: bool = False) -> Reading:
+    """`prompt` and `completion` are the `columns.*` settings, and `pairs` stands for objective=dpo."""
+    row = read_pair(fields, prompt) if pairs else _single(fields, prompt, completion)
+    parts: Sequence[Part] = (
+        row.sides if isinstance(row, Pair) else row.conversations if isinstance(row, Instances) else [row]
+    )
+    if fields.unused:
+        if conversations := [part for part in parts if isinstance(part, Conversation)]:
+            parts = with_extras(conversations, fields, own_columns=bool(prompt))
+        elif isinstance(row, Text):
+            check_text(row.text, fields)
+        else:
+            refuse_media(fields, "it")
+    return Reading(row.shape, parts)
+
+
+def is_left_out(fields: Fields, reading: Reading, own_columns: bool = False) -> bool:
+    """Whether the row's label or weight says that it is not to be learned."""
+    if not fields.unused or not reading.parts:
+        return False
+    first = reading.parts[0]
+    if isinstance(first, Conversation) and first.messages and not first.is_side:
+        return is_marked_bad(fields, first.messages[-1]["content"], own_columns)
+    return is_marked_bad(fields, None)
+
+
+def check_reply_is_read(fields: Fields, reading: Reading) -> None:
+    """A conversation that ends with a question may have its reply in another field. Only training needs that."""
+    row = reading.parts[0] if fields.unused and reading.shape in ("messages", "ShareGPT") else None
+    if not isinstance(row, Conversation) or not row.messages or row.messages[-1]["role"] == "assistant":
+        return
+    for name in _REPLY_FIELDS:
+        if fields.is_unused(name) and holds_something(fields.peek(name)):
+            prompt = next(filter(fields.filled, ("messages", *SHAREGPT_FIELDS)))
+            raise BadRow(
+                f"its conversation ends with no reply, and its {name} would be left out. To train on that, set "
+                f"columns.prompt={prompt} columns.completion={name}. {to_ignore(name)}"
+            )
+
+
+def _single(fields: Fields, prompt: str | None, completion: str | None) -> Part | Instances:
+    names = side_names(fields)
+    if names is None or not fields.filled(names[1]):
+        return normalise(fields, prompt, completion)
+    if completion and completion.strip().lower() in names:
+        usual = any(isinstance(fields.peek(name), str | list | int | float) for name, _ in EXCHANGES + LATER_EXCHANGES)
+        if is_reply_alone(fields.peek(completion)) and (prompt or usual):
+            return normalise(fields, prompt, completion)
+        side = read_pair(fields, prompt).sides[names.index(completion.strip().lower())]
+        return replace(side, shape=f"prompt/{completion}")
+    if completion:
+        return normalise(fields, prompt, completion)
+    return _if_it_is_the_chosen(fields, prompt, names[0])
+
+
+def _if_it_is_the_chosen(fields: Fields, prompt: str | None, name: str) -> Part | Instances:
+    """Some sets of pairs repeat the chosen conversation as `messages`, to be learned as it is."""
+    try:
+        chosen = read_pair(Fields(fields.unused), prompt).sides[0]
+    except BadRow as problem:
+        raise BadRow(f"it has a chosen and a rejected reply, for objective=dpo. But {problem}") from problem
+    with suppress(BadRow):
+        row = normalise(fields, prompt, None)
+        if (
+            isinstance(row, Conversation)
+            and isinstance(chosen, Conversation)
+            and row.messages[-1:] == chosen.messages[-1:]
+        ):
+            return row
+    raise BadRow(f"it has a chosen and a rejected reply. Set objective=dpo, or columns.completion={name}.")

@@ -1,0 +1,103 @@
+"""Other tools' ways to say that a message, a token or a whole row is not to be learned."""
+
+import json
+import re
+from typing import Any
+
+from pipetune.data.formats.rows import BadRow
+from pipetune.data.sources.resolve import Unskippable
+
+from .fields import Fields
+from .reasoning import CLOSE
+
+# OpenAI, axolotl, ms-swift, LLaMA-Factory, slime and others. torchtune's `masked` says the opposite.
+MESSAGE_SWITCHES = (
+    *("weight", "train", "training", "trainable", "loss", "loss_weight", "loss_scale", "loss_mask", "step_loss_mask"),
+    "kto_tag",
+)
+# These single out characters, or mean one thing in one tool and the opposite in the next.
+UNCLEAR_IN_MESSAGES = ("train_detail", "train_details", "training_detail", "training_details", "mask")
+VERDICTS = ("label", "kto_tag", "thumbs_up", "desirable", "is_desirable", "good", "is_good", "correct", "is_correct")
+BAD_WORDS = ("false", "bad", "rejected", "undesirable", "thumbs_down", "thumbs down", "incorrect")
+# Sentiment and loan data have these as classes, and feedback data as verdicts.
+CLASSES_OR_VERDICTS = ("0", "0.0", "-1", "bad", "rejected", "incorrect")
+ROW_WEIGHTS = ("weight", "sample_weight", "loss_weight", "loss_scale")
+
+_OF_ROWS = frozenset(VERDICTS + ROW_WEIGHTS)
+_FLAGS = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
+
+
+def as_flag(value: Any) -> bool | None:
+    """True or false however a file spells it, or None for any other value."""
+    return _FLAGS.get(str(value).strip().lower()) if isinstance(value, str | int | float) else None
+
+
+def holds_something(value: Any) -> bool:
+    """A table writes an empty list as text, and an absent picture as an object of nulls."""
+    if isinstance(value, dict | list):
+        return any(map(holds_something, value.values() if isinstance(value, dict) else value))
+    return value is not None and (not isinstance(value, str) or value.strip() not in ("", "[]", "{}"))
+
+
+def to_ignore(name: str) -> str:
+    return f"If the field means nothing here, set 'columns.ignore=[{name}]'."
+
+
+def message_switch(fields: Fields, place: str) -> tuple[str, bool] | None:
+    """The field that says whether the message takes the loss, and what it says. Of several, a no wins."""
+    for name in UNCLEAR_IN_MESSAGES:
+        if name in fields and holds_something(fields.take(name)):
+            raise BadRow(
+                f"{place} has {name!r}, which pipetune cannot follow. Give whole replies the weight 0 or 1, or give "
+                f"input_ids with labels. {to_ignore(f'messages.{name}')}"
+            )
+    said = []
+    for name in (*MESSAGE_SWITCHES, "masked"):
+        if fields.filled(name):
+            if (flag := as_flag(value := fields.take(name))) is None:
+                raise BadRow(f"{place} has the {name} {value!r}. Use 0 or 1. {to_ignore(f'messages.{name}')}")
+            said.append((name, flag != (name == "masked")))
+    if fields.filled("label") and str(fields.peek("label")).lower() in ("true", *BAD_WORDS):
+        said.append(("label", str(fields.take("label")).lower() == "true"))
+    return min(said, key=lambda each: each[1], default=None)
+
+
+def is_marked_bad(fields: Fields, reply: str | None, own_columns: bool = False) -> bool:
+    """Whether a label or a weight says that the row is not to be learned.
+
+    `reply` is None for a row without one. With `own_columns` the user has named both the prompt and the reply.
+    """
+    if not fields.has_any(_OF_ROWS):
+        return False
+    bad = False
+    for name in filter(fields.is_unused, ROW_WEIGHTS):
+        if (flag := as_flag(value := fields.take(name))) is None:
+            raise BadRow(
+                f"it has the {name} {json.dumps(value)[:60]}, but a row counts fully (1) or not at all (0). Weigh "
+                f"whole files with train_weights. {to_ignore(name)}"
+            )
+        bad |= not flag
+    for name in filter(fields.is_unused, VERDICTS):
+        word = str(fields.peek(name)).strip().lower()
+        # Beside plain text, or where the reply says the same, a label is a class and no verdict.
+        may_be_class = name in ("label", "correct")
+        if may_be_class and (reply is None or _begins_with(reply, word, "no", "false")):
+            continue
+        if may_be_class and word in CLASSES_OR_VERDICTS:
+            if own_columns:
+                continue
+            # Skipping such rows would drop a whole class.
+            raise Unskippable(
+                f"its {name} is {word}, which may be a class or may mark a bad reply. Write false for a reply that is "
+                f"to be left out. If it is a class, set 'columns.ignore=[{name}]'."
+            )
+        if word in BAD_WORDS or as_flag(word) is not None:
+            fields.take(name)
+            bad |= not as_flag(word)
+    return bad
+
+
+def _begins_with(reply: str, *words: str) -> bool:
+    """Reasoning, quotes and emphasis may come before the first word."""
+    answer = re.sub(r"^[^\w-]+", "", reply.rpartition(CLOSE)[2].lower())
+    return any(answer.startswith(word) and not re.match(r"[.-]?\w", answer[len(word) :]) for word in words)

@@ -1,0 +1,74 @@
+"""Tool calls, in the form that a chat template takes."""
+
+import json
+from collections.abc import Callable
+from itertools import product
+from typing import Any, NamedTuple
+
+from pipetune.data.formats.rows import BadRow
+
+from .fields import from_json
+
+
+class Arguments(dict[str, Any]):
+    """Decoded from JSON text, which is kept for the templates that take text."""
+
+    def __init__(self, values: dict[str, Any], text: str) -> None:
+        super().__init__(values)
+        self._text = text
+
+    def as_given(self) -> str:
+        return self._text
+
+
+def with_decoded_arguments(call: dict[str, Any], name: str) -> dict[str, Any]:
+    """OpenAI keeps the arguments as a JSON string, which a template's `tojson` would encode again."""
+    if isinstance(call.get("function"), dict):
+        return call | {"function": with_decoded_arguments(call["function"], name)}
+    if "arguments" not in call:
+        return call
+    given = call["arguments"] or "{}"
+    arguments = from_json(given, f"{name}: a tool call's arguments")
+    if isinstance(arguments, str) and arguments.lstrip().startswith("{"):  # the file itself has encoded them twice
+        given, arguments = arguments, from_json(arguments, f"{name}: a tool call's arguments")
+    if isinstance(given, str) and isinstance(arguments, dict):
+        arguments = Arguments(arguments, given)
+    return call | {"arguments": arguments}
+
+
+class CallForm(NamedTuple):
+    """Most templates take empty text beside a call, and its arguments as an object. DeepSeek's take neither."""
+
+    null_content: bool = False
+    text_arguments: bool = False
+
+    @classmethod
+    def of(cls, render: Callable[[list[dict[str, Any]]], str]) -> "CallForm":
+        function = {"name": "add", "arguments": '{"PIPETUNEKEY": 1}'}
+        call = with_decoded_arguments({"id": "call00001", "type": "function", "function": function}, "probe")
+        reply = {"role": "assistant", "content": "", "tool_calls": [call]}
+        for form in (cls(*choice) for choice in product((False, True), repeat=2)):
+            try:
+                text = render([{"role": "user", "content": "Hello"}, form.apply(reply)])
+            except BadRow:
+                continue
+            if "PIPETUNEKEY" in text and "{'PIPETUNEKEY': 1}" not in text:  # Python's notation is no JSON
+                return form
+        return cls()  # rows with calls then get an error or a note of their own
+
+    def apply(self, message: dict[str, Any]) -> dict[str, Any]:
+        if self.null_content and not message["content"]:
+            message = message | {"content": None}
+        if self.text_arguments:
+            message = message | {"tool_calls": [with_text_arguments(call) for call in message["tool_calls"]]}
+        return message
+
+
+def with_text_arguments(call: dict[str, Any]) -> dict[str, Any]:
+    if isinstance(call.get("function"), dict):
+        return call | {"function": with_text_arguments(call["function"])}
+    arguments = call.get("arguments")
+    if not isinstance(arguments, dict):
+        return call
+    text = arguments.as_given() if isinstance(arguments, Arguments) else json.dumps(arguments, ensure_ascii=False)
+    return call | {"arguments": text}

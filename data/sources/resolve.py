@@ -1,0 +1,132 @@
+"""From `train_file` or `eval_file` to files, and from a file to numbered rows."""
+
+import json
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from pipetune.data.formats import detection as formats
+from pipetune.data.formats.detection import Format
+from pipetune.data.formats.rows import MAX_NESTING, MAX_ROW_CHARACTERS, BadRow, Decimal, RawRow, parse_row
+from pipetune.general_util.errors import UserError
+from pipetune.general_util.files import cache_root
+
+from .local import Listing, list_local
+from .s3 import list_s3
+
+__all__ = [
+    "MAX_NESTING",
+    "MAX_ROW_CHARACTERS",
+    "BadRow",
+    "Decimal",
+    "RawRow",
+    "Source",
+    "Unskippable",
+    "find_sources",
+    "parse_row",
+    "read_lines",
+    "read_rows",
+    "spool",
+]
+
+MAX_FILE_NOTES = 5
+
+
+class Unskippable(BadRow):
+    """The cause lies beyond the row, as in the template or a setting, so bad_rows=skip does not apply."""
+
+
+@dataclass(frozen=True)
+class Source:
+    path: Path  # on this host
+    name: str  # as the user knows it
+    unit: str = "line"
+    format: Format = field(default_factory=Format)
+    notes: tuple[str, ...] = ()  # what was passed over, or chosen for the user
+
+    @property
+    def reading(self) -> str:
+        """All beyond the bytes that decides how they are read."""
+        return repr(self.format)
+
+    def place(self, number: int) -> str:
+        return f"{self.name}, {self.unit} {number}"
+
+
+def find_sources(key: str, patterns: str | Sequence[str], cache_dir: str | None = None) -> list[Source]:
+    """The files in the order given, with those of a folder or a glob sorted by name. Remote files are fetched."""
+    names = [patterns] if isinstance(patterns, str) else patterns
+    if not names:
+        raise UserError(f"{key} is an empty list. Name at least one file.")
+    downloads = cache_root(cache_dir) / "downloads"
+    return [source for name in names for source in _sources(name, _list(key, name, downloads))]
+
+
+def _list(key: str, pattern: str, downloads: Path) -> Listing:
+    if pattern.startswith("s3://"):
+        return list_s3(key, pattern, downloads / "s3")
+    if pattern.startswith("hf:") and not Path(pattern).is_file():
+        from .hub import list_hub  # the hub's client is slow to import
+
+        return list_hub(key, pattern, downloads / "hf")
+    if "://" in pattern and not Path(pattern).is_file():
+        # Only the scheme: the rest may hold a password or a signature.
+        scheme = pattern.partition("://")[0]
+        raise UserError(f"{key}: {scheme}:// is not a local file, s3:// or hf:. Download the data and give its path.")
+    return list_local(key, pattern)
+
+
+def _sources(pattern: str, listing: Listing) -> list[Source]:
+    detected = [formats.detect(path, name) for path, name in listing.files]
+    of_files = [note for _, notes in detected for note in notes]
+    notes = listing.notes + of_files[:MAX_FILE_NOTES]
+    if len(of_files) > MAX_FILE_NOTES:
+        notes.append(f"{len(of_files) - MAX_FILE_NOTES:,} more notes of these kinds on files in {pattern}")
+    kinds = Counter(found.kind for found, _ in detected)
+    if formats.TEXT in kinds and len(kinds) > 1:  # any stray .txt can be learned, so no error would show it
+        notes.append(f"{pattern} has {kinds[formats.TEXT]:,} plain text file(s) among its others, and all are read")
+    return [
+        Source(path, name, found.unit, found, () if index else tuple(notes))
+        for index, ((path, name), (found, _)) in enumerate(zip(listing.files, detected, strict=True))
+    ]
+
+
+def read_rows(source: Source) -> Iterator[tuple[int, RawRow]]:
+    """Each row as JSON text for `parse_row`, or as a BadRow that can be skipped. A damaged file raises UserError."""
+    return formats.read(source.path, source.name, source.format)
+
+
+def read_lines(source: Source) -> Iterator[tuple[int, str]]:
+    """As `read_rows`, but a bad row is an error."""
+    for number, row in read_rows(source):
+        if isinstance(row, BadRow):
+            raise UserError(f"{source.place(number)}: {row}")
+        yield number, row
+
+
+def spool(rows: Any, source: Source) -> None:
+    """Write a hook's rows to the source's path, so that they are checked and cached as a file's are."""
+    if not hasattr(rows, "__iter__") and hasattr(rows, "__len__"):  # a torch Dataset, which may never raise IndexError
+        rows = map(rows.__getitem__, range(len(rows)))
+    if isinstance(rows, str | Mapping) or not isinstance(rows, Iterable):
+        kind = "None" if rows is None else type(rows).__name__
+        raise UserError(f"{source.name}: the hook returned {kind}. It must yield or return rows, each a dict.")
+    with source.path.open("w", encoding="ascii") as file:
+        for number, row in enumerate(rows, start=1):
+            if not isinstance(row, Mapping):
+                raise UserError(f"{source.place(number)}: expected a dict, got {type(row).__name__}.")
+            try:
+                line = json.dumps(row, default=_plain)
+            except (TypeError, ValueError) as error:
+                raise UserError(f"{source.place(number)}: {error}. Yield text, numbers, lists and dicts.") from error
+            file.write(line + "\n")
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return dict(value)
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    raise TypeError(f"cannot use a value of type {type(value).__name__}")

@@ -1,0 +1,42 @@
+"""Data on S3: an object, a prefix or a glob. Copies are kept by ETag, so only what has changed is fetched again."""
+
+import re
+from pathlib import Path
+
+from pipetune.general_util.errors import UserError
+from pipetune.general_util.remote.download_cache import Versions, digest, entry_name, fetch_missing
+from pipetune.general_util.remote.retry import with_retries
+from pipetune.general_util.remote.s3 import S3Folder
+
+from .local import Listing, choose, matches_glob
+
+__all__ = ["Versions", "list_s3"]
+
+
+def list_s3(key: str, address: str, cache: Path) -> Listing:
+    bucket, _, wanted = address.removeprefix("s3://").partition("/")
+    fixed = re.split(r"[*?\[]", wanted, maxsplit=1)[0]
+    parent, _, start = fixed.rpartition("/")
+    folder = S3Folder(f"s3://{bucket}/{parent}")
+    wanted = wanted[len(fixed) - len(start) :]
+    listed = with_retries(lambda: folder.versions(start))
+    versions = {name: version for name, version in listed.items() if name and not name.endswith("/")}
+    inside = wanted.rstrip("/") + "/" if wanted else ""
+    notes: list[str] = []
+    if wanted in versions:  # before globbing: a real name may hold [ or *
+        names = [wanted]
+    elif children := [name.removeprefix(inside) for name in versions if name.startswith(inside)]:
+        children, notes = choose(key, address, children, in_folder=True)
+        names = [inside + name for name in children]
+    elif matches := [name for name in versions if matches_glob(name.split("/"), wanted.split("/"))]:
+        names, notes = choose(key, address, matches, in_folder=False)
+    else:
+        raise UserError(f"{key}: no object matches {address}. Check the name.")
+    copies = {name: cache / entry_name(folder, name, versions) for name in names}
+    try:
+        fetch_missing(folder, copies, versions, cache / f".{digest(folder.address)}")
+    except OSError as error:
+        raise UserError(
+            f"Cannot keep {address} in {cache}: {error.strerror}. Set cache_dir to another folder."
+        ) from error
+    return Listing([(copies[name], f"{folder}/{name}") for name in names], notes)

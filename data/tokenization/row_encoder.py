@@ -1,0 +1,282 @@
+"""From rows to token ids and labels that fit in `max_seq_length`."""
+
+import hashlib
+import re
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pipetune.data.chat.coverage import Unshown
+from pipetune.data.chat.template import Span
+from pipetune.data.formats.rows import BadRow, parse_row
+from pipetune.data.schema.fields import Fields
+from pipetune.data.schema.preference import fair_share
+from pipetune.data.schema.reading import check_reply_is_read, is_left_out, read_row, without
+from pipetune.data.schema.reasoning import FIELDS as REASONING_FIELDS
+from pipetune.data.schema.shapes import Conversation, Text
+from pipetune.data.schema.token_rows import IGNORE, Tokens
+from pipetune.data.sources.resolve import Source, Unskippable
+from pipetune.general_util.errors import UserError
+
+from .settings import Settings as Settings
+from .spans import Tokenised
+from .stats import HONOURED, UNSHOWN
+from .stats import MAX_REMARKS as MAX_REMARKS
+from .stats import UNUSED_FIELD as UNUSED_FIELD
+from .stats import RowStats as RowStats
+from .text_encoder import NO_ANSWER, Draft, Labelled
+from .text_encoder import Example as Example
+from .text_encoder import TextEncoder as TextEncoder
+
+TOKEN = np.dtype("<i4")
+DIGEST_BYTES = 8
+
+
+@dataclass
+class Encoded:
+    """A batch of examples, as the cache stores them."""
+
+    tokens: bytearray = field(default_factory=bytearray)  # of each example, the ids and then the labels
+    lengths: list[int] = field(default_factory=list)
+    digests: bytearray = field(default_factory=bytearray)
+    tally: RowStats = field(default_factory=RowStats)
+    # Of each example, (start, end): `input_ids[:start]` is the prompt and `input_ids[start:end]` the reference answer.
+    answers: list[Span] = field(default_factory=list)
+    # Of each example, a digest of its ids before any cut, which all pieces of a text share.
+    origins: bytearray = field(default_factory=bytearray)
+    # A pair is one example, so that nothing parts it. This is where its rejected sequence starts; else 0.
+    seams: list[int] = field(default_factory=list)
+
+    def append(
+        self,
+        input_ids: list[int],
+        labels: list[int],
+        supervised: int,
+        answer: Span = NO_ANSWER,
+        origin: bytes = b"",
+        seam: int = 0,
+    ) -> None:
+        content = _packed(input_ids + labels)
+        self.tokens += content
+        self.lengths.append(len(input_ids))
+        self.answers.append(answer)
+        self.seams.append(seam)
+        self.digests += _digest(content + _packed([seam]) if seam else content)
+        self.origins += origin or _digest(content[: len(content) // 2])
+        self.tally.supervised += supervised
+
+
+def _packed(tokens: list[int]) -> bytes:
+    """As TOKEN, at a third of NumPy's cost for a list."""
+    return struct.pack(f"<{len(tokens)}i", *tokens)
+
+
+def _digest(content: bytes) -> bytes:
+    return hashlib.sha256(content).digest()[:DIGEST_BYTES]
+
+
+def check_vocabulary(input_ids: Sequence[int], labels: Sequence[int], vocab_size: int) -> None:
+    for name, values in (("input_ids", set(input_ids)), ("labels", set(labels) - {IGNORE})):
+        if values and not 0 <= min(values) <= max(values) < vocab_size:
+            raise BadRow(
+                f"{name} holds {min(values) if min(values) < 0 else max(values)}, outside the model's vocabulary of "
+                f"{vocab_size} tokens. Use this model's tokenizer, or add the tokens with extended_vocab."
+            )
+
+
+class _Row(NamedTuple):
+    shape: str
+    unused: list[str]
+    parts: list[Draft | Tokens]
+    marked_bad: bool = False
+    honoured: tuple[str, ...] = ()
+
+
+class Encoder:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+
+    def encode(self, source: Source, lines: Sequence[tuple[int, Any]]) -> Encoded:
+        """`lines` are a source's numbered rows, as `parse_row` takes them."""
+        rows = [self._read(line) for _, line in lines]
+        drafts = [part for row in rows if isinstance(row, _Row) for part in row.parts if isinstance(part, Draft)]
+        tokenised = iter(self._text_encoder.tokenise(drafts) if drafts else ())
+        encoded = Encoded()
+        for (number, _), row in zip(lines, rows, strict=True):
+            try:
+                if isinstance(row, BadRow):
+                    raise row
+                self._add(
+                    row, [next(tokenised) if isinstance(part, Draft) else None for part in row.parts], number, encoded
+                )
+            except Unskippable as problem:
+                raise UserError(f"{source.place(number)}: {problem}") from problem
+            except Unshown as problem:  # `open_dataset` stops the run, once it can say how often
+                for kind in problem.kinds:
+                    encoded.tally.remark(UNSHOWN + kind, number)
+            except BadRow as problem:
+                if self._settings.bad_rows != "skip":
+                    raise UserError(f"{source.place(number)}: {problem} To skip such rows: bad_rows=skip.") from problem
+                encoded.tally.skip(number, str(problem))
+        return encoded
+
+    def _read(self, line: Any) -> _Row | BadRow:
+        settings, drafts = self._settings, list[Draft | Tokens]()
+        try:
+            fields = Fields(without(parse_row(line), settings.ignored))
+            row = read_row(fields, settings.prompt_column, settings.completion_column, settings.pairs)
+            if is_left_out(fields, row, bool(settings.prompt_column and settings.completion_column)):
+                return _Row(row.shape, [], [], marked_bad=True)
+            check_reply_is_read(fields, row)
+            for part in row.parts:
+                if isinstance(part, Tokens):
+                    drafts.append(part)
+                else:
+                    drafts += [self._text_encoder.draft(part)] if settings.pairs else self._text_encoder.drafts(part)
+        except BadRow as problem:
+            return problem
+        unused = [name for name, value in fields.unused.items() if value != ""]
+        if row.parts and isinstance(row.parts[0], Conversation):
+            unused += self._unused_in_messages(row.parts[0])
+            return _Row(row.shape, unused, drafts, honoured=row.parts[0].honoured)
+        return _Row(row.shape, unused, drafts)
+
+    def _unused_in_messages(self, conversation: Conversation) -> list[str]:
+        """The messages' fields that the template is given but never names."""
+        names = {name for message in conversation.messages if len(message) > 2 for name in message}
+        return sorted(f"messages.{name}" for name in names - self._known_in_messages)
+
+    @cached_property
+    def _known_in_messages(self) -> set[str]:
+        words = re.findall(r"\w+", f"{self._settings.template} {self._settings.tool_template}")
+        return {"role", "content", "tool_calls", "tool_call_id", *REASONING_FIELDS, *words}
+
+    def _add(self, row: _Row, tokenised: list[Tokenised | None], number: int, encoded: Encoded) -> None:
+        tally = encoded.tally
+        if row.marked_bad:
+            tally.count(row.shape)
+            tally.remark("marked bad", number)
+            return
+        # All parts first: a row that turns out bad must leave nothing behind.
+        parts = list(zip(row.parts, tokenised, strict=True))
+        results = [] if self._settings.pairs else [self._examples(part, tokens, tally) for part, tokens in parts]
+        if self._settings.pairs:
+            for kind in sorted(self._add_pair([self._whole(part, tokens, tally) for part, tokens in parts], encoded)):
+                tally.remark(kind, number)
+        tally.count(row.shape)
+        for name in row.unused:
+            tally.remark(UNUSED_FIELD + repr(name), number)
+        for name in row.honoured:
+            # A switch that the template does not read has changed nothing, and has a note of its own.
+            if not any(isinstance(part, Draft) and UNUSED_FIELD + repr(name) in part.remarks for part in row.parts):
+                tally.remark(HONOURED + name, number)
+        if not parts:
+            tally.remark("no target", number)
+        origin = b""
+        for place, (examples, remarks, own_origin) in enumerate(results):
+            # The replies of one conversation fall on one side of eval_fraction.
+            if not (isinstance(part := row.parts[place], Draft) and part.follows):
+                origin = own_origin or (_digest(_packed(examples[0].input_ids)) if len(results) > 1 else b"")
+            for input_ids, labels, answer in examples:
+                # Nothing predicts an example's first token.
+                if supervised := len(labels[1:]) - labels[1:].count(IGNORE):
+                    has_prompt = 0 < answer[0] < answer[1]
+                    encoded.append(input_ids, labels, supervised, answer if has_prompt else NO_ANSWER, origin)
+                elif "cut" in remarks:
+                    remarks = remarks - {"cut"} | {"cut away"}
+                else:
+                    remarks.add("no target")
+            for kind in sorted(remarks):
+                tally.remark(kind, number)
+
+    def _add_pair(self, sides: list[tuple[Labelled, set[str]]], encoded: Encoded) -> set[str]:
+        """Returns the remarks on it."""
+        remarks, lengths = sides[0][1] | sides[1][1], [len(whole.input_ids) for whole, _ in sides]
+        most, is_cut = max(lengths), sum(lengths) > self._settings.max_length
+        if is_cut:
+            if self._refuses(sum(lengths), " in its two sequences together"):
+                return {"too long"}
+            most = fair_share(lengths, self._settings.max_length)
+        chosen, rejected = (Labelled(whole.input_ids[:most], [IGNORE, *whole.labels[1:most]]) for whole, _ in sides)
+        counts = [len(side.labels) - side.labels.count(IGNORE) for side in (chosen, rejected)]
+        if not all(counts):
+            return remarks | {"cut away" if is_cut else "no target"}
+        start, end = sides[0][0].answer
+        # Pairs with one prompt fall on one side of eval_fraction.
+        prompt = next(place for place, label in enumerate(chosen.labels) if label != IGNORE)
+        encoded.append(
+            chosen.input_ids + rejected.input_ids,
+            chosen.labels + rejected.labels,
+            sum(counts),
+            (start, end) if 0 < start < end <= most else NO_ANSWER,
+            _digest(_packed(chosen.input_ids[:prompt] if prompt > 1 else chosen.input_ids)),
+            seam=len(chosen.input_ids),
+        )
+        return remarks | {kind for kind, holds in [("cut", is_cut), ("same pair", chosen == rejected)] if holds}
+
+    def _whole(self, part: Draft | Tokens, tokenised: Tokenised | None, tally: RowStats) -> tuple[Labelled, set[str]]:
+        remarks: set[str] = set()
+        if isinstance(part, Tokens):
+            whole = _as_given(part, remarks)
+        else:
+            assert tokenised is not None
+            whole = self._text_encoder.label(part, tokenised, tally)
+            remarks.update(part.remarks)
+        if isinstance(part, Tokens) or not self._text_encoder.fits_vocabulary:
+            check_vocabulary(whole.input_ids, whole.labels, self._settings.vocab_size)
+        return whole, remarks
+
+    def _refuses(self, tokens: int, where: str = "") -> bool:
+        """Whether what is too long is dropped, and not cut."""
+        if self._settings.too_long == "error":
+            raise Unskippable(
+                f"{tokens:,} tokens{where}, more than max_seq_length={self._settings.max_length}. "
+                "Raise that, or set too_long to truncate or drop."
+            )
+        return self._settings.too_long == "drop"
+
+    def _examples(
+        self, part: Draft | Tokens, tokenised: Tokenised | None, tally: RowStats
+    ) -> tuple[list[Labelled], set[str], bytes]:
+        """What fits of the part, the remarks on it and, if it was too long, the digest of all its ids."""
+        (whole, remarks), limit = self._whole(part, tokenised, tally), self._settings.max_length
+        if len(whole.input_ids) <= limit:
+            return [whole], remarks, b""
+        origin = _digest(_packed(whole.input_ids))
+        if isinstance(part, Draft) and isinstance(part.row, Text):
+            return _split(whole, limit), remarks | {"split"}, origin
+        if self._refuses(len(whole.input_ids)):
+            return [], {"too long"}, origin
+        answer = whole.answer if whole.answer[1] <= limit else NO_ANSWER
+        return [Labelled(whole.input_ids[:limit], whole.labels[:limit], answer)], remarks | {"cut"}, origin
+
+    @cached_property
+    def _text_encoder(self) -> TextEncoder:
+        return TextEncoder(self._settings)
+
+
+def _as_given(row: Tokens, remarks: set[str]) -> Labelled:
+    """The answer of token ids is their last stretch of labels."""
+    input_ids, labels = row.input_ids, row.labels
+    if row.had_padding:
+        remarks.add("padded")
+    if labels is input_ids:
+        return Labelled(input_ids, labels)
+    if any(label not in (IGNORE, token) for token, label in zip(input_ids, labels, strict=True)):
+        remarks.add("other labels")
+        return Labelled(input_ids, labels)
+    end = next((index for index in range(len(labels), 0, -1) if labels[index - 1] != IGNORE), 0)
+    start = next((index for index in range(end, 0, -1) if labels[index - 1] == IGNORE), 0)
+    return Labelled(input_ids, labels, (start, end))
+
+
+def _split(whole: Labelled, limit: int) -> list[Labelled]:
+    bounds = [*range(0, len(whole.input_ids), limit), len(whole.input_ids)]
+    if bounds[-1] - bounds[-2] == 1:  # alone in a piece, the end token would not be learned
+        bounds[-2] -= 1
+    return [Labelled(whole.input_ids[start:end], whole.labels[start:end]) for start, end in pairwise(bounds)]

@@ -1,0 +1,61 @@
+"""The settings that decide a row's tokens."""
+
+import hashlib
+import json
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from pipetune.data.chat.rendering import templates_of
+from pipetune.general_util.config.schema import Config
+
+
+@dataclass(frozen=True)
+class Settings:
+    """All that decides a row's tokens. Workers get these instead of the tokenizer, and the cache is keyed by them."""
+
+    tokenizer: str | None  # the content of a tokenizer.json
+    split_special_tokens: bool
+    special_tokens: dict[str, Any]
+    template: str | None
+    tool_template: str | None
+    prompt_column: str | None
+    completion_column: str | None
+    max_length: int
+    vocab_size: int
+    train_on: str = "replies"
+    too_long: str = "truncate"
+    bad_rows: str = "error"
+    pairs: bool = False
+    ignored: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, config: Config, tokenizer: Any, vocab_size: int) -> "Settings":
+        backend = getattr(tokenizer, "backend_tokenizer", None)
+        if backend is not None and (backend.truncation or backend.padding):
+            backend = Tokenizer.from_str(backend.to_str())  # a copy, which is half of a warm start's time
+            backend.no_truncation()
+            backend.no_padding()
+        template, tool_template = templates_of(tokenizer)
+        return cls(
+            tokenizer=None if backend is None else backend.to_str(),
+            split_special_tokens=bool(getattr(tokenizer, "split_special_tokens", False)),
+            special_tokens=dict(getattr(tokenizer, "special_tokens_map", {})),
+            template=template,
+            tool_template=tool_template,
+            prompt_column=config.columns.prompt,
+            completion_column=config.columns.completion,
+            max_length=config.max_seq_length,
+            vocab_size=vocab_size,
+            train_on=config.train_on,
+            too_long=config.too_long,
+            bad_rows=config.bad_rows,
+            pairs=config.objective == "dpo",
+            ignored=tuple(config.columns.ignore),
+        )
+
+    @cached_property
+    def digest(self) -> str:
+        return hashlib.sha256(json.dumps(asdict(self), sort_keys=True, default=str).encode()).hexdigest()

@@ -1,0 +1,144 @@
+"""Counting what happened to rows, and telling the user."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from pipetune.data.chat.coverage import remedy
+from pipetune.data.chat.rendering import TEMPLATE_DATE
+from pipetune.data.schema.switches import to_ignore
+from pipetune.data.sources.resolve import Source
+from pipetune.general_util.errors import UserError
+
+MAX_REMARKS = 64  # rows that each have fields of their own must not fill the memory
+UNUSED_FIELD = "unused field "
+HONOURED = "honoured "
+UNSHOWN = "unshown "
+SKIPPED = "skipped"
+
+NOTES = {
+    "cut": "truncated to max_seq_length={limit}",
+    "cut away": "dropped, with no token to train on within max_seq_length={limit}",
+    "too long": "dropped as longer than max_seq_length={limit}",
+    "same pair": "whose chosen and rejected tokens are the same, which teaches nothing",
+    "no target": "dropped, with no token to train on",
+    "marked bad": "left out, because a label or a weight marks it as bad",
+    "own example": "made of single replies, because the chat template rewrites a conversation's earlier turns",
+    "other prompt": (
+        "with a reply that the chat template sets after another prompt than the one that the model is asked with, "
+        "such as one without its think tags"
+    ),
+    "think tags": "with reasoning put between <think> and </think>, because the chat template has no field for it",
+    "split": "split into pieces of at most max_seq_length={limit}",
+    "padded": "stripped of the padding that attention_mask marks",
+    "other labels": "with labels that differ from input_ids; if they are shifted, undo that: training shifts them",
+    "empty prompt": "with an empty prompt",
+    "empty reply": "with an empty reply, which teaches the model to say nothing",
+    "special text": "with the text of a special token, which is read as that token",
+    "messages as text": "with a list of messages written as text, which is learned as text; put it in `messages`",
+    "null in tools": "with a null among a tool's fields or properties, as Arrow adds them; the template is given it",
+    "joined": "joined as prompt + reply + end token, because the tokenizer has no chat template",
+    "unended": "given the tokenizer's end token, because the chat template ends the last reply with none",
+    "altered": "with a message or tool that the chat template changes or leaves out",
+    "dated": f"rendered as on {TEMPLATE_DATE:%d %b %Y}, so that the chat template gives the same tokens every day",
+}
+
+
+@dataclass
+class RowStats:
+    """Holds no file's name: files with the same bytes share a cache entry."""
+
+    supervised: int = 0
+    end_token_ids: list[int] = field(default_factory=list)
+    remarks: dict[str, list[int]] = field(default_factory=dict)  # kind -> [rows, the first one's line]
+    shapes: dict[str, int] = field(default_factory=dict)  # name -> rows
+    first_problem: str = ""  # what was wrong with the first row that was skipped
+
+    def remark(self, kind: str, line: int, rows: int = 1) -> None:
+        if kind in self.remarks or len(self.remarks) < MAX_REMARKS or not kind.startswith(UNUSED_FIELD):
+            self.remarks.setdefault(kind, [0, line])[0] += rows
+
+    def skip(self, line: int, problem: str) -> None:
+        self.remark(SKIPPED, line)
+        self.first_problem = self.first_problem or problem
+
+    def count(self, shape: str, rows: int = 1) -> None:
+        self.shapes[shape] = self.shapes.get(shape, 0) + rows
+
+    def ends_with(self, token: int) -> None:
+        if token not in self.end_token_ids:
+            self.end_token_ids.append(token)
+
+    def add(self, later: "RowStats") -> None:
+        self.supervised += later.supervised
+        self.first_problem = self.first_problem or later.first_problem
+        for token in later.end_token_ids:
+            self.ends_with(token)
+        for kind, (rows, line) in later.remarks.items():
+            self.remark(kind, line, rows)
+        for shape, rows in later.shapes.items():
+            self.count(shape, rows)
+
+
+def count_shapes(tallies: Iterable[RowStats]) -> dict[str, int]:
+    """The rows of each shape, the commonest first."""
+    counts: Counter[str] = Counter()
+    for tally in tallies:
+        counts.update(tally.shapes)
+    return dict(counts.most_common())
+
+
+def _gathered(sources: Sequence[Source], tallies: Sequence[RowStats]) -> tuple[Counter[str], dict[str, str]]:
+    """The count and the first place of each kind of remark."""
+    counts: Counter[str] = Counter()
+    firsts: dict[str, str] = {}
+    for source, tally in zip(sources, tallies, strict=True):
+        for kind, (rows, line) in tally.remarks.items():
+            counts[kind] += rows
+            problem = f": {_printable(tally.first_problem)}" if kind == SKIPPED else ""
+            firsts.setdefault(kind, source.place(line) + problem)
+    return counts, firsts
+
+
+def _unshown(counts: Counter[str], firsts: dict[str, str]) -> dict[str, str]:
+    return {
+        (what := kind.removeprefix(UNSHOWN)): f"{what} in {_some(counts[kind], 'row')} (first: {firsts[kind]})"
+        for kind in counts
+        if kind.startswith(UNSHOWN)
+    }
+
+
+def check_all_is_shown(key: str, sources: Sequence[Source], tallies: Sequence[RowStats]) -> None:
+    if lost := _unshown(*_gathered(sources, tallies)):
+        raise UserError(
+            f"{key}: the chat template does not show {', nor '.join(lost.values())}. {remedy(lost)} "
+            "To skip such rows: bad_rows=skip."
+        )
+
+
+def describe(key: str, sources: Sequence[Source], tallies: Sequence[RowStats], limit: int) -> list[str]:
+    """A line for each kind of remark, with its count and its first place. `limit` is max_seq_length."""
+    counts, firsts = _gathered(sources, tallies)
+    notes = [f"{key}: skipped, as the chat template does not show {what}" for what in _unshown(counts, firsts).values()]
+    if SKIPPED in counts:
+        notes.append(f"{key}: {_some(counts[SKIPPED], 'bad row')} skipped (first: {firsts[SKIPPED]})")
+    notes += [
+        f"{key}: {_some(counts[kind], 'example')} {text.format(limit=limit)} (first: {firsts[kind]})"
+        for kind, text in NOTES.items()
+        if kind in counts
+    ]
+    for kind in sorted(kind for kind in counts if kind.startswith(HONOURED)):
+        name, rows = kind.removeprefix(HONOURED), _some(counts[kind], "row")
+        notes.append(f"{key}: the field {name!r} is a part of {rows} (first: {firsts[kind]}). {to_ignore(name)}")
+    if unused := sorted(kind.removeprefix(UNUSED_FIELD) for kind in counts if kind.startswith(UNUSED_FIELD)):
+        notes.append(f"{key}: fields that are not used: {', '.join(unused)}")
+    return notes
+
+
+def _some(count: int, thing: str) -> str:
+    return f"{count:,} {thing}{'s' * (count > 1)}"
+
+
+def _printable(text: str) -> str:
+    """A template's error may quote the row, and a terminal would obey its control characters."""
+    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text[:400])

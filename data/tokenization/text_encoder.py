@@ -1,0 +1,217 @@
+"""From a text or a conversation to token ids and labels, of any length."""
+
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from tokenizers import Tokenizer
+
+from pipetune.data.chat.markers import EndMarkers
+from pipetune.data.chat.replies import Passage, Replies
+from pipetune.data.chat.template import Rendered, Span, any_of
+from pipetune.data.formats.rows import BadRow
+from pipetune.data.schema.extras import unread_switches
+from pipetune.data.schema.messages import Message
+from pipetune.data.schema.reasoning import in_text
+from pipetune.data.schema.shapes import Conversation, Text
+from pipetune.data.schema.switches import to_ignore
+from pipetune.data.schema.token_rows import IGNORE
+from pipetune.data.sources.resolve import Unskippable
+
+from .settings import Settings
+from .spans import SpanFinder, Tokenised
+from .stats import UNUSED_FIELD, RowStats
+
+Example = tuple[list[int], list[int]]
+NO_ANSWER = (0, 0)
+MAX_TEMPLATES = 64  # one for each set of switches, of which every row may have its own
+MESSAGES_AS_TEXT = re.compile(r"""\[\s*\{\s*["'](role|from)["']\s*:\s*["'](system|user|human|assistant|gpt)["']""")
+
+
+class Draft(NamedTuple):
+    """A row as text. A batch goes through each step together, which is a fifth faster than row by row."""
+
+    row: Conversation | Text  # a conversation's `trained` names the replies that `rendered` has located
+    rendered: Rendered
+    remarks: list[str]
+    templated: bool = False
+    follows: bool = False  # it is a later reply of the same conversation as the draft before it
+
+
+class Labelled(NamedTuple):
+    input_ids: list[int]
+    labels: list[int]
+    answer: Span = NO_ANSWER  # the tokens of the last trained reply
+
+
+class TextEncoder:
+    def __init__(self, settings: Settings) -> None:
+        if settings.tokenizer is None:
+            raise Unskippable(
+                "text needs a tokenizer.json, which model_name_or_path lacks. Add one, or give input_ids."
+            )
+        self._settings = settings
+        self._tokenizer = Tokenizer.from_str(settings.tokenizer)
+        self._tokenizer.encode_special_tokens = settings.split_special_tokens
+        probe = self._tokenizer.encode("a")
+        self._start_ids = probe.ids[: probe.special_tokens_mask.index(0)] if 0 in probe.special_tokens_mask else []
+        self._tokenizer.post_processor = None  # it would trim spaces off the offsets
+        self._finder = SpanFinder(self._tokenizer)
+        added = self._tokenizer.get_added_tokens_decoder()
+        self._control = {index: token.content for index, token in added.items() if token.content.strip()}
+        self._special_text = re.compile(any_of(token.content for token in added.values() if token.special))
+        self._templates: dict[tuple[str, str], tuple[Replies, EndMarkers]] = {}
+
+    @cached_property
+    def fits_vocabulary(self) -> bool:
+        """Whether the model has every token of the tokenizer, so that no row needs checking."""
+        return max(self._tokenizer.get_vocab().values()) < self._settings.vocab_size
+
+    def text(self, text: str, remarks: set[str]) -> Example:
+        return self._alone(Text(text), remarks, RowStats())
+
+    def conversation(self, conversation: Conversation, remarks: set[str], tally: RowStats) -> Example:
+        return self._alone(conversation, remarks, tally)
+
+    def _alone(self, row: Conversation | Text, remarks: set[str], tally: RowStats) -> Example:
+        draft = self.draft(row)
+        remarks.update(draft.remarks)
+        return self.label(draft, self.tokenise([draft])[0], tally)[:2]
+
+    def draft(self, row: Conversation | Text) -> Draft:
+        """The row as one text, which is what a side of a pair must be."""
+        first, *others = self.drafts(row)
+        if others:
+            raise BadRow(
+                "the chat template rewrites its earlier replies, so that one sequence cannot hold them all whole. Set "
+                "train_on=last_reply, or set chat_template to one that keeps them."
+            )
+        return first
+
+    def drafts(self, row: Conversation | Text) -> list[Draft]:
+        """The row as one text or, where the template would lose something that way, as one for each reply."""
+        if isinstance(row, Text):
+            return [Draft(row, Rendered(row.text, []), ["special text"] if self._special_text.search(row.text) else [])]
+        everything = self._settings.train_on == "all"
+        for name, takes_loss in row.prompt_switches:
+            if takes_loss != everything:
+                raise BadRow(
+                    f"by its field {name!r}, a message that is no reply {'takes' if takes_loss else 'takes no'} loss, "
+                    f"against train_on={self._settings.train_on}. Change train_on. {to_ignore(f'messages.{name}')}"
+                )
+        if not row.trained and not (everything and row.messages):
+            return [Draft(row, Rendered("", []), [])]
+        trained = row.trained[-1:] if self._settings.train_on == "last_reply" else row.trained
+        located = sorted([*trained, *row.muted]) if everything else trained
+        template = self._settings.tool_template if row.tools else self._settings.template
+        shown = row if located == row.trained else replace(row, trained=located)
+        unread = [UNUSED_FIELD + repr(name) for name in unread_switches(row.switches, template or "")]
+        passages = self._passages(template, shown) if template else [_joined(shown)]
+        if everything and row.muted and passages[0].conversation is not shown:
+            raise BadRow(
+                "the chat template needs an example for each of its replies, and train_on=all would then train those "
+                "with the weight 0 as a part of the prompt. Set train_on=replies."
+            )
+        return [
+            Draft(
+                part, rendered, [*self._findings(part, rendered, template), *remarks, *unread], bool(template), at > 0
+            )
+            for at, (part, rendered, remarks) in enumerate(passages)
+        ]
+
+    def tokenise(self, drafts: Sequence[Draft]) -> list[Tokenised]:
+        return self._finder.encode([draft.rendered for draft in drafts])
+
+    def label(self, draft: Draft, tokenised: Tokenised, tally: RowStats) -> Labelled:
+        row, (input_ids, spans) = draft.row, tokenised
+        if not draft.rendered.text and not spans:
+            return Labelled([], [])
+        if not draft.templated and (start_ids := self._missing_start(input_ids)):
+            input_ids = start_ids + input_ids
+            spans = [(first + len(start_ids), last + len(start_ids)) for first, last in spans]
+        if isinstance(row, Text):
+            if input_ids[-1:] != [self._eos]:
+                input_ids.append(self._eos)
+            return Labelled(input_ids, input_ids)
+        for first, last in spans:
+            if draft.templated and first < last and input_ids[last - 1] in self._control:
+                tally.ends_with(input_ids[last - 1])
+        if draft.rendered.unended:
+            tally.ends_with(self._eos)
+            if spans[-1][0] == spans[-1][1] or input_ids[-1] != self._eos:
+                input_ids.append(self._eos)
+            spans[-1] = (spans[-1][0], len(input_ids))
+        labels = list(input_ids) if self._settings.train_on == "all" else [IGNORE] * len(input_ids)
+        answer = NO_ANSWER
+        for index, (first, last) in zip(row.trained, spans, strict=True):
+            if index in row.muted:
+                labels[first:last] = [IGNORE] * (last - first)
+            else:
+                labels[first:last], answer = input_ids[first:last], (first, last)
+        return Labelled(input_ids, labels, answer)
+
+    def _findings(self, conversation: Conversation, rendered: Rendered, template: str | None) -> list[str]:
+        trained = [index for index in conversation.trained if index not in conversation.muted]
+        messages, tools = conversation.messages, conversation.tools or []
+        contents = [message["content"] for message in messages]
+        structured = [*tools, *(message for message in messages if len(message) > 2)]
+        said = [*contents, json.dumps(structured, ensure_ascii=False)] if structured else contents
+        findings = {
+            "joined": not template,
+            "unended": template and rendered.unended,
+            "altered": rendered.altered,
+            "dated": template and "strftime_now" in template,
+            "special text": any(map(self._special_text.search, said)),
+            "messages as text": any(map(MESSAGES_AS_TEXT.match, contents)),
+            "null in tools": any(map(_has_stray_null, tools)),
+            "empty prompt": any(_is_empty(message) for message in messages if message["role"] == "user"),
+            "empty reply": any(_is_empty(messages[index]) for index in trained),
+        }
+        return [kind for kind, found in findings.items() if found]
+
+    def _passages(self, source: str, conversation: Conversation) -> list[Passage]:
+        key = source, repr(conversation.switches) if conversation.switches else ""
+        if key not in self._templates:
+            if len(self._templates) >= MAX_TEMPLATES:
+                self._templates.clear()
+            control = [*self._control.values()]
+            replies = Replies(source, self._settings.special_tokens, conversation.switches, control)
+            self._templates[key] = replies, EndMarkers(replies.template, self._tokenizer, control)
+        replies, markers = self._templates[key]
+        passages = replies.passages(conversation)
+        for passage in passages:
+            markers.check(passage.conversation)
+        return passages
+
+    def _missing_start(self, input_ids: list[int]) -> list[int]:
+        """The tokenizer's start token, unless the text spells it out."""
+        return [] if input_ids[: len(self._start_ids)] == self._start_ids else self._start_ids
+
+    @cached_property
+    def _eos(self) -> int:
+        token = self._settings.special_tokens.get("eos_token")
+        index = None if token is None else self._tokenizer.token_to_id(str(token))
+        if index is None:
+            raise Unskippable("the tokenizer has no eos_token to end it with. Name one in tokenizer_config.json.")
+        return index
+
+
+def _is_empty(message: Message) -> bool:
+    return not message["content"].strip() and not ("tool_calls" in message or message.get("function_calls"))
+
+
+def _has_stray_null(schema: Any) -> bool:
+    return isinstance(schema, dict) and any(
+        value is None or _has_stray_null(value) for name, value in schema.items() if name not in ("default", "const")
+    )
+
+
+def _joined(conversation: Conversation) -> Passage:
+    if conversation.needs_template:
+        raise Unskippable("a conversation needs a chat template, and the tokenizer has none. Set chat_template.")
+    *context, reply = (in_text(message)["content"] for message in conversation.messages)
+    prompt = "".join(context)
+    return Passage(conversation, Rendered(prompt + reply, [(len(prompt), len(prompt + reply))], unended=True))

@@ -1,0 +1,173 @@
+"""Tokenising in other processes.
+
+Workers are fresh interpreters: a rank has threads and process groups, which do not survive a fork, and
+multiprocessing's spawn would import the user's main script again. A worker ends when its input closes, so none outlives
+its parent, however that dies.
+"""
+
+import gc
+import os
+import pickle
+import signal
+import subprocess
+import sys
+from collections import deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from queue import SimpleQueue
+from typing import Any, Self
+
+from pipetune.data.formats.rows import RawRow
+from pipetune.data.sources.resolve import Source, read_rows
+from pipetune.general_util.errors import PipetuneError, UserError
+
+from .row_encoder import Encoded, Encoder
+from .settings import Settings
+
+BATCH_CHARACTERS = 1 << 17
+BATCHES_PER_WORKER = 2
+BYTES_PER_WORKER = 8 << 20  # less is tokenised before a worker has started
+MAX_AUTOMATIC_WORKERS = 32
+
+Lines = list[tuple[int, RawRow]]
+
+
+def worker_count(requested: int | None, data_bytes: int) -> int:
+    if requested is not None:
+        return requested
+    count = min(len(os.sched_getaffinity(0)), data_bytes // BYTES_PER_WORKER, MAX_AUTOMATIC_WORKERS)
+    return count if count > 1 else 0
+
+
+def _batches(lines: Iterable[tuple[int, RawRow]]) -> Iterator[Lines]:
+    batch: Lines = []
+    size = 0
+    for line in lines:
+        batch.append(line)
+        size += len(str(line[1]))
+        if size >= BATCH_CHARACTERS:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+class _Worker:
+    def __init__(self) -> None:
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", __name__],  # -P: a user's random.py must not shadow Python's
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env=os.environ | {"TOKENIZERS_PARALLELISM": "false", "TRANSFORMERS_NO_ADVISORY_WARNINGS": "1"},
+            start_new_session=True,
+        )
+        assert self._process.stdin and self._process.stdout
+        self._requests, self._replies = self._process.stdin, self._process.stdout
+
+    def send(self, request: Any) -> None:
+        try:
+            pickle.dump(request, self._requests)
+            self._requests.flush()
+        except BrokenPipeError as error:
+            raise self._died() from error
+
+    def receive(self) -> Encoded:
+        try:
+            reply = pickle.load(self._replies)
+        except (EOFError, pickle.UnpicklingError) as error:
+            raise self._died() from error
+        if isinstance(reply, UserError):
+            raise reply
+        return reply
+
+    def _died(self) -> PipetuneError:
+        return PipetuneError(
+            f"A tokenising process ended with status {self._process.wait()}. If memory ran out, lower num_workers."
+        )
+
+    def kill(self) -> None:
+        self._process.kill()
+
+    def close(self) -> None:
+        self._process.wait()
+        self._replies.close()
+        with suppress(BrokenPipeError):
+            self._requests.close()
+
+
+class Pool:
+    """Encodes files in order. Only a few batches are under way, so memory does not grow with the data.
+
+    A thread talks to each worker, and hands it the next batch as soon as it is done, whatever the others are doing.
+    """
+
+    def __init__(self, settings: Settings, size: int) -> None:
+        self._settings = settings
+        self._size = size
+        self._encoder = Encoder(settings)
+        self._workers: list[_Worker] = []
+        self._idle = SimpleQueue[_Worker]()
+        self._threads = ThreadPoolExecutor(max(1, size))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for worker in self._workers:
+            worker.kill()  # which frees its thread
+        self._threads.shutdown(cancel_futures=True)
+        for worker in self._workers:
+            worker.close()
+
+    def encode(self, source: Source) -> Iterator[Encoded]:
+        batches = _batches(read_rows(source))
+        if not self._size:
+            yield from (self._encoder.encode(source, batch) for batch in batches)
+            return
+        self._start()
+        under_way = deque[Future[Encoded]]()
+        for batch in batches:
+            under_way.append(self._threads.submit(self._ask, source, batch))
+            if len(under_way) > BATCHES_PER_WORKER * self._size:
+                yield under_way.popleft().result()
+        while under_way:
+            yield under_way.popleft().result()
+
+    def _ask(self, source: Source, batch: Lines) -> Encoded:
+        worker = self._idle.get()
+        try:
+            worker.send((source, batch))
+            return worker.receive()
+        finally:
+            self._idle.put(worker)
+
+    def _start(self) -> None:
+        if not self._workers:
+            for _ in range(self._size):
+                self._workers.append(_Worker())
+            for worker in self._workers:
+                worker.send(self._settings)
+                self._idle.put(worker)
+
+
+def _serve() -> None:
+    # Launchers signal a rank's children too, but whether to stop is the rank's decision.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
+        signal.signal(number, signal.SIG_IGN)
+    gc.set_threshold(50_000)  # searching each batch's objects for cycles would take a tenth of the time
+    with suppress(EOFError, pickle.UnpicklingError, BrokenPipeError), open(os.dup(1), "wb") as replies:
+        os.dup2(2, 1)  # what a library prints must not land among the replies
+        encoder = Encoder(pickle.load(sys.stdin.buffer))
+        while True:
+            reply: Encoded | UserError
+            try:
+                reply = encoder.encode(*pickle.load(sys.stdin.buffer))
+            except UserError as error:
+                reply = error
+            pickle.dump(reply, replies)
+            replies.flush()
+
+
+if __name__ == "__main__":
+    _serve()

@@ -1,0 +1,1 @@
+"""The subclass of DeepSpeed's engine: its config, its optimiser step and its state."""

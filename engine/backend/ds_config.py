@@ -1,0 +1,197 @@
+"""DeepSpeed's config: made from our keys, with the user's `ds_cfg` checked against them."""
+
+import difflib
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import hjson
+from deepspeed.runtime.config import DeepSpeedConfig
+from pydantic import ValidationError
+
+from pipetune.engine.optimizer import LRSchedule
+from pipetune.engine.parallel.layout import Grid
+from pipetune.engine.precision import Numerics
+from pipetune.general_util.config.schema import Config
+from pipetune.general_util.errors import UserError
+
+SCHEDULERS = {"constant": "WarmupLR", "linear": "WarmupDecayLR", "cosine": "WarmupCosineLR"}
+
+# These change speed, memory, rounding or logs. Others are refused: many of them silently break a pipeline.
+FREE_KEYS = {
+    "steps_per_print",
+    "dump_state",
+    "memory_breakdown",
+    "communication_data_type",
+    *(f"fp16.{key}" for key in ("loss_scale", "initial_scale_power", "loss_scale_window", "min_loss_scale")),
+    *(f"fp16.{key}" for key in ("hysteresis", "consecutive_hysteresis")),
+    *(f"comms_logger.{key}" for key in ("enabled", "verbose", "prof_all", "debug")),
+    *(f"zero_optimization.{key}" for key in ("reduce_bucket_size", "allgather_bucket_size", "allgather_partitions")),
+    *(f"zero_optimization.{key}" for key in ("reduce_scatter", "contiguous_gradients", "overlap_comm")),
+    "zero_optimization.offload_optimizer.pin_memory",
+    "optimizer.params.torch_adam",
+}
+FIXED_KEYS = {
+    "wall_clock_breakdown": False,  # its timers crash a pipeline
+    "prescale_gradients": False,
+    "fp16.auto_cast": False,
+    "zero_allow_untested_optimizer": True,
+    "zero_force_ds_cpu_optimizer": False,
+    "zero_optimization.offload_param.device": "none",
+    "scheduler.params.warmup_min_lr": 0,
+    "scheduler.params.warmup_min_ratio": 0,
+    "scheduler.params.cos_min_ratio": 0,
+    "scheduler.params.warmup_type": "linear",
+}
+
+
+def read_ds_cfg(setting: dict[str, Any] | str | None) -> dict[str, Any]:
+    """The user's values under dotted keys, without those that say "auto"."""
+    if isinstance(setting, str):
+        try:
+            content = Path(setting).expanduser().read_bytes()
+            encoding = "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+            values = hjson.loads(content.decode(encoding), object_pairs_hook=_without_repeats)
+        except (OSError, ValueError) as error:
+            raise UserError(f"ds_cfg: cannot read {setting} as JSON: {error}") from error
+        if not isinstance(values, dict) or not values:
+            raise UserError(f"ds_cfg: {setting} must hold a JSON object with DeepSpeed's settings.")
+        setting = values
+    return {
+        key.replace("bfloat16.", "bf16.", 1): value
+        for key, value in _flatten(setting or {})
+        if not _same(value, "auto")
+    }
+
+
+def adopt_ds_cfg(config: Config, own: dict[str, Any]) -> Config:
+    """Let `ds_cfg` decide those of our keys that are left open."""
+    changes: dict[str, Any] = {}
+    stage = own.get("zero_optimization.stage")
+    if stage not in (None, 0, 1):
+        raise UserError(f"ds_cfg has zero_optimization.stage={stage}, but a pipeline takes only zero_stage 0 or 1.")
+    if config.zero_stage == "auto" and stage is not None:
+        changes["zero_stage"] = stage
+    enabled = [name for name in ("bf16", "fp16") if own.get(f"{name}.enabled")]
+    if config.precision == "auto" and enabled:
+        changes["precision"] = enabled[0]
+    if not (config.global_batch_size or config.gradient_accumulation_steps):
+        if "train_batch_size" in own:
+            changes["global_batch_size"] = own["train_batch_size"]
+        elif "gradient_accumulation_steps" in own:
+            changes["gradient_accumulation_steps"] = own["gradient_accumulation_steps"]
+    try:
+        return Config.model_validate(config.model_dump() | changes)
+    except ValidationError as error:
+        raise UserError(f"ds_cfg asks for {changes}: {error.errors()[0]['msg']}") from error
+
+
+def build_ds_config(
+    config: Config, own: dict[str, Any], grid: Grid, arithmetic: Numerics, rates: LRSchedule, hidden_size: int
+) -> dict[str, Any]:
+    _check_agreement(own, _mirrored_keys(config, grid, arithmetic, rates))
+    values = {
+        "train_micro_batch_size_per_gpu": grid.rows_per_micro_batch,
+        "gradient_accumulation_steps": grid.micro_batches,
+        "gradient_clipping": config.max_grad_norm,
+        "communication_data_type": "fp32",
+        "data_types.grad_accum_dtype": "fp32",
+        "fp16.enabled": arithmetic.precision == "fp16",
+        "bf16.enabled": arithmetic.precision == "bf16",
+        "bf16.immediate_grad_update": True,  # frees each 16-bit gradient at once
+        "bf16.check_grad_overflow": True,
+        "zero_allow_untested_optimizer": True,
+        "zero_force_ds_cpu_optimizer": False,
+        "zero_optimization.stage": arithmetic.zero_stage,
+        "zero_optimization.reduce_bucket_size": hidden_size**2,
+    }
+    if config.offload_optimizer:
+        values["zero_optimization.offload_optimizer.device"] = "cpu"
+        values["zero_optimization.offload_optimizer.pin_memory"] = True
+    absent = ("optimizer.",) if config.offload_optimizer else ("optimizer.", "zero_optimization.offload_optimizer.")
+    values |= {key: value for key, value in own.items() if key in FREE_KEYS and not key.startswith(absent)}
+    nested: dict[str, Any] = {}
+    for key, value in values.items():
+        *path, name = key.split(".")
+        section = nested
+        for part in path:
+            section = section.setdefault(part, {})
+        section[name] = value
+    try:
+        DeepSpeedConfig(nested)
+    except (ValueError, TypeError, AssertionError) as error:
+        raise UserError(f"ds_cfg: DeepSpeed refuses these settings: {error}") from error
+    return nested
+
+
+def _mirrored_keys(config: Config, grid: Grid, arithmetic: Numerics, rates: LRSchedule) -> dict[str, tuple[str, Any]]:
+    """For each DeepSpeed key that one of ours decides: our setting, and the value that it implies."""
+
+    def ours(key: str, value: Any = None) -> tuple[str, Any]:
+        return f"{key}={getattr(config, key)}", getattr(config, key) if value is None else value
+
+    batch = f"global_batch_size={grid.global_batch_size} on {grid.replicas} replica(s)"
+    micro_batches = math.ceil(grid.global_batch_size / (grid.replicas * grid.rows_per_micro_batch))
+    precision = f"precision={arithmetic.precision}"
+    return {
+        "train_batch_size": (batch, grid.global_batch_size),
+        "gradient_accumulation_steps": (batch, config.gradient_accumulation_steps or micro_batches),
+        "train_micro_batch_size_per_gpu": ours("per_gpu_train_batch_size"),
+        "gradient_clipping": ours("max_grad_norm"),
+        "fp16.enabled": (precision, arithmetic.precision == "fp16"),
+        "bf16.enabled": (precision, arithmetic.precision == "bf16"),
+        "data_types.grad_accum_dtype": (precision, "fp32"),
+        "zero_optimization.stage": (f"zero_stage={arithmetic.zero_stage}", arithmetic.zero_stage),
+        "zero_optimization.offload_optimizer.device": ours(
+            "offload_optimizer", "cpu" if config.offload_optimizer else "none"
+        ),
+        "optimizer.type": ours("optimizer"),
+        "optimizer.params.lr": ours("learning_rate"),
+        "optimizer.params.betas": ours("adam_betas"),
+        "optimizer.params.eps": ours("adam_epsilon"),
+        "optimizer.params.weight_decay": ours("weight_decay"),
+        "scheduler.type": ours("lr_scheduler", SCHEDULERS[config.lr_scheduler]),
+        "scheduler.params.warmup_max_lr": ours("learning_rate"),
+        "scheduler.params.warmup_num_steps": (f"warmup_steps={rates.warmup_steps}", rates.warmup_steps),
+        "scheduler.params.total_num_steps": (f"max_steps={rates.total_steps}", rates.total_steps),
+    }
+
+
+def _check_agreement(own: dict[str, Any], mirrored: dict[str, tuple[str, Any]]) -> None:
+    for key, value in own.items():
+        if key in mirrored:
+            setting, expected = mirrored[key]
+            if not _same(value, expected):
+                raise UserError(
+                    f"ds_cfg has {key}={value!r}, but {setting} means {expected!r}. "
+                    'Change one of them, or write "auto" in ds_cfg.'
+                )
+        elif key in FIXED_KEYS:
+            if not _same(value, FIXED_KEYS[key]):
+                raise UserError(f"ds_cfg has {key}={value!r}, but pipetune works only with {FIXED_KEYS[key]!r}.")
+        elif key not in FREE_KEYS:
+            near = difflib.get_close_matches(key, [*mirrored, *FIXED_KEYS, *FREE_KEYS], n=1, cutoff=0.85)
+            remedy = f"Did you mean {near[0]}?" if near else "Remove it."
+            raise UserError(f"ds_cfg has {key}, which pipetune does not support in a pipeline. {remedy}")
+
+
+def _same(first: Any, second: Any) -> bool:
+    if isinstance(first, str) and isinstance(second, str):
+        return first.lower() == second.lower()
+    return bool(first == second)
+
+
+def _flatten(section: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in section.items():
+        if isinstance(value, dict):
+            yield from _flatten(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    keys = [key for key, _ in pairs]
+    if repeated := [key for key in keys if keys.count(key) > 1]:
+        raise ValueError(f"{repeated[0]} is given twice")
+    return dict(pairs)

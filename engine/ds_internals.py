@@ -1,0 +1,92 @@
+"""Every use of a private DeepSpeed name, each with its reason. A test fails when one of them moves."""
+
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from deepspeed.runtime.bf16_optimizer import BF16_Optimizer
+from deepspeed.runtime.pipe import schedule
+from torch import Tensor, nn
+
+from pipetune.engine.parallel.ds_schedule import EndPasses, PostTransfer, RunPass
+
+
+class GivenEdges:
+    """Mixin for `PipelineModule`, which has no public way to take the cuts between stages."""
+
+    edges: list[int]
+
+    def _partition_layers(self: Any, method: str = "uniform") -> None:
+        self.parts = self.edges
+        self._set_bounds(self.parts[self.stage_id], self.parts[self.stage_id + 1])
+
+
+def with_own_instructions(engine_class: Any) -> Any:
+    """Class decorator. Instructions dispatch through a table of functions, so overriding a method does nothing."""
+    stock = engine_class.__bases__[-1]._INSTRUCTION_MAP  # DeepSpeed's class is the last base
+
+    def reduce_gradients(engine: Any) -> None:
+        with engine.stopwatch.timing("exchange") if engine.is_data_parallel else nullcontext():
+            stock[schedule.ReduceGrads](engine)
+
+    def optimizer_step(engine: Any) -> None:
+        engine.await_other_stages()
+        with engine.stopwatch.timing("optimizer"):
+            engine.before_update()
+            stock[schedule.OptimizerStep](engine)
+
+    engine_class._train_schedule = engine_class.begin_passes
+    engine_class._INSTRUCTION_MAP = stock | {
+        RunPass: engine_class.run_pass,
+        PostTransfer: engine_class.post_transfer,
+        EndPasses: engine_class.end_passes,
+        schedule.ReduceTiedGrads: engine_class.reduce_tied_gradient,
+        schedule.ReduceGrads: reduce_gradients,
+        schedule.OptimizerStep: optimizer_step,
+    }
+    return engine_class
+
+
+def next_batch(engine: Any) -> Any:
+    """From the iterator that `train_batch` was given, through any `set_batch_fn`."""
+    return engine._next_batch()
+
+
+def main_gradient(optimizer: Any, parameter: Any) -> Tensor:
+    """The fp32 sum over the micro-batches so far, at first zeros. Each optimiser keeps it in another place."""
+    if isinstance(optimizer, BF16_Optimizer):
+        index = parameter._index_in_param_group
+        for group, members in enumerate(optimizer.bf16_groups):
+            if index < len(members) and members[index] is parameter:
+                optimizer.fp32_groups_has_gradients[group][index] = True
+                parameter._hp_grad = optimizer.fp32_groups_gradients[group][index].view_as(parameter)
+        return parameter._hp_grad
+    place = "grad_accum" if getattr(optimizer, "use_grad_accum_attribute", False) else "grad"
+    if getattr(parameter, place) is None:
+        setattr(parameter, place, torch.zeros_like(parameter, dtype=torch.float32))
+    return getattr(parameter, place)
+
+
+def link_moments(optimizer: Any) -> None:
+    """Let `safe_get_full_optimizer_state` and its setter see moments that no step has made."""
+    optimizer._hp_optimizer_states_linked = False
+    optimizer._lazy_init_hp_params_optimizer_state()
+
+
+def report_norm(optimizer: torch.optim.Optimizer, norm: float, skip: bool) -> None:
+    """The engine reads these two from its ZeRO optimisers, and from a plain one that has them."""
+    vars(optimizer).update(_global_grad_norm=norm, overflow=skip)
+
+
+def exclude_from_norm(parameter: nn.Parameter) -> None:
+    """Keep a tied weight's second copy out of the gradient norm."""
+    vars(parameter)["ds_pipe_replicated"] = True
+
+
+def is_excluded_from_norm(parameter: nn.Parameter) -> bool:
+    return getattr(parameter, "ds_pipe_replicated", False)
+
+
+def own_fragment(parameter: Any, moment: str | None) -> Tensor:
+    """A view of this replica's part of a master or a moment. The public getters make a copy on the device."""
+    return parameter._hp_mapping.get_hp_fragment(moment)

@@ -1,0 +1,1 @@
+"""Scoring the evaluation sets, by their loss and by generated answers."""

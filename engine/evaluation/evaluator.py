@@ -1,0 +1,165 @@
+"""The evaluation sets, through the pipeline: loss and accuracy over all tokens, and scores of generated answers."""
+
+import hashlib
+import json
+import math
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+from pipetune.data.batches.loader import Position
+from pipetune.data.dataset import set_label
+from pipetune.engine.backend.engine import Engine
+from pipetune.engine.generation.decode import generate
+from pipetune.engine.generation.sampling import note_unapplied_settings
+from pipetune.engine.parallel.layout import Grid, Layout
+from pipetune.engine.pipeline.data_feed import DataFeed
+from pipetune.engine.pipeline.eval_mode import eval_mode
+from pipetune.engine.pipeline.forward_only import score
+from pipetune.engine.pipeline.stage import Stage
+from pipetune.general_util.config.schema import Config
+from pipetune.general_util.distributed import World
+from pipetune.general_util.errors import UserError
+from pipetune.general_util.tracking.metrics_file import Row
+from pipetune.models.source import ModelSource
+
+from .answer_metrics import Question, as_text, choose_questions, score_answers, spread
+
+
+@dataclass
+class Scores:
+    figures: dict[str, float] = field(default_factory=dict)  # on every rank
+    samples: list[Row] = field(default_factory=list)  # on rank 0
+
+
+class Evaluator:
+    """Making one, and each run, is collective."""
+
+    def __init__(self, config: Config, source: ModelSource, grid: Grid, world: World) -> None:
+        self._config, self._world = config, world
+        self._tokenizer: Any = source.tokenizer  # None only where nothing is generated
+        self.feeds = {name: DataFeed("eval_file", config, source, grid, world, name) for name in config.eval_sets}
+        self.notes = [note for feed in self.feeds.values() for note in feed.summary.notes]
+        ends = {token for feed in self.feeds.values() for token in feed.summary.end_token_ids}
+        self._generates = bool(config.eval_metrics or config.eval_samples)
+        self._stop_ids = {*source.stop_tokens(), *ends}
+        self._questions: dict[str, list[Question]] = {name: [] for name in self.feeds}
+        if self._generates and world.rank == 0:
+            with world.no_stall_timeout():
+                self._choose_questions()
+            self.notes += note_unapplied_settings(source)
+
+    @property
+    def basis(self) -> str:
+        """A digest of what `best_metric` depends on besides the weights. Only scores with the same can be compared."""
+        config = self._config
+        scored = re.fullmatch(
+            f"eval_(.+)_(?:{'|'.join([*config.loss_metrics, *config.eval_metrics])})", config.best_metric
+        )
+        names = [scored[1]] if scored and scored[1] in self.feeds else self.feeds
+        parts: list[object] = [{name: self.feeds[name].summary.fingerprint for name in names}]
+        if config.best_metric.endswith(("_exact_match", "_bleu")):
+            generation = config.generation.model_dump(exclude={"batch_size"})
+            parts += [generation, config.eval_max_answers, config.answer_pattern]
+        return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]
+
+    def run(self, stage: Stage, layout: Layout) -> Scores | None:
+        """None if a stop request cut it short."""
+        sums: dict[str, dict[str, float]] = {}
+        answers: dict[str, list[str]] = {}
+        with eval_mode(stage, self._world.device):
+            for name, feed in self.feeds.items():
+                if (total := _sum_over(feed, stage, self._world)) is None:
+                    return None
+                sums[name] = total
+                if (texts := self._answer(name, stage, layout)) is None:
+                    return None
+                answers[name] = texts
+        scores = Scores()
+        if self._world.rank == 0:
+            scores.figures = self._figures("", list(self.feeds), sums, answers)
+            for name in filter(None, self.feeds):
+                scores.figures |= self._figures(f"{name}_", [name], sums, answers)
+            scores.samples = self._samples(answers)
+        scores.figures = self._world.channel.gather(scores.figures)[0]
+        return scores
+
+    def _choose_questions(self) -> None:
+        config = self._config
+        key = "eval_metrics" if config.eval_metrics else "eval_samples"
+        if self._tokenizer is None:
+            raise UserError(f"{key} needs a tokenizer, which model_name_or_path lacks. Add one, or remove {key}.")
+        for name, feed in self.feeds.items():
+            assert feed.dataset
+            label = set_label("eval_file", config, name)
+            chosen, unasked = choose_questions(label, feed.dataset, config, self._tokenizer, self._stop_ids)
+            self._questions[name] = chosen
+            left_out = f"; {unasked:,} example(s) have no whole reply to ask for" if unasked else ""
+            self.notes.append(f"{label}: each evaluation generates {len(chosen):,} answer(s){left_out}")
+            limit = config.generation.max_new_tokens
+            if config.eval_metrics and (cut := [n for asked in chosen if (n := asked.reference_tokens) > limit]):
+                self.notes.append(
+                    f"{label}: {len(cut):,} reference(s) have up to {max(cut):,} tokens, but answers are cut off at "
+                    f"generation.max_new_tokens={limit}, which lowers their scores"
+                )
+        # A set of plain text may stand beside sets with replies, as long as no score of its answers is needed.
+        for name, questions in self._questions.items():
+            ranks = config.save_best and config.best_metric in (f"eval_{name}_{score}" for score in config.eval_metrics)
+            if not questions and (ranks or not any(self._questions.values())):
+                raise UserError(
+                    f"{set_label('eval_file', config, name)} has no example with a prompt and a whole reply, so "
+                    f"nothing can be generated for {'best_metric' if ranks else key}. Plain text has no reply; for a "
+                    "reply that was cut, raise max_seq_length."
+                )
+
+    def _answer(self, name: str, stage: Stage, layout: Layout) -> list[str] | None:
+        if not self._generates:
+            return []
+        prompts, config = [question.prompt for question in self._questions[name]], self._config
+        new_tokens = generate(stage, layout, self._world, prompts, config.generation, self._stop_ids, config.seed)
+        if new_tokens is None:
+            return None
+        return [as_text(ids, self._tokenizer, self._stop_ids) for ids in new_tokens] if prompts else []
+
+    def _figures(
+        self, prefix: str, names: list[str], sums: dict[str, dict[str, float]], answers: dict[str, list[str]]
+    ) -> dict[str, float]:
+        terms = sum(self.feeds[name].terms for name in names)
+        means = {key: sum(sums[name][key] for name in names) / terms for key in sums[names[0]]}
+        means["ppl"] = perplexity(means["loss"])
+        figures = {key: means[key] for key in self._config.loss_metrics} | score_answers(
+            [answer for name in names for answer in answers[name]],
+            [question.reference for name in names for question in self._questions[name]],
+            self._config,
+        )
+        return {f"eval_{prefix}{key}": value for key, value in figures.items()}
+
+    def _samples(self, answers: dict[str, list[str]]) -> list[Row]:
+        return [
+            {"set": name, "prompt": self._tokenizer.decode(asked.prompt), "reference": asked.reference, "answer": text}
+            for name, questions in self._questions.items()
+            for asked, text in spread(list(zip(questions, answers[name], strict=True)), self._config.eval_samples)
+        ]
+
+
+def evaluate(engine: Engine, feed: DataFeed, world: World) -> float | None:
+    """The mean loss over all supervised tokens, or None if a stop request cut it short. Collective."""
+    with eval_mode(engine.module, world.device):
+        total = _sum_over(feed, engine.module, world)
+    return None if total is None else total["loss"] / feed.terms
+
+
+def perplexity(loss: float) -> float:
+    return math.inf if loss > 700 else math.exp(loss)
+
+
+def _sum_over(feed: DataFeed, stage: Stage, world: World) -> dict[str, float] | None:
+    totals, position = dict.fromkeys(stage.loss_fn.figures, 0.0), Position()
+    while position.epoch == 0:
+        own = score(stage, feed.grid, world, feed.step(position).batches)
+        *sums, stopping = world.channel.sum([*own, bool(world.stop_request())])
+        if stopping:
+            return None
+        totals = {key: total + part for (key, total), part in zip(totals.items(), sums, strict=True)}
+        position = feed.after(position)
+    return totals

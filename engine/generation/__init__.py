@@ -1,0 +1,1 @@
+"""Autoregressive decoding through the pipeline."""

@@ -1,0 +1,136 @@
+"""Generating through the pipeline, with a micro-batch in flight for each stage and a cache for each piece."""
+
+import itertools
+import json
+import sys
+from collections import defaultdict
+from collections.abc import Collection
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from pipetune.engine.parallel.layout import Grid, Layout
+from pipetune.engine.pipeline.eval_mode import eval_mode
+from pipetune.general_util.config.schema import Generation
+from pipetune.general_util.distributed import World
+from pipetune.general_util.errors import UserError
+from pipetune.models.arch.hf_config import fixed_rope_length
+from pipetune.models.attention.kv_cache import KeyValueCache, TokenSpan
+
+from .batcher import Batcher
+from .ring import Message, Ring
+from .sampling import choose_tokens
+
+if TYPE_CHECKING:
+    from pipetune.engine.pipeline.stage import Stage
+
+
+def generate(
+    stage: "Stage",
+    layout: Layout,
+    world: World,
+    prompts: list[list[int]],
+    settings: Generation,
+    stop_ids: Collection[int],
+    seed: int,
+    *,
+    first_number: int = 0,
+    max_length: int | None = None,
+) -> list[list[int]] | None:
+    """Collective. Rank 0 gets the new tokens for each of its prompts, with the stop token; the others get [].
+
+    All get None if a stop request cut it short. What is sampled for a prompt depends on `seed` and on the prompt's
+    number, counted from `first_number`. An answer also ends when, with its prompt, it has `max_length` tokens.
+    """
+    grid = layout.grid
+    limit = _agree_on_limit(stage, world, prompts, max_length)
+    batches = None
+    if grid.stage_of(world.rank) == 0:
+        batches = Batcher(_share_out(prompts, first_number, grid, world), grid.stages, settings, stop_ids, limit)
+    ring = Ring(grid, world)
+    with eval_mode(stage, world.device):
+        ring.circulate(_Pieces(stage, ring, world, batches, settings, seed).work)
+    if not all(world.channel.gather(batches is None or batches.finished)):
+        return None
+    return _collect(batches.answers, grid, world) if batches else []
+
+
+class _Pieces:
+    """This rank's part in each pass."""
+
+    def __init__(
+        self, stage: "Stage", ring: Ring, world: World, batches: Batcher | None, settings: Generation, seed: int
+    ) -> None:
+        self._layers = dict(zip(ring.own, stage.pieces(), strict=True))
+        self._head, self._logits = ring.size - 1, stage.loss_fn.logits
+        self._world, self._batches, self._settings, self._seed = world, batches, settings, seed
+        self._caches: defaultdict[tuple[int, int], KeyValueCache] = defaultdict(KeyValueCache)
+
+    def work(self, piece: int, parcel: Message) -> Message:
+        if piece == 0:
+            parcel = self._feed(parcel)
+        if not parcel.spans:
+            self._caches.pop((piece, parcel.lane), None)
+            return parcel
+        tensors: Any = parcel.tensors  # whatever one layer hands to the next
+        with self._caches[piece, parcel.lane].serving(parcel.spans, self._world.device):
+            for layer in self._layers[piece]:
+                tensors = layer(tensors)
+        self._world.heartbeat()
+        if piece == self._head:
+            return Message(parcel.lane, tokens=self._choose(parcel.spans, *tensors))
+        return Message(parcel.lane, parcel.spans, tuple(tensors))
+
+    def _feed(self, returned: Message) -> Message:
+        assert self._batches
+        self._batches.extend(returned.lane, returned.tokens)
+        if self._batches.finished or self._world.stop_request():
+            return Message(returned.lane, last=True)
+        spans, tokens = self._batches.next_pass(returned.lane)
+        if not spans:
+            return Message(returned.lane)
+        positions = [position for span in spans for position in range(span.start, span.end)]
+        return Message(returned.lane, spans, torch.tensor([tokens, positions], device=self._world.device).unbind())
+
+    def _choose(self, spans: list[TokenSpan], hidden: Tensor, weight: Tensor) -> list[int]:
+        newest = [end - 1 for end in itertools.accumulate(span.end - span.start for span in spans)]
+        logits = self._logits(hidden[newest], weight)
+        return choose_tokens(logits, self._settings, [(self._seed, span.sequence, span.end) for span in spans])
+
+
+def _agree_on_limit(stage: "Stage", world: World, prompts: list[list[int]], max_length: int | None) -> int:
+    """The most tokens in a sequence. Every rank raises if one of rank 0's prompts cannot be answered."""
+    lengths = list(map(len, prompts)) if world.rank == 0 else []
+    own = min(filter(None, [fixed_rope_length(stage.model_config), max_length, sys.maxsize]))
+    reports = world.channel.gather((own, min(lengths, default=1), max(lengths, default=0)))
+    limit, (_, shortest, longest) = min(report[0] for report in reports), reports[0]
+    if not shortest:
+        raise UserError("A prompt has no tokens, so there is nothing to continue. Remove it.")
+    if longest >= limit:
+        raise UserError(f"A prompt has {longest:,} tokens, and the model takes {limit:,} with the answer. Shorten it.")
+    return limit
+
+
+def _share_out(prompts: list[list[int]], first_number: int, grid: Grid, world: World) -> dict[int, list[int]]:
+    """Among the first stages: this replica's prompts, by number."""
+    if world.rank:
+        return dict(_receive(world, 0))
+    numbered = list(enumerate(prompts, first_number))
+    for replica in range(1, grid.replicas):
+        world.channel.send(json.dumps(numbered[replica :: grid.replicas]).encode(), grid.rank_of(0, replica))
+    return dict(numbered[:: grid.replicas])
+
+
+def _collect(answers: dict[int, list[int]], grid: Grid, world: World) -> list[list[int]]:
+    numbered = list(answers.items())
+    if world.rank:
+        world.channel.send(json.dumps(numbered).encode(), 0)
+        return []
+    for replica in range(1, grid.replicas):
+        numbered += _receive(world, grid.rank_of(0, replica))
+    return [answer for _, answer in sorted(numbered, key=lambda pair: pair[0])]
+
+
+def _receive(world: World, rank: int) -> Any:
+    return json.loads(world.channel.receive(rank))

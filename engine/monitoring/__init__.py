@@ -1,0 +1,1 @@
+"""What a run reports: metrics, progress, throughput and traces."""

@@ -1,0 +1,93 @@
+"""One progress bar on a terminal, plain lines elsewhere, and the lines that follow an evaluation."""
+
+from collections import deque
+from collections.abc import Sequence
+from datetime import timedelta
+
+import rich.console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+from pipetune.general_util.console import Console
+from pipetune.general_util.tracking.metrics_file import Row
+from pipetune.general_util.tracking.sink import Sample
+
+STEPS_AVERAGED = 20
+SAMPLES_SHOWN = 2  # of each set
+CHARACTERS_SHOWN = 240
+
+
+class ProgressDisplay:
+    def __init__(self, console: Console, steps_done: int, total_steps: int) -> None:
+        self._console = console
+        self._total_steps = total_steps
+        self._recent: deque[Row] = deque(maxlen=STEPS_AVERAGED)
+        self._bar = None
+        if console.terminal.isatty():
+            self._bar = Progress(
+                TextColumn("step"),
+                MofNCompleteColumn(),
+                BarColumn(bar_width=20),
+                TextColumn("{task.description}"),
+                console=rich.console.Console(file=console.terminal),
+                auto_refresh=False,
+                redirect_stdout=False,
+                redirect_stderr=False,
+            )
+            self._task = self._bar.add_task("", completed=steps_done, total=total_steps)
+            self._bar.start()
+            self._bar.console.show_cursor()  # a rank that is killed could not bring it back
+
+    def show(self, row: Row, as_line: bool) -> None:
+        self._recent.append(row)
+        seconds = sum(recent["step_seconds"] for recent in self._recent)
+        speed = sum(recent["tokens"] for recent in self._recent) / seconds
+        left = timedelta(seconds=round((self._total_steps - row["step"]) * seconds / len(self._recent)))
+        mfu = f"  {row['mfu']:.1%} MFU" if "mfu" in row else ""
+        rewards = (
+            f"  margin {row['reward_margin']:.3f}  accuracy {row['reward_accuracy']:.0%}"
+            if "reward_margin" in row
+            else ""
+        )
+        figures = f"loss {row['loss']:.4f}{rewards}  {speed:,.0f} tokens/s{mfu}  {left} left"
+        line = f"step {row['step']}/{self._total_steps}  {figures}"
+        if self._bar:
+            self._bar.update(self._task, completed=row["step"], description=figures, refresh=True)
+        if as_line:
+            (self._console.note if self._bar else self._console.say)(line)
+
+    def redraw(self) -> None:
+        if self._bar:
+            self._bar.refresh()
+
+    def close(self) -> None:
+        if self._bar:
+            self._bar.stop()
+            self._bar = None
+
+
+def describe_evaluation(row: Row) -> str:
+    """A line for each set, whose figures begin with its loss. Its perplexity says no more than that."""
+    lines: list[list[str]] = [[]]
+    for key, value in row.items():
+        if key.endswith("_loss") and lines[-1]:
+            lines.append([])
+        if isinstance(value, float) and not key.endswith("_ppl"):
+            lines[-1].append(f"{key} {value:.4f}")
+    return f"step {row['step']}: " + "\n  ".join("  ".join(figures) for figures in lines)
+
+
+def describe_samples(samples: Sequence[Sample]) -> str:
+    lines = []
+    for name in dict.fromkeys(sample["set"] for sample in samples):
+        own = [sample for sample in samples if sample["set"] == name]
+        for number, sample in enumerate(own[:SAMPLES_SHOWN], 1):
+            lines.append(f"  sample {number} of {len(own)}" + (f" from {name}" if name else ""))
+            lines += [f"    {field:<9}  {_one_line(sample[field])}" for field in ("prompt", "reference", "answer")]
+    return "\n".join(lines)
+
+
+def _one_line(text: str) -> str:
+    """Control characters are spelt out, so that no text can steer the terminal."""
+    if len(text) > CHARACTERS_SHOWN:  # the question and the result tend to come last
+        text = f"{text[: CHARACTERS_SHOWN // 3]} [...] {text[-CHARACTERS_SHOWN * 2 // 3 :]}"
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)

@@ -1,0 +1,127 @@
+"""Rank 0's account of a run: the config, metrics, sample answers, sinks and the progress bar. Others report nothing."""
+
+import json
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from types import TracebackType
+from typing import Self
+
+from pipetune.checkpoint.format.safetensors_writer import writing
+from pipetune.engine.pipeline.timers import Interval
+from pipetune.engine.train.setup import RunSetup
+from pipetune.general_util.config.loading import config_as_yaml
+from pipetune.general_util.config.schema import Config
+from pipetune.general_util.console import Console
+from pipetune.general_util.errors import Stopped
+from pipetune.general_util.files import write_atomically
+from pipetune.general_util.tracking.metrics_file import SAMPLES, TIMELINE, MetricsFile, Row, WandbRun
+from pipetune.general_util.tracking.sink import Sample, Sink
+from pipetune.general_util.tracking.tensorboard_sink import TensorBoardLog, check_tensorboard_is_installed
+
+from .progress_bar import ProgressDisplay, describe_evaluation, describe_samples
+
+
+class Reporter:
+    def __init__(self, config: Config, plan: RunSetup, folder: Path, console: Console) -> None:
+        """wandb starts here, before the weights load, so that a missing key shows early."""
+        self._config, self._plan, self._folder, self._console = config, plan, folder, console
+        self._active = console.rank == 0
+        self._metrics, self._samples = MetricsFile(folder), MetricsFile(folder, SAMPLES)
+        self._failed_files: set[str] = set()
+        self._display: ProgressDisplay | None = None
+        self._start_mark: Row = {"resumed_from": plan.state.step} if plan.saved else {}
+        self._sinks: list[Sink] = []
+        if self._active and config.tensorboard:
+            check_tensorboard_is_installed()
+        if self._active and config.wandb.project:
+            self._sinks.append(WandbRun(config, plan.state.run_id, folder, console))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+        self.end_progress()
+        for sink in self._sinks:
+            sink.finish(0 if error is None or isinstance(error, Stopped) else 1)
+
+    def begin(self) -> None:
+        if not self._active:
+            return
+        state, saved = self._plan.state, self._plan.saved
+
+        def holds(row: Row) -> bool:
+            last = state.evaluated_step if "eval_loss" in row or "answer" in row else state.step
+            return saved is not None and saved.own and row["step"] <= last
+
+        with writing(self._folder):
+            write_atomically(self._folder / "training_config.yaml", config_as_yaml(self._config).encode())
+            self._metrics.keep_only(holds)
+            if self._samples.exists():
+                self._samples.keep_only(holds)
+        if self._config.tensorboard:  # only now: a start that fails must not withdraw any events
+            self._sinks.append(TensorBoardLog(self._config, self._folder, self._metrics.rows(), self._console))
+        self._display = ProgressDisplay(self._console, state.step, self._plan.rates.total_steps)
+
+    def step(self, row: Row) -> None:
+        if not self._display:
+            return
+        self._write(self._metrics, lambda file: file.append(row | self._start_mark))
+        self._start_mark = {}
+        logged = row["step"] % self._config.logging_steps == 0 or row["step"] == self._plan.rates.total_steps
+        self._display.show(row, as_line=logged)
+        if logged:
+            for sink in self._sinks:
+                sink.log(row)
+
+    def evaluation(self, row: Row) -> None:
+        if not self._active:
+            return
+        self._write(self._metrics, lambda file: file.append(row))
+        self.say(describe_evaluation(row))
+        for sink in self._sinks:
+            sink.log(row)
+
+    def samples(self, step: int, samples: Sequence[Sample]) -> None:
+        """Each has set, prompt, reference and answer."""
+        if not self._active or not samples:
+            return
+        self._write(self._samples, lambda file: file.append(*({"step": step, **sample} for sample in samples)))
+        self.say(describe_samples(samples))
+        for sink in self._sinks:
+            sink.samples(step, samples)
+
+    def timeline(self, step: int, by_rank: Sequence[Sequence[Interval]]) -> None:
+        """Replaces the one before. It shows the first replica."""
+        if not self._active:
+            return
+        grid = self._plan.layout.grid
+        stages = [
+            [(*each[:3], round(each.start, 6), round(each.end, 6)) for each in by_rank[grid.rank_of(stage, 0)]]
+            for stage in range(grid.stages)
+        ]
+        content = json.dumps({"step": step, "schedule": grid.schedule, "stages": stages}).encode()
+        self._try(TIMELINE, "is out of date", lambda: write_atomically(self._folder / TIMELINE, content))
+
+    def save_pause(self, step: int, seconds: float) -> None:
+        if self._active:
+            self._write(self._metrics, lambda file: file.amend(step, {"save_seconds": seconds}))
+
+    def say(self, text: str) -> None:
+        self._console.say(text)
+        if self._display:
+            self._display.redraw()
+
+    def end_progress(self) -> None:
+        if self._display:
+            self._display.close()
+
+    def _write(self, file: MetricsFile, write: Callable[[MetricsFile], None]) -> None:
+        self._try(file.name, "misses rows", lambda: write(file))
+
+    def _try(self, name: str, consequence: str, write: Callable[[], None]) -> None:
+        try:
+            write()
+        except OSError as error:  # whether a full disk ends the run is for the next save to say
+            if name not in self._failed_files:
+                self._console.alert(f"{name} {consequence}, as it cannot be written: {error.strerror}.")
+            self._failed_files.add(name)

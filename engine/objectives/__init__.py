@@ -1,0 +1,1 @@
+"""What a run minimises: one `Objective` for each value of the `objective` setting."""

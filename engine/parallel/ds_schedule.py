@@ -1,0 +1,37 @@
+"""A stage's program for one step, as a DeepSpeed `PipeSchedule`."""
+
+from collections.abc import Iterator
+
+from deepspeed.runtime.pipe.schedule import OptimizerStep, PipeInstruction, PipeSchedule, ReduceGrads, ReduceTiedGrads
+
+from .layout import Layout
+from .schedules import build_programs
+from .simulator import Transfer
+
+
+class RunPass(PipeInstruction):
+    """Do `work`: a forward pass, a backward pass, or the weight gradients that one has left."""
+
+
+class PostTransfer(PipeInstruction):
+    """Start `transfer`, and do not wait for it."""
+
+
+class EndPasses(PipeInstruction):
+    """Every gradient of this stage is in its sum."""
+
+
+class StepSchedule(PipeSchedule):
+    """1F1B, DualPipeV or the zero-bubble V, whichever the layout has."""
+
+    def __init__(self, layout: Layout, micro_batches: int, stage_id: int) -> None:
+        super().__init__(micro_batches, layout.grid.stages, stage_id)
+        self.program = build_programs(layout.grid.schedule, self.stages, micro_batches, layout.piece_costs())[stage_id]
+
+    def steps(self) -> Iterator[list[PipeInstruction]]:
+        for action in self.program:
+            yield [PostTransfer(transfer=action) if isinstance(action, Transfer) else RunPass(work=action)]
+        yield [EndPasses(), ReduceTiedGrads(), ReduceGrads(), OptimizerStep()]
+
+    def num_pipe_buffers(self) -> int:
+        return 0  # `Passes` keeps the tensors

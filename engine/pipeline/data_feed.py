@@ -1,0 +1,121 @@
+"""Real data for the stages that need inputs or labels, dummy data for the others, and their agreement on it."""
+
+import zlib
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from pipetune.data.batches.dummy import DummyLoader
+from pipetune.data.batches.loader import MicroBatch, Position, RowCost, StepLoader
+from pipetune.data.dataset import Key, PackedDataset, Summary, open_dataset, set_label
+from pipetune.engine.parallel.layout import Grid
+from pipetune.engine.parallel.workload import Workload
+from pipetune.general_util.config.schema import Config
+from pipetune.general_util.distributed import World
+from pipetune.general_util.errors import UserError
+from pipetune.general_util.hooks import load_hook
+from pipetune.models.arch.hf_config import context_length
+from pipetune.models.costs import Costs
+from pipetune.models.source import ModelSource
+
+
+@dataclass(frozen=True)
+class StepData:
+    batches: list[MicroBatch]  # this replica's
+    tokens: int  # of all replicas
+    supervised: int
+    pairs: int = 0
+
+    @property
+    def terms(self) -> int:
+        """Over which the loss is the mean."""
+        return self.pairs or self.supervised
+
+
+class DataFeed:
+    """Making one, and each step, is collective."""
+
+    def __init__(self, key: Key, config: Config, source: ModelSource, grid: Grid, world: World, name: str = "") -> None:
+        """`name` picks one of several evaluation sets."""
+        self.grid, self._world, self._has_pairs = grid, world, config.objective == "dpo"
+        self.dataset: PackedDataset | None = None
+        self._loader: StepLoader | DummyLoader = DummyLoader(grid.share(world.rank))
+        self._may_prefetch = not config.collator  # a collator may depend on what a callback does after this step
+        self._prefetched: tuple[Position, list[MicroBatch]] | None = None
+        summary = None
+        if grid.reads_data(world.rank):
+            collator = load_hook("collator", config.collator) if config.collator and key == "train_file" else None
+            with world.no_stall_timeout():
+                context = context_length(source.config)
+                self.dataset = open_dataset(key, config, source.tokenizer, source.config.vocab_size, name, context)
+            self._loader = StepLoader(self.dataset, grid.share(world.rank), collator, config.seed, _row_cost(source))
+            summary = self.dataset.summary
+        self.summary = _agreed(set_label(key, config, name), world.channel.gather(summary), world.hosts)
+        may_fill = config.packing or config.collator
+        longest = config.max_seq_length if may_fill or not self.dataset else int(self.dataset.lengths.max())
+        self.workload = Workload.of(self.summary, world.channel.gather(longest)[0])
+
+    @property
+    def terms(self) -> int:
+        """Over which a whole epoch's loss is the mean."""
+        return self.summary.examples if self._has_pairs else self.summary.supervised_tokens
+
+    def set_reference(self, log_probabilities: Tensor) -> None:
+        if isinstance(self._loader, StepLoader):
+            self._loader.reference, self._prefetched = log_probabilities, None
+
+    def prefetch(self, position: Position) -> None:
+        """Not collective."""
+        if self._may_prefetch:
+            self._prefetched = position, self._loader.step(position)
+
+    def step(self, position: Position) -> StepData:
+        ready, self._prefetched = self._prefetched, None
+        batches = ready[1] if ready and ready[0] == position else self._loader.step(position)
+        stage = self.grid.stage_of(self._world.rank)
+        counts = [sum(batch.tokens for batch in batches), sum(batch.supervised for batch in batches)]
+        counts.append(sum(len(batch.pairs) for batch in batches))
+        # The first stage adds its checksum and the head's stage takes it away.
+        sign = (stage == 0) - (stage == self.grid.head_stage)
+        difference = sign and sign * _checksum(batches)
+        tokens, supervised, pairs, difference_of_all = self._world.channel.sum(
+            [*(counts if stage == 0 else [0, 0, 0]), difference]
+        )
+        if difference_of_all:
+            raise UserError(
+                "The first and the last stage got different micro-batches. A collator must give the same result for "
+                "the same examples; the random generators of Python, NumPy and torch are seeded for it."
+            )
+        return StepData(batches, int(tokens), int(supervised), int(pairs))
+
+    def after(self, position: Position) -> Position:
+        return position.after_step(self.summary.rows, self.grid.global_batch_size)
+
+
+def _row_cost(source: ModelSource) -> RowCost:
+    layers = list(range(source.layer_count))
+    units = (1, 0, 0), (0, 1, 0), (0, 0, 1)
+    token, target, pair = (int(Costs.of(source, *unit, recompute=False).of_layers(layers)) for unit in units)
+    # Whole numbers, so that every host deals the rows alike.
+    return lambda tokens, targets, squares: token * tokens + target * targets + pair * squares
+
+
+def _agreed(key: str, summaries: list[Summary | None], hosts: list[str]) -> Summary:
+    first = summaries[0]
+    assert first is not None
+    for rank, other in enumerate(summaries):
+        if other and (other.fingerprint, other.rows) != (first.fingerprint, first.rows):
+            raise UserError(
+                f"{key} differs between the ranks: rank 0 on {hosts[0]} has {first.examples:,} examples with "
+                f"{first.tokens:,} tokens, and rank {rank} on {hosts[rank]} has {other.examples:,} with "
+                f"{other.tokens:,}, or other tokens. Give each host the same data, tokenizer and chat template."
+            )
+    return first
+
+
+def _checksum(batches: list[MicroBatch]) -> int:
+    checksum = 0
+    for batch in batches:
+        for tensor in (batch.input_ids, batch.positions, batch.labels):
+            checksum = zlib.crc32(tensor.numpy().data, checksum)
+    return checksum

@@ -1,0 +1,96 @@
+"""The `PipelineModule` that holds one rank's layers."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from deepspeed.pipe import DualPipeVModule, PipelineModule
+from deepspeed.runtime.pipe.topology import ProcessTopology
+from torch import Tensor, nn
+
+from pipetune.engine.ds_internals import GivenEdges
+from pipetune.engine.parallel.layout import Layout
+from pipetune.general_util.errors import UserError
+from pipetune.models.attention.packed import Boundaries
+from pipetune.models.builder import ModelLayers
+from pipetune.models.chunked_head import HeadLoss
+from pipetune.models.layers import LayerIO
+
+PADDING = -1
+
+
+class Stage(GivenEdges, PipelineModule):
+    def __init__(self, layers: ModelLayers, layout: Layout, loss: HeadLoss, **options: Any) -> None:
+        grid = layout.grid
+        self.edges = layers.spec_edges(layout.edges)
+        sizes = {"pipe": grid.stages, "data": grid.replicas}
+        axes = ["data", "pipe"] if grid.whole_pipelines else ["pipe", "data"]
+        topology = ProcessTopology(axes, [sizes[axis] for axis in axes])
+        super().__init__(layers.specs, topology=topology, loss_fn=loss, dynamic_shape=not grid.folded, **options)
+        self.layout = layout
+        self.stand_ins = nn.ParameterList()
+        self._block_arguments, self._has_users_code = layers.block_arguments, layers.has_users_code
+        self.model_config = layers.model_config
+        self.width: int = layers.width
+        self.dtype = next(iter(layers.parameters.values())).dtype
+
+    def pieces(self) -> list[list[Callable[[LayerIO], LayerIO]]]:
+        """The built layers of each of this stage's pieces, in the order of `Layout.ranges`."""
+        return [self.forward_funcs]
+
+    def process_groups(self) -> list[torch.distributed.ProcessGroup]:
+        """This rank's groups that a training step uses."""
+        grid = self.mpu()
+        return [grid.get_pipe_parallel_group(), grid.get_model_parallel_group(), grid.get_data_parallel_group()]
+
+    def add_stand_in(self, dtype: torch.dtype, device: torch.device) -> nn.Parameter:
+        """A parameter with a zero gradient, for an empty group: ZeRO hangs unless all stages have all groups."""
+        parameter = nn.Parameter(torch.zeros(2 * torch.distributed.get_world_size(), dtype=dtype, device=device))
+        self.stand_ins.append(parameter)
+        return parameter
+
+    def message_forms(self, tokens: int) -> list[tuple[tuple[int, ...], torch.dtype]]:
+        """Of the hidden state, or its gradient, and of the positions."""
+        return [((tokens, self.width), self.dtype), ((tokens,), torch.int64)]
+
+    def check_message(self, parts: Sequence[Tensor], tokens: int) -> None:
+        """The receiver would read other bytes as its own numbers."""
+        forms, expected = [(tuple(part.shape), part.dtype) for part in parts], self.message_forms(tokens)
+        if forms != expected[: len(forms)]:
+            raise UserError(
+                f"A layer from get_layers returned tensors of {forms}, and the next stage takes {expected}."
+            )
+
+    def forward(self, inputs: LayerIO, piece: int | None = None, boundaries: Boundaries | None = None) -> LayerIO:
+        """`piece` counts this stage's own. DeepSpeed's `eval_batch` gives none."""
+        if piece is None:
+            return self._forward_for_deepspeed(inputs)
+        if self._has_users_code:  # which may move the examples' boundaries, or work in place
+            inputs = inputs[0].clone(), inputs[1].clone()
+        elif boundaries:
+            self._block_arguments.announce(inputs[1], boundaries)
+        for layer in self.pieces()[piece]:
+            inputs = layer(inputs)
+        return inputs
+
+    def _forward_for_deepspeed(self, inputs: LayerIO) -> LayerIO:
+        hidden, second = super().forward(inputs)
+        return hidden.contiguous(), second
+
+
+class VStage(DualPipeVModule, Stage):
+    def __init__(self, layers: ModelLayers, layout: Layout, loss: HeadLoss, sent_length: int) -> None:
+        super().__init__(layers, layout, loss)
+        self.sent_length = sent_length
+
+    def pieces(self) -> list[list[Callable[[LayerIO], LayerIO]]]:
+        return self.phase_funcs
+
+    def _forward_for_deepspeed(self, inputs: LayerIO) -> LayerIO:
+        """Its DualPipeV sends only tensors of one shape, so they are padded for the journey."""
+        length = int((inputs[1] != PADDING).sum())
+        hidden, positions = super()._forward_for_deepspeed((inputs[0][:length], inputs[1][:length]))
+        if self.stage_id == 0 and self.active_phase == 1:
+            return hidden, positions
+        missing = self.sent_length - length
+        return nn.functional.pad(hidden, (0, 0, 0, missing)), nn.functional.pad(positions, (0, missing), value=PADDING)

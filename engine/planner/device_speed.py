@@ -1,0 +1,166 @@
+"""How fast a device does each kind of work: from its data sheet, or timed."""
+
+import math
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+
+from pipetune.engine.optimizer import build_optimizer
+from pipetune.engine.parallel.workload import Workload
+from pipetune.engine.precision import Numerics
+from pipetune.general_util.config.schema import Config
+from pipetune.general_util.hardware.gpus import Gpu
+from pipetune.models.arch.families import final_cap
+from pipetune.models.builder import ModelLayers
+from pipetune.models.chunked_head import HeadLoss, Targets
+from pipetune.models.costs import Costs
+from pipetune.models.footprint import Footprint
+from pipetune.models.kernels.deferred_wgrad import WeightGradients, redirect_gradients
+from pipetune.models.source import ModelSource
+
+# Shares of the data sheet's rates that large products, flash attention and element-wise kernels reach.
+PRODUCTS, ATTENTION, MEMORY = 0.65, 0.33, 0.8
+LAUNCHES = 1.2e-3  # seconds in which the host queues a block's passes, which a GPU cannot beat
+BEYOND_CACHES = 2e7  # parameters; fewer would be timed in the processor's cache
+OFFLOADED_UPDATE = 1.7e-9  # seconds a parameter: both ways over PCIe, and Adam on some cores
+
+
+@dataclass(frozen=True)
+class DeviceSpeed:
+    """Seconds for each operation that `Costs` counts, and for each parameter's update."""
+
+    block: float
+    head: float
+    update: float
+
+
+TYPICAL_CPU = DeviceSpeed(1e-11, 1e-11, 2e-9)  # choosing a layout needs only the ratios
+
+
+def costs_of(source: ModelSource, workload: Workload, rows: float) -> Costs:
+    return Costs.of(source, rows * workload.tokens, rows * workload.supervised, rows * workload.squared_lengths, False)
+
+
+def published_speed(
+    gpu: Gpu, config: Config, source: ModelSource, arithmetic: Numerics, workload: Workload
+) -> DeviceSpeed:
+    model, rows = Footprint.of(source), config.per_gpu_train_batch_size
+    costs, size = costs_of(source, workload, rows), arithmetic.dtype.itemsize
+    rate, bandwidth = gpu.peak_tflops(arithmetic.precision, config.tf32) * 1e12, MEMORY * gpu.bandwidth_gb * 1e9
+    block = costs.block / rate * (costs.matrix_share / PRODUCTS + (1 - costs.matrix_share) / ATTENTION)
+    block += (rows * workload.tokens * model.traffic * size + 8 * model.trained[1]) / bandwidth
+    # The loss passes over the fp32 logits ten times, and the head's gradient is added to.
+    head = (
+        costs.head / rate / PRODUCTS
+        + model.vocabulary * (40 * rows * workload.supervised + 8 * model.width * model.head_trains) / bandwidth
+    )
+    update = OFFLOADED_UPDATE if config.offload_optimizer else 60 / bandwidth
+    return DeviceSpeed(max(block, LAUNCHES) / costs.block, head / costs.head, update)
+
+
+def measured_speed(
+    config: Config,
+    source: ModelSource,
+    arithmetic: Numerics,
+    workload: Workload,
+    device: torch.device,
+    ranks: int = 1,
+) -> DeviceSpeed:
+    """Runs some blocks, the head and the optimiser as training does, on random weights and a typical micro-batch.
+
+    Ranks on a CPU share its memory and caches, so there all of them run at once.
+    """
+    trials = [_Trial(config, source, arithmetic, workload, device) for _ in range(ranks if device.type == "cpu" else 1)]
+    costs = costs_of(source, workload, config.per_gpu_train_batch_size)
+    with ThreadPoolExecutor(len(trials)) as pool:
+
+        def seconds(work: Callable[[_Trial], None]) -> float:
+            return max(pool.map(lambda trial: _seconds(partial(work, trial), device), trials))
+
+        return DeviceSpeed(
+            seconds(_Trial.run_blocks) / len(trials[0].blocks) / costs.block,
+            seconds(_Trial.run_head) / costs.head,
+            seconds(_Trial.update) / sum(map(torch.numel, trials[0].sums)),
+        )
+
+
+def trial_bytes(source: ModelSource) -> float:
+    """At most, for `measured_speed` on one rank: the weights of its layers, with sums, masters and moments."""
+    model = Footprint.of(source)
+    blocks = range(1, min(model.head, 1 + math.ceil(BEYOND_CACHES / model.parameters[1])))
+    layers = [*blocks, model.head]
+    return 4 * model.stored(layers) + 16 * model.stored(layers, only_trained=True)
+
+
+class _Trial:
+    def __init__(
+        self, config: Config, source: ModelSource, arithmetic: Numerics, workload: Workload, device: torch.device
+    ) -> None:
+        head = source.layer_count - 1
+        count = min(head - 1, math.ceil(BEYOND_CACHES / Footprint.of(source).parameters[1]))
+        numbers = sorted(range(1, head), key=lambda layer: -len(source.trained_shapes(layer)))[:count]
+        shapes = {
+            name: shape
+            for n in (0, *numbers, head)
+            for name, shape in (source.shapes(n) | source.trained_shapes(n)).items()
+        }
+
+        def read(name: str) -> torch.Tensor:
+            return torch.empty(shapes[name], dtype=arithmetic.dtype, device=device).uniform_(-0.03, 0.03)
+
+        plain = config.model_copy(update={"get_layers": None, "activation_checkpointing": False})
+        layers = ModelLayers(source, plain, arithmetic.kernel, device, read, split=True)
+        self.blocks = torch.nn.Sequential(*(layers.specs[number].build() for number in numbers))
+        self._head, self._loss = layers.specs[head].build(), HeadLoss(cap=final_cap(source.config))
+        trained = [parameter for parameter in layers.parameters.values() if parameter.requires_grad]
+        self.sums = {parameter: torch.zeros_like(parameter, dtype=torch.float32) for parameter in trained}
+        self._gradients = WeightGradients(trained, self.sums.__getitem__)
+        for layer in (*self.blocks, self._head):
+            layers.fuse(layer)
+        redirect_gradients(self.blocks, self._gradients, may_wait=True)
+
+        rows = config.per_gpu_train_batch_size
+        tokens, targets = round(rows * workload.tokens), max(1, round(rows * workload.supervised))
+        positions = torch.arange(tokens, device=device) % round(workload.squared_lengths / workload.tokens)
+        hidden = torch.randn(tokens, layers.width, dtype=arithmetic.dtype, device=device, requires_grad=True)
+        self._inputs, places = (hidden, positions), torch.arange(targets, device=device)
+        self._targets = Targets(places, torch.zeros_like(places))
+        masters = [torch.nn.Parameter(parameter.detach().float()) for parameter in trained]
+        for master, total in zip(masters, self.sums.values(), strict=True):
+            master.grad = total
+        self._optimizer = build_optimizer(config, [{"params": masters}])
+
+    def run_blocks(self) -> None:
+        with self._gradients.collecting(), self._gradients.holding() as jobs:
+            self.blocks(self._inputs)[0].backward(self._inputs[0].detach())
+        while jobs:
+            jobs.pop()()
+
+    def run_head(self) -> None:
+        with self._gradients.collecting():
+            self._loss.on(self._head(self._inputs), self._targets, self._gradients).backward()
+
+    def update(self) -> None:
+        for total in self.sums.values():
+            total.mul_(1 / (1 + total.norm()))  # as clipping does
+        self._optimizer.step()
+
+
+def _seconds(work: Callable[[], None], device: torch.device) -> float:
+    """The mean over four seconds or so, after one call to warm up."""
+
+    def now() -> float:
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+        return time.perf_counter()
+
+    work()
+    start, calls = now(), 0
+    while not calls or (now() - start < 4 and calls < 10):
+        work()
+        calls += 1
+    return (now() - start) / calls

@@ -1,0 +1,1 @@
+"""Whether a run may go on from a checkpoint, and with what state."""

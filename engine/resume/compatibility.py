@@ -1,0 +1,65 @@
+"""Telling whether a checkpoint belongs to this model, this data and this kind of optimiser."""
+
+from typing import Any
+
+from pipetune.data.dataset import Summary
+from pipetune.general_util.config.schema import Config
+from pipetune.general_util.errors import UserError
+
+from .model_identity import check_model as check_model
+from .model_identity import describe_model as describe_model
+
+# The fingerprint covers their effect. They are stored, unless they have these values, so that a refusal can name them.
+SELECTING = {
+    "train_weights": None,
+    "eval_fraction": 0.0,
+    "train_on": "replies",
+    "too_long": "truncate",
+    "objective": "sft",
+    "eos_token": None,
+}
+
+
+def describe_data(config: Config, summary: Summary) -> dict[str, Any]:
+    """All that decides the rows and their order."""
+    settings = {key: getattr(config, key) for key in ("max_seq_length", "packing", "shuffle", "seed")}
+    settings |= {key: getattr(config, key) for key, usual in SELECTING.items() if getattr(config, key) != usual}
+    settings |= {"dpo.reference": config.dpo.reference} if config.dpo.reference else {}
+    return settings | {"examples": summary.examples, "rows": summary.rows, "fingerprint": summary.fingerprint}
+
+
+def check_data(stored: dict[str, Any], ours: dict[str, Any], where: str) -> None:
+    if change := data_change(stored, ours):
+        refusal = _refusal(where, "was trained on other data, or in another order", change)
+        raise UserError(f"{refusal} To keep its weights, optimiser and step on this data, set on_data_change=continue.")
+
+
+def data_change(stored: dict[str, Any], ours: dict[str, Any]) -> str | None:
+    """How two descriptions of the data differ, in words."""
+    ours = {"dpo.reference": None} | ours
+    changes = _changes(stored, {key: value for key, value in ours.items() if key not in (*SELECTING, "fingerprint")})
+    if not changes and stored["fingerprint"] == ours["fingerprint"]:
+        return None
+    selecting = _changes(SELECTING | stored, {key: ours.get(key, usual) for key, usual in SELECTING.items()})
+    return (
+        "; ".join(filter(None, [selecting, changes]))
+        or "train_file, the tokenizer, the chat template or pipetune's reading of these rows has changed"
+    )
+
+
+def check_optimizer(stored: str, ours: str, where: str) -> None:
+    if (stored == "sgd") != (ours == "sgd"):
+        raise _refusal(where, "has another optimiser's state", f"optimizer was {stored}, and is {ours}")
+
+
+def _changes(stored: dict[str, Any], ours: dict[str, Any]) -> str:
+    return "; ".join(
+        f"{key} was {stored.get(key)}, and is {new}" for key, new in ours.items() if stored.get(key) != new
+    )
+
+
+def _refusal(where: str, what: str, detail: str) -> UserError:
+    return UserError(
+        f"Cannot resume: {where} {what} ({detail}). Undo the change to go on. To start from its weights alone, set "
+        f"model_name_or_path={where} and a new output_dir. To start afresh, set resume=null or a new output_dir."
+    )

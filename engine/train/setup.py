@@ -1,0 +1,186 @@
+"""Everything about a run that can be settled, and checked, before a weight is loaded."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pipetune.checkpoint.format.reader import StoredFolder
+from pipetune.checkpoint.load.resume import ResumePoint
+from pipetune.checkpoint.manager import CheckpointManager
+from pipetune.engine.backend.checkpoint_io import random_file
+from pipetune.engine.backend.ds_config import build_ds_config
+from pipetune.engine.backend.stage_state import layers_to_read, optimizer_file
+from pipetune.engine.evaluation.evaluator import Evaluator
+from pipetune.engine.objectives.reference import REFERENCE
+from pipetune.engine.optimizer import LRSchedule
+from pipetune.engine.parallel.layout import Layout, plan_grid
+from pipetune.engine.parallel.workload import Workload
+from pipetune.engine.pipeline.data_feed import DataFeed
+from pipetune.engine.planner.auto import choose_grid, fit
+from pipetune.engine.planner.cluster import GIB, cluster_of
+from pipetune.engine.planner.forecast import Forecast, Forecaster
+from pipetune.engine.precision import Numerics, choose_numerics
+from pipetune.engine.resume.compatibility import describe_data
+from pipetune.engine.resume.continuation import check_inputs_stay, continued_state, overshoot_warning
+from pipetune.engine.resume.model_identity import describe_model
+from pipetune.engine.resume.settings_record import describe_changes, record_settings, saved_settings
+from pipetune.engine.run_state import Batch, RunState
+from pipetune.general_util.config.schema import Config
+from pipetune.general_util.distributed import World
+from pipetune.general_util.errors import UserError
+from pipetune.models.arch.param_names import EMBEDDING, HEAD
+from pipetune.models.footprint import Footprint
+from pipetune.models.source import ModelSource
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class RunSetup:
+    layout: Layout
+    arithmetic: Numerics
+    rates: LRSchedule
+    ds_config: dict[str, Any]
+    training: DataFeed
+    evaluation: DataFeed | None  # the first of the evaluator's sets
+    state: RunState
+    saved: ResumePoint | None = None  # the checkpoint to resume from
+    stored: StoredFolder | None = None  # and this rank's files of it, unless there is nothing left to do
+    evaluator: Evaluator | None = None
+    forecast: Forecast | None = None
+    what_trains: str = ""
+    resume_notes: tuple[str, ...] = ()
+
+    def describe(self) -> str:
+        data = self.training.summary
+        lines = [
+            f"{data.examples:,} examples, {data.tokens:,} tokens ({data.supervised_tokens:,} trained on), "
+            f"{data.rows:,} rows; {self.rates.total_steps:,} step(s) in all",
+            f"train_file: read as {data.shapes}",
+            *data.notes,
+            *(self.evaluator.notes if self.evaluator else ()),
+            *filter(None, [self.what_trains]),
+            self.layout.describe(),
+            self.arithmetic.describe(),
+        ]
+        if self.forecast:
+            lines.append(_about_memory(self.forecast))
+        if self.saved:
+            lines.append(f"Resuming from {self.saved.where}")
+        return "\n".join([*lines, *self.resume_notes])
+
+
+def _about_memory(forecast: Forecast) -> str:
+    if forecast.fits:
+        most, size = max(forecast.device_bytes) / GIB, forecast.machine.device_bytes / GIB
+        return f"The fullest rank will need about {most:,.1f} of its {size:,.1f} GiB"
+    remedy = (
+        "Use more stages, activation_checkpointing=auto, offload_optimizer=true or a lower max_seq_length"
+        if forecast.excess
+        else "save_blocking=true spares the copy that a save makes"
+    )
+    return f"warning: this run will probably not fit: {forecast.shortage()}. {remedy}; `pipetune plan` shows what fits."
+
+
+def _about_adapter(source: ModelSource) -> str:
+    if not source.adapter:
+        return ""
+    described, model = source.adapter.describe(), Footprint.of(source)
+    in_full = f", and {', '.join(described['train_modules'])} in full" if described["train_modules"] else ""
+    return (
+        f"LoRA of rank {described['rank']} on {', '.join(described['targets'])}{in_full}: "
+        f"{sum(model.trained):,} of {sum(model.parameters):,} parameters train"
+    )
+
+
+def _check_lora(config: Config, source: ModelSource) -> None:
+    lora = config.lora
+    if not source.adapter and (lora.alpha or lora.dropout or lora.train_modules or lora.targets != "all"):
+        raise UserError("There are lora settings, but with lora.rank=0 all parameters would train. Set lora.rank.")
+    tables = {EMBEDDING, HEAD} & source.all_shapes().keys()
+    if source.adapter and config.extended_vocab and not tables <= source.adapter.full:
+        raise UserError(
+            "LoRA would leave extended_vocab's tokens untrained. Add lora.train_modules=[embed_tokens,lm_head]."
+        )
+
+
+def set_up_run(
+    config: Config, ds_cfg: dict[str, Any], source: ModelSource, archive: CheckpointManager, world: World
+) -> RunSetup:
+    """Collective. Starts from the newest checkpoint that is whole, if there is one."""
+    _check_lora(config, source)
+    for saved in archive.candidates():
+        plan = _plan_from(saved, config, ds_cfg, source, world)
+        if plan.state.step >= plan.rates.total_steps and archive.has_final(saved):
+            return plan
+        names = _needed_files(saved, source, plan, world)
+        if folder := archive.fetch(saved, names):
+            return replace(plan, stored=StoredFolder(folder, set(names)))
+    return _plan_from(None, config, ds_cfg, source, world)
+
+
+def _plan_from(
+    saved: ResumePoint | None, config: Config, ds_cfg: dict[str, Any], source: ModelSource, world: World
+) -> RunSetup:
+    warnings = check_inputs_stay(config, source, is_under_way=saved is not None and saved.own)
+    before = RunState.from_json(saved.state) if saved else None
+    kept_batch = before.batch.global_batch_size if before and before.batch.was_set_as_in(config) else None
+    arithmetic = choose_numerics(config, source, world, plan_grid(config, source, world.hosts).replicas)
+    # The schedule decides which ranks read the data, so it is chosen without it.
+    forecaster = Forecaster(config, source, arithmetic, cluster_of(world).within(config), Workload.heaviest(config))
+    grid = _decided_once(world, lambda: choose_grid(forecaster, kept_batch))
+    training = DataFeed("train_file", config, source, grid, world)
+    source.add_stop_tokens(training.summary.end_token_ids)
+    evaluator = Evaluator(config, source, grid, world) if config.eval_sets else None
+    forecast = _decided_once(world, lambda: fit(replace(forecaster, workload=training.workload), grid))
+    layout = forecast.layout
+
+    state = RunState(
+        model=describe_model(source, layout, world, before.model if before else None),
+        data=describe_data(config, training.summary),
+        batch=Batch(grid.global_batch_size, config.gradient_accumulation_steps, config.per_gpu_train_batch_size),
+        settings=record_settings(config),
+        end_tokens=list(training.summary.end_token_ids),
+    )
+    state.run_id = world.channel.gather(state.run_id)[0]
+    notes: list[str] = []
+    if saved:
+        state, notes = continued_state(saved, state, config)
+        source.add_stop_tokens(state.end_tokens)
+        own_folder = Path(config.require("output_dir")).expanduser() if saved.own else None
+        changes = describe_changes(saved_settings(saved.state, own_folder), config)
+        notes = [*changes, *notes, *warnings, *overshoot_warning(state, config, training.summary.rows)]
+
+    rates = LRSchedule.of(config, state.total_steps(config, training.summary.rows))
+    ds_config = build_ds_config(config, ds_cfg, grid, arithmetic, rates, source.config.hidden_size)
+    first_set = next(iter(evaluator.feeds.values())) if evaluator else None
+    return RunSetup(
+        layout,
+        arithmetic,
+        rates,
+        ds_config,
+        training,
+        first_set,
+        state,
+        saved,
+        evaluator=evaluator,
+        forecast=forecast,
+        what_trains=_about_adapter(source),
+        resume_notes=tuple(notes),
+    )
+
+
+def _decided_once(world: World, decide: Callable[[], T]) -> T:
+    decision = world.channel.gather(decide() if world.rank == 0 else None)[0]
+    assert decision is not None
+    return decision
+
+
+def _needed_files(saved: ResumePoint, source: ModelSource, plan: RunSetup, world: World) -> list[str]:
+    layers = [layer for layer in layers_to_read(source, plan.layout, world.rank) if source.trained_shapes(layer)]
+    weights = [source.checkpoint_file(layer) for layer in layers]
+    states = [name for name in map(optimizer_file, weights) if name in saved.manifest.files]
+    same_reference = saved.state["data"].get("dpo.reference") == plan.state.data.get("dpo.reference")
+    reference = [REFERENCE] if world.rank == 0 and same_reference and REFERENCE in saved.manifest.files else []
+    return weights + states + reference + [random_file(world.rank)] * (saved.state["ranks"] == world.size)

@@ -1,0 +1,161 @@
+"""Turning the text of a setting, from the command line or a YAML file, into a value of its key's type."""
+
+import difflib
+import json
+import re
+import types
+import typing
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from pipetune.general_util.errors import UserError
+
+from .schema import Config, Section
+
+Key = Sequence[str]
+"""A dotted key, split at its dots."""
+
+_INTEGER = re.compile(r"[-+]?[0-9]+(_[0-9]+)*")
+_FLOAT = re.compile(r"[-+]?([0-9]+(_[0-9]+)*\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
+_WORDS = {"null": None, "true": True, "false": False}
+_LIST_ITEM = re.compile(r"""\s*(?:("(?:[^"\\]|\\.)*")|'([^']*)'|((?:\[[^\[\]]*\]|\$\{[^{}]*\}|[^,])*?))\s*(?:,|\Z)""")
+# What transformers' Trainer calls the keys that have another name here.
+_TRAINER_NAMES = {
+    "lr": "learning_rate",
+    "per_device_train_batch_size": "per_gpu_train_batch_size",
+    "warmup_ratio": "warmup_proportion",
+    "gradient_checkpointing": "activation_checkpointing",
+    "use_liger_kernel": "liger",
+    "resume_from_checkpoint": "resume",
+    "run_name": "exp_name",
+    "deepspeed": "ds_cfg",
+    "bf16": "precision",
+    "fp16": "precision",
+}
+
+
+def section_of(annotation: Any) -> type[Section] | None:
+    is_class = isinstance(annotation, type) and typing.get_origin(annotation) is None
+    return annotation if is_class and issubclass(annotation, Section) else None
+
+
+def all_keys(section: type[Section] = Config, prefix: str = "") -> Iterator[str]:
+    for name, field in section.model_fields.items():
+        yield prefix + name
+        if inner := section_of(field.annotation):
+            yield from all_keys(inner, f"{prefix}{name}.")
+
+
+def forms(annotation: Any) -> list[Any]:
+    """The alternatives of a type, without their constraints."""
+    origin = typing.get_origin(annotation)
+    if origin is typing.Annotated:
+        return forms(typing.get_args(annotation)[0])
+    if origin in (typing.Union, types.UnionType):
+        return [form for member in typing.get_args(annotation) for form in forms(member)]
+    return [annotation]
+
+
+def form_of(annotation: Any, container: type) -> Any:
+    return next((form for form in forms(annotation) if typing.get_origin(form) is container), None)
+
+
+def type_of(key: Key) -> Any:
+    """The key's type; `Any` inside a mapping whose keys the user chooses."""
+    annotation: Any = Config
+    for depth, name in enumerate(key):
+        section, items = section_of(annotation), form_of(annotation, list)
+        if section and name in section.model_fields:
+            annotation = section.model_fields[name].annotation
+        elif items and name.isdecimal():
+            annotation = typing.get_args(items)[0]
+        elif annotation is Any or form_of(annotation, dict):
+            return Any
+        elif section:
+            raise UserError(_unknown(".".join(key)))
+        else:
+            raise UserError(f"{'.'.join(key)} is not a setting: {'.'.join(key[:depth])} has no keys inside it.")
+    return annotation
+
+
+def _unknown(key: str) -> str:
+    keys = list(all_keys())
+    nearest = [_TRAINER_NAMES[key]] if key in _TRAINER_NAMES else difflib.get_close_matches(key.lower(), keys, 1)
+    nearest = nearest or [known for known in keys if key and key.lower() in known]
+    advice = f"Did you mean {nearest[0]}?" if nearest else "`pipetune train --list-keys` shows them all."
+    return f"{key} is not a setting. {advice}"
+
+
+def is_text(annotation: Any) -> bool:
+    return str in forms(annotation)
+
+
+def scalar(text: str) -> Any:
+    """A number, true, false or null where the text spells one, and otherwise the text."""
+    if _INTEGER.fullmatch(text):
+        return int(text)
+    if _FLOAT.fullmatch(text):
+        return float(text)
+    return _WORDS.get(text.lower(), text)
+
+
+def parse_override(override: str) -> tuple[list[str], Any]:
+    name, equals, text = override.partition("=")
+    if name.startswith("-"):
+        raise UserError(f"{name} is not an option. Settings have no dashes: key=value.")
+    if not equals or not name.lstrip("+"):
+        raise UserError(f"{override!r} is not of the form key=value. Quote a value that contains spaces.")
+    key = name.lstrip("+").split(".")
+    if "" in key:
+        raise UserError(f"{name} is not a setting: it has a dot too many.")
+    return key, _value(key, text)
+
+
+def _value(key: Key, text: str) -> Any:
+    annotation = type_of(key)
+    brackets = text[:1] + text[-1:] if len(text) > 1 else ""
+    if is_text(annotation):
+        if brackets == "[]" and form_of(annotation, list):
+            return _text_list(key, text[1:-1])
+        if brackets == "{}" and form_of(annotation, dict):
+            return _structure(key, text)
+        return None if text == "null" else text
+    if brackets in ("[]", "{}", "''", '""'):
+        return _structure(key, text)
+    return scalar(text)
+
+
+def _text_list(key: Key, text: str) -> list[str]:
+    """Items are taken as they are, such as <|tool|> or part-[0-4].jsonl. Quotes protect commas and outer spaces."""
+    items, position = [], 0
+    while text[position:].strip():
+        match = _LIST_ITEM.match(text, position)
+        assert match  # the last alternative takes anything up to a comma
+        double_quoted, single_quoted, bare = match.groups()
+        try:
+            items.append(json.loads(double_quoted, strict=False) if double_quoted else single_quoted or bare or "")
+        except ValueError as error:
+            raise UserError(f"{'.'.join(key)}: {double_quoted} has a bad escape. Use single quotes.") from error
+        position = match.end()
+    return items
+
+
+def _structure(key: Key, text: str) -> Any:
+    """A list, a mapping or a quoted string, in JSON or in Hydra's grammar."""
+    try:
+        return json.loads(text)
+    except ValueError:
+        pass
+    from hydra.core.override_parser.overrides_parser import OverridesParser
+    from hydra.errors import HydraException
+
+    try:
+        override = OverridesParser.create().parse_override(f"value={text}")
+        if not override.is_sweep_override():
+            return override.value()
+    except HydraException:
+        pass
+    raise UserError(
+        f"{'.'.join(key)}: cannot read {text}. Write lists as [a,b] and mappings as {{key:value}}, "
+        "with quotes around text that has punctuation."
+    )

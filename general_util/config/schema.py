@@ -1,0 +1,251 @@
+"""The typed settings of a run. Their defaults and meanings are in conf/config.yaml."""
+
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from pipetune.general_util.errors import UserError
+
+Count = Annotated[int, Field(ge=0)]
+Positive = Annotated[int, Field(gt=0)]
+Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+Text = Annotated[str, Field(min_length=1)]
+Hook = dict[str, Any]
+"""A mapping with `_target_`, the dotted name of the user's function or class, and its keyword arguments."""
+Sources = Text | list[Text] | Hook
+
+SET_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]*")
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, frozen=True, protected_namespaces=())
+
+
+class Columns(Section):
+    prompt: Text | None
+    completion: Text | None
+    ignore: list[Text] = Field(default_factory=list)
+
+
+class Generation(Section):
+    max_new_tokens: Positive
+    temperature: Amount
+    top_p: Annotated[float, Field(gt=0, le=1)]
+    top_k: Count
+    batch_size: Positive
+
+
+class Lora(Section):
+    rank: Count
+    alpha: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None
+    targets: Literal["all"] | Annotated[list[Text], Field(min_length=1)]
+    dropout: Fraction | None
+    train_modules: list[Text]
+    base: Text | None
+
+
+class Dpo(Section):
+    beta: Annotated[float, Field(gt=0, allow_inf_nan=False)]
+    reference: Text | None
+
+
+class Wandb(Section):
+    project: Text | None
+
+
+class Config(Section):
+    # Commands differ in what they need: each calls `require`.
+    # Keys that the first release lacked repeat their defaults here, so that its settings still validate.
+    model_name_or_path: Text | None
+    from_scratch: bool
+    extended_vocab: list[Text] | Text | None
+    eos_token: Text | None = None
+    attention: Literal["auto", "flash", "flash2", "flash3", "flash4", "sdpa"]
+    compile: bool
+    liger: bool
+    activation_checkpointing: Literal["auto"] | bool
+    lora: Lora
+
+    objective: Literal["sft", "dpo"]
+    dpo: Dpo
+
+    train_file: Sources | None
+    train_weights: list[Amount] | None
+    columns: Columns
+    chat_template: Text | None
+    train_on: Literal["replies", "last_reply", "all"]
+    max_seq_length: Annotated[int, Field(ge=2)]
+    too_long: Literal["truncate", "drop", "error"]
+    bad_rows: Literal["error", "skip"]
+    packing: bool
+    shuffle: bool
+    cache_dir: Text | None
+    num_workers: Count | None
+
+    device: Literal["auto", "cuda", "cpu"] = "auto"
+    num_stages: Positive | None
+    schedule: Literal["auto", "1f1b", "dualpipev", "zero_bubble"]
+    partition: Literal["auto"] | list[Positive]
+    span_hosts: Literal["auto", "stages", "replicas"]
+    zero_stage: Literal["auto", 0, 1]
+    offload_optimizer: bool
+    precision: Literal["auto", "fp32", "bf16", "fp16"]
+    tf32: bool
+    device_memory_gb: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None
+    ds_cfg: dict[str, Any] | Text | None
+
+    per_gpu_train_batch_size: Positive
+    gradient_accumulation_steps: Positive | None
+    global_batch_size: Positive | None
+
+    optimizer: Literal["adamw", "adam", "sgd"]
+    learning_rate: Amount
+    weight_decay: Amount
+    adam_betas: Annotated[list[Fraction], Field(min_length=2, max_length=2)]
+    adam_epsilon: Annotated[float, Field(gt=0, allow_inf_nan=False)]
+    max_grad_norm: Amount
+    lr_scheduler: Literal["cosine", "linear", "constant"]
+    warmup_steps: Count
+    warmup_proportion: Fraction
+    num_train_epochs: Annotated[float, Field(gt=0, allow_inf_nan=False)]
+    max_steps: Positive | None
+    max_skipped_steps: Positive
+    seed: Annotated[int, Field(ge=0, lt=2**63)]
+    deterministic: bool
+
+    eval_file: Sources | None
+    eval_fraction: Fraction
+    eval_steps: Count
+    eval_samples: Count
+    eval_metrics: list[Literal["exact_match", "bleu"]]
+    eval_max_answers: Positive | None
+    answer_pattern: Text | None
+    generation: Generation
+
+    output_dir: Text | None
+    save_steps: Count
+    save_seconds: Amount
+    save_total_limit: Positive | None
+    save_best: bool
+    best_metric: Text
+    best_direction: Literal["auto", "min", "max"]
+    save_blocking: bool
+    resume: Text | None
+    on_data_change: Literal["error", "continue"] = "error"
+    aws_output_bucket: Text | None
+
+    stall_seconds: Amount
+    spot_notice: bool
+
+    logging_steps: Positive
+    exp_name: Text | None
+    exp_notes: str | None
+    wandb: Wandb
+    tensorboard: bool
+    profile: list[Positive] | Positive | None
+    peak_tflops: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None
+
+    get_layers: Hook | None
+    pp_loss_fn: Hook | None
+    read_tensor_train: Hook | None
+    collator: Hook | None
+    callbacks: list[Hook]
+
+    @model_validator(mode="after")
+    def _check_combinations(self) -> Self:
+        if self.gradient_accumulation_steps and self.global_batch_size:
+            raise ValueError("set gradient_accumulation_steps or global_batch_size, not both")
+        if self.warmup_steps and self.warmup_proportion:
+            raise ValueError("set warmup_steps or warmup_proportion, not both")
+        if self.zero_stage == 0 and self.offload_optimizer:
+            raise ValueError("offload_optimizer=true needs ZeRO: remove zero_stage=0")
+        if self.zero_stage == 0 and self.precision == "fp16":
+            raise ValueError("precision=fp16 gives wrong gradients without ZeRO: remove zero_stage=0")
+        if self.aws_output_bucket and not self.aws_output_bucket.startswith("s3://"):
+            raise ValueError("aws_output_bucket must look like s3://bucket/prefix")
+        if self.output_dir and "://" in self.output_dir:
+            raise ValueError("output_dir is a local folder; aws_output_bucket=s3://bucket/prefix mirrors it")
+        return self
+
+    @model_validator(mode="after")
+    def _check_objective(self) -> Self:
+        if self.from_scratch and self.lora.rank:
+            raise ValueError("lora.rank needs a trained base model: remove from_scratch=true")
+        if self.objective == "sft" and self.dpo.reference:
+            raise ValueError("dpo.reference needs objective=dpo")
+        conflicts = {
+            "pp_loss_fn": self.pp_loss_fn,
+            "collator": self.collator,
+            "columns.completion": self.columns.completion,
+            "train_on=all": self.train_on == "all",
+        }
+        for key in (key for key, given in conflicts.items() if given and self.objective == "dpo"):
+            raise ValueError(f"objective=dpo compares whole chosen and rejected replies: remove {key}")
+        return self
+
+    @model_validator(mode="after")
+    def _check_data(self) -> Self:
+        if self.train_weights is not None:
+            sources = len(self.train_file) if isinstance(self.train_file, list) else 1
+            if len(self.train_weights) != sources:
+                raise ValueError(f"train_weights needs a number for each of the {sources} item(s) of train_file")
+            if not any(self.train_weights):
+                raise ValueError("train_weights needs a number above 0")
+        if self.eval_file is not None and self.eval_fraction:
+            raise ValueError("set eval_file or eval_fraction, not both")
+        for key in ("save_best", "eval_steps", "eval_samples", "eval_metrics"):
+            if getattr(self, key) and self.eval_file is None and not self.eval_fraction:
+                raise ValueError(f"{key} needs an eval_file or an eval_fraction")
+        if self.has_named_eval_sets:
+            for name, sources_of_set in self.eval_sets.items():
+                _check_eval_set(name, sources_of_set)
+        if self.save_best and self.best_metric not in self.eval_metric_names:
+            raise ValueError(
+                f"best_metric={self.best_metric} is not measured. With these eval_file and eval_metrics, it can be "
+                f"{', '.join(self.eval_metric_names)}"
+            )
+        try:
+            re.compile(self.answer_pattern or "")
+        except re.error as error:
+            raise ValueError(f"answer_pattern is not a regular expression: {error}") from error
+        return self
+
+    @property
+    def has_named_eval_sets(self) -> bool:
+        return isinstance(self.eval_file, dict) and "_target_" not in self.eval_file
+
+    @property
+    def eval_sets(self) -> dict[str, Any]:
+        """The sources of each set by its name. A lone set's name is "", and a held-out set's sources are None."""
+        if isinstance(self.eval_file, dict) and self.has_named_eval_sets:
+            return self.eval_file
+        return {"": self.eval_file} if self.eval_file or self.eval_fraction else {}
+
+    @property
+    def loss_metrics(self) -> tuple[str, ...]:
+        """What an evaluation measures without generating."""
+        return ("loss", "reward_accuracy", "reward_margin") if self.objective == "dpo" else ("loss", "ppl", "accuracy")
+
+    @property
+    def eval_metric_names(self) -> list[str]:
+        """The keys of an evaluation's row: those of all sets together, then each named set's own."""
+        prefixes = ["", *(f"{name}_" for name in self.eval_sets if name)]
+        return [f"eval_{prefix}{key}" for prefix in prefixes for key in (*self.loss_metrics, *self.eval_metrics)]
+
+    def require(self, key: str) -> Any:
+        """The value of a key that has no default and that the caller cannot do without."""
+        value = getattr(self, key)
+        if value is None:
+            raise UserError(f"{key} is not set. Add {key}=... to the command.")
+        return value
+
+
+def _check_eval_set(name: str, sources: Any) -> None:
+    if not SET_NAME.fullmatch(name):
+        raise ValueError(f"eval_file names a set {name!r}. A name has letters, digits, _ and -; a hook has a _target_")
+    items = sources if isinstance(sources, list) else [sources]
+    is_hook = isinstance(sources, dict) and "_target_" in sources
+    if not is_hook and not (items and all(isinstance(item, str) and item for item in items)):
+        raise ValueError(f"eval_file.{name} must be a path, a list of paths or a _target_, but is given as {sources!r}")

@@ -1,0 +1,105 @@
+"""Reading and writing settings as YAML, so that text stays text and 1e-5 is a number."""
+
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from pipetune.general_util.errors import UserError
+
+from .overrides import Key, is_text, scalar, type_of
+
+_TAG = "tag:yaml.org,2002:"
+_PLAIN_TAGS = {_TAG + name for name in ("str", "int", "float", "bool", "null", "timestamp", "value", "merge")}
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    try:
+        content = path.read_bytes()
+    except OSError as error:
+        raise UserError(f"Cannot read the config file {path}: {error.strerror}.") from error
+    try:
+        root = yaml.compose(content, Loader=yaml.SafeLoader)  # given bytes, it honours a byte order mark
+        if root is None or root.tag == _TAG + "null":
+            return {}
+        if not isinstance(root, yaml.MappingNode):
+            raise UserError(f"{path} must hold lines of the form `key: value`.")
+        return _convert(root, [], path)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        reason = ", ".join(filter(None, [error.context, error.problem]))
+        raise UserError(f"{path}{line} is not valid YAML: {reason}.") from error
+    except yaml.YAMLError as error:
+        raise UserError(f"{path} is not UTF-8 text: {str(error).splitlines()[0]}.") from error
+    except RecursionError as error:
+        raise UserError(f"{path} has a value that contains itself.") from error
+
+
+def _place(node: yaml.Node, path: Path) -> str:
+    return f"{path}, line {node.start_mark.line + 1}"
+
+
+def _convert(node: yaml.Node, key: Key, path: Path) -> Any:
+    if isinstance(node, yaml.MappingNode):
+        return _mapping(node, key, path)
+    if isinstance(node, yaml.SequenceNode):
+        return [_convert(item, [*key, str(index)], path) for index, item in enumerate(node.value)]
+    assert isinstance(node, yaml.ScalarNode)
+    if node.tag not in _PLAIN_TAGS:
+        raise UserError(f"{_place(node, path)}: the tag {node.tag} is not supported. Quote text that starts with !.")
+    if node.tag == _TAG + "null":
+        return None
+    if node.style or _is_text_key(key):
+        return node.value
+    if node.tag == _TAG + "bool":
+        return node.value.lower() in ("true", "yes", "on")
+    return scalar(node.value)
+
+
+def _is_text_key(key: Key) -> bool:
+    try:
+        return is_text(type_of(key))
+    except UserError:  # an item of a list where none belongs: validation says so in better words
+        return False
+
+
+def _mapping(node: yaml.MappingNode, key: Key, path: Path) -> dict[Any, Any]:
+    inherited: dict[Any, Any] = {}
+    own: dict[Any, Any] = {}
+    for name_node, value_node in node.value:
+        if name_node.tag == _TAG + "merge":
+            for source in value_node.value if isinstance(value_node, yaml.SequenceNode) else [value_node]:
+                if not isinstance(source, yaml.MappingNode):
+                    raise UserError(f"{_place(name_node, path)}: << needs a mapping.")
+                inherited = _mapping(source, key, path) | inherited
+            continue
+        if not isinstance(name_node, yaml.ScalarNode):
+            raise UserError(f"{_place(name_node, path)}: a key must be a name. Quote text that starts with {{ or [.")
+        name = name_node.value
+        inner = [*key, name] if key else name.split(".")  # `wandb.project: x` works as on the command line
+        try:
+            type_of(inner)
+        except UserError as error:
+            raise UserError(f"{_place(name_node, path)}: {error}") from error
+        if key and name_node.tag == _TAG + "int":
+            name = scalar(name)
+        if name in own:
+            raise UserError(f"{_place(name_node, path)}: {'.'.join(inner)} is set twice. Remove one.")
+        own[name] = _convert(value_node, inner, path)
+    return inherited | own
+
+
+class _Dumper(yaml.SafeDumper):
+    def represent_text(self, text: str) -> yaml.ScalarNode:
+        safe_bare = text.isprintable() and scalar(text) is text
+        return self.represent_scalar(_TAG + "str", text, style=None if safe_bare else '"')
+
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+
+_Dumper.add_representer(str, _Dumper.represent_text)
+
+
+def settings_as_yaml(settings: dict[str, Any]) -> str:
+    return yaml.dump(settings, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=2**30)

@@ -1,0 +1,1 @@
+"""What supervisor, agents and ranks share: messages, environment, signals and exit statuses."""

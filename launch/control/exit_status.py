@@ -1,0 +1,36 @@
+"""How a rank or a job ended."""
+
+import signal
+import traceback
+from dataclasses import dataclass
+
+from pipetune.general_util.errors import EXIT_FAILED, EXIT_STOPPED, PipetuneError
+
+
+@dataclass(frozen=True)
+class JobResult:
+    status: int
+    message: str = ""
+    preempted: bool = False
+    """The job stopped because a host is being taken away, not because its user asked."""
+
+    @property
+    def text(self) -> str:
+        return self.message if self.status in (0, EXIT_STOPPED, INTERRUPTED.status) else f"error: {self.message}"
+
+    @property
+    def worth_retrying(self) -> bool:
+        return self.status == EXIT_FAILED or self.preempted
+
+
+INTERRUPTED = JobResult(128 + signal.SIGINT, "Stopped at once by a second Ctrl-C. Steps since the last save are lost.")
+
+
+def result_of(error: BaseException) -> JobResult:
+    if isinstance(error, PipetuneError):
+        return JobResult(error.exit_status, str(error))
+    return JobResult(EXIT_FAILED, "".join(traceback.format_exception(error)).rstrip())
+
+
+def name_ranks(ranks: list[int]) -> str:
+    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, sorted(ranks)))}"

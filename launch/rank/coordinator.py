@@ -1,0 +1,220 @@
+"""A thread of rank 0 that hears from every rank's watcher, and decides how the job ends."""
+
+import contextlib
+import ipaddress
+import os
+import queue
+import secrets
+import socket
+import time
+from dataclasses import asdict, dataclass, replace
+
+from pipetune.general_util.errors import EXIT_FAILED, EXIT_STOPPED
+from pipetune.launch.control import messages as link
+from pipetune.launch.control.exit_status import JobResult, name_ranks
+from pipetune.launch.control.messages import Connection, Message, in_background
+from pipetune.launch.control.rank_env import RankEnv
+from pipetune.launch.supervisor.preflight import listen_everywhere
+
+JOIN_SECONDS = 300
+"""How long ranks wait for each other at the start."""
+LEAVE_SECONDS = 5
+_TICK = 0.25
+# When a rank dies, its neighbours' collectives raise at the same moment. Wait a little to hear of the cause.
+_SETTLE_SECONDS = 0.5
+_SETTLE_SECONDS_AFTER_NETWORK_ERROR = 10
+_NETWORK_ERRORS = ("by peer", "Broken pipe", "gloo/transport", "DistNetworkError", "ncclRemoteError")
+
+
+@dataclass
+class _Member:
+    link: Connection
+    host: str
+    node: str
+    working: bool = False
+    patient: bool = False
+    connected: bool = True
+    finished: JobResult | None = None
+
+
+class Coordinator:
+    def __init__(self, place: RankEnv, stall_seconds: float) -> None:
+        self._listener = socket.create_server(("127.0.0.1", 0)) if place.one_host else listen_everywhere(0)
+        os.register_at_fork(after_in_child=self._listener.close)
+        self.port: int = self._listener.getsockname()[1]
+        self.token = secrets.token_hex(16)
+        self._size = place.size
+        self._stall_seconds = stall_seconds
+        self._events: queue.SimpleQueue[tuple[Connection, Message]] = queue.SimpleQueue()
+        self._members: dict[int, _Member] = {}
+        self._ranks: dict[Connection, int] = {}
+        self._stop: Message | None = None
+        self._failures: dict[int, Message] = {}
+        self._lost: dict[int, bool] = {}
+        self._idle = 0.0
+        self._decide_at: float | None = None
+        in_background(self._accept)
+        in_background(self._run)
+
+    def _accept(self) -> None:
+        with contextlib.suppress(OSError):  # shut down once all have joined
+            while True:
+                self._admit(Connection(self._listener.accept()[0]))
+
+    def _admit(self, peer: Connection) -> None:
+        peer.listen(lambda message: self._events.put((peer, message)))
+
+    def _run(self) -> None:
+        verdict, next_beat = None, 0.0
+        while verdict is None:
+            before = time.monotonic()
+            if before >= next_beat:  # rank 0 cannot be the one to notice that it has frozen
+                next_beat = before + 1
+                self._tell_all("alive")
+            with contextlib.suppress(queue.Empty):
+                self._hear(*self._events.get(timeout=_TICK))
+            self._idle += min(time.monotonic() - before, 4 * _TICK)  # time spent suspended is no stall
+            verdict = self._failure() or self._success()
+            if verdict is None and (verdict := self._stall()):
+                self._tell_all("stalled")
+        self._tell_all("end", verdict=asdict(verdict))
+        self._see_off()
+
+    def _tell_all(self, kind: str, **fields: object) -> None:
+        for member in self._members.values():
+            member.link.send(kind, **fields)
+
+    def _hear(self, peer: Connection, message: Message) -> None:
+        kind = message["kind"]
+        if peer not in self._ranks:
+            if kind == "hello" and message.get("token") == self.token and message["rank"] not in self._members:
+                self._welcome(peer, message)
+            else:
+                peer.hang_up()
+            return
+        rank = self._ranks[peer]
+        member = self._members[rank]
+        if kind == "progress":
+            member.working, member.patient, self._idle = message["working"], message["patient"], 0.0
+        elif kind == "stop" and self._stop is None and self._decide_at is None:
+            self._stop = message
+            self._tell_all("stop", reason=message["reason"])
+        elif kind == "finished":
+            member.finished, member.patient, self._idle = JobResult(**message["verdict"]), False, 0.0
+        elif kind == "failed":
+            echo = message["crashed"] and any(sign in message["verdict"]["message"] for sign in _NETWORK_ERRORS)
+            self._failures.setdefault(rank, message)
+            self._decide_within(_SETTLE_SECONDS_AFTER_NETWORK_ERROR if echo else _SETTLE_SECONDS)
+        elif kind == "closed":
+            member.connected, self._lost[rank] = False, message["silent"]
+            self._decide_within(_SETTLE_SECONDS)
+
+    def _decide_within(self, seconds: float) -> None:
+        self._decide_at = min(time.monotonic() + seconds, self._decide_at or float("inf"))
+
+    def _welcome(self, peer: Connection, hello: Message) -> None:
+        self._ranks[peer] = hello["rank"]
+        self._members[hello["rank"]] = _Member(peer, hello["host"], hello["node"])
+        if len(self._members) < self._size:
+            return
+        self._listener.shutdown(socket.SHUT_RDWR)
+        members = [self._members[rank] for rank in range(self._size)]
+        namesakes = {
+            one.host for one in members for other in members if one.host == other.host and one.node != other.node
+        }
+        for member in members:
+            member.host += f"#{member.node}" if member.host in namesakes else ""
+        addresses = [member.link.socket.getsockname()[0].removeprefix("::ffff:") for member in members]
+        outer = next((address for address in addresses if not ipaddress.ip_address(address).is_loopback), None)
+        self._tell_all("welcome", hosts=[member.host for member in members], address=outer)
+
+    def _failure(self) -> JobResult | None:
+        if self._decide_at is None:
+            return None
+        if len(self._members) < self._size and self._idle < JOIN_SECONDS:
+            return None  # a rank that has yet to join would find nobody to tell it that the job is over
+        if len(self._failures.keys() | self._lost.keys()) < self._size and time.monotonic() < self._decide_at:
+            return None
+        rank, first = next(iter(self._failures.items()), (0, None))
+        # When a rank dies, its neighbours' collectives raise, and its launcher sends them SIGTERM.
+        if first is None or (self._lost and (first["crashed"] or first["verdict"]["status"] == EXIT_STOPPED)):
+            return JobResult(EXIT_FAILED, self._describe_loss())
+        verdict, host = JobResult(**first["verdict"]), self._members[rank].host
+        if verdict.status == EXIT_STOPPED:
+            return self._stopped(verdict)
+        if first["crashed"]:
+            return replace(verdict, message=f"rank {rank} on {host} failed:\n{verdict.message}")
+        alike = sum(failure["verdict"] == first["verdict"] for failure in self._failures.values())
+        if alike < self._size and any(member.host != host for member in self._members.values()):
+            return replace(verdict, message=f"{verdict.message}\n(from rank {rank} on {host})")
+        return verdict
+
+    def _describe_loss(self) -> str:
+        by_host: dict[str, list[int]] = {}
+        for rank in self._lost:
+            by_host.setdefault(self._members[rank].host, []).append(rank)
+        return "\n".join(describe_loss(ranks, host, self._lost[ranks[0]]) for host, ranks in by_host.items())
+
+    def _success(self) -> JobResult | None:
+        verdicts = [member.finished for _, member in sorted(self._members.items()) if member.finished]
+        if len(verdicts) < self._size:
+            return None
+        return self._stopped(max(verdicts, key=lambda verdict: verdict.status))
+
+    def _stopped(self, verdict: JobResult) -> JobResult:
+        return replace(verdict, preempted=self._stop["preempted"]) if verdict.status and self._stop else verdict
+
+    def _stall(self) -> JobResult | None:
+        members = self._members.values()
+        if self._decide_at is not None:
+            return None
+        if len(members) < self._size or not all(member.working for member in members):
+            return JobResult(EXIT_FAILED, self._describe_late_start()) if self._idle > JOIN_SECONDS else None
+        if any(member.patient for member in members):
+            self._idle = 0.0
+        if not 0 < self._stall_seconds < self._idle:
+            return None
+        return stalled(f"no rank made progress for {self._stall_seconds:g} seconds")
+
+    def _describe_late_start(self) -> str:
+        if missing := [rank for rank in range(self._size) if rank not in self._members]:
+            return (
+                f"{name_ranks(missing)} did not join within {JOIN_SECONDS} seconds. Check that every host has started "
+                "and can reach the first host on all TCP ports."
+            )
+        return (
+            f"The ranks could not connect to each other within {JOIN_SECONDS} seconds. Open all TCP ports between the "
+            "hosts, or name their network interface in GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME."
+        )
+
+    def _see_off(self) -> None:
+        """No rank leaves before all know the verdict, so none mistakes another's exit for a new failure."""
+        waiting = {member.link for member in self._members.values() if member.connected}
+        deadline = time.monotonic() + LEAVE_SECONDS
+        with contextlib.suppress(queue.Empty):
+            while waiting:
+                peer, message = self._events.get(timeout=max(deadline - time.monotonic(), 0))
+                if message["kind"] == "closed":
+                    waiting.discard(peer)
+        for member in self._members.values():
+            member.link.hang_up()
+
+
+def stalled(sign: str) -> JobResult:
+    return JobResult(
+        EXIT_FAILED,
+        f"The job has stalled: {sign}. Each rank's stack is in its log, under output_dir/logs. "
+        "If a step can take that long, raise stall_seconds.",
+    )
+
+
+def describe_loss(ranks: list[int], host: str, silent: bool) -> str:
+    if silent:
+        return (
+            f"{host} ({name_ranks(ranks)}) has not answered for {link.LOST_SECONDS} seconds: "
+            "the host is down, or the link to it is cut."
+        )
+    return (
+        f"{name_ranks(ranks)} on {host} died without an error message, as when a process is killed or its host runs "
+        "out of memory. See output_dir/logs on that host."
+    )

@@ -1,0 +1,126 @@
+"""The life of one rank under any launcher: read the settings, join the others, work, and leave together."""
+
+import faulthandler
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, NoReturn
+
+from pipetune.general_util.config.loading import config_from, load_config
+from pipetune.general_util.config.schema import Config
+from pipetune.general_util.console import Console
+from pipetune.general_util.errors import PipetuneError, UserError
+from pipetune.general_util.hardware.devices import set_cuda_defaults
+from pipetune.general_util.remote.retry import warn_through
+from pipetune.launch.arguments import Parser, add_settings
+from pipetune.launch.control.rank_env import RankEnv, read_rank_env
+from pipetune.launch.control.signals import STOP_SIGNALS
+
+from .watchdog import Watchdog
+
+if TYPE_CHECKING:
+    from pipetune.general_util.distributed import World
+
+Work = Callable[[Config, "World", Console], object]
+_EXIT_SECONDS = 60
+# Paths, whatever can hold one, and what concerns one host. The ranks compare the data itself later.
+_MAY_DIFFER = {
+    *("model_name_or_path", "extended_vocab", "chat_template", "train_file", "eval_file", "ds_cfg", "output_dir"),
+    *("resume", "cache_dir", "get_layers", "pp_loss_fn", "read_tensor_train", "collator", "callbacks"),
+    *("num_workers", "save_seconds", "spot_notice", "exp_name", "exp_notes"),
+}
+
+
+def run_rank(work: Work, argv: Sequence[str] | Config) -> NoReturn:
+    """Call `work(config, world, console)` on this rank, and exit with the job's status."""
+    set_cuda_defaults()
+    try:
+        place = read_rank_env()
+    except UserError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(error.exit_status)
+    if not isinstance(argv, Config) and {"-h", "--help"} & set(argv):
+        _parser().parse_args(["--help"])
+    console = Console(place.rank)
+    warn_through(console.alert)
+    watcher = Watchdog(place, console)
+    failure: BaseException | None = None
+    try:
+        _join_and_work(work, argv, place, watcher, console)
+    except BaseException as error:  # a hook's sys.exit too: the other ranks would wait for ever
+        failure = error
+    _exit(watcher.finish(failure).status)
+
+
+def _parser() -> Parser:
+    parser = Parser(description="One rank of a pipetune run. Start it with deepspeed or torchrun.")
+    parser.add_argument("--local_rank", "--local-rank", help="passed by launchers, and not used")
+    add_settings(parser)
+    return parser
+
+
+def _read_config(argv: Sequence[str] | Config, watcher: Watchdog) -> Config:
+    if isinstance(argv, Config):
+        return argv
+    if (settings := watcher.settings_from_supervisor()) is not None:
+        return config_from(**settings)
+    arguments = _parser().parse_settings(argv)
+    return load_config(arguments.settings, arguments.config)
+
+
+def _join_and_work(
+    work: Work, argv: Sequence[str] | Config, place: RankEnv, watcher: Watchdog, console: Console
+) -> None:
+    mistake, stall_seconds = None, 0.0
+    try:
+        config = _read_config(argv, watcher)
+        stall_seconds = config.stall_seconds
+        if folder := watcher.task_logs or config.output_dir:
+            console.capture_output(folder)
+        watcher.watch(config)
+    except UserError as error:
+        if place.size == 1:
+            raise
+        mistake = error  # it may be this host's alone, so the other ranks must hear of it
+    faulthandler.enable(2)
+    console.note(f"rank {place.rank} of {place.size} on {place.host}, process {os.getpid()}")
+
+    from .rendezvous import init_distributed, rendezvous
+
+    try:
+        store, hosts = rendezvous(place, watcher, stall_seconds)
+    except PipetuneError as error:
+        raise mistake or error from None
+    if mistake:
+        raise mistake
+    world = init_distributed(place, watcher, store, hosts, config.device)
+    _check_same_settings(config, world)
+    watcher.begin_work()
+    work(config, world, console)
+
+
+def _check_same_settings(config: Config, world: "World") -> None:
+    """Under other launchers each host reads its own copy of --config, and ranks that disagree hang or drift apart."""
+    first, *others = world.channel.gather(config.model_dump(exclude=_MAY_DIFFER))
+    for rank, settings in enumerate(others, 1):
+        for key, value in settings.items():
+            if value != first[key]:
+                raise UserError(
+                    f"{key} is {first[key]!r} for rank 0 on {world.hosts[0]}, but {value!r} for rank {rank} on "
+                    f"{world.hosts[rank]}. Give every host the same settings and the same --config file."
+                )
+
+
+def _exit(status: int) -> NoReturn:
+    import torch.distributed as dist
+
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)  # a launcher signals the other ranks as soon as one has left
+    deadline = threading.Timer(_EXIT_SECONDS, os._exit, [status])  # in case some library's thread never ends
+    deadline.daemon = True
+    deadline.start()
+    if dist.is_initialized():
+        dist.destroy_process_group()
+    sys.exit(status)

@@ -1,0 +1,254 @@
+"""A thread in each rank that listens for stop requests and faults, and ends the process when the job fails."""
+
+import contextlib
+import faulthandler
+import json
+import os
+import queue
+import socket
+import threading
+import time
+from dataclasses import asdict
+from typing import Any, NoReturn
+
+from pipetune.general_util.config.schema import Config
+from pipetune.general_util.console import Console
+from pipetune.general_util.errors import EXIT_FAILED, EXIT_STOPPED, PipetuneError, Stopped
+from pipetune.general_util.heartbeat import Vitals
+from pipetune.launch.control import spot_notice as spot
+from pipetune.launch.control.exit_status import INTERRUPTED, JobResult, result_of
+from pipetune.launch.control.messages import Connection, Message, in_background
+from pipetune.launch.control.rank_env import AGENT_VARIABLE, RankEnv
+from pipetune.launch.control.signals import Interrupts, describe_signal, hear_signals, kill_descendants
+from pipetune.launch.control.stop_file import StopFile
+
+from . import coordinator as hub
+
+_TICK = 0.25
+# Seconds past stall_seconds: first the hub speaks, then the ranks that miss it, then a frozen rank's timer.
+_SILENT_HUB_MARGIN = 5
+_FROZEN_MARGIN = 10
+
+
+class Watchdog:
+    def __init__(self, place: RankEnv, console: Console) -> None:
+        self.vitals = Vitals()
+        self.task_logs: str | None = None
+        """Where a job with a task keeps its logs, in place of output_dir."""
+        self._working = False
+        self._place, self._console = place, console
+        self._events: queue.SimpleQueue[tuple[str, Message]] = queue.SimpleQueue()
+        self._settings: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
+        self._welcome: queue.SimpleQueue[Message] = queue.SimpleQueue()
+        self._ended: queue.SimpleQueue[JobResult] = queue.SimpleQueue()
+        self._hub: Connection | None = None
+        self._agent: Connection | None = None
+        self._stop_file: StopFile | None = None
+        self._stall_seconds = 0.0
+        self._hosts = [place.host] * place.size
+        self._all_joined = False
+        self._timer_lock = threading.Lock()
+        self._hub_silence = 0.0
+        self._interrupts = Interrupts()
+        self._stop_announced = self._preempted = False
+        self._outcome: JobResult | None = None
+        self._reported: tuple[int, bool, bool] | None = None
+        hear_signals(lambda number: self._post("signal", number=number), self._note_signal)
+        self.vitals.on_result = lambda value: print(json.dumps(value), file=console.terminal, flush=True)
+        if address := os.environ.pop(AGENT_VARIABLE, None):
+            self._agent = agent = _reach_agent(address)
+            self.vitals.on_begin = lambda: agent.send("began")
+            self.vitals.on_result = lambda value: agent.send("result", value=value)
+            self._agent.listen(lambda message: self._events.put(("agent", message)))
+        in_background(self._run)
+
+    # For the main thread.
+
+    def settings_from_supervisor(self) -> dict[str, Any] | None:
+        return self._settings.get() if self._agent else None
+
+    def watch(self, config: Config) -> None:
+        self._stall_seconds = config.stall_seconds
+        if config.output_dir and self.vitals.task is None:
+            self._stop_file = StopFile(config.output_dir)
+        if config.spot_notice and self._place.local_rank == 0:
+            reason = f"an EC2 spot notice for {self._place.host}"
+            in_background(spot.watch_for_notice, lambda: self._post("notice", reason=reason), self._console.alert)
+
+    def join(self, connection: socket.socket, token: str) -> Message:
+        """Blocks until every rank has joined the hub."""
+        peer = Connection(connection)
+        peer.send("hello", token=token, rank=self._place.rank, host=self._place.host, node=self._place.node)
+        self._hub = peer
+        peer.listen(lambda message: self._events.put(("hub", message)))
+        return self._welcome.get()
+
+    def begin_work(self) -> None:
+        """The start-up, which has a time limit of its own, is over."""
+        self._working = True
+        self._reset_frozen_timer()
+
+    def finish(self, error: BaseException | None) -> JobResult:
+        """Waits for the other ranks. Returns only if all of them have come to an orderly end."""
+        verdict = result_of(error) if error else JobResult(0)
+        if error is None or isinstance(error, Stopped):
+            self._post("finished", verdict=asdict(verdict))
+        else:
+            self._console.note(verdict.text)
+            self._post("failed", verdict=asdict(verdict), crashed=not isinstance(error, PipetuneError))
+        return self._ended.get()
+
+    def _note_signal(self, number: int) -> None:
+        self.vitals.stop_request = self.vitals.stop_request or describe_signal(number)
+
+    def _post(self, kind: str, **fields: Any) -> None:
+        self._events.put(("self", {"kind": kind, **fields}))
+
+    # The watcher's own thread.
+
+    def _run(self) -> None:
+        next_look = 0.0
+        try:
+            while True:
+                with contextlib.suppress(queue.Empty):
+                    source, message = self._events.get(timeout=_TICK)
+                    if source == "hub" and message["kind"] == "end":
+                        return self._leave(JobResult(**message["verdict"]))
+                    {"self": self._hear_self, "hub": self._hear_hub, "agent": self._hear_agent}[source](message)
+                if time.monotonic() >= next_look:
+                    next_look = time.monotonic() + _TICK
+                    self._look_around()
+        except Exception as error:  # nothing else could end this rank
+            self._end_alone(result_of(error))
+
+    def _hear_self(self, message: Message) -> None:
+        kind = message.pop("kind")
+        if kind == "signal":
+            self._interrupts.note(message["number"])
+            if self._interrupts.repeated:
+                self._fail(INTERRUPTED)
+            else:
+                self._ask_to_stop(describe_signal(message["number"]))
+        elif kind == "notice":
+            self._preempted = self.vitals.stop_request is None
+            self._ask_to_stop(message["reason"])
+        elif self._hub:
+            self._outcome = JobResult(**message["verdict"]) if kind == "finished" else None
+            self._hub.send(kind, **message)
+        else:
+            self._end_alone(JobResult(**message["verdict"]))
+
+    def _hear_hub(self, message: Message) -> None:
+        self._hub_silence = 0.0
+        if message["kind"] == "welcome":
+            self._hosts, self._all_joined = message["hosts"], True
+            self._welcome.put(message)
+        elif message["kind"] == "stop":
+            self.vitals.stop_request = self.vitals.stop_request or message["reason"]
+            self._stop_announced = True
+            if not self._has_nothing_to_save():
+                self._console.say(f"Asked to stop by {message['reason']}: finishing this step, then saving.")
+        elif message["kind"] == "stalled":
+            self._dump_stacks()
+        elif message["kind"] == "closed":
+            self._end_without_hub(JobResult(EXIT_FAILED, hub.describe_loss([0], self._hosts[0], message["silent"])))
+
+    def _hear_agent(self, message: Message) -> None:
+        if message["kind"] == "settings":
+            self.vitals.task, self.task_logs = message["task"], message["logs"]
+            self._settings.put(message["settings"])
+        elif message["kind"] == "stop":
+            self._ask_to_stop(message["reason"])
+        elif message["kind"] == "closed":
+            self._end_alone(JobResult(EXIT_FAILED, "The supervisor is gone."))
+
+    def _look_around(self) -> None:
+        vitals = self.vitals
+        if self._stop_file and self._stop_file.requested():
+            self._ask_to_stop(StopFile.REASON)
+        if vitals.stop_request and self._has_nothing_to_save():
+            when = " before training began" * (vitals.task is None)
+            self._fail(JobResult(EXIT_STOPPED, f"Stopped by {vitals.stop_request}{when}.", self._preempted))
+        state = (vitals.progress, self._working, bool(vitals.patient))
+        if self._hub and state != self._reported:
+            self._reported = state
+            self._hub.send("progress", working=state[1], patient=state[2])
+        self._hub_silence += _TICK * self._working  # counted, so that time spent suspended is left out
+        if self._stall_seconds and self._hub_silence > self._stall_seconds + _SILENT_HUB_MARGIN:
+            self._dump_stacks()
+            self._end_without_hub(hub.stalled(f"rank 0 on {self._hosts[0]} is frozen"))
+        self._reset_frozen_timer()
+
+    def _has_nothing_to_save(self) -> bool:
+        return bool(self.vitals.interruptible) or not self._working or self.vitals.task is not None
+
+    def _reset_frozen_timer(self) -> None:
+        """It goes off only if native code keeps the interpreter's lock, so that this thread cannot run either."""
+        if self._stall_seconds and self._working:
+            with self._timer_lock:
+                faulthandler.dump_traceback_later(min(self._stall_seconds, 2**30) + _FROZEN_MARGIN, exit=True, file=2)
+
+    def _dump_stacks(self) -> None:
+        self._console.note("The job has stalled. This rank's threads:")
+        faulthandler.dump_traceback(2)
+
+    def _ask_to_stop(self, reason: str) -> None:
+        self.vitals.stop_request = self.vitals.stop_request or reason
+        if self._hub and not self._stop_announced:
+            self._stop_announced = True
+            self._hub.send("stop", reason=reason, preempted=self._preempted)
+
+    def _fail(self, verdict: JobResult) -> None:
+        if self._hub is None or not self._all_joined:
+            self._end_alone(verdict, speak=self._place.local_rank == 0)
+        self._hub.send("failed", verdict=asdict(verdict), crashed=False)
+
+    def _leave(self, verdict: JobResult) -> None:
+        assert self._hub
+        faulthandler.cancel_dump_traceback_later()
+        self._announce(verdict, speak=self._place.rank == 0, agreed=True)
+        self._hub.hang_up()
+        with contextlib.suppress(queue.Empty):
+            while self._events.get(timeout=2 * hub.LEAVE_SECONDS)[1]["kind"] != "closed":
+                pass
+        if self._outcome is None or verdict.status not in (0, EXIT_STOPPED):
+            _exit_now(verdict.status)  # the main thread may sit in a collective for ever
+        self._ended.put(verdict)
+
+    def _end_without_hub(self, verdict: JobResult) -> NoReturn:
+        rank = self._place.rank
+        self._end_alone(verdict, speak=self._hosts[rank] not in self._hosts[1:rank])  # once on each host
+
+    def _end_alone(self, verdict: JobResult, speak: bool = True) -> NoReturn:
+        self._announce(verdict, speak, agreed=False)
+        _exit_now(verdict.status)
+
+    def _announce(self, verdict: JobResult, speak: bool, agreed: bool) -> None:
+        if verdict.status:
+            self._console.mute()
+            self._console.note(f"The job has ended. {verdict.text}")
+        if self._agent:  # the supervisor hears all, and speaks once
+            self._agent.send("verdict", verdict=asdict(verdict), agreed=agreed)
+        elif speak and verdict.message:
+            self._console.last_words(verdict.text)
+
+
+def _reach_agent(address: str) -> Connection:
+    """Also takes over the stdout and stderr that lead to the user."""
+    connection = socket.socket(socket.AF_UNIX)
+    try:
+        connection.connect("\0" + address)
+        output, errors = socket.recv_fds(connection, 1, 2)[1]
+    except (OSError, ValueError):
+        os._exit(EXIT_FAILED)  # the job ended while this process was starting
+    for number, descriptor in ((1, output), (2, errors)):
+        os.dup2(descriptor, number)
+        os.close(descriptor)
+    return Connection(connection)
+
+
+def _exit_now(status: int) -> NoReturn:
+    try:
+        kill_descendants()
+    finally:
+        os._exit(status)

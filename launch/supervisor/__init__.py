@@ -1,0 +1,1 @@
+"""The processes outside the ranks: the supervisor of a job, and its agent on each host."""

@@ -1,0 +1,273 @@
+"""Looks after one host for `pipetune train`: checks it, starts its ranks, relays their output, and cleans up.
+
+The supervisor speaks to it on stdin and stdout, directly or through ssh. When stdin ends, so does the job.
+"""
+
+import contextlib
+import ctypes
+import functools
+import os
+import pty
+import queue
+import secrets
+import shutil
+import signal
+import socket
+import struct
+import subprocess
+import sys
+import tempfile
+import threading
+import tty
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from pipetune.general_util.errors import EXIT_FAILED, UserError
+from pipetune.general_util.hardware.devices import usable_gpus
+from pipetune.launch.control import messages as link
+from pipetune.launch.control import spot_notice as spot
+from pipetune.launch.control.messages import Connection, Message, deliver, encode, in_background
+from pipetune.launch.control.rank_env import AGENT_VARIABLE, HOST_VARIABLE, LISTENER_VARIABLE
+from pipetune.launch.control.signals import describe_signal, kill_descendants, stop_signals
+
+from . import preflight as inspection
+
+_PR_SET_CHILD_SUBREAPER = 36
+_TAIL_BYTES = 3000
+_DRAIN_SECONDS = 10
+
+
+@dataclass
+class _Rank:
+    link: Connection
+    gave_verdict: bool = False
+    connected: bool = True
+
+
+class Agent:
+    def __init__(self, scratch: Path) -> None:
+        self._scratch = scratch
+        self._events: queue.SimpleQueue[tuple[_Rank | None, Message]] = queue.SimpleQueue()
+        self._outbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()  # so that a cut link never blocks the clean-up
+        self._job: Message = {}
+        self._gpus = self._slots = 0
+        self._beacon: inspection.Beacon | None = None
+        self._ranks: list[_Rank] = []
+        self._children: list[subprocess.Popen[bytes]] = []
+        self._statuses: dict[int, int] = {}
+        self._streams: list[int] = []
+        self._relays: list[threading.Thread] = []
+        self._stop_reason: str | None = None
+        self._task_logs: str | None = None
+        self._failed = False
+
+    def run(self) -> None:
+        writer = in_background(self._write, os.dup(1))
+        os.dup2(2, 1)  # nothing that a library prints may mix with the messages
+        for number in stop_signals():
+            signal.signal(number, lambda number, frame: self._post(None, "stop", reason=describe_signal(number)))
+        # The children of a rank that is killed become this process's, so that they can be found.
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+        in_background(deliver, functools.partial(os.read, 0), lambda message: self._events.put((None, message)))
+        try:
+            self._serve()
+        finally:
+            while descendants := kill_descendants():
+                if psutil.wait_procs(descendants, _DRAIN_SECONDS)[1]:
+                    break  # stuck in the kernel, and already doomed
+        self._drain()
+        trouble = self._describe_trouble()
+        if self._task_logs and not (trouble or self._failed):
+            shutil.rmtree(self._task_logs, ignore_errors=True)
+            self._task_logs = None
+        self._send("exited", trouble=trouble, logs=self._task_logs)
+        self._outbox.put(b"")
+        writer.join(_DRAIN_SECONDS)
+
+    def _serve(self) -> None:
+        while not self._children or len(self._statuses) < len(self._children):
+            try:
+                rank, message = self._events.get(timeout=link.LOST_SECONDS + 10 if self._job.get("remote") else None)
+            except queue.Empty:  # not even a ping: the supervisor's host is gone
+                return
+            kind = message["kind"]
+            if rank:
+                self._hear_rank(rank, message)
+            elif kind == "closed":
+                return
+            elif kind == "check":
+                self._job = message
+                self._check()
+            elif kind == "find":
+                self._send("found", address=inspection.find_beacon(message["addresses"], *self._job["beacon"]))
+            elif kind == "start":
+                self._start(message)
+            elif kind == "stop":
+                self._stop_reason = message["reason"]
+                for each in self._ranks:
+                    each.link.send("stop", reason=self._stop_reason)
+            elif kind == "child":
+                self._statuses[message["index"]] = message["status"]
+                self._send("ending")
+
+    def _hear_rank(self, rank: _Rank, message: Message) -> None:
+        if message["kind"] == "connected":
+            self._ranks.append(rank)
+            if self._stop_reason:
+                rank.link.send("stop", reason=self._stop_reason)
+        elif message["kind"] == "closed":
+            rank.connected = False
+        else:
+            rank.gave_verdict |= message["kind"] == "verdict"
+            self._failed |= message["kind"] == "verdict" and message["verdict"]["status"] == EXIT_FAILED
+            self._send(**message)
+
+    def _check(self) -> None:
+        job, problems = self._job, []
+        for name in ("PATH", "LD_LIBRARY_PATH"):  # these add to the host's own
+            if name in job["environment"] and os.environ.get(name):
+                job["environment"][name] += os.pathsep + os.environ[name]
+        os.environ.update(job["environment"])
+        try:
+            os.chdir(job["folder"])
+        except OSError as error:
+            problems.append(f"cannot enter {job['folder']}, where the job runs: {error.strerror}. Create it there.")
+        if job["beacon"] and job["index"] == 0:
+            try:
+                self._beacon = inspection.Beacon(*job["beacon"])
+            except OSError as error:
+                problems.append(
+                    f"cannot use port {job['beacon'][0]}: {os.strerror(error.errno or 0)}. Give another --master-port."
+                )
+        if job["spot_notice"] and spot.notice_stands():
+            problems.append("has had its spot notice, and is about to be taken. Remove it from the hostfile.")
+        try:
+            self._gpus = usable_gpus(job.get("device", "auto"), job["name"])
+        except UserError as error:
+            problems.append(str(error).removeprefix(f"{job['name']} "))  # the supervisor names the host
+        addresses = inspection.own_addresses() if self._beacon else []
+        self._send("report", problems=problems, gpus=self._gpus, versions=inspection.versions(), addresses=addresses)
+
+    def _start(self, order: Message) -> None:
+        self._slots = order["slots"][self._job["index"]]
+        self._streams = list(map(self._open_stream, order["streams"], order["terminals"]))
+        if order["task"] is not None:  # output_dir may belong to a run that is training
+            self._task_logs = tempfile.mkdtemp(prefix="pipetune-job-")
+        address = f"pipetune-{secrets.token_hex(16)}"
+        listener = socket.socket(socket.AF_UNIX)
+        listener.bind("\0" + address)
+        listener.listen(4096)
+        in_background(self._accept, listener, {"settings": order["settings"], "task": order["task"]})
+        os.environ.update(order["environment"] | {AGENT_VARIABLE: address, HOST_VARIABLE: self._job["name"]})
+        os.environ["DS_ACCELERATOR"] = "cuda" if self._gpus else "cpu"
+        # -P keeps the user's folder, which may hold a `data` or a `pipetune`, from hiding installed modules.
+        command = [sys.executable, "-P", "-u", "-m", order["module"]]
+        if self._job["beacon"]:
+            self._start_launcher(command, order["slots"], order["master"])
+        else:
+            self._start_ranks(command, self._slots)
+
+    def _start_launcher(self, command: list[str], slots: list[int], master: str) -> None:
+        if self._beacon:
+            self._beacon.close()
+        hostfile = self._scratch / "hostfile"  # without ssh the launcher only counts the hosts
+        hostfile.write_text("".join(f"host-{index} slots={count}\n" for index, count in enumerate(slots)))
+        options = [f"--hostfile={hostfile}", f"--node_rank={self._job['index']}", f"--master_addr={master}"]
+        options += [f"--master_port={self._job['beacon'][0]}", "--no_ssh", "--no_python", "--no_local_rank", "--quiet"]
+        if visible := os.environ.get("CUDA_VISIBLE_DEVICES"):  # the launcher overwrites it
+            command = ["env", f"CUDA_VISIBLE_DEVICES={visible}", *command]
+        elif not self._gpus:
+            command = ["env", "CUDA_VISIBLE_DEVICES=", *command]
+        self._spawn([sys.executable, "-P", "-m", "deepspeed.launcher.runner", *options, *command], {})
+
+    def _start_ranks(self, command: list[str], count: int) -> None:
+        with socket.create_server(("127.0.0.1", 0), backlog=4096) as listener:
+            shared = {"WORLD_SIZE": count, "LOCAL_SIZE": count, "MASTER_ADDR": "127.0.0.1"}
+            shared["MASTER_PORT"] = listener.getsockname()[1]
+            first = {"RANK": 0, "LOCAL_RANK": 0, LISTENER_VARIABLE: listener.fileno()}
+            self._spawn(command, shared | first, listener.fileno())
+        for rank in range(1, count):
+            self._spawn(command, shared | {"RANK": rank, "LOCAL_RANK": rank})
+
+    def _spawn(self, command: list[str], variables: dict[str, Any], *descriptors: int) -> None:
+        environment = os.environ | {name: str(value) for name, value in variables.items()}
+        with (self._scratch / "start-up").open("ab") as log:
+            child = subprocess.Popen(
+                command, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log, pass_fds=descriptors
+            )
+        index = len(self._children)
+        self._children.append(child)
+        in_background(lambda: self._post(None, "child", index=index, status=child.wait()))
+
+    def _open_stream(self, number: int, terminal: bool) -> int:
+        reader, writer = pty.openpty() if terminal else os.pipe()
+        if terminal:
+            tty.setraw(writer)
+
+        def relay() -> None:
+            with contextlib.suppress(OSError):  # how a terminal ends
+                while data := os.read(reader, 2**16):
+                    self._send("output", stream=number, data=data.decode("latin-1"))
+
+        self._relays.append(in_background(relay))
+        return writer
+
+    def _accept(self, listener: socket.socket, orders: Message) -> None:
+        while True:
+            connection = listener.accept()[0]
+            _, user, _ = struct.unpack("iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+            if user != os.getuid():
+                connection.close()
+                continue
+            with contextlib.suppress(OSError):  # only ranks reach the user's screen, not the launcher
+                socket.send_fds(connection, [b"\n"], self._streams)
+            rank = _Rank(Connection(connection))
+            rank.link.send("settings", logs=self._task_logs, **orders)
+            self._post(rank, "connected")
+            rank.link.listen(functools.partial(lambda rank, message: self._events.put((rank, message)), rank))
+
+    def _drain(self) -> None:
+        """Every process has ended, but its last words may still be on their way."""
+        with contextlib.suppress(queue.Empty):
+            while True:
+                waiting = any(rank.connected for rank in self._ranks)
+                rank, message = self._events.get(timeout=_DRAIN_SECONDS if waiting else 0)
+                if rank:
+                    self._hear_rank(rank, message)
+                if not waiting and not rank:
+                    break
+        for stream in self._streams:
+            os.close(stream)
+        for relay in self._relays:
+            relay.join(_DRAIN_SECONDS)
+
+    def _describe_trouble(self) -> str | None:
+        """How processes ended that did so by themselves and without a verdict."""
+        failed = {index: status for index, status in self._statuses.items() if status}
+        if not failed or (len(self._ranks) == self._slots and all(rank.gave_verdict for rank in self._ranks)):
+            return None
+        index, status = min(failed.items(), key=lambda item: item[1])
+        who = "DeepSpeed's launcher" if self._job["beacon"] else f"rank {index}"
+        how = f"was killed by {describe_signal(-status)}" if status < 0 else f"exited with status {status}"
+        tail = (self._scratch / "start-up").read_bytes()[-_TAIL_BYTES:].decode(errors="replace").strip()
+        return f"{who} on {self._job['name']} {how}." + (f"\n{tail}" if tail else "")
+
+    def _post(self, rank: _Rank | None, kind: str, **fields: Any) -> None:
+        self._events.put((rank, {"kind": kind, **fields}))
+
+    def _send(self, kind: str, **fields: Any) -> None:
+        self._outbox.put(encode(kind, **fields))
+
+    def _write(self, descriptor: int) -> None:
+        with contextlib.suppress(OSError):
+            link.write_all(descriptor, b"\n")  # ends whatever a login script has printed
+            while line := self._outbox.get():
+                link.write_all(descriptor, line)
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory(prefix="pipetune-") as folder:
+        Agent(Path(folder)).run()

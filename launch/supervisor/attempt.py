@@ -1,0 +1,239 @@
+"""One start of a job: an agent on each host, the checks, and the verdict on how it ended."""
+
+import argparse
+import contextlib
+import os
+import queue
+import secrets
+import shutil
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Any, Self
+
+from pipetune.general_util.config.schema import Config
+from pipetune.general_util.errors import EXIT_FAILED, EXIT_STOPPED, EXIT_USER_ERROR, UserError
+from pipetune.launch.control.exit_status import INTERRUPTED, JobResult
+from pipetune.launch.control.messages import Message
+
+from . import preflight as inspection
+from .agent_client import AgentClient, forwarded_environment
+from .hostfile import Host, read_hostfile
+from .stop_requests import StopRequests
+
+CHECK_SECONDS = 180
+_GRACE_SECONDS = 15  # for the ranks of a failed job to leave by themselves
+_ORDERLY_GRACE_SECONDS = 90
+_CLOSE_SECONDS = 5
+_TICK = 0.2
+
+
+@dataclass(frozen=True)
+class LaunchOptions:
+    """Where to start ranks. The fields are `pipetune train`'s options."""
+
+    nproc: int | None = None
+    hostfile: str | None = None
+    master_addr: str | None = None
+    master_port: int = 29500
+    env: Sequence[str] = ()
+    max_restarts: int = 0
+    restart_wait: float = 600
+
+    @classmethod
+    def of(cls, arguments: argparse.Namespace) -> Self:
+        return cls(**{field.name: getattr(arguments, field.name) for field in fields(cls) if field.name in arguments})
+
+
+class Attempt:
+    def __init__(self, config: Config, options: LaunchOptions, requests: StopRequests) -> None:
+        self.began = False
+        """Whether training began, so that output_dir knows where this run started from."""
+        self._config, self._options, self._requests = config, options, requests
+        self._events: queue.SimpleQueue[tuple[AgentClient, Message]] = queue.SimpleQueue()
+        self._remotes: list[AgentClient] = []
+        self._slots: list[int] = []
+        self._masters: list[str] = []
+
+    def close(self) -> None:
+        for remote in self._remotes:
+            remote.end_job()
+        deadline = time.monotonic() + _CLOSE_SECONDS
+        for remote in self._remotes:
+            remote.close(deadline)
+
+    def check(self) -> None:
+        """Raises a UserError that names each host that is not fit to run."""
+        options = self._options
+        hosts = read_hostfile(options.hostfile) if options.hostfile else []
+        job = {
+            "folder": os.getcwd(),
+            "environment": forwarded_environment(options.env),
+            "beacon": [options.master_port, secrets.token_hex(8)] if hosts else None,
+            "device": self._config.device,
+            "spot_notice": bool(hosts) and self._config.spot_notice,
+        }
+        names: list[str | None] = [host.name for host in hosts] or [None]
+        for index, name in enumerate(names):
+            remote = AgentClient(name, lambda remote, message: self._events.put((remote, message)))
+            self._remotes.append(remote)
+            own: Message = {} if remote.over_ssh else {"environment": {}}
+            remote.send("check", index=index, name=remote.name, remote=remote.over_ssh, **job | own)
+        reports = self._answers(self._remotes, "report")
+        self._slots = [host.slots for host in hosts] or [
+            options.nproc or reports[0]["gpus"] or self._config.num_stages or 1
+        ]
+        hosts = [Host(remote.name, slots) for remote, slots in zip(self._remotes, self._slots, strict=True)]
+        own_version = inspection.versions()["pipetune"]
+        pairs = list(zip(hosts, reports, strict=True))
+        _refuse([problem for pair in pairs for problem in compare(*pair, *pairs[0], own_version)])
+
+        first, *others = self._remotes
+        addresses = [options.master_addr] if options.master_addr else reports[0]["addresses"] or [first.name]
+        for remote in others:
+            remote.send("find", addresses=addresses)
+        self._masters = ["127.0.0.1", *(answer["address"] for answer in self._answers(others, "found"))]
+        _refuse(
+            [
+                f"{remote.name} cannot reach {first.name} on port {options.master_port} at {' or '.join(addresses)}. "
+                "Open all TCP ports between the hosts, or give the first host's address with --master-addr."
+                for remote, master in zip(self._remotes, self._masters, strict=True)
+                if master is None
+            ]
+        )
+
+    def _answers(self, remotes: list[AgentClient], kind: str) -> list[Message]:
+        answers: dict[AgentClient, Message] = {}
+        deadline = time.monotonic() + CHECK_SECONDS
+        while not answers.keys() >= set(remotes) and time.monotonic() < deadline:
+            self._requests.raise_if_stopped()
+            with contextlib.suppress(queue.Empty):
+                remote, message = self._events.get(timeout=_TICK)
+                if message["kind"] in (kind, "closed"):
+                    answers[remote] = message
+        problems = [f"{one.name} did not answer in {CHECK_SECONDS} seconds." for one in remotes if one not in answers]
+        _refuse(problems + [_cannot_start(one) for one, answer in answers.items() if answer["kind"] == "closed"])
+        return [answers[remote] for remote in remotes]
+
+    def run(self, module: str, task: Any = None, receive: Callable[[Any], object] = print) -> JobResult:
+        streams = [1, 2] if task is None else [2, 2]  # where the ranks' stdout and stderr lead
+        terminals = [os.isatty(number) for number in streams]
+        screen = {"COLUMNS": str(shutil.get_terminal_size().columns), "TERM": os.environ.get("TERM", "dumb")}
+        for remote, master in zip(self._remotes, self._masters, strict=True):
+            remote.send(
+                "start",
+                module=module,
+                settings=self._config.model_dump(),
+                task=task,
+                slots=self._slots,
+                master=master,
+                streams=streams,
+                terminals=terminals,
+                environment=screen if any(terminals) else {},
+            )
+        ending = _Ending(self._remotes)
+        told = False
+        while ending.open:
+            if self._requests.interrupts.repeated:
+                return INTERRUPTED
+            if not told and (reason := self._requests.stop_reason()):
+                told = True
+                for remote in self._remotes:
+                    remote.send("stop", reason=reason)
+            with contextlib.suppress(queue.Empty):
+                remote, message = self._events.get(timeout=_TICK)
+                self.began |= message["kind"] == "began"
+                if message["kind"] == "result":
+                    receive(message["value"])
+                else:
+                    ending.hear(remote, message)
+            if not ending.keep_waiting():
+                break
+        return ending.verdict(asked_to_stop=told)
+
+
+class _Ending:
+    """Collects what the agents say as the job ends, and picks the cause from among its effects."""
+
+    def __init__(self, remotes: list[AgentClient]) -> None:
+        self.open = set(remotes)
+        self._exited: set[AgentClient] = set()
+        self._agreed: JobResult | None = None
+        self._own: list[JobResult] = []
+        self._troubles: list[str] = []
+        self._logs: list[str] = []
+        self._since: float | None = None
+
+    def hear(self, remote: AgentClient, message: Message) -> None:
+        kind = message["kind"]
+        if kind == "verdict" and message["agreed"]:
+            self._agreed = JobResult(**message["verdict"])
+        elif kind == "verdict":
+            self._own.append(JobResult(**message["verdict"]))
+        elif kind == "exited":
+            self._exited.add(remote)
+            self._troubles += [message["trouble"]] if message["trouble"] else []
+            self._logs += [f"{message['logs']} on {remote.name}"] if message.get("logs") else []
+        elif kind == "closed":
+            self.open.discard(remote)
+            if remote not in self._exited:
+                self._troubles.append(f"Lost contact with {remote.name}. {remote.complaint()}".strip())
+        if kind != "began":
+            self._since = self._since or time.monotonic()
+
+    def keep_waiting(self) -> bool:
+        if self._since is None:
+            return True
+        orderly = self._agreed and self._agreed.status in (0, EXIT_STOPPED)
+        overdue = time.monotonic() - self._since - (_ORDERLY_GRACE_SECONDS if orderly else _GRACE_SECONDS)
+        if overdue > 0:
+            for remote in self.open:
+                remote.end_job()
+        return overdue < _CLOSE_SECONDS
+
+    def verdict(self, asked_to_stop: bool) -> JobResult:
+        cause = self._cause(asked_to_stop)
+        if not self._logs:
+            return cause
+        return replace(cause, message=f"{cause.message}\nThis job's logs are in {', '.join(self._logs)}.")
+
+    def _cause(self, asked_to_stop: bool) -> JobResult:
+        if self._agreed:
+            return self._agreed
+        by_status = {verdict.status: verdict for verdict in reversed(self._own)}
+        # When a rank dies, DeepSpeed's launcher sends SIGTERM to the others, which take it for a request.
+        if EXIT_STOPPED in by_status and (asked_to_stop or not self._troubles):
+            return by_status[EXIT_STOPPED]
+        if EXIT_USER_ERROR in by_status:
+            return by_status[EXIT_USER_ERROR]
+        failed = by_status.get(EXIT_FAILED, JobResult(EXIT_FAILED))
+        lines = [line for line in (failed.message, *self._troubles) if line]
+        return replace(failed, message="\n".join(lines) or "The ranks ended without saying why.")
+
+
+def compare(host: Host, report: Message, first: Host, first_report: Message, own_version: str) -> list[str]:
+    """What speaks against a host. The supervisor needs no torch, so only its pipetune has to match."""
+    problems, gpus = list(report["problems"]), report["gpus"]
+    for package, expected in (first_report["versions"] | {"pipetune": own_version}).items():
+        if (version := report["versions"].get(package)) != expected:
+            other = "this host" if package == "pipetune" else first.name
+            problems.append(f"has {package} {version}, but {other} has {expected}. Install the same on both.")
+    if 0 < gpus < host.slots:
+        problems.append(f"has {gpus} GPU(s), too few for {host.slots} ranks. Lower its slots, or --nproc.")
+    elif bool(gpus) != bool(first_report["gpus"]):
+        problems.append(f"has {gpus} GPU(s), but {first.name} has {first_report['gpus']}. Check both with nvidia-smi.")
+    return [f"{host.name} {problem}" for problem in problems]
+
+
+def _cannot_start(remote: AgentClient) -> str:
+    if not remote.over_ssh:
+        return f"Cannot start pipetune on {remote.name}: {remote.complaint()}"
+    return (
+        f"Cannot start pipetune on {remote.name} over ssh: {remote.complaint()}\nCheck that `ssh {remote.name}` works "
+        "without a password, and that pipetune is installed there at the same path as here."
+    )
+
+
+def _refuse(problems: list[str]) -> None:
+    if problems:
+        raise UserError("\n".join(problems))

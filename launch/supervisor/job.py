@@ -1,0 +1,85 @@
+"""Running a job on this host or on a hostfile's, and starting it again after a fault."""
+
+import json
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from typing import Any
+
+from pipetune.general_util.config.schema import Config
+from pipetune.general_util.console import forgiving_stream
+from pipetune.general_util.errors import PipetuneError, UserError
+
+from .attempt import Attempt, LaunchOptions
+from .stop_requests import StopRequests
+
+__all__ = ["LaunchOptions", "launch"]
+
+TRAINER = "pipetune.trainer_pipe"
+_PAUSE_SECONDS = 3
+
+
+def launch(
+    config: Config,
+    options: LaunchOptions,
+    module: str = TRAINER,
+    task: Any = None,
+    receive: Callable[[Any], object] | None = None,
+) -> int:
+    """Run `python -m module`, which calls `run_rank`, as every rank. Shows how the job ended, and returns its status.
+
+    The ranks get `config` from the supervisor, not from their command line.
+
+    A `task` is a JSON value that the ranks find in `world.task`. A job with one has nothing to save: it leaves
+    output_dir to whatever trains there, speaks only on stderr, and ends at once when asked to stop. What its ranks
+    give to `world.deliver` goes to `receive`, or else to stdout as JSON Lines.
+    """
+    with StopRequests(config.output_dir if task is None else None) as requests, forgiving_stream(2) as errors:
+
+        def tell(text: str) -> None:
+            errors.write("\r\x1b[K" * errors.isatty() + text + "\n")  # over what is left of a progress bar
+
+        restarts = 0
+        while True:
+            patience = options.restart_wait if restarts else None
+            with closing(_checked_attempt(config, options, requests, patience, tell)) as attempt:
+                verdict = attempt.run(module, task, receive or _print_line)
+            if verdict.message:
+                tell(verdict.text)
+            if not verdict.worth_retrying or restarts == options.max_restarts or requests.stop_reason():
+                return verdict.status
+            if attempt.began:  # resume=null or a named checkpoint has been honoured, and must not undo the work since
+                config = config.model_copy(update={"resume": "auto"})
+            restarts += 1
+            tell(f"Restart {restarts} of {options.max_restarts}.")
+            requests.pause(_PAUSE_SECONDS)
+
+
+def _print_line(result: Any) -> None:
+    print(json.dumps(result), flush=True)
+
+
+def _checked_attempt(
+    config: Config, options: LaunchOptions, requests: StopRequests, patience: float | None, tell: Callable[[str], None]
+) -> Attempt:
+    """At the first start an unfit host is a mistake. At a restart, it or the hostfile may yet be mended."""
+    started, shown = time.monotonic(), None
+    while True:
+        with ExitStack() as cleanup:
+            attempt = cleanup.enter_context(closing(Attempt(config, options, requests)))
+            try:
+                attempt.check()
+            except UserError as error:
+                if patience is None:
+                    raise
+                if time.monotonic() - started >= patience:
+                    raise PipetuneError(
+                        f"The hosts were not ready within --restart-wait {patience:g}.\n{error}"
+                    ) from None
+                if str(error) != shown:
+                    tell(f"{error}\nWaiting up to {patience:g} seconds for the hosts, or for a change to the hostfile.")
+                shown = str(error)
+            else:
+                cleanup.pop_all()
+                return attempt
+        requests.pause(_PAUSE_SECONDS)

@@ -1,0 +1,136 @@
+"""Choosing the fastest attention kernel that is installed, suits the GPU and the model, and passes its trial."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from pipetune.general_util.errors import UserError
+from pipetune.models.arch.families import family_of
+from pipetune.models.kernels.trials import disagreement, failure, trial_inputs
+
+from .flash import FLASH_2, FLASH_3, FLASH_4, NOT_INSTALLED, FlashAttention
+from .packed import (
+    Boundaries,
+    Kernel,
+    Limits,
+    flash3_varlen,
+    flash4_varlen,
+    flash_varlen,
+    masked_attention,
+    per_example_sdpa,
+    torch_varlen,
+)
+
+TRIAL_LENGTHS = [150, 1, 37]  # the first is longer than a kernel's tile
+TRIAL_WINDOW, TRIAL_CAP = 5, 1.0  # small enough to change the result
+MAX_HEAD_SIZE, HEAD_SIZE_MULTIPLE = 256, 8
+
+
+class Candidate(NamedTuple):
+    name: str
+    kernel: Kernel
+    settings: tuple[str, ...]  # the values of `attention` that allow it, besides auto
+    flash: FlashAttention | None = None
+
+
+CANDIDATES = (
+    Candidate("flash-attn 3", flash3_varlen, ("flash", "flash3"), FLASH_3),
+    Candidate("flash-attn 4", flash4_varlen, ("flash", "flash4"), FLASH_4),
+    Candidate("flash-attn 2", flash_varlen, ("flash", "flash2"), FLASH_2),
+    Candidate("torch's variable-length kernel", torch_varlen, ("sdpa",)),
+    Candidate("SDPA for each example", per_example_sdpa, ("sdpa",)),
+)
+"""In the order of preference."""
+
+
+def kernel_name(kernel: Kernel) -> str:
+    return next((candidate.name for candidate in CANDIDATES if candidate.kernel is kernel), kernel.__name__)
+
+
+def choose_attention(
+    setting: str,
+    model_config: Any,
+    device: torch.device,
+    dtype: torch.dtype,
+    on_any_rank: Callable[[str | None], str | None] = lambda problem: problem,
+) -> tuple[Kernel, list[str]]:
+    """The kernel, and a note on each one that was passed over. `on_any_rank` gives all ranks one's problem."""
+    reasons: list[str] = []
+    notes: list[str] = []
+    for candidate in (each for each in CANDIDATES if setting == "auto" or setting in each.settings):
+        obstacle = on_any_rank(_obstacle(candidate, model_config, device, dtype))
+        fault = None if obstacle else on_any_rank(_trial(candidate.kernel, model_config, device, dtype))
+        if not (obstacle or fault):
+            return candidate.kernel, notes
+        reasons.append(f"{candidate.name}: {obstacle or fault}")
+        if fault and setting != "auto":
+            break
+        if fault or (candidate.flash and device.type == "cuda" and obstacle != NOT_INSTALLED):
+            notes.append(f"Passing over {reasons[-1]}")
+    remedy = "Check the GPU and the build of torch." if setting == "auto" else "Use attention=auto."
+    raise UserError(f"attention={setting} cannot run here. {' '.join(reasons)} {remedy}")
+
+
+def _obstacle(candidate: Candidate, model_config: Any, device: torch.device, dtype: torch.dtype) -> str | None:
+    """Why the kernel is not worth a trial."""
+    if candidate.kernel is per_example_sdpa:
+        return None
+    if device.type != "cuda":
+        return "it needs a GPU."
+    flash = candidate.flash or FLASH_2  # torch's kernel is a build of that one
+    if candidate.flash and (problem := flash.import_obstacle()):
+        return problem
+    if torch.cuda.get_device_capability(device)[0] not in flash.majors:
+        return f"it needs {flash.gpus}."
+    if dtype == torch.float32:
+        return "it needs precision=bf16 or fp16."
+    if model_config.head_dim % HEAD_SIZE_MULTIPLE or model_config.head_dim > MAX_HEAD_SIZE:
+        return f"it does not take heads of size {model_config.head_dim}."
+    if _is_capped(model_config) and not candidate.flash:
+        return "it cannot cap the scores."
+    if model_config.attention_dropout and not (candidate.flash and flash.has_dropout):
+        return "it has no dropout."
+    if model_config.attention_dropout and _is_capped(model_config):
+        return "it has no dropout on capped scores."
+    return None
+
+
+def _trial(kernel: Kernel, model_config: Any, device: torch.device, dtype: torch.dtype) -> str | None:
+    """With the model's own heads, and each kind of limit that its blocks have."""
+    if device.type != "cuda":
+        return None
+    tokens, size = sum(TRIAL_LENGTHS), model_config.head_dim
+    heads = model_config.num_attention_heads, model_config.num_key_value_heads, model_config.num_key_value_heads
+    inputs = trial_inputs([(tokens, count, size) for count in heads], dtype)
+    positions = torch.cat([torch.arange(length, device="cpu") for length in TRIAL_LENGTHS])
+    boundaries = Boundaries.from_positions(positions.to(device))
+    scale = 1.5 * size**-0.5  # not the default, which a kernel that ignored it would take
+    cap = TRIAL_CAP if _is_capped(model_config) else None
+    for window in [None, TRIAL_WINDOW] if getattr(model_config, "sliding_window", None) else [None]:
+        limits = Limits(window, cap)
+        fast = partial(kernel, boundaries=boundaries, scale=scale, dropout=0.0, limits=limits)
+        if problem := disagreement(fast, partial(_plain_attention, positions, scale, limits), inputs, device):
+            return problem
+    if model_config.attention_dropout:  # random, so only a failure shows
+        try:
+            query, key, value = (part.to(device).requires_grad_() for part in inputs)
+            with torch.enable_grad(), torch.random.fork_rng([device]):
+                kernel(query, key, value, boundaries, scale, model_config.attention_dropout, limits).sum().backward()
+        except Exception as error:
+            return failure(error)
+    return None
+
+
+def _plain_attention(positions: Tensor, scale: float, limits: Limits, *parts: Tensor) -> Tensor:
+    places = torch.arange(len(positions), device="cpu")
+    ages = places.unsqueeze(1) - places
+    visible = (ages >= 0) & (ages <= positions.unsqueeze(1)) & (ages < (limits.window or len(positions)))
+    query, key, value = (part.transpose(0, 1).unsqueeze(0) for part in parts)
+    return masked_attention(query, key, value, visible, scale, 0.0, limits.cap).squeeze(0).transpose(0, 1)
+
+
+def _is_capped(model_config: Any) -> bool:
+    return "attn_logit_softcapping" in family_of(model_config).settings and bool(model_config.attn_logit_softcapping)

@@ -1,0 +1,217 @@
+"""Causal attention inside each example of a packed row, with no S x S mask."""
+
+import inspect
+import itertools
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.nn.attention.varlen import varlen_attn
+from torch.utils.checkpoint import checkpoint
+from transformers import AttentionInterface
+
+from .flash import FLASH_2, FLASH_3, FLASH_4, FlashAttention
+
+IMPLEMENTATION = "pipetune_packed"
+QUERIES_AT_ONCE = 512
+# torch 2.11 takes shared key/value heads without being told.
+_SHARED_HEADS: dict[str, Any] = (
+    {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
+)
+
+
+@dataclass(frozen=True)
+class Boundaries:
+    """Where the examples of a micro-batch lie."""
+
+    lengths: list[int]
+    offsets: Tensor  # int32, on the device: each example's start, then the total length
+
+    @classmethod
+    def from_positions(cls, positions: Tensor) -> "Boundaries":
+        edges = [*(positions == 0).nonzero().flatten().tolist(), len(positions)]
+        lengths = [end - start for start, end in itertools.pairwise(edges)]
+        return cls(lengths, torch.tensor(edges, dtype=torch.int32, device=positions.device))
+
+
+class Limits(NamedTuple):
+    window: int | None = None  # the tokens that one sees, itself included
+    cap: float | None = None  # scores become cap x tanh(scores / cap)
+
+    @property
+    def sides(self) -> tuple[int, int]:
+        """The tokens seen before and after, as flash attention counts them."""
+        return (self.window or 0) - 1, 0
+
+
+UNLIMITED = Limits()
+
+
+class Kernel(Protocol):
+    """Tensors are [tokens, heads, head size]."""
+
+    __name__: str
+
+    def __call__(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        boundaries: Boundaries,
+        scale: float,
+        dropout: float,
+        limits: Limits = ...,
+    ) -> Tensor: ...
+
+
+CachedAttention = Callable[[int, Tensor, Tensor, Tensor, Kernel, float, Limits], Tensor]
+"""(layer, query, key, value, kernel, scale, limits) -> output"""
+CACHED_ATTENTION: ContextVar[CachedAttention | None] = ContextVar("cached_attention", default=None)
+"""Set while generating. Users' wrappers pass on no arguments."""
+
+
+def per_example_sdpa(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    boundaries: Boundaries,
+    scale: float,
+    dropout: float,
+    limits: Limits = UNLIMITED,
+) -> Tensor:
+    if query.is_cuda:  # given shared heads, CUDA can fall back to a kernel that builds the S x S scores
+        key, value = (part.repeat_interleave(query.shape[1] // part.shape[1], dim=1) for part in (key, value))
+    outputs = []
+    for example in zip(*(part.split(boundaries.lengths) for part in (query, key, value)), strict=True):
+        q, k, v = (part.transpose(0, 1).unsqueeze(0) for part in example)
+        if limits.cap or (limits.window and limits.window < q.shape[2]):
+            output = _in_bands(q, k, v, scale, dropout, limits)
+        else:
+            output = nn.functional.scaled_dot_product_attention(
+                q, k, v, is_causal=True, scale=scale, dropout_p=dropout, enable_gqa=q.shape[1] != k.shape[1]
+            )
+        outputs.append(output.squeeze(0).transpose(0, 1))
+    return torch.cat(outputs)
+
+
+def _in_bands(query: Tensor, key: Tensor, value: Tensor, scale: float, dropout: float, limits: Limits) -> Tensor:
+    """Some queries at a time, with the keys that they see. Their masks and scores are made again, not kept."""
+    length, outputs = query.shape[2], []
+    window = limits.window or length
+
+    def band(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        visible = torch.ones(q.shape[2], k.shape[2], dtype=torch.bool, device=q.device)
+        earlier = k.shape[2] - q.shape[2]
+        return masked_attention(q, k, v, visible.tril(earlier).triu(earlier - window + 1), scale, dropout, limits.cap)
+
+    for start in range(0, length, QUERIES_AT_ONCE):
+        seen = slice(max(0, start - window + 1), start + QUERIES_AT_ONCE)
+        parts = query[:, :, start : seen.stop], key[:, :, seen], value[:, :, seen]
+        outputs.append(checkpoint(band, *parts, use_reentrant=False) if torch.is_grad_enabled() else band(*parts))
+    return torch.cat(outputs, dim=2)
+
+
+def masked_attention(
+    query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None, scale: float, dropout: float, cap: float | None
+) -> Tensor:
+    """Tensors are [batch, heads, tokens, head size]. SDPA cannot cap its scores."""
+    groups = query.shape[1] // key.shape[1]
+    if not cap:
+        return nn.functional.scaled_dot_product_attention(
+            query, key, value, visible, dropout, scale=scale, enable_gqa=groups > 1
+        )
+    if groups > 1:
+        key, value = key.repeat_interleave(groups, dim=1), value.repeat_interleave(groups, dim=1)
+    scores = torch.tanh((query @ key.mT).float() * (scale / cap)) * cap
+    weights = (scores if visible is None else scores.masked_fill(~visible, -torch.inf)).softmax(-1).to(value.dtype)
+    return nn.functional.dropout(weights, dropout) @ value
+
+
+def torch_varlen(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    boundaries: Boundaries,
+    scale: float,
+    dropout: float,
+    limits: Limits = UNLIMITED,
+) -> Tensor:
+    offsets, longest = boundaries.offsets, max(boundaries.lengths)
+    output = varlen_attn(
+        query, key, value, offsets, offsets, longest, longest, scale=scale, window_size=limits.sides, **_SHARED_HEADS
+    )
+    assert isinstance(output, Tensor)
+    return output
+
+
+def _flash_kernel(name: str, flash: FlashAttention, no_window: int | None) -> Kernel:
+    """The generations order their arguments differently, and mark an open side of the window by -1 or by None."""
+
+    def kernel(
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        boundaries: Boundaries,
+        scale: float,
+        dropout: float,
+        limits: Limits = UNLIMITED,
+    ) -> Tensor:
+        offsets, longest = boundaries.offsets, max(boundaries.lengths)
+        output = flash.function()(
+            *(query, key, value),
+            cu_seqlens_q=offsets,
+            cu_seqlens_k=offsets,
+            max_seqlen_q=longest,
+            max_seqlen_k=longest,
+            softmax_scale=scale,
+            causal=True,
+            window_size=limits.sides if limits.window else (no_window, no_window),
+            softcap=limits.cap or 0.0,
+            deterministic=torch.are_deterministic_algorithms_enabled(),
+            **({"dropout_p": dropout} if dropout else {}),
+        )
+        return output[0] if isinstance(output, tuple) else output  # some add the log-sum-exp
+
+    kernel.__name__ = kernel.__qualname__ = name
+    return kernel
+
+
+flash_varlen = _flash_kernel("flash_varlen", FLASH_2, -1)
+flash3_varlen = _flash_kernel("flash3_varlen", FLASH_3, -1)
+flash4_varlen = _flash_kernel("flash4_varlen", FLASH_4, None)
+
+
+def choose_kernel(setting: str, model_config: Any, device: torch.device, dtype: torch.dtype) -> Kernel:
+    """This process's kernel for the `attention` setting. Ranks agree on theirs through `choose_attention`."""
+    from .choice import choose_attention  # which imports this module
+
+    return choose_attention(setting, model_config, device, dtype)[0]
+
+
+@torch.compiler.disable  # the lengths change with every micro-batch, and would each be compiled anew
+def _packed_attention(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: None,
+    *,
+    dropout: float,
+    scaling: float,
+    boundaries: Boundaries,
+    kernel: Kernel,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    **unused: Any,
+) -> tuple[Tensor, None]:
+    query, key, value = (part.squeeze(0).transpose(0, 1) for part in (query, key, value))
+    limits = Limits(sliding_window, softcap)
+    if attend := CACHED_ATTENTION.get():
+        return attend(module.layer_idx, query, key, value, kernel, scaling, limits).unsqueeze(0), None
+    return kernel(query, key, value, boundaries, scaling, dropout, limits).unsqueeze(0), None
+
+
+AttentionInterface.register(IMPLEMENTATION, _packed_attention)

@@ -1,0 +1,184 @@
+"""The head and the loss, in chunks and on supervised tokens only. The full logits never exist."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from pipetune.general_util.errors import UserError
+from pipetune.models.kernels.deferred_wgrad import WeightGradients
+from pipetune.models.kernels.matmul import Workspace, add_matmul, aligned_parts, matmul
+
+IGNORED = -100
+LOGITS_PER_CHUNK = {"cpu": 2**25, "cuda": 2**28}
+
+TokenLoss = Callable[[Tensor, Tensor], Tensor]
+"""(fp32 logits [tokens, vocabulary], labels [tokens]) -> the loss of each token."""
+
+
+class Targets(NamedTuple):
+    """The supervised tokens of a micro-batch. Finding them on a GPU would make the host wait."""
+
+    places: Tensor
+    labels: Tensor
+    sequences: Tensor | None = None  # for pairs: to which of the micro-batch's sequences each belongs
+    reference: Tensor | None = None  # and the reference's two log-probabilities of each pair
+
+    @classmethod
+    def of(cls, labels: Tensor, positions: Tensor | None = None, reference: Tensor | None = None) -> "Targets":
+        places = (labels != IGNORED).nonzero().flatten()
+        if positions is None or reference is None:
+            return cls(places, labels[places])
+        return cls(places, labels[places], (positions == 0).cumsum(0)[places] - 1, reference)
+
+
+class HeadLoss:
+    """DeepSpeed's `loss_fn`: `factor` times the summed loss of a micro-batch.
+
+    The engine sets both numbers before each step. `gradient_scale` is what the backward pass will multiply the sum
+    by, loss scale included. Gradients are made at that size, so that fp16 neither loses nor overflows them.
+    """
+
+    figures: tuple[str, ...] = ("loss", "accuracy")  # what `score` sums
+
+    def __init__(self, token_loss: TokenLoss | None = None, cap: float | None = None) -> None:
+        self.token_loss, self.cap = token_loss, cap
+        self._workspace = Workspace()
+        self.factor = 1.0
+        self.gradient_scale = 1.0
+
+    def logits(self, hidden: Tensor, weight: Tensor) -> Tensor:
+        """In fp32, outside autograd, and valid until the next call."""
+        if self.token_loss and hidden.is_cpu:  # the user's loss may keep what it is given
+            logits = matmul(hidden, weight.T).float()
+        else:
+            logits = self._workspace.matmul(hidden, weight.T, LOGITS_PER_CHUNK["cpu"])
+        return logits.div_(self.cap).tanh_().mul_(self.cap) if self.cap else logits
+
+    def __call__(self, outputs: tuple[Tensor, Tensor], labels: Tensor) -> Tensor:
+        return self.on(outputs, Targets.of(labels))
+
+    def on(self, outputs: tuple[Tensor, Tensor], targets: Targets, gradients: WeightGradients | None = None) -> Tensor:
+        """With `gradients`, the head's own is added to its sum at once, so `gradient_scale` must be exact."""
+        return self.weighted(outputs, targets, gradients, None) * self.factor
+
+    def weighted(
+        self,
+        outputs: tuple[Tensor, Tensor],
+        targets: Targets,
+        gradients: WeightGradients | None,
+        weights: Tensor | None,
+    ) -> Tensor:
+        """The summed loss. In its gradient, each target counts by its weight."""
+        hidden, weight = outputs
+        weight_sum = None
+        if gradients and (parameter := _viewed_whole(weight)) is not None and gradients.takes(parameter):
+            weight, weight_sum = weight.detach(), gradients.sum_of(parameter)
+        if not torch.is_grad_enabled():
+            hidden, weight = hidden.detach(), weight.detach()
+        hidden = hidden.index_select(0, targets.places)
+        return _ChunkedHead.apply(hidden, weight, targets.labels, self, weights, weight_sum)
+
+    def chunks_of_logits(self, outputs: tuple[Tensor, Tensor], targets: Targets) -> Iterator[tuple[slice, Tensor]]:
+        hidden, weight = outputs
+        for chunk in _chunks(len(targets.places), weight):
+            yield chunk, self.logits(hidden[targets.places[chunk]], weight)
+
+    @torch.no_grad()
+    def score(self, outputs: tuple[Tensor, Tensor], targets: Targets) -> Tensor:
+        """Two fp64 numbers: the summed loss, and how many targets are the likeliest token."""
+        sums = outputs[0].new_zeros(2, dtype=torch.float64)
+        for chunk, logits in self.chunks_of_logits(outputs, targets):
+            labels = targets.labels[chunk]
+            sums[1] += (logits.argmax(dim=1) == labels).sum()
+            sums[0] += _loss(self.token_loss, logits, labels, None)[0]
+        return sums
+
+
+class _ChunkedHead(torch.autograd.Function):
+    """Takes each chunk's gradients while its logits are at hand, so that they are neither kept nor made twice."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        labels: Tensor,
+        head: HeadLoss,
+        weights: Tensor | None,
+        weight_sum: Tensor | None,
+    ) -> Tensor:
+        hidden_gradient = torch.zeros_like(hidden) if ctx.needs_input_grad[0] else None
+        weight_gradient = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
+        weight_sum = weight_gradient if weight_sum is None else weight_sum
+        training = hidden_gradient is not None or weight_sum is not None
+        total, scale = hidden.new_zeros((), dtype=torch.float32), head.gradient_scale
+        for chunk in _chunks(len(labels), weight):
+            logits = head.logits(hidden[chunk], weight)
+            slopes = (logits / head.cap).square_().neg_().add_(1) if head.cap and training else None
+            scales = scale if weights is None else scale * weights[chunk].unsqueeze(1)
+            loss, gradient = _loss(head.token_loss, logits, labels[chunk], scales if training else None)
+            total += loss
+            if gradient is None:
+                continue
+            gradient = gradient if slopes is None else slopes.mul_(gradient)
+            for part in aligned_parts(len(weight), weight.device):
+                rounded = gradient[:, part].to(weight.dtype).contiguous()
+                if hidden_gradient is not None:
+                    hidden_gradient[chunk] += matmul(rounded, weight[part])
+                if weight_sum is not None:
+                    add_matmul(weight_sum[part], rounded.T, hidden[chunk])
+        ctx.gradients = [part if part is None else part.to(weight.dtype) for part in (hidden_gradient, weight_gradient)]
+        ctx.scale = scale
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, *output_gradients: Tensor) -> tuple[Tensor | None, ...]:
+        correction = output_gradients[0] / ctx.scale
+        gradients, ctx.gradients = ctx.gradients, None
+        return *(part if part is None else part.mul_(correction) for part in gradients), None, None, None, None
+
+
+def _viewed_whole(view: Tensor) -> Tensor | None:
+    """The parameter behind the head's output, unless a user's layer has made something else of it."""
+    base = view._base
+    return base if base is not None and view.requires_grad and view.is_set_to(base) else None
+
+
+def _chunks(tokens: int, weight: Tensor) -> list[slice]:
+    size = max(1, LOGITS_PER_CHUNK[weight.device.type] // len(weight))
+    return [slice(start, start + size) for start in range(0, tokens, size)]
+
+
+def _loss(
+    token_loss: TokenLoss | None, logits: Tensor, labels: Tensor, scale: Tensor | float | None
+) -> tuple[Tensor, Tensor | None]:
+    """The sum and, given a scale, its gradient."""
+    return _own_loss(token_loss, logits, labels, scale) if token_loss else _cross_entropy(logits, labels, scale)
+
+
+def _cross_entropy(logits: Tensor, labels: Tensor, scale: Tensor | float | None) -> tuple[Tensor, Tensor | None]:
+    """Works in place: `logits` becomes the gradient."""
+    targets = labels.unsqueeze(1)
+    logits -= logits.amax(dim=1, keepdim=True)
+    target_logits = logits.gather(1, targets)
+    sums = logits.exp_().sum(dim=1, keepdim=True)
+    loss = (sums.log() - target_logits).sum()
+    if scale is None:
+        return loss, None
+    return loss, logits.scatter_add_(1, targets, -sums).mul_(scale / sums)
+
+
+def _own_loss(
+    token_loss: TokenLoss, logits: Tensor, labels: Tensor, scale: Tensor | float | None
+) -> tuple[Tensor, Tensor | None]:
+    with torch.set_grad_enabled(scale is not None):
+        losses = token_loss(logits.requires_grad_(scale is not None), labels)
+        if not isinstance(losses, Tensor) or losses.shape != labels.shape:
+            raise UserError(
+                "pp_loss_fn must return one loss for each token, as reduction='none' does: "
+                "the mean is taken over the whole step."
+            )
+        loss = losses.sum()
+        return loss.detach(), None if scale is None else torch.autograd.grad(loss * scale, logits)[0]

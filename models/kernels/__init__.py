@@ -1,0 +1,1 @@
+"""Matmuls and element-wise kernels, and the code that puts them into a layer."""

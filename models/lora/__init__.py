@@ -1,0 +1,1 @@
+"""LoRA: an adapter's parameters, its linear layer, and peft's files."""

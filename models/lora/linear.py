@@ -1,0 +1,57 @@
+"""The linear layer with a low-rank update, and a check of the tokens that it cannot teach.
+
+It computes what peft's does. It is our own so that its two small products can wait for gaps in the schedule.
+"""
+
+from collections.abc import Collection
+
+import torch
+from torch import Tensor, nn
+
+from pipetune.models.kernels.matmul import OneDnnLinear, suits_onednn
+
+from .adapter import Adapter
+
+FAINT = 0.1  # of the median row's length
+ALIKE = 0.999  # the cosine of two rows: SmolLM2's chat tokens have 0.9998, and 0.993 once it is instruction-tuned
+SAMPLED_ROWS = 4096
+
+
+class LoraLinear(nn.Linear):
+    lora_A: nn.Linear
+    lora_B: nn.Linear
+    lora_dropout: nn.Module
+    scaling: float
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        # The update comes first, so that recomputation stops before a block's last large matmul.
+        update = self.lora_B(self.lora_A(self.lora_dropout(inputs)) * self.scaling)
+        is_onednn = not torch.compiler.is_compiling() and suits_onednn(self.weight)
+        return (OneDnnLinear if is_onednn else nn.Linear).forward(self, inputs) + update
+
+
+def add_lora(linear: nn.Linear, adapter: Adapter) -> None:
+    """The new weights are left on the meta device, to be filled like the others."""
+    linear.__class__ = LoraLinear
+    linear.lora_A = nn.Linear(linear.in_features, adapter.rank, bias=False, device="meta")
+    linear.lora_B = nn.Linear(adapter.rank, linear.out_features, bias=False, device="meta")
+    linear.lora_dropout = nn.Dropout(adapter.dropout)
+    vars(linear).update(scaling=adapter.scale)
+
+
+@torch.no_grad()
+def unlearned_tokens(embedding: Tensor, used: Collection[int], added: Collection[int]) -> list[int]:
+    """Of the added tokens in use, those whose rows look as pre-training leaves a token that it never saw.
+
+    Weight decay shrinks such a row to nothing. Where it is the head's row too, it drifts just as its like do.
+    """
+    typical = embedding[:: max(1, len(embedding) // SAMPLED_ROWS)].float().norm(dim=1).median()
+    others = sorted(token for token in added if token < len(embedding))  # a tokenizer may have more than the model
+    rows = embedding[others].float()
+    directions = nn.functional.normalize(rows, dim=1)
+    return [
+        token
+        for place, token in enumerate(others)
+        if token in used
+        and (rows[place].norm() < FAINT * typical or (directions @ directions[place] > ALIKE).sum() > 2)
+    ]

@@ -1,0 +1,197 @@
+"""Adapters on disk: peft's two files, and a checkpoint's file for each layer."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pipetune.general_util.config.schema import Lora
+from pipetune.general_util.errors import UserError
+from pipetune.general_util.text import some_of
+from pipetune.models.arch.param_names import EMBEDDING, HEAD, Shape
+from pipetune.models.io.files import ModelFiles
+from pipetune.models.io.remote import HubFiles
+from pipetune.models.io.weights import ENTRY_POINTS, TensorLocation, Weights, read_index
+
+from .adapter import DOWN, UP, Adapter, short_names
+
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+ADAPTER_INDEX = "adapter.index.json"
+BASE_RECORD = "adapter_base.json"
+PREFIX = "base_model.model."
+
+# Of peft's settings, those that we follow or that change nothing once the adapter exists. Any other must be off.
+HARMLESS = {
+    *("peft_type", "task_type", "r", "lora_alpha", "lora_dropout", "use_rslora", "modules_to_save", "bias"),
+    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "ensure_weight_tying"),
+    *("base_model_name_or_path", "revision", "auto_mapping", "inference_mode", "peft_version", "init_lora_weights"),
+    *("megatron_core", "qalora_group_size", "runtime_config", "eva_config", "modules_to_tie", "target_modules_to_tie"),
+}
+PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")  # the others change the base's weights too
+
+
+def is_adapter(files: ModelFiles) -> bool:
+    return ADAPTER_CONFIG in files.names and not files.names.intersection(ENTRY_POINTS)
+
+
+def base_of(files: ModelFiles) -> str:
+    settings = files.json(ADAPTER_CONFIG)
+    name, revision = settings.get("base_model_name_or_path"), settings.get("revision")
+    if not name or not isinstance(name, str):
+        raise UserError(f"{files.describe(ADAPTER_CONFIG)} does not name the adapter's base model. Set lora.base.")
+    return f"{name}@{revision}" if revision else name
+
+
+def base_record(adapter: Adapter | None) -> dict[str, Any] | None:
+    """The checksums of the base that a stored adapter was trained on, if pipetune wrote it."""
+    if not (adapter and adapter.stored and BASE_RECORD in adapter.stored.files.names):
+        return None
+    record = adapter.stored.files.json(BASE_RECORD)
+    if not isinstance(record.get("layers", []), list):
+        raise UserError(f"{adapter.stored.files.describe(BASE_RECORD)} is damaged. Fetch or copy it again.")
+    return record
+
+
+def rows_of_tables(files: ModelFiles, tied: bool) -> int | None:
+    """The vocabulary's size, if the adapter brings both the embedding and the head. It may have been resized."""
+    _checked_settings(files)
+    weights = _find_tensors(files)
+    tables = sorted(weights.places.keys() & {EMBEDDING, HEAD})
+    return next(iter(weights.stored(tables[0]).shape), None) if len(tables) >= 2 - tied else None
+
+
+def read_adapter(files: ModelFiles, shapes: Mapping[str, Shape], tied: bool) -> Adapter:
+    """Its tensors say what it adapts. `shapes` has all of the base's parameters."""
+    settings, weights = _checked_settings(files), _find_tensors(files)
+    if tied and weights.places.keys() & {EMBEDDING, HEAD}:
+        _tie(weights, settings)
+    linears = {
+        name.removesuffix(".weight")
+        for name, shape in shapes.items()
+        if len(shape) == 2 and name not in (EMBEDDING, HEAD)
+    }
+    adapter = Adapter(
+        rank=settings["r"],
+        alpha=settings["lora_alpha"],
+        dropout=settings.get("lora_dropout") or 0.0,
+        targets=frozenset(module for module in linears if weights.places.keys() & {module + DOWN, module + UP}),
+        full=frozenset(weights.places.keys() & shapes.keys()),
+        rank_stabilised=bool(settings.get("use_rslora")),
+        stored=weights,
+    )
+    expected = adapter.shapes(shapes)
+    if strangers := sorted(weights.places.keys() - expected.keys()):
+        raise UserError(
+            f"The adapter {files.where} has {some_of(strangers)}, for which its base model has no place. pipetune "
+            "takes LoRA on the blocks' linear layers, and modules that were saved in full."
+        )
+    if missing := sorted(expected.keys() - weights.places.keys()) or ["LoRA weights"] * (not adapter.targets):
+        raise UserError(f"The adapter {files.where} lacks {some_of(missing)}. Fetch or copy it again.")
+    for name, shape in expected.items():
+        found = weights.stored(name)
+        if found.shape != shape or not isinstance(found.dtype, torch.dtype):
+            raise UserError(
+                f"{name} in the adapter {files.where} is {found.dtype} {list(found.shape)}, but its base model and "
+                f"its rank call for floats of {list(shape)}. Use the base that it was trained on."
+            )
+    return adapter
+
+
+def with_settings(adapter: Adapter, settings: Lora, shapes: Mapping[str, Shape], tied: bool, where: str) -> Adapter:
+    """A stored adapter goes on as it is, but for its dropout. Settings that say otherwise are a mistake."""
+    wanted = Adapter.of(settings.model_copy(update={"rank": settings.rank or adapter.rank}), shapes, tied)
+    conflicts = {
+        "rank": wanted.rank != adapter.rank,
+        "alpha": settings.alpha not in (None, adapter.alpha),
+        "targets": settings.targets != "all" and wanted.targets != adapter.targets,
+        "train_modules": bool(settings.train_modules) and wanted.full != adapter.full,
+    }
+    for key in (key for key, differs in conflicts.items() if differs):
+        has = (adapter.describe() | {"alpha": adapter.alpha})[key]
+        raise UserError(
+            f"lora.{key} is {getattr(settings, key)}, but the adapter {where} has {has}. Remove lora.{key} to train it "
+            "further. For a new adapter on top, merge this one with `pipetune export`."
+        )
+    return adapter if settings.dropout is None else replace(adapter, dropout=settings.dropout)
+
+
+def adapter_config(adapter: Adapter, base: ModelFiles, shapes: Mapping[str, Shape], tied: bool) -> dict[str, Any]:
+    name, _, revision = base.where.partition("@") if isinstance(base.origin, HubFiles) else (base.location, "", "")
+    short = short_names(adapter.targets)
+    everywhere = adapter.targets == {
+        name.removesuffix(".weight") for name in shapes if name.endswith(tuple(f".{each}.weight" for each in short))
+    }
+    saved = {name.rpartition(".")[0].removeprefix("model." * (name == EMBEDDING)) for name in adapter.full}
+    tied_and_trained = tied and EMBEDDING in adapter.full
+    return {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": name,
+        "revision": revision or None,
+        "r": adapter.rank,
+        "lora_alpha": adapter.alpha,
+        "lora_dropout": adapter.dropout,
+        "use_rslora": adapter.rank_stabilised,
+        "target_modules": short if everywhere else sorted(adapter.targets),
+        "modules_to_save": sorted(saved | {"lm_head"} if tied_and_trained else saved) or None,
+        "bias": "none",
+        "inference_mode": True,
+    } | ({"ensure_weight_tying": True} if tied_and_trained else {})
+
+
+def under_pefts_names(tensors: Mapping[str, Tensor], tied: bool) -> dict[str, Tensor]:
+    head = {HEAD: tensors[EMBEDDING].clone()} if tied and EMBEDDING in tensors else {}
+    return {PREFIX + name: tensor for name, tensor in sorted({**tensors, **head}.items())}
+
+
+def _checked_settings(files: ModelFiles) -> dict[str, Any]:
+    settings, where = files.json(ADAPTER_CONFIG), files.describe(ADAPTER_CONFIG)
+    if settings.get("peft_type") != "LORA":
+        raise UserError(f"{where} has peft_type {settings.get('peft_type')!r}. pipetune takes only LoRA adapters.")
+    refused = [key for key, value in settings.items() if value and key not in HARMLESS]
+    refused += ["bias"] * (settings.get("bias", "none") != "none")
+    refused += ["init_lora_weights"] * (settings.get("init_lora_weights", True) not in PLAIN_STARTS)
+    if refused:
+        raise UserError(
+            f"{where} has {refused[0]}={json.dumps(settings[refused[0]])[:80]}, which pipetune cannot follow. Merge "
+            "the adapter with peft's merge_and_unload, and start from that model."
+        )
+    rank, alpha, dropout = settings.get("r"), settings.get("lora_alpha"), settings.get("lora_dropout") or 0
+    numbers = type(rank) is int and type(alpha) in (int, float) and type(dropout) in (int, float)
+    if not numbers or not (rank > 0 and 0 < alpha < float("inf") and 0 <= dropout < 1):  # type: ignore[operator]
+        raise UserError(
+            f"{where} has r={rank!r}, lora_alpha={alpha!r} and lora_dropout={dropout!r}. It needs an integer above 0, "
+            "a number above 0 and a number from 0 to below 1, without quotes."
+        )
+    return settings
+
+
+def _find_tensors(files: ModelFiles) -> Weights:
+    weights = Weights(files)
+    if ADAPTER_INDEX in files.names:
+        weights.places = {name: TensorLocation(file, name) for name, file in read_index(files, ADAPTER_INDEX).items()}
+    elif file := next((name for name in (ADAPTER_WEIGHTS, "adapter_model.bin") if name in files.names), None):
+        weights.places = {key.removeprefix(PREFIX): TensorLocation(file, key) for key in weights.contents(file)}
+    else:
+        raise UserError(f"The adapter {files.where} has no {ADAPTER_WEIGHTS}.")
+    return weights
+
+
+def _tie(weights: Weights, settings: Mapping[str, Any]) -> None:
+    """Unless asked not to, peft trains a copy of each end of a tied model by itself."""
+    places = weights.places
+    if EMBEDDING in places and HEAD in places:
+        tied = torch.equal(weights.read(EMBEDDING), weights.read(HEAD))
+    else:
+        tied = bool(settings.get("ensure_weight_tying"))
+    if not tied:
+        raise UserError(
+            f"The adapter {weights.files.where} has trained the embedding and the head apart, and its base model ties "
+            'them. Merge it with peft, set "tie_word_embeddings": false in the result, and start from that.'
+        )
+    places.setdefault(EMBEDDING, places.get(HEAD) or places[EMBEDDING])
+    places.pop(HEAD, None)

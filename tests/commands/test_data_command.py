@@ -1,0 +1,149 @@
+"""What `pipetune data` prints."""
+
+import io
+import json
+import subprocess
+import sys
+
+import pytest
+from tokenizers import Tokenizer, decoders, models
+from transformers import PreTrainedTokenizerFast
+
+from pipetune.commands.data import show_data
+from pipetune.general_util.config.loading import config_from
+from support import tiny
+from support.rows import chat
+
+
+def show(tmp_path, rows, tokenizer, jsonl=False, **settings):
+    path = tiny.write_jsonl(tmp_path / "rows.jsonl", rows)
+    config = config_from(**dict(train_file=path, cache_dir=tmp_path) | settings)
+    show_data(config, tokenizer, tiny.VOCAB_SIZE, jsonl)
+
+
+def words_of(text):
+    return [" ".join(line.split()) for line in text.splitlines()]
+
+
+def test_the_report_counts_and_marks_the_trained_tokens(tmp_path, capsys):
+    rows = [{"messages": chat("a", "é", "c", "\x1b[2J")}, {"text": "é!", "id": 2}]
+    held_out = tiny.write_jsonl(tmp_path / "eval.jsonl", [{"text": "x" * 1500}])
+    show(tmp_path, rows, tiny.byte_tokenizer(), eval_file=held_out)
+    train, evaluation = capsys.readouterr().out.split("\neval_file\n")
+    assert "  examples  2\n  tokens    55\n  trained   11 (20.0% of the tokens)\n  rows      1 (2.7% full" in train
+    assert "shortest 4, median 28, longest 51" in train
+    assert [line.split()[:2] for line in train.splitlines() if "#" in line] == [["4-9", "1"], ["46-51", "1"]]
+    assert "not used: 'id'" in train
+    assert "assistant\n⟦é<|end|>⟧\n<|turn|>user\nc<|end|>\n<|turn|>assistant\n⟦\\x1b[2J<|end|>⟧\n" in train
+    assert "\n⟦é!</s>⟧" in train
+    assert "tokens    1,501" in evaluation and "x [... 303 characters ...] x" in evaluation
+
+
+def test_the_report_names_the_shapes_and_each_sets_and_sources_share(tmp_path, capsys):
+    turns = [{"from": "human", "value": "a"}, {"from": "gpt", "value": "b"}]
+    chats = tiny.write_jsonl(tmp_path / "chats.jsonl", [{"conversations": turns}])
+    texts = tiny.write_jsonl(tmp_path / "texts.jsonl", [{"text": "abc"}, {"text": "def"}])
+    size = len(tiny.byte_tokenizer().apply_chat_template(chat("a", "b"), return_dict=False))
+    values = dict(train_file=[chats, texts], train_weights=[3, 0.5], eval_file={"talk": chats, "prose": texts})
+    show(tmp_path, [], tiny.byte_tokenizer(), **values)
+    lines = words_of(capsys.readouterr().out)
+    tokens = 3 * size + 4
+    assert lines[1:4] == [
+        f"train_file 4 (57.1%) {tokens} ({tokens / (tokens + size + 8):.1%}) 9 (52.9%)",
+        f"eval_file.talk 1 (14.3%) {size} ({size / (tokens + size + 8):.1%}) 2 (11.8%)",
+        f"eval_file.prose 2 (28.6%) 8 ({8 / (tokens + size + 8):.1%}) 6 (35.3%)",
+    ]
+    assert [line for line in lines if line.startswith("shape")] == [
+        *("shape text (2), ShareGPT (1)", "shape ShareGPT (1)", "shape text (2)")
+    ]
+    assert f"{chats} 1 1 3 3 (75.0%) {3 * size} ({3 * size / tokens:.1%}) 6 (66.7%)" in lines
+    assert f"{texts} 1 2 0.5 1 (25.0%) 4 ({4 / tokens:.1%}) 3 (33.3%)" in lines
+    assert f"Example 4 (from {texts}), 4 tokens; the loss falls on ⟦these⟧:" in lines
+
+
+@pytest.mark.parametrize(
+    ("batch", "expected"),
+    [
+        ({}, "steps 3 per epoch at global_batch_size=16"),
+        ({"global_batch_size": 11}, "steps 3 per epoch at global_batch_size=11"),
+        ({"gradient_accumulation_steps": 2, "per_gpu_train_batch_size": 4}, "steps 5 per epoch with one replica"),
+    ],
+)
+def test_the_report_counts_an_epochs_steps(tmp_path, capsys, batch, expected):
+    show(tmp_path, tiny.token_examples(33), None, packing=False, **batch)
+    assert any(line.startswith(expected) for line in words_of(capsys.readouterr().out))
+
+
+def test_the_report_and_jsonl_divide_the_examples_as_training_does(tmp_path, capsys):
+    rows = tiny.token_examples(40)
+    show(tmp_path, rows, None, jsonl=True, eval_fraction=0.25, train_weights=[2])
+    printed = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
+    held = sum(row not in printed for row in rows)
+    assert printed == [row for row in rows if row in printed] * 2
+    show(tmp_path, rows, None, eval_fraction=0.25)
+    assert f"eval_fraction: {held} of train_file's 40 examples are held out" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("terminal", [False, True])
+def test_users_text_and_file_names_stay_text(tmp_path, capsys, monkeypatch, terminal):
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: terminal)
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.delenv("NO_COLOR", raising=False)
+    rows = [{"prompt": "⟦[bold]<b>⟧\u202e", "completion": "\r\x9b", "\x1b[5m": 1}] * 2
+    odd = tiny.write_jsonl(tmp_path / "\x1b]0;title\x07.jsonl", [*rows, {"text": ""}])
+    show(tmp_path, rows, tiny.byte_tokenizer(), train_file=[odd, tmp_path / "rows.jsonl"])
+    printed = capsys.readouterr().out
+    assert ("\x1b[32m⟦\\r\\x9b<|end|>⟧\x1b[0m" in printed) == terminal
+    assert "\\u27e6[bold]<b>\\u27e7\\u202e" in printed and "\\x1b]0;title\\x07.jsonl" in printed
+    assert printed.replace("\x1b[32m⟦", "").replace("⟧\x1b[0m", "").replace("\n", "").isprintable()
+
+
+def test_the_report_survives_an_ascii_terminal(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), encoding="ascii"))
+    show(tmp_path, [{"text": "café"}], tiny.byte_tokenizer())
+    assert b"c[[af\\xe9</s>]]" in sys.stdout.buffer.getvalue()
+
+
+def test_without_a_tokenizer_the_report_shows_ids(tmp_path, capsys):
+    show(tmp_path, [{"input_ids": [5, 6, 7, 8], "labels": [5, -100, 7, -100]}], None)
+    assert capsys.readouterr().out.endswith("\n5 6⟦ 7⟧ 8\n")
+
+
+def test_a_character_that_is_cut_between_stretches_loses_no_text(tmp_path, capsys):
+    vocabulary = {f"<0x{byte:02X}>": byte for byte in range(256)} | {"a": 256}
+    backend = Tokenizer(models.BPE(vocabulary, [], byte_fallback=True))
+    backend.decoder = decoders.ByteFallback()  # which gives a replacement character for each stray byte
+    ids = backend.encode("a🙂aa🙂").ids[:-3]
+    row = {"input_ids": ids, "labels": [-100] * 4 + ids[4:]}
+    show(tmp_path, [row], PreTrainedTokenizerFast(tokenizer_object=backend))
+    assert capsys.readouterr().out.endswith("\na⟦🙂aa\ufffd⟧\n")
+
+
+def test_an_example_of_very_many_turns_is_shown_in_part(tmp_path, capsys):
+    show(tmp_path, [{"input_ids": [5, 6] * 1000, "labels": [-100, 6] * 1000}], None)
+    assert capsys.readouterr().out.endswith("\n5⟦ 6⟧" + " 5⟦ 6⟧" * 49 + " [... 1,900 tokens ...]\n")
+
+
+def test_jsonl_prints_only_the_examples_in_file_order(tmp_path, capsys):
+    rows = tiny.token_examples(30)
+    show(tmp_path, [row | {"id": 1} for row in rows], None, jsonl=True, max_seq_length=32)
+    printed = capsys.readouterr()
+    assert [json.loads(line) for line in printed.out.splitlines()] == rows
+    assert "not used: 'id'" in printed.err
+
+
+@pytest.mark.slow
+def test_a_reader_that_leaves_early_causes_no_error_and_deepspeed_is_not_imported(tmp_path):
+    path = tiny.write_jsonl(tmp_path / "rows.jsonl", tiny.token_examples(3000))
+    script = """
+import sys
+from pipetune.commands.data import show_data
+from pipetune.general_util.config.loading import config_from
+show_data(config_from(train_file=sys.argv[1], cache_dir=sys.argv[2]), None, 999, True)
+assert "deepspeed" not in sys.modules
+"""
+    command = [sys.executable, "-c", script, path, tmp_path]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        assert process.stdout.readline().startswith(b'{"input_ids": [')
+        process.stdout.close()
+        assert (process.stderr.read(), process.wait()) == (b"", 0)

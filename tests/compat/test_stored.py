@@ -1,0 +1,85 @@
+"""What released versions wrote still opens. The samples in tests/stored are never rewritten."""
+
+import shutil
+
+import pytest
+import torch
+
+from pipetune.checkpoint.conversion import export
+from pipetune.checkpoint.open_model import open_model
+from pipetune.general_util.config.loading import config_from
+from support.commands import TESTS
+from support.ranks import train
+from support.reference import assert_same_metrics, assert_same_update, stored_tensors, train_plainly
+
+VERSIONS = sorted((TESTS / "stored").glob("version-*"))
+# Each checkpoint was saved by two stages, after step 2 of a run with these settings.
+SETTINGS = dict(max_seq_length=32, global_batch_size=4, max_steps=5, learning_rate=0.01, adam_epsilon=1e-2)
+DPO_LORA = dict(objective="dpo", lora=dict(rank=2, targets=["q_proj"]))
+END_TOKEN_LORA = dict(extended_vocab=["<|eot|>"], lora=dict(rank=2, targets=["q_proj"], train_modules=["lm_head"]))
+
+
+@pytest.mark.parametrize("sample", VERSIONS, ids=lambda sample: sample.name)
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-5), ("bf16", 4 * torch.finfo(torch.bfloat16).eps)])
+def test_a_stored_run_goes_on(sample, precision, tolerance, tmp_path):
+    settings = SETTINGS | dict(model_name_or_path=sample / "shards", train_file=sample / "train.jsonl")
+    settings |= dict(output_dir=shutil.copytree(sample / precision, tmp_path / "run"), cache_dir=tmp_path / "cache")
+    result = train(1, precision=precision, **settings)
+    assert "Resuming from" in result.output
+    reference = train_plainly(settings)
+    assert_same_metrics(result.metrics, reference, tolerance)
+    assert_same_update(tmp_path / "run/final", reference, tolerance)
+
+
+@pytest.mark.parametrize("sample", VERSIONS, ids=lambda sample: sample.name)
+def test_a_stored_dpo_run_of_an_adapter_goes_on(sample, tmp_path):
+    settings = SETTINGS | DPO_LORA | dict(model_name_or_path=sample / "shards", cache_dir=tmp_path / "cache")
+    settings["train_file"] = sample / "dpo-lora/pairs.jsonl"
+    resumed = train(1, output_dir=shutil.copytree(sample / "dpo-lora/run", tmp_path / "run"), **settings)
+    assert "Resuming from" in resumed.output and "reference" not in resumed.output
+    unbroken = train(1, output_dir=tmp_path / "unbroken", **settings)
+    torch.testing.assert_close(*(stored_tensors(result.output_dir / "final") for result in (resumed, unbroken)))
+
+
+def test_a_stored_adapter_with_a_new_end_token_and_a_checksum_for_each_layer_goes_on(tmp_path):
+    sample = VERSIONS[0] / "end-token-lora"
+    settings = SETTINGS | END_TOKEN_LORA | dict(model_name_or_path=VERSIONS[0] / "shards", cache_dir=tmp_path / "cache")
+    settings |= dict(train_file=sample / "rows.jsonl", chat_template=str(sample / "template.jinja"))
+    resumed = train(1, output_dir=shutil.copytree(sample / "run", tmp_path / "run"), **settings)
+    assert "Resuming from" in resumed.output
+    unbroken = train(1, output_dir=tmp_path / "unbroken", **settings)
+    torch.testing.assert_close(*(stored_tensors(result.output_dir / "final") for result in (resumed, unbroken)))
+
+    lora = dict(base=str(VERSIONS[0] / "shards"))
+    source = open_model(config_from(model_name_or_path=sample / "run/checkpoint-2", lora=lora))
+    source.check_base()
+    assert (source.tokenizer.eos_token, source.stop_tokens()) == ("</s>", [1, 260])
+    assert source.tokenizer.chat_template == (sample / "template.jinja").read_text()
+
+
+@pytest.mark.parametrize("name", ["idle-first-stage", "diverged"])
+def test_a_stored_run_goes_on_with_the_right_count_and_from_its_sound_checkpoint(name, tmp_path):
+    """The first has 0 as Adam's count. The second has left its checkpoint-3 behind."""
+    settings = SETTINGS | dict(
+        lora=dict(rank=2, targets=["q_proj"]), lr_scheduler="constant", cache_dir=tmp_path / "cache"
+    )
+    settings |= dict(model_name_or_path=VERSIONS[0] / "shards", train_file=VERSIONS[0] / "train.jsonl")
+    resumed = train(1, output_dir=shutil.copytree(VERSIONS[0] / name, tmp_path / "run"), **settings)
+    assert f"Resuming from {tmp_path}/run/checkpoint-2" in resumed.output
+    unbroken = train(1, output_dir=tmp_path / "unbroken", **settings)
+    torch.testing.assert_close(*(stored_tensors(result.output_dir / "final") for result in (resumed, unbroken)))
+
+
+@pytest.mark.parametrize("sample", VERSIONS, ids=lambda sample: sample.name)
+def test_a_stored_adapter_is_merged(sample, tmp_path):
+    checkpoint, module = sample / "dpo-lora/run/checkpoint-2", "model.layers.0.self_attn.q_proj"
+    export(checkpoint, tmp_path / "merged", base=str(sample / "shards"))
+    adapter, expected = stored_tensors(checkpoint, "adapter-*"), stored_tensors(sample / "shards")
+    expected[f"{module}.weight"] += 2 * adapter[f"{module}.lora_B.weight"] @ adapter[f"{module}.lora_A.weight"]
+    torch.testing.assert_close(stored_tensors(tmp_path / "merged"), expected)
+
+
+def test_there_is_a_sample_of_each_version():
+    from pipetune.checkpoint.format.manifest import FORMAT_VERSION
+
+    assert [sample.name for sample in VERSIONS] == [f"version-{number + 1}" for number in range(FORMAT_VERSION)]

@@ -1,0 +1,202 @@
+"""The main job through the CUDA branches, against plain transformers: on the simulated GPU, and on real ones."""
+
+import functools
+import json
+import math
+
+import pytest
+import torch
+
+from pipetune.models.attention import packed as attention
+from support import tiny
+from support.adapters import assert_like_peft, pefts_own_error_in_bf16, save_adapter, with_adapter
+from support.attention import assert_like_masked_attention
+from support.generating import answer_cases, answers_of, plain_answers, plain_model, uneven_prompts
+from support.gpus import TOLERANCES
+from support.plugins import hook
+from support.preferences import assert_like_trl, dpo_settings, train_with_trl
+from support.reference import (
+    assert_same_metrics,
+    assert_same_update,
+    load_model,
+    mean_loss,
+    stored_tensors,
+    train_plainly,
+)
+
+FP16 = dict(ds_cfg={"fp16": {"initial_scale_power": 10}})
+GENTLE = dict(learning_rate=0.05, max_grad_norm=0.5)
+
+
+def compare(gpus, ranks, settings, tolerance, frozen=()):
+    result = gpus.train(ranks, **settings)
+    reference = train_plainly(settings, frozen)
+    assert_same_metrics(result.metrics, reference, tolerance)
+    assert_same_update(settings["output_dir"] / "final", reference, tolerance)
+    return result
+
+
+def check_kernel(name, config, world, console):
+    assert world.device.type == "cuda"
+    for seed in range(3):
+        assert_like_masked_attention(getattr(attention, name), seed, world.device, torch.bfloat16, TOLERANCES["bf16"])
+
+
+@pytest.mark.parametrize(
+    ("kernel", "flash"),
+    [
+        ("per_example_sdpa", ()),
+        ("torch_varlen", ()),
+        ("flash_varlen", (2,)),
+        ("flash3_varlen", (3,)),
+        ("flash4_varlen", (4,)),
+    ],
+)
+def test_attention_kernels(kernel, flash, gpus, settings):
+    gpus.with_flash(*flash).train(1, functools.partial(check_kernel, kernel), **settings)
+
+
+@pytest.mark.quick_cases(
+    "-fp32", "recomputed", "compiled blocks", "liger", "-offload", "2 fp32 1f1b", "3 dualpipev", "2x2 zero_bubble"
+)
+@pytest.mark.parametrize(
+    ("ranks", "precision", "changes"),
+    [
+        pytest.param(1, "fp32", {}, id="fp32"),
+        pytest.param(1, "fp32", dict(tf32=True), id="tf32"),
+        pytest.param(1, "bf16", dict(attention="sdpa", activation_checkpointing=True), id="recomputed"),
+        pytest.param(1, "bf16", dict(compile=True), id="compiled blocks"),
+        pytest.param(1, "bf16", dict(compile=True, schedule="zero_bubble"), id="compiled zero_bubble"),
+        pytest.param(1, "bf16", dict(liger=True, schedule="zero_bubble"), id="liger"),
+        pytest.param(1, "bf16", dict(offload_optimizer=True, schedule="dualpipev"), id="offload"),
+        pytest.param(1, "fp16", FP16, id="fp16"),
+        pytest.param(2, "fp32", dict(schedule="1f1b"), id="2 fp32 1f1b"),
+        pytest.param(2, "fp32", dict(schedule="zero_bubble", profile=2), id="2 fp32 zero_bubble profiled"),
+        pytest.param(2, "bf16", dict(schedule="dualpipev"), id="2 dualpipev"),
+        pytest.param(3, "bf16", dict(schedule="dualpipev"), id="3 dualpipev"),
+        pytest.param(3, "fp16", dict(schedule="zero_bubble", offload_optimizer=True, **FP16), id="3 fp16 offload"),
+        pytest.param(4, "bf16", dict(schedule="1f1b"), id="4 1f1b"),
+        pytest.param(4, "bf16", dict(schedule="zero_bubble"), id="4 zero_bubble"),
+        pytest.param(4, "bf16", dict(schedule="zero_bubble", num_stages=2), id="2x2 zero_bubble"),
+        pytest.param(4, "bf16", dict(schedule="dualpipev", num_stages=2), id="2x2 dualpipev"),
+        pytest.param(4, "fp16", dict(schedule="1f1b", num_stages=2, **FP16), id="2x2 fp16 1f1b"),
+        pytest.param(4, "fp32", dict(schedule="1f1b", num_stages=2, zero_stage=0), id="2x2 without zero"),
+    ],
+)
+def test_same_numbers(ranks, precision, changes, gpus, settings):
+    if changes.get("liger"):
+        gpus.need_liger()
+    settings |= changes | GENTLE | dict(precision=precision)
+    result = compare(gpus, ranks, settings, TOLERANCES["fp16" if changes.get("tf32") else precision])  # one mantissa
+    assert "trial input" not in result.output, "a kernel failed its trial"
+    assert all(0 < row["compute_share_stage_0"] < 1 for row in result.metrics)
+
+
+GEMMA = dict(model_type="gemma2", head_dim=8, query_pre_attn_scalar=8, sliding_window=5, attn_logit_softcapping=2.0)
+
+
+@pytest.mark.parametrize(
+    ("attention", "family", "kernel"),
+    [
+        ("flash2", GEMMA, "flash-attn 2"),
+        ("flash3", GEMMA, "flash-attn 3"),
+        ("flash4", GEMMA, "flash-attn 4"),
+        ("sdpa", GEMMA, "SDPA for each example"),
+        ("sdpa", dict(model_type="mistral", sliding_window=5), "torch's variable-length kernel"),
+        ("sdpa", dict(model_type="qwen3", head_dim=16), "torch's variable-length kernel"),
+    ],
+    ids=["flash2", "flash3", "flash4", "gemma2", "mistral", "qwen3"],
+)
+def test_windows_caps_and_other_families(attention, family, kernel, gpus, settings, tmp_path):
+    gpus = gpus if attention == "sdpa" else gpus.with_flash(int(attention[-1]))
+    settings |= (
+        GENTLE | FP16 | dict(model_name_or_path=tiny.save_model(tmp_path / "model", num_hidden_layers=2, **family))
+    )
+    # transformers' own fp16 gradients of this Gemma are five epsilons off.
+    tolerance = TOLERANCES["fp16"] * (2 if family is GEMMA else 1)
+    result = compare(gpus, 1, settings | dict(attention=attention, precision="fp16", max_steps=1), tolerance)
+    assert f"attention by {kernel}, on 1 x " in result.output
+
+
+@pytest.mark.slow
+def test_hooks(gpus, settings):
+    settings |= GENTLE | dict(get_layers=hook("freeze", parts=["embed", "layers.0."]), schedule="zero_bubble")
+    compare(gpus, 2, settings | dict(pp_loss_fn=hook("plain_loss")), TOLERANCES["bf16"], frozen=["embed", "layers.0."])
+
+
+@pytest.mark.quick_cases("zero_bubble")
+@pytest.mark.parametrize(
+    "changes",
+    [dict(schedule="zero_bubble"), dict(schedule="1f1b", activation_checkpointing=True, compile=True)],
+    ids=["zero_bubble", "recomputed and compiled"],
+)
+def test_lora(changes, gpus, settings, tied, tmp_path):
+    adapter = save_adapter(tied, tmp_path / "adapter")
+    settings |= GENTLE | changes | dict(model_name_or_path=adapter)
+    tolerance = pefts_own_error_in_bf16(settings, tied, adapter)
+    assert_like_peft(gpus.train(2, **settings), settings, tied, with_adapter(tied, adapter), tolerance)
+
+
+def test_dpo(gpus, tied, tmp_path):
+    settings = dpo_settings(tied, tmp_path)
+    by_trl = train_with_trl(load_model(tied), load_model(tied), settings)
+    assert_like_trl(gpus.train(2, precision="fp32", schedule="zero_bubble", **settings), by_trl)
+    first = gpus.train(2, **settings | dict(output_dir=tmp_path / "bf16", max_steps=1)).metrics[0]
+    assert first["loss"] == pytest.approx(math.log(2)), "the reference is rounded as the model is"
+    assert first["grad_norm"] == pytest.approx(float(by_trl.metrics[0]["grad_norm"]), rel=TOLERANCES["bf16"])
+
+
+@pytest.mark.quick_cases("bf16")
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_a_run_evaluates_saves_and_resumes_on_other_layouts(precision, gpus, settings, token_file):
+    settings |= FP16 | dict(precision=precision, eval_file=token_file, eval_steps=1, save_steps=1)
+    # A large epsilon keeps Adam sensitive to the gradient's scale, and steady where a gradient is nearly zero.
+    settings |= dict(optimizer="adamw", learning_rate=0.005, adam_epsilon=0.1, weight_decay=0.1)
+    gpus.run(3, schedule="1f1b", callbacks=[hook("StopAfter", step=1)], **settings).ended_with(75)
+    gpus.run(2, num_stages=1, offload_optimizer=True, callbacks=[hook("StopAfter", step=2)], **settings).ended_with(75)
+    result = gpus.train(2, schedule="zero_bubble", **settings)
+    reference = train_plainly(settings)
+    assert_same_metrics(result.metrics, reference, TOLERANCES[precision])
+    assert_same_update(result.output_dir / "final", reference, TOLERANCES[precision])
+    examples = [json.loads(line) for line in token_file.read_text().splitlines()]
+    expected = mean_loss(load_model(result.output_dir / "final"), examples).item()
+    assert result.metrics[-1]["eval_loss"] == pytest.approx(expected, rel=TOLERANCES[precision] / 4)
+
+
+@pytest.mark.quick_cases("1")
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_resume_is_exact_with_dropout(ranks, gpus, settings, tmp_path):
+    settings |= dict(model_name_or_path=tiny.save_model(tmp_path / "model", attention_dropout=0.2), max_steps=2)
+    settings |= dict(optimizer="adamw", learning_rate=0.01, deterministic=True)
+    gpus.train(ranks, **settings | dict(output_dir=tmp_path / "whole"))
+    gpus.run(ranks, callbacks=[hook("StopAfter", step=1)], **settings).ended_with(75)
+    gpus.train(ranks, **settings)
+    resumed, whole = (stored_tensors(tmp_path / name / "final") for name in ("run", "whole"))
+    torch.testing.assert_close(resumed, whole, rtol=0, atol=0)
+
+
+def test_generation(gpus, tmp_path):
+    folder, prompts = tiny.save_model(tmp_path / "model", initializer_range=0.2), uneven_prompts(5, longest=30)
+    cases = {name: dict(prompts=prompts, precision=name) for name in TOLERANCES}
+    cases["sampled"] = cases["again"] = dict(prompts=prompts, generation=dict(temperature=1.0, top_p=0.9, top_k=50))
+    settings = dict(model_name_or_path=folder, generation=dict(max_new_tokens=5, batch_size=2))
+    gpus.train(2, functools.partial(answer_cases, cases, tmp_path), **settings)
+    answers, model = answers_of(tmp_path), plain_model(folder)
+    assert answers["fp32"] == plain_answers(model, prompts, 5) != answers["sampled"] == answers["again"]
+    for precision in ("bf16", "fp16"):  # rounding may pick another token, but only one that is all but as likely
+        for prompt, answer in zip(prompts, answers[precision], strict=True):
+            logits = model(torch.tensor([prompt + answer[:-1]])).logits[0, len(prompt) - 1 :]
+            behind = logits.amax(1) - logits[range(len(answer)), answer]
+            assert behind.max() <= TOLERANCES[precision] * logits.abs().max()
+
+
+def test_the_check_command(gpus, tmp_path):
+    from pipetune.commands.check.worker import check
+
+    gpus.run(2, check, prepare=measure_small_links, output_dir=tmp_path).ended_with(0, "over nccl", "All checks passed")
+
+
+def measure_small_links():
+    from pipetune.commands.check import hosts as check_hosts
+
+    check_hosts.LINK_MEGABYTES["cuda"] = check_hosts.LINK_MEGABYTES["cpu"]

@@ -1,0 +1,87 @@
+"""A user's DeepSpeed settings."""
+
+import json
+
+import pytest
+
+from pipetune.engine.backend.ds_config import adopt_ds_cfg, read_ds_cfg
+from pipetune.general_util.config.loading import config_from
+from pipetune.general_util.errors import UserError
+from support.ranks import run, train
+from support.reference import assert_same_update, train_plainly
+
+AUTOMATIC = {
+    "train_batch_size": "auto",
+    "train_micro_batch_size_per_gpu": "auto",
+    "gradient_accumulation_steps": "auto",
+    "gradient_clipping": "auto",
+    "bf16": {"enabled": "auto"},
+    "fp16": {"enabled": "auto", "loss_scale": 0, "initial_scale_power": 16},
+    "optimizer": {"type": "auto", "params": {"lr": "auto", "betas": "auto", "eps": "auto", "weight_decay": "auto"}},
+    "scheduler": {
+        "type": "WarmupDecayLR",
+        "params": {"warmup_max_lr": "auto", "warmup_num_steps": "auto", "total_num_steps": "auto"},
+    },
+    "zero_optimization": {"stage": 1, "reduce_bucket_size": "auto", "allgather_bucket_size": 2e3, "overlap_comm": True},
+    "steps_per_print": 2,
+    "wall_clock_breakdown": False,
+}
+
+
+class CheckEngine:
+    def on_step(self, event):
+        engine = event.engine
+        assert (engine.zero_optimization_stage(), engine.train_batch_size(), engine.gradient_clipping()) == (1, 8, 1.0)
+        assert (engine.zero_reduce_bucket_size(), engine.zero_allgather_bucket_size()) == (32 * 32, 2000)
+
+
+def test_a_file_with_auto_values(settings, tmp_path):
+    (tmp_path / "ds.json").write_text(json.dumps(AUTOMATIC))
+    settings |= dict(ds_cfg=tmp_path / "ds.json", lr_scheduler="linear", warmup_steps=1)
+    train(4, num_stages=2, callbacks=[{"_target_": "test_ds_cfg.CheckEngine"}], **settings)
+    assert_same_update(settings["output_dir"] / "final", train_plainly(settings))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_file_as_windows_saves_it(encoding, tmp_path):
+    (tmp_path / "ds.json").write_bytes(json.dumps(AUTOMATIC, indent=2).replace("\n", "\r\n").encode(encoding))
+    assert read_ds_cfg(str(tmp_path / "ds.json")) == read_ds_cfg(AUTOMATIC)
+    assert read_ds_cfg(AUTOMATIC)["zero_optimization.stage"] == 1
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        (None, "cannot read"),
+        ("", "JSON object"),
+        ("[1]", "JSON object"),
+        ('{"a": 1, "a": 2}', "twice"),
+        ('{"a"', "JSON"),
+    ],
+)
+def test_a_file_that_is_no_config(content, words, tmp_path):
+    if content is not None:
+        (tmp_path / "ds.json").write_text(content)
+    with pytest.raises(UserError, match=words):
+        read_ds_cfg(str(tmp_path / "ds.json"))
+
+
+def test_it_decides_the_keys_that_are_left_open():
+    own = read_ds_cfg({"bfloat16": {"enabled": True}, "train_batch_size": 6, "zero_optimization": {"stage": 1}})
+    config = adopt_ds_cfg(config_from(), own)
+    assert (config.precision, config.global_batch_size, config.zero_stage) == ("bf16", 6, 1)
+
+
+@pytest.mark.parametrize(
+    ("ds_cfg", "words"),
+    [
+        ({"train_batch_size": 4}, ["train_batch_size=4", "global_batch_size=8"]),
+        ({"optimizer": {"params": {"lr": 0.1}}}, ["optimizer.params.lr=0.1", "learning_rate=0.5"]),
+        ({"bf16": {"enabled": True}}, ["bf16.enabled=True", "precision=fp32"]),
+        ({"zero_optimization": {"stage": 3}}, ["zero_optimization.stage=3"]),
+        ({"gradient_cliping": 1}, ["Did you mean gradient_clipping?"]),
+        ({"zero_optimization": {"reduce_bucket_size": "big"}}, ["reduce_bucket_size"]),
+    ],
+)
+def test_contradictions_name_both_sides(ds_cfg, words, settings):
+    run(1, ds_cfg=ds_cfg, precision="fp32", **settings).refused(*words)

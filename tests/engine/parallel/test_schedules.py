@@ -1,0 +1,125 @@
+"""Every schedule, played on links that block, with no help from the code that planned it."""
+
+import itertools
+import random
+from collections import Counter
+
+import pytest
+
+from pipetune.engine.parallel.schedules import (
+    ChunkCost,
+    build_orders,
+    build_programs,
+    duration_under,
+    makespan,
+    route_of,
+)
+from pipetune.engine.parallel.simulator import Action, Transfer, forward_orders, with_transfers
+
+SCHEDULES = ["1f1b", "dualpipev", "zero_bubble"]
+SIZES = [(stages, batches) for stages in (1, 2, 3, 4, 7) for batches in (0, 1, 2, 3, 5, 8, 15, 24)]
+
+
+def home(piece, stages):
+    return piece if piece < stages else 2 * stages - 1 - piece
+
+
+def some_costs(pieces, seed):
+    """Even ones, and uneven ones with free pieces (an embedding) and pieces that leave nothing for later."""
+    generator = random.Random(seed)
+    yield (ChunkCost(1, 1, 1),) * pieces
+    for _ in range(3):
+        yield tuple(
+            ChunkCost(*(generator.choice([0, 1, 1, 2, 5]) * generator.uniform(0.5, 1) for _ in range(3)))
+            for _ in range(pieces)
+        )
+
+
+def play(programs, pieces):
+    """The strictest links: a transfer stops its stage until the other stage stands at the other end of the same one.
+
+    Returns each stage's work, in order. Fails on a deadlock, or on work whose input has not arrived.
+    """
+    stages, places = len(programs), [0] * len(programs)
+    known, done = [set() for _ in programs], [[] for _ in programs]
+
+    def current(stage):
+        return programs[stage][places[stage]] if places[stage] < len(programs[stage]) else None
+
+    def needs(work):
+        kind, piece, batch = work
+        if kind == "forward":
+            return {("forward", piece - 1, batch)} if piece else set()
+        if kind == "weights":
+            return {("backward", piece, batch)}
+        return {("forward", piece, batch)} | ({("backward", piece + 1, batch)} if piece + 1 < pieces else set())
+
+    while any(map(current, range(stages))):
+        before = list(places)
+        for stage in range(stages):
+            action = current(stage)
+            if isinstance(action, Action):
+                assert home(action.piece, stages) == stage
+                assert needs(action) <= known[stage]
+                known[stage].add(action)
+                done[stage].append(action)
+                places[stage] += 1
+            elif action and action.kind == "send":
+                assert action.work in known[stage]
+                receiver = home(action.work.piece + (1 if action.work.kind == "forward" else -1), stages)
+                if current(receiver) == Transfer("receive", action.work):
+                    known[receiver].add(action.work)
+                    places[stage] += 1
+                    places[receiver] += 1
+        assert places != before, f"deadlock at {list(map(current, range(stages)))}"
+    return done
+
+
+def most_held(order, last_kind):
+    return max(itertools.accumulate(((w.kind == "forward") - (w.kind == last_kind) for w in order), initial=0))
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_no_deadlock_each_piece_of_work_once_and_bounded_memory(schedule):
+    kinds = ["forward", "backward", "weights"][: 3 if schedule == "zero_bubble" else 2]
+    for stages, batches in SIZES:
+        pieces = stages if schedule == "1f1b" else 2 * stages
+        for costs in some_costs(pieces, seed=100 * stages + batches):
+            done = play(build_programs(schedule, stages, batches, costs), pieces)
+            assert Counter(itertools.chain(*done)) == Counter(itertools.product(kinds, range(pieces), range(batches)))
+            limits = {"1f1b": range(stages, 0, -1), "dualpipev": [2 * stages + 1] * stages}
+            for order, limit in zip(done, limits.get(schedule, [2 * stages + 1] * stages), strict=True):
+                assert most_held(order, kinds[-1]) <= limit
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES[:2])
+def test_evaluation_gets_through_too(schedule):
+    for stages, batches in SIZES:
+        route = route_of(schedule, stages)
+        done = play(with_transfers(route, forward_orders(route, batches), lambda work: 1), route.pieces)
+        assert Counter(itertools.chain(*done)) == Counter(
+            itertools.product(["forward"], range(route.pieces), range(batches))
+        )
+
+
+def test_the_player_notices_a_deadlock():
+    forward, backward = (Action(kind, 0, 0) for kind in ("forward", "backward"))
+    programs = build_programs("1f1b", 2, 1, (ChunkCost(1, 1, 1),) * 2)
+    assert programs[0] == [forward, Transfer("send", forward), Transfer("receive", Action("backward", 1, 0)), backward]
+    with pytest.raises(AssertionError, match="deadlock"):
+        play([[programs[0][index] for index in (0, 2, 1, 3)], programs[1]], 2)
+
+
+def idle_share(schedule, stages, batches):
+    route = route_of(schedule, stages)
+    costs = (ChunkCost(1, 1, 1),) * route.pieces
+    seconds = makespan(route, build_orders(schedule, stages, batches, costs), duration_under(schedule, costs))
+    return 1 - 3 * route.pieces * batches / stages / seconds
+
+
+@pytest.mark.parametrize(("stages", "batches"), [(2, 8), (4, 8), (4, 16), (8, 32)])
+def test_idle_shares_are_the_published_ones(stages, batches):
+    assert idle_share("1f1b", stages, batches) == pytest.approx((stages - 1) / (batches + stages - 1))
+    assert idle_share("dualpipev", stages, batches) < idle_share("1f1b", stages, batches)
+    # The last stage cannot start before the first micro-batch has reached it. Nothing else is lost.
+    assert idle_share("zero_bubble", stages, batches) == pytest.approx((stages - 1) / (6 * batches + stages - 1))

@@ -1,0 +1,249 @@
+"""The forecast of time and memory, the auto settings that follow from it, and `pipetune plan`."""
+
+import gzip
+import itertools
+import json
+import shlex
+from dataclasses import replace
+from importlib import resources
+
+import pytest
+import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from pipetune.checkpoint.open_model import open_model
+from pipetune.commands import main as cli
+from pipetune.engine.parallel.layout import Layout
+from pipetune.engine.parallel.workload import Workload
+from pipetune.engine.planner.auto import choose_grid, fit
+from pipetune.engine.planner.cluster import GIB, Cluster
+from pipetune.engine.planner.forecast import Forecaster
+from pipetune.engine.precision import expected_numerics
+from pipetune.general_util.config.loading import config_from, load_config
+from pipetune.general_util.hardware.gpus import named_gpu
+from pipetune.general_util.hardware.instances import INSTANCES
+from pipetune.models.attention.packed import per_example_sdpa
+from pipetune.models.builder import ModelLayers
+from pipetune.models.footprint import Footprint
+from pipetune.models.kernels.deferred_wgrad import WeightGradients, redirect_gradients
+from support import tiny
+from support.planning import config_only, plan
+from support.ranks import train
+from support.reference import assert_same_update, load_model, stored_tensors, train_plainly
+
+
+def forecaster_for(folder, model="Llama 3 8B", ranks=4, gib=79.1, workload=None, network=1e11, per_host=8, **settings):
+    config_only(folder, model)
+    config = config_from(**dict(model_name_or_path=folder, max_seq_length=4096) | settings)
+    config = config.model_copy(update={"from_scratch": True})
+    gpu = named_gpu("H100")
+    machine = Cluster(tuple(str(rank // per_host) for rank in range(ranks)), gpu, gib * GIB, 2e12, network)
+    arithmetic = expected_numerics(config, gpu, ranks // (config.num_stages or ranks))
+    return Forecaster(config, open_model(config), arithmetic, machine, workload or Workload.heaviest(config))
+
+
+def fitted(forecaster):
+    return fit(forecaster, choose_grid(forecaster))
+
+
+def recomputed_by_stage(layout):
+    return [len(layout.recomputed.intersection(layout.layers(stage))) for stage in range(layout.grid.stages)]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("family", ["llama", "qwen3", "gemma3_text", "phi3"])
+def test_a_block_keeps_what_the_footprint_says_before_and_after_its_backward_pass(family, dtype, tmp_path):
+    folder = tiny.save_model(
+        tmp_path,
+        model_type=family,
+        pad_token_id=None,
+        head_dim=64,
+        hidden_size=256,
+        intermediate_size=640,
+        num_hidden_layers=1,
+    )
+    config = config_from(model_name_or_path=folder)
+    source, tokens = open_model(config), 64
+    layers = ModelLayers(
+        source, config, per_example_sdpa, torch.device("cpu"), lambda name: source.read(name).to(dtype)
+    )
+    block = layers.specs[1].build()
+    gradients = WeightGradients(block.parameters(), lambda parameter: torch.zeros(parameter.shape))
+    layers.fuse(block)
+    redirect_gradients(block, gradients, may_wait=True)
+    hidden, saved = torch.ones(tokens, 256, dtype=dtype, requires_grad=True), []
+
+    def size_of(tensors):
+        sizes = {StorageWeakRef(each.untyped_storage()): each.untyped_storage().nbytes() for each in tensors}
+        return sum(sizes.values()) / tokens / dtype.itemsize
+
+    with gradients.collecting():
+        with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda same: same):
+            output = block((hidden, torch.arange(tokens) % 20))[0]
+        with gradients.holding() as jobs:
+            output.backward(torch.ones_like(output))
+    expected = Footprint.of(source).saved(True, dtype.itemsize)
+    assert size_of(saved) == pytest.approx(expected, rel=0.01 if family in ("llama", "qwen3") else 0.12)
+    assert size_of(tensor for job in jobs for tensor in job.args[1:]) <= expected
+
+
+@pytest.mark.parametrize("schedule", ["1f1b", "zero_bubble"])
+def test_each_stage_recomputes_no_more_than_it_must(schedule, tmp_path):
+    totals = []
+    for gib in (79.1, 62, 57):
+        forecaster = forecaster_for(tmp_path, gib=gib, schedule=schedule, max_seq_length=8192)
+        forecast = fitted(forecaster)
+        layout, memory = forecast.layout, forecaster.memory(forecast.layout.grid)
+        assert max(forecast.device_bytes) <= forecaster.machine.aim
+        for stage, order in enumerate(forecaster.orders(layout)):
+            own = sorted(layout.recomputed.intersection(layout.layers(stage)))
+            # One spare is possible: what the other stages recompute changes this stage's order.
+            assert len(own) < 2 or memory.on_stage(layout, stage, order, own[:-2]) > forecaster.machine.aim
+        totals.append(len(layout.recomputed))
+    assert 0 < totals[0] < totals[1] < totals[2] < 32
+
+
+def test_early_stages_recompute_more_and_a_given_setting_is_kept(tmp_path):
+    settings = dict(gib=66, schedule="1f1b", max_seq_length=8192, partition=[9, 8, 8, 9])
+    counts = recomputed_by_stage(fitted(forecaster_for(tmp_path, **settings)).layout)
+    assert counts == sorted(counts, reverse=True) and counts[0] > counts[-1] == 0
+    assert len(fitted(forecaster_for(tmp_path, activation_checkpointing=True, **settings)).layout.recomputed) == 32
+    without = fitted(forecaster_for(tmp_path, activation_checkpointing=False, **settings))
+    assert not without.layout.recomputed and not without.fits
+
+
+def test_nothing_is_recomputed_in_vain(tmp_path):
+    """The peak comes at the update, when no activations are left."""
+    forecast = fitted(forecaster_for(tmp_path, gib=48, precision="fp16", max_seq_length=64, schedule="1f1b"))
+    assert max(forecast.device_bytes) > 0.92 * 48 * GIB and not forecast.layout.recomputed
+
+
+def test_an_adapters_dropout_is_counted(tmp_path):
+    plain, dropping = (forecaster_for(tmp_path, lora=dict(rank=8, dropout=share)).model for share in (0.0, 0.1))
+    assert dropping.saved(False, 2) - plain.saved(False, 2) == 1.5 * (6 * 4096 + 14336)
+
+
+def test_the_cut_follows_the_data_and_no_other_is_much_faster(tmp_path):
+    heads = []
+    for supervised in (40, 4096):
+        workload = Workload(4096, supervised, 4096 * 300, 4096)
+        forecaster = forecaster_for(tmp_path, ranks=2, gib=500, workload=workload, schedule="zero_bubble")
+        chosen = fitted(forecaster)
+        for blocks, first in itertools.product(range(13, 18), range(5, 12)):
+            rest = 32 - blocks
+            chunks = [first + 1, rest // 2, rest - rest // 2, blocks - first + 1]
+            other = Layout(chosen.layout.grid, chunks, chosen.layout.costs)
+            assert forecaster.seconds_of_passes(chosen.layout) <= 1.01 * forecaster.seconds_of_passes(other)
+        heads.append(len(chosen.layout.layers(0)))
+    assert heads[0] > heads[1]
+
+
+@pytest.mark.parametrize(
+    ("changes", "schedule"),
+    [
+        (dict(), "zero_bubble"),
+        (dict(ranks=1), "1f1b"),
+        (dict(per_host=1, network=1e9 / 8), "1f1b"),  # the fold doubles what the links carry
+        (dict(ranks=16, gib=24, global_batch_size=4), "1f1b"),  # embedding and head would share one GPU
+    ],
+)
+def test_the_automatic_schedule(changes, schedule, tmp_path):
+    assert choose_grid(forecaster_for(tmp_path, **changes)).schedule == schedule
+
+
+def test_the_forecast_of_1f1b_is_the_textbooks(tmp_path):
+    workload = Workload(4096, 1e-6, 4096**2, 4096)  # so the head costs nothing
+    forecaster = forecaster_for(tmp_path, workload=workload, schedule="1f1b", partition=[9, 8, 8, 9])
+    forecaster = replace(forecaster, measured=replace(forecaster.pace, head=0, update=0))
+    assert fitted(forecaster).idle == pytest.approx(3 / (16 + 3), abs=0.005)
+
+
+def test_nanotrons_published_run(tmp_path, capsys):
+    settings = ["max_seq_length=4096", "global_batch_size=256", "num_stages=4", "schedule=1f1b"]
+    [layout] = plan(capsys, config_only(tmp_path, "nanotron 8.86B"), *settings, "--instance", "p5.48xlarge")
+    assert layout["mfu"] == pytest.approx(0.452, rel=0.15)
+    assert max(layout["memory_gib"]) * GIB == pytest.approx(63e9, rel=0.15)
+
+
+def test_the_table_and_the_command(tmp_path, capsys):
+    arguments = [config_only(tmp_path / "it's here", "Llama 3 8B"), "max_seq_length=4096", "schedule=auto"]
+    arguments += ["--gpu", "a100-40gb", "--count", "8"]
+    layouts = plan(capsys, *arguments)
+    assert {(each["settings"]["num_stages"], each["replicas"]) for each in layouts} == {(1, 8), (2, 4), (4, 2), (8, 1)}
+    best, fitting = layouts[0], [each for each in layouts if each["fits"]]
+    assert best["fits"] and len(fitting) < len(layouts)
+    assert best["tokens_per_second"] == max(each["tokens_per_second"] for each in fitting)
+    assert all(sum(each["layers"]) == 34 for each in layouts)
+
+    assert cli.main(["plan", *arguments]) == 0
+    text = capsys.readouterr().out
+    assert "8.03B parameters in bf16" in text and "estimates" in text and "does not fit" in text
+    assert f"{best['tokens_per_second']:,.0f} tokens/s" in text and text.endswith(f"  {best['command']}\n")
+    words = shlex.split(best["command"])
+    assert words[:4] == ["pipetune", "train", "--nproc", "8"]
+    config = load_config(words[4:])
+    assert config.model_name_or_path == str(tmp_path / "it's here")
+    assert {key: getattr(config, key) for key in best["settings"]} == best["settings"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["--gpu", "A100"], "Did you mean A100-40GB or A100-80GB?"),
+        (["--instance", "p5.48large"], "p5.48xlarge"),
+        (["--gpu", "T4", "--count", "2"], "No layout fits: at best, stage"),
+        (["--gpu", "T4", "precision=bf16"], "needs Ampere"),
+        (["--gpu", "H100", "--count", "8", "num_stages=3"], "does not divide"),
+        (["--gpu", "H100", "--network", "nan"], "--network"),
+        (["--count", "4", "device_memory_gb=6"], "No layout fits"),  # and nothing so large is timed
+        (["--per-host", "4"], "--per-host goes with --gpu"),
+    ],
+)
+def test_what_cannot_be_planned_is_named(arguments, words, tmp_path, capsys):
+    assert cli.main(["plan", config_only(tmp_path, "Llama 3 8B"), *arguments]) == 2
+    assert words in capsys.readouterr().err
+
+
+def test_the_instances_are_as_aws_describes_them():
+    described = json.loads(
+        gzip.decompress((resources.files("moto") / "ec2/resources/instance_types.json.gz").read_bytes())
+    )
+    known = INSTANCES.keys() & described.keys()
+    assert len(known) > len(INSTANCES) / 2
+    for name in known:
+        ours, theirs, gpu = INSTANCES[name], described[name], named_gpu(INSTANCES[name].gpu)
+        [gpus] = theirs["GpuInfo"]["Gpus"]
+        assert (ours.gpu.split()[0], ours.gpus) == (gpus["Name"], gpus["Count"]), name
+        assert ours.host_gib * 1024 == theirs["MemoryInfo"]["SizeInMiB"], name
+        assert 0.9 <= gpu.usable_gib * 1024 / gpus["MemoryInfo"]["SizeInMiB"] <= 1, name
+
+
+def test_a_run_has_the_checkpoint_that_its_plan_shows(settings, capsys):
+    settings |= dict(optimizer="adamw", precision="bf16", num_stages=2, schedule="zero_bubble")
+    [layout] = plan(capsys, *(f"{key}={value}" for key, value in settings.items()), "--gpu", "H100", "--count", "2")
+    train(2, **settings)
+    tensors = stored_tensors(settings["output_dir"] / "checkpoint-3", "**/*.safetensors")
+    tensors = {name: tensor for name, tensor in tensors.items() if "weight" in name}
+    assert layout["checkpoint_gib"] * GIB == sum(tensor.nbytes for tensor in tensors.values())
+    assert layout["checkpoint_gib"] * GIB == 14 * load_model(settings["model_name_or_path"]).num_parameters()
+
+
+def test_this_machine_is_timed(settings, capsys):
+    layouts = plan(capsys, *(f"{key}={value}" for key, value in settings.items()), "--count", "2")
+    assert len(layouts) == 3 and all(each["fits"] and each["tokens_per_second"] > 0 for each in layouts)
+    assert "mfu" not in layouts[0]
+
+
+@pytest.mark.slow
+def test_a_run_recomputes_some_blocks_when_memory_is_short_and_warns_when_nothing_helps(settings, tmp_path):
+    config = config_from(**settings | dict(schedule="zero_bubble"))
+    source = open_model(config)
+    machine = Cluster(("", ""), None, 1e12, 1e12)
+    roomy = Forecaster(config, source, expected_numerics(config, None, 1), machine, Workload.heaviest(config))
+    size = (max(fitted(roomy).device_bytes) - 150_000) / 0.92 / GIB
+    result = train(2, **settings, schedule="zero_bubble", device_memory_gb=size)
+    assert "recomputes" in result.output and "recomputes 3" not in result.output and "warning" not in result.output
+    assert_same_update(settings["output_dir"] / "final", train_plainly(settings))
+
+    output = train(2, **settings | dict(output_dir=tmp_path / "small", device_memory_gb=0.1, max_steps=1)).output
+    assert output.index("will probably not fit: stage") < output.index("step 1")

@@ -1,0 +1,64 @@
+"""Each recipe goes through the real planner, with the published shapes of its models."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from pipetune.general_util.config.loading import RECIPES, load_config
+from support.planning import config_only, plan
+
+CASES = [("8b-1-node", 1, "Llama 3 8B")] + [
+    (f"70b-{nodes}-nodes", nodes, model) for nodes in (2, 4) for model in ("LLaMA 65B", "Llama 3 70B")
+]
+
+
+def planned(capsys, folder, recipe, nodes, model, *changes):
+    machine = ["--instance", "p4de.24xlarge", "--count", nodes]
+    [layout] = plan(capsys, "--config", recipe, config_only(folder, model), *changes, *machine)
+    return layout
+
+
+@pytest.mark.parametrize(("recipe", "nodes", "model"), CASES)
+def test_a_recipe_fits_as_it_is_with_room_to_spare(recipe, nodes, model, tmp_path, capsys):
+    layout = planned(capsys, tmp_path, recipe, nodes, model)
+    assert layout["settings"].keys() == {"num_stages", "schedule"}
+    assert max(layout["memory_gib"]) < 73 and layout["host_gib"] < 1050
+
+
+@pytest.mark.parametrize("key", ["offload_optimizer", "save_blocking"])
+def test_what_a_recipe_says_it_needs_is_what_plan_adds(key, tmp_path, capsys):
+    assert planned(capsys, tmp_path, "70b-2-nodes", 2, "Llama 3 70B", f"{key}=false")["settings"][key] is True
+
+
+def test_every_recipe_is_covered_and_says_whether_it_has_run():
+    assert {path.stem for path in RECIPES.iterdir()} == {recipe for recipe, _, _ in CASES}
+    assert all("has not been run" in path.read_text() for path in RECIPES.iterdir())
+
+
+def test_the_70b_recipes_differ_only_in_layout():
+    two, four = (load_config([], f"70b-{nodes}-nodes").model_dump() for nodes in (2, 4))
+    assert {key for key in two if two[key] != four[key]} == {"num_stages", "offload_optimizer", "save_blocking"}
+
+
+@pytest.mark.slow
+def test_an_installed_package_finds_its_recipes_by_name(tmp_path):
+    checkout, source, site = RECIPES.parents[1], tmp_path / "source", tmp_path / "site"
+    for package in (path.parent for path in checkout.glob("*/__init__.py")):
+        shutil.copytree(package, source / package.name, ignore=shutil.ignore_patterns("__pycache__"))
+    for file in [*checkout.glob("*.py"), checkout / "pyproject.toml", *checkout.glob("*.md")]:
+        shutil.copy(file, source)
+    offline = ["--no-deps", "--no-index", "--no-build-isolation", "--no-compile", "--disable-pip-version-check"]
+    subprocess.run([sys.executable, "-m", "pip", "install", *offline, "--target", site, source], check=True)
+
+    def train(recipe):
+        command = [site / "bin" / "pipetune", "train", "--config", recipe]
+        env = os.environ | {"PYTHONPATH": str(site)}
+        return subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True).stderr
+
+    # The model comes from the recipe, so the data is the first thing that is missing.
+    assert train("70b-2-nodes").startswith("error: train_file is not set")
+    (site / "pipetune" / "conf" / "recipes" / "70b-2-nodes.yaml").unlink()
+    assert "The recipes are 70b-4-nodes, 8b-1-node." in train("70b-2-nodes")
