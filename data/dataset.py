@@ -75,7 +75,7 @@ class PackedDataset:
         picks = slice(None) if chosen is None else chosen
         self.lengths = table["length"][picks].astype(np.int64)
         self.supervised = table["supervised"][picks].copy()
-        self.seams = table["seam"][picks].astype(np.int64) if config.objective == "dpo" else None
+        self.seams = table["seam"][picks].astype(np.int64) if config.objective_rules.paired else None
         self._answers = table["answer"][picks].copy()
         self._starts = (np.cumsum(table["length"], dtype=np.int64) - table["length"])[picks]
         fingerprint = hashlib.sha256(table["digest"][picks].tobytes()).hexdigest()

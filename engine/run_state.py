@@ -8,8 +8,6 @@ from typing import Any, Self
 from pipetune.data.batches.loader import Position
 from pipetune.general_util.config.schema import Config
 
-STATE = "state.json"
-
 
 @dataclass(frozen=True)
 class Batch:

@@ -1,6 +1,22 @@
 """Text from users' files, and text for messages."""
 
+import json
 from collections.abc import Iterable
+
+
+def encoding_of(start: bytes) -> str:
+    """The encoding of a text file that starts with these bytes: UTF-8, UTF-16 or UTF-32, with or without a BOM."""
+    return json.detect_encoding(start)
+
+
+def decode_text(content: bytes) -> str:
+    """A whole text file's content as text. Raises UnicodeDecodeError, which is a ValueError."""
+    return content.decode(encoding_of(content))
+
+
+def printable(text: str, keep: str = "") -> str:
+    """The text with control characters spelt out, but for those in `keep`, so that it cannot steer a terminal."""
+    return "".join(each if each.isprintable() or each in keep else ascii(each)[1:-1] for each in text)
 
 
 def some_of(names: Iterable[str], shown: int = 4) -> str:

@@ -64,9 +64,9 @@ def _attach_references(
     """Unless dpo.reference names one, a checkpoint is held against its run's reference."""
     from safetensors.torch import load_file
 
+    from pipetune.checkpoint.format.file_names import REFERENCE, STATE
     from pipetune.checkpoint.open_model import open_reference_model
-    from pipetune.engine.objectives.reference import REFERENCE, attach_references, check_same_tokens
-    from pipetune.engine.run_state import STATE
+    from pipetune.engine.objectives.reference import attach_references, check_same_tokens
 
     name, known, start = config.dpo.reference, {}, None
     files = source.adapter.stored.files if source.adapter and source.adapter.stored else source.files

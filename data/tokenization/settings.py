@@ -52,7 +52,7 @@ class Settings:
             train_on=config.train_on,
             too_long=config.too_long,
             bad_rows=config.bad_rows,
-            pairs=config.objective == "dpo",
+            pairs=config.objective_rules.paired,
             ignored=tuple(config.columns.ignore),
         )
 

@@ -7,14 +7,15 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from pipetune.checkpoint.format.file_names import LATEST, MASTER, REFERENCE, STATE, optimizer_file, random_file
 from pipetune.checkpoint.format.manifest import MANIFEST, Damaged
 from pipetune.checkpoint.format.reader import StoredFolder
 from pipetune.checkpoint.format.safetensors_writer import Content
 from pipetune.checkpoint.save.writer import write_folder
-from pipetune.engine.objectives.reference import REFERENCE, References
+from pipetune.engine.objectives.reference import References
 from pipetune.engine.optimizer import set_updates_made, updates_made
 from pipetune.engine.resume.compatibility import check_data
-from pipetune.engine.run_state import STATE, RunState
+from pipetune.engine.run_state import RunState
 from pipetune.general_util.console import Console
 from pipetune.general_util.distributed import World
 from pipetune.general_util.errors import UserError
@@ -22,14 +23,9 @@ from pipetune.general_util.files import write_atomically
 from pipetune.general_util.seeding import generator_states, restore_generators, seed_generators
 from pipetune.general_util.text import some_of
 
-from .stage_state import MASTER, StageState, optimizer_file
+from .stage_state import StageState
 
-LATEST = "latest"
 LOSS_SCALE_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
-
-
-def random_file(rank: int) -> str:
-    return f"random/rank-{rank}.safetensors"
 
 
 def _updates_in(state: dict[str, Any]) -> int:

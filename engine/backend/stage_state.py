@@ -13,6 +13,7 @@ from deepspeed.utils import (
 from safetensors.torch import load, save
 from torch import Tensor, nn
 
+from pipetune.checkpoint.format.file_names import MASTER, optimizer_file
 from pipetune.checkpoint.format.safetensors_writer import Content
 from pipetune.engine import ds_internals as internals
 from pipetune.engine.optimizer import moment_names
@@ -23,16 +24,11 @@ from pipetune.models.io.finite import check_finite, checked_cast
 from pipetune.models.lora.peft_format import ADAPTER_WEIGHTS, under_pefts_names
 from pipetune.models.source import ModelSource
 
-MASTER = "master"
 DIVERGED = "The run has diverged. Set resume to an earlier checkpoint, and lower learning_rate."
 TOO_NARROW = (
     "That is the source's dtype. The last checkpoint has the trained weights: write them in a wider one with "
     "`pipetune export CHECKPOINT FOLDER --dtype fp32`."
 )
-
-
-def optimizer_file(layer_file: str) -> str:
-    return f"optimizer/{layer_file}"
 
 
 def layers_to_read(source: ModelSource, layout: Layout, rank: int) -> list[int]:

@@ -32,7 +32,6 @@ from pipetune.general_util.errors import UserError
 from pipetune.general_util.files import cache_root, write_atomically
 from pipetune.models.source import ModelSource
 
-REFERENCE = "reference.safetensors"
 SECONDS_BETWEEN_LINES = 60
 
 References = dict[str, Tensor]

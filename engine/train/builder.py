@@ -5,13 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from pipetune.checkpoint.format.file_names import REFERENCE
 from pipetune.checkpoint.open_model import open_reference_model
 from pipetune.data.dataset import PackedDataset
 from pipetune.engine import ds_internals as internals
 from pipetune.engine.backend.engine import Engine, TiedWeight, VEngine
 from pipetune.engine.backend.stage_state import StageState
 from pipetune.engine.evaluation.answer_metrics import spread
-from pipetune.engine.objectives.reference import REFERENCE, References, attach_references, check_same_tokens
+from pipetune.engine.objectives.reference import References, attach_references, check_same_tokens
 from pipetune.engine.optimizer import build_optimizer, group_parameters
 from pipetune.engine.parallel.layout import Grid
 from pipetune.engine.pipeline.build import build_stage

@@ -5,14 +5,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
+from pipetune.checkpoint.format.file_names import REFERENCE, optimizer_file, random_file
 from pipetune.checkpoint.format.reader import StoredFolder
 from pipetune.checkpoint.load.resume import ResumePoint
 from pipetune.checkpoint.manager import CheckpointManager
-from pipetune.engine.backend.checkpoint_io import random_file
 from pipetune.engine.backend.ds_config import build_ds_config
-from pipetune.engine.backend.stage_state import layers_to_read, optimizer_file
+from pipetune.engine.backend.stage_state import layers_to_read
 from pipetune.engine.evaluation.evaluator import Evaluator
-from pipetune.engine.objectives.reference import REFERENCE
 from pipetune.engine.optimizer import LRSchedule
 from pipetune.engine.parallel.layout import Layout, plan_grid
 from pipetune.engine.parallel.workload import Workload

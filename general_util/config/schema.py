@@ -3,9 +3,11 @@
 import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from pipetune.general_util.errors import UserError
+
+from .objectives import OBJECTIVE_RULES, ObjectiveRules
 
 Count = Annotated[int, Field(ge=0)]
 Positive = Annotated[int, Field(gt=0)]
@@ -173,16 +175,8 @@ class Config(Section):
     def _check_objective(self) -> Self:
         if self.from_scratch and self.lora.rank:
             raise ValueError("lora.rank needs a trained base model: remove from_scratch=true")
-        if self.objective == "sft" and self.dpo.reference:
-            raise ValueError("dpo.reference needs objective=dpo")
-        conflicts = {
-            "pp_loss_fn": self.pp_loss_fn,
-            "collator": self.collator,
-            "columns.completion": self.columns.completion,
-            "train_on=all": self.train_on == "all",
-        }
-        for key in (key for key, given in conflicts.items() if given and self.objective == "dpo"):
-            raise ValueError(f"objective=dpo compares whole chosen and rejected replies: remove {key}")
+        if conflict := self.objective_rules.conflict(self):
+            raise ValueError(conflict)
         return self
 
     @model_validator(mode="after")
@@ -213,6 +207,10 @@ class Config(Section):
         return self
 
     @property
+    def objective_rules(self) -> ObjectiveRules:
+        return OBJECTIVE_RULES[self.objective]
+
+    @property
     def has_named_eval_sets(self) -> bool:
         return isinstance(self.eval_file, dict) and "_target_" not in self.eval_file
 
@@ -226,13 +224,22 @@ class Config(Section):
     @property
     def loss_metrics(self) -> tuple[str, ...]:
         """What an evaluation measures without generating."""
-        return ("loss", "reward_accuracy", "reward_margin") if self.objective == "dpo" else ("loss", "ppl", "accuracy")
+        return self.objective_rules.eval_metrics
 
     @property
     def eval_metric_names(self) -> list[str]:
         """The keys of an evaluation's row: those of all sets together, then each named set's own."""
         prefixes = ["", *(f"{name}_" for name in self.eval_sets if name)]
         return [f"eval_{prefix}{key}" for prefix in prefixes for key in (*self.loss_metrics, *self.eval_metrics)]
+
+    def with_settings(self, **settings: Any) -> Self:
+        """The config of a user who had given these settings too. It is validated like any other."""
+        try:
+            return self.model_validate(self.model_dump() | settings)
+        except ValidationError as error:
+            given = " ".join(f"{key}={value}" for key, value in settings.items())
+            problem = error.errors()[0]["msg"].removeprefix("Value error, ")
+            raise UserError(f"{given} does not go with the other settings: {problem}.") from error
 
     def require(self, key: str) -> Any:
         """The value of a key that has no default and that the caller cannot do without."""

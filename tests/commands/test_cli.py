@@ -106,7 +106,7 @@ def test_the_sigterm_that_follows_a_ranks_death_at_start_up_is_no_stop():
     ending.hear("a", {"kind": "verdict", "agreed": False, "verdict": {"status": 75, "message": "Stopped by SIGTERM"}})
     assert ending.verdict(asked_to_stop=False).status == 75
     ending.hear("a", {"kind": "exited", "trouble": "No module named torch"})
-    assert ending.verdict(asked_to_stop=False) == attempt.Verdict(1, "No module named torch")
+    assert ending.verdict(asked_to_stop=False) == attempt.JobResult(1, "No module named torch")
     assert ending.verdict(asked_to_stop=True).status == 75
 
 

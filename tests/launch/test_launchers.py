@@ -129,7 +129,7 @@ def test_no_process_outlives_a_killed_supervisor_or_agent(tmp_path, victim):
 def test_a_rank_that_cannot_start_shows_why(tmp_path):
     script = (
         "from pipetune.general_util.config.loading import config_from; from pipetune.launch.supervisor.job import *; "
-        "raise SystemExit(launch(config_from(), Options(nproc=2), 'no_such_module'))"
+        "raise SystemExit(launch(config_from(), LaunchOptions(nproc=2), 'no_such_module'))"
     )
     Command(sys.executable, "-c", script).ends_with(1, "exited with status 1", "No module named no_such_module")
 
