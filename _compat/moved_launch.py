@@ -1,3 +1,45 @@
 """More rows of the table in `moved.py`."""
 
-MOVED = {}  # type: dict[str, str]
+MOVED = {
+    # Modules, and the names in them
+    "checkpoint.folders:FINAL": "checkpoint.format.file_names:FINAL",
+    "checkpoint.folders:STATE": "checkpoint.format.file_names:STATE",
+    "checkpoint.folders:SUPERSEDED": "checkpoint.format.file_names:SUPERSEDED",
+    "checkpoint.folders:checkpoint_name": "checkpoint.format.file_names:checkpoint_name",
+    "checkpoint.folders:place": "publish",
+    "checkpoint.folders:sound_manifest": "intact_manifest",
+    "checkpoint.folders:staging": "partial_path",
+    "checkpoint.folders:step_of": "checkpoint.format.file_names:step_of",
+    "checkpoint.locate:CHECKPOINT": "checkpoint.format.file_names:CHECKPOINT_NAME",
+    "checkpoint.patience": "general_util.remote.retry",
+    "checkpoint.patience:persist": "_compat.checkpoint_retry:persist",
+    "checkpoint.records:CONFIG": "checkpoint.format.file_names:TRAINING_CONFIG",
+    "checkpoint.survey:Survey": "Inventory",
+    "checkpoint.survey:look_at_disk": "scan_disk",
+    "checkpoint.survey:look_at_folder": "scan_folder",
+    "checkpoint.survey:look_at_s3": "scan_s3",
+    "checkpoint.survey:look_at_s3_folder": "scan_s3_folder",
+    "checkpoint.survey:take_stock": "checkpoint.store.shared_inventory:take_inventory",
+    "checkpoint.transfer": "checkpoint.store.host_copy",
+    "checkpoint.transfer:PIECE_BYTES": "BUFFER_BYTES",
+    "launch.figures:format_figure": "format_metric",
+    "launch.report_run:CONFIG": "checkpoint.format.file_names:TRAINING_CONFIG",
+    # Members
+    "checkpoint.format.lineage:History.lines": "branches",
+    "checkpoint.store.disks:Disks.is_keeper": "is_owner",
+    "checkpoint.store.disks:Disks.keeper": "owner",
+    "checkpoint.store.disks:Disks.keepers": "owners",
+    "checkpoint.store.inventory:FolderCopy.keeper": "owner",
+    # Keywords
+    "checkpoint.format.lineage:History(lines)": "branches",
+    "checkpoint.format.run_layout:publish(staged)": "partial",
+    "checkpoint.load.resume:Resumer(survey)": "inventory",
+    "checkpoint.store.disks:Disks.divide(keeper)": "owner",
+    "checkpoint.store.inventory:FolderCopy(keeper)": "owner",
+    "checkpoint.store.inventory:scan_disk(keeper)": "owner",
+    "checkpoint.store.inventory:scan_folder(keeper)": "owner",
+    "launch.rank.coordinator:Coordinator(place)": "env",
+    "launch.rank.rendezvous:init_distributed(place, watcher)": "env, watchdog",
+    "launch.rank.rendezvous:rendezvous(place, watcher)": "env, watchdog",
+    "launch.rank.watchdog:Watchdog(place)": "env",
+}

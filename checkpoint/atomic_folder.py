@@ -7,6 +7,7 @@ import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from pipetune.checkpoint.format.file_names import OPTIMIZER_FOLDER
 from pipetune.checkpoint.format.safetensors_writer import writing
 from pipetune.general_util.errors import UserError
 from pipetune.general_util.files import sync_folder
@@ -36,7 +37,7 @@ class Staging:
         if not self.overwrite:
             raise UserError(f"{folder} is not empty. Give a new folder, or add --overwrite to replace it.")
         is_model = (folder / CONFIG).is_file() or (folder / ADAPTER_WEIGHTS).is_file()
-        if not is_model or (folder / "optimizer").is_dir():
+        if not is_model or (folder / OPTIMIZER_FOLDER).is_dir():
             raise UserError(
                 f"--overwrite replaces only a model's folder, and {folder} is a checkpoint or has no {CONFIG}. "
                 "Give a new folder, or delete this one yourself."

@@ -10,7 +10,7 @@ from typing import Any, BinaryIO, Literal, get_args
 
 import torch
 
-from pipetune.checkpoint.format import deepspeed_layers
+from pipetune.checkpoint.format import deepspeed_layers, file_names
 from pipetune.checkpoint.format.manifest import MANIFEST, FileEntry, Manifest
 from pipetune.checkpoint.format.safetensors_writer import write_file, writing
 from pipetune.general_util.errors import PipetuneError, UserError
@@ -110,9 +110,8 @@ def _open(
 
 def _has_optimizer(files: ModelFiles) -> bool:
     """A copy of a checkpoint may have left it behind. Its weights are then all that there is."""
-    return any(
-        name.startswith("optimizer/") for name in (files.present if isinstance(files, VerifiedFiles) else files.names)
-    )
+    present = files.present if isinstance(files, VerifiedFiles) else files.names
+    return any(map(file_names.is_optimizer_file, present))
 
 
 def _write_adapter(source: ModelSource, stage: Staging, cast: torch.dtype | None) -> None:
@@ -159,14 +158,14 @@ def _rewrite(source: ModelSource, stage: Staging, format: Format, cast: torch.dt
     if format == "deepspeed":
         del side_files[INDEX]
         side_files[deepspeed_layers.ENGINE_FILE] = deepspeed_layers.ENGINE_STATE
-        side_files[deepspeed_layers.LATEST] = deepspeed_layers.TAG.encode()
+        side_files[file_names.LATEST] = deepspeed_layers.TAG.encode()
     return entries | {file: _write_verified(stage.result / file, content) for file, content in side_files.items()}
 
 
 def _use_masters(weights: Weights) -> None:
     """A 16-bit checkpoint also holds the fp32 values of which its weights are the rounding."""
     for name, (file, _) in list(weights.places.items()):
-        master = TensorLocation(f"optimizer/{file}", f"{name}.master")
+        master = TensorLocation(file_names.optimizer_file(file), file_names.master_key(name))
         if master.file in weights.files.names and master.key in weights.contents(master.file):
             weights.places[name] = master
 

@@ -9,7 +9,8 @@ from pathlib import Path
 from types import TracebackType
 from typing import Self
 
-from pipetune.checkpoint.format import run_layout as folders
+from pipetune.checkpoint.format import file_names, run_layout
+from pipetune.checkpoint.format.file_names import CHOICE
 from pipetune.checkpoint.format.lineage import History
 from pipetune.checkpoint.format.manifest import Damaged, Manifest
 from pipetune.checkpoint.format.safetensors_writer import writing
@@ -19,17 +20,17 @@ from pipetune.checkpoint.save.retention import Ledger, Pruner
 from pipetune.checkpoint.save.snapshot import Snapshot
 from pipetune.checkpoint.save.uploader import Upload, Uploader
 from pipetune.checkpoint.save.writer import Files, Written, write
-from pipetune.checkpoint.store import run_logs as records
+from pipetune.checkpoint.store import run_logs
 from pipetune.checkpoint.store.disks import Disks, Lock, run_and_agree
-from pipetune.checkpoint.store.inventory import CHOICE, Choice, SavedCheckpoint, take_stock
-from pipetune.checkpoint.store.patience import persist
+from pipetune.checkpoint.store.inventory import Choice, SavedCheckpoint
 from pipetune.checkpoint.store.s3_mirror import S3Mirror, replaces
+from pipetune.checkpoint.store.shared_inventory import take_inventory
 from pipetune.general_util.config.schema import Config
 from pipetune.general_util.console import Console
 from pipetune.general_util.distributed import Channel, World
 from pipetune.general_util.errors import PipetuneError, UserError
 from pipetune.general_util.files import write_atomically
-from pipetune.general_util.remote.retry import patience
+from pipetune.general_util.remote.retry import patience, with_retries
 from pipetune.general_util.remote.s3 import S3Folder
 
 __all__ = ["CheckpointManager", "ResumePoint"]
@@ -66,20 +67,20 @@ class CheckpointManager:
         self._disks = disks = Disks(self.folder, channel, world.hosts)
         self._mirror = mirror = S3Mirror(self._s3, disks.token, self._console) if self._s3 else None
         try:
-            if not all(run_and_agree(channel, self._lock.acquire, disks.is_keeper)):
+            if not all(run_and_agree(channel, self._lock.acquire, disks.is_owner)):
                 self._alert(f"The file system of {self.folder} has no locks, so nothing keeps a second job out.")
             with world.no_stall_timeout():
                 if mirror:
                     run_and_agree(channel, patience)
                     run_and_agree(channel, lambda: mirror.try_access(world.rank), disks.is_leader)
-                self._survey = take_stock(disks, self._s3, channel)
+                self._inventory = take_inventory(disks, self._s3, channel)
         except BaseException:
             self._lock.release()
             raise
-        remains = [seen.name for seen in self._survey.unusable if seen.keeper is None]
+        remains = [seen.name for seen in self._inventory.unusable if seen.owner is None]
         self._pruner = Pruner(self._ledger, disks, mirror, remains, self._console)
         self._fetcher = Fetcher(world, disks, self._console)
-        self._resumer = Resumer(self._survey, self._s3, self._fetcher, world, disks, self._console)
+        self._resumer = Resumer(self._inventory, self._s3, self._fetcher, world, disks, self._console)
         self._writer_channel = channel if self._config.save_blocking else world.new_channel()
         if mirror:
             self._uploader_channel = world.new_channel()
@@ -88,7 +89,7 @@ class CheckpointManager:
                 disks,
                 self._uploader_channel,
                 self._console,
-                before_manifest=lambda: records.upload(self.folder, mirror),
+                before_manifest=lambda: run_logs.upload(self.folder, mirror),
                 after=self._after_upload,
             )
         return self
@@ -120,31 +121,33 @@ class CheckpointManager:
         """Training starts from here. Checkpoints that do not lead here stay as they are, but no longer count."""
         if self._history is not None:
             return
-        survey, step = self._survey, saved.step if saved else 0
+        inventory, step = self._inventory, saved.step if saved else 0
         chosen = self._config.resume != "auto"
-        past = survey.history if not chosen else saved.manifest.history if saved else History()
-        self._history = history = self._world.channel.gather(past.continued(step, chosen, survey.history.started))[0]
+        past = inventory.history if not chosen else saved.manifest.history if saved else History()
+        self._history = history = self._world.channel.gather(past.continued(step, chosen, inventory.history.started))[0]
         if saved and not saved.source.own:
             self._origin = saved.where
-        elif not chosen and survey.choice:
-            self._origin = survey.choice.origin
+        elif not chosen and inventory.choice:
+            self._origin = inventory.choice.origin
         self._saved_step = step if saved and saved.source.own else None
         with self._world.no_stall_timeout():
             if mirror := self._mirror:
-                run_and_agree(self._world.channel, lambda: persist(mirror.claim, self._console), self._world.rank == 0)
+                run_and_agree(
+                    self._world.channel, lambda: with_retries(mirror.claim, self._console.alert), self._world.rank == 0
+                )
             if chosen:
                 self._record(Choice(history, self._origin), step if saved and saved.own else 0)
             if saved and saved.own:
-                here = folders.STATE in saved.source.stored.on_disks.get(0, ())
-                records.restore_metrics(step, here, mirror, self._disks, self._world.channel, self._console)
+                here = file_names.STATE in saved.source.stored.on_disks.get(0, ())
+                run_logs.restore_metrics(step, here, mirror, self._disks, self._world.channel, self._console)
 
-        ours = survey.leading_to(history)
-        left = [one.where for one in survey.checkpoints if one not in ours]
+        ours = inventory.leading_to(history)
+        left = [one.where for one in inventory.checkpoints if one not in ours]
         if left and (chosen or not saved):
             more = f" and {len(left) - 1} more" if left[1:] else ""
             self._alert(f"Leaving behind {left[0]}{more}. They are kept, but resume=auto will not pick them.")
         for one in ours:
-            self._ledger.add(one.name, survey.best_known_manifest(one), one.whole_on_s3)
+            self._ledger.add(one.name, inventory.best_known_manifest(one), one.whole_on_s3)
         self._upload_leftovers(ours)
 
     def reserve(self, files: Files) -> None:
@@ -202,7 +205,7 @@ class CheckpointManager:
         self._history = history = self._world.channel.gather(history.continued(step, True, history.started))[0]
         with self._world.no_stall_timeout():
             self._record(Choice(history, self._origin), step)
-        return self.folder / folders.checkpoint_name(step) if step else self._origin
+        return self.folder / file_names.checkpoint_name(step) if step else self._origin
 
     def completed(self) -> list[tuple[int, Path]]:
         """The checkpoints written since the last call. Local, and does not wait. Raises if a save has failed."""
@@ -223,7 +226,7 @@ class CheckpointManager:
         history = self._begun()
         try:
             written = write(
-                folders.FINAL,
+                file_names.FINAL,
                 files,
                 Manifest("model", {}, step, history=history),
                 self._disks,
@@ -235,8 +238,8 @@ class CheckpointManager:
         except UserError:  # on all ranks; the last checkpoint is then all that the run has
             self.finish()
             raise
-        self._after_write(folders.FINAL, written, self._world.channel)
-        return self.folder / folders.FINAL
+        self._after_write(file_names.FINAL, written, self._world.channel)
+        return self.folder / file_names.FINAL
 
     def has_final(self, saved: ResumePoint) -> bool:
         """Are this checkpoint and its model in final/ both sound? If so this also does `begin`, for `finish`."""
@@ -258,13 +261,15 @@ class CheckpointManager:
 
         def upload_records() -> None:
             mirror.check_claim()
-            records.upload(self.folder, mirror)
+            run_logs.upload(self.folder, mirror)
 
         with self._world.no_stall_timeout():
             self._uploader.drain()
-            run_and_agree(self._world.channel, lambda: persist(upload_records, self._console), self._world.rank == 0)
+            run_and_agree(
+                self._world.channel, lambda: with_retries(upload_records, self._console.alert), self._world.rank == 0
+            )
         for upload in self._not_uploaded:
-            if upload.name == folders.FINAL or upload.manifest.step == self._saved_step:
+            if upload.name == file_names.FINAL or upload.manifest.step == self._saved_step:
                 raise PipetuneError(
                     f"{self.folder / upload.name} was damaged before it could be uploaded. Run the same command again."
                 )
@@ -272,29 +277,29 @@ class CheckpointManager:
     def _record(self, choice: Choice, kept_step: int) -> None:
         def record() -> None:
             if self._world.rank == 0 and (mirror := self._mirror):
-                persist(lambda: records.keep_metrics(mirror, kept_step), self._console)
-                persist(lambda: mirror.root.write(CHOICE, choice.to_bytes()), self._console)
+                with_retries(lambda: run_logs.keep_metrics(mirror, kept_step), self._console.alert)
+                with_retries(lambda: mirror.root.write(CHOICE, choice.to_bytes()), self._console.alert)
             with writing(self.folder / CHOICE):
                 write_atomically(self.folder / CHOICE, choice.to_bytes())
 
-        run_and_agree(self._world.channel, record, self._disks.is_keeper)
+        run_and_agree(self._world.channel, record, self._disks.is_owner)
 
     def _upload_leftovers(self, saves: list[SavedCheckpoint]) -> None:
         """What an earlier job saved but did not get to upload."""
         uploads = []
         for one in saves:
             if self._uploader and one.whole_on_disks and not one.whole_on_s3:
-                one = self._survey.detailed(one)
+                one = self._inventory.detailed(one)
                 senders: dict[str, int] = {}
-                for keeper, names in sorted(one.on_disks.items()):
-                    senders |= self._disks.divide(names - senders.keys(), keeper)
+                for owner, names in sorted(one.on_disks.items()):
+                    senders |= self._disks.divide(names - senders.keys(), owner)
                 uploads.append(Upload(one.name, one.manifest, senders))
         if self._uploader:
             self._uploader.add(*uploads)
 
     def _write_checkpoint(self, files: Files, draft: Manifest) -> None:
         step, channel = draft.step or 0, self._writer_channel
-        name = folders.checkpoint_name(step)
+        name = file_names.checkpoint_name(step)
         try:
             written = write(name, files, draft, self._disks, channel, progress=self._world.heartbeat)
         except PipetuneError as error:
@@ -310,8 +315,8 @@ class CheckpointManager:
         self._console.note(f"Wrote {self.folder / name}")
         if written.set_aside:
             self._alert(f"What was at {self.folder / name} is now at {written.set_aside[0]}.")
-        if self._disks.is_keeper:  # another run's checkpoint, which was loaded long ago
-            folders.discard(folders.scratch(self.folder, id=self._disks.token))
+        if self._disks.is_owner:  # another run's checkpoint, which was loaded long ago
+            run_layout.discard(run_layout.scratch(self.folder, id=self._disks.token))
         if self._uploader:
             senders = {file: self._disks.leaders[rank] for file, rank in written.holders.items()}
             self._uploader.add(Upload(name, written.manifest, senders))
@@ -323,7 +328,7 @@ class CheckpointManager:
             self._not_uploaded.append(upload)
             self._ledger.forget([upload.name])
             return
-        if upload.name != folders.FINAL:
+        if upload.name != file_names.FINAL:
             self._ledger.add(upload.name, upload.manifest, uploaded=True)
         self._prune(upload.manifest, self._uploader_channel)
 

@@ -2,12 +2,12 @@
 
 import os
 import posixpath
-import re
 from pathlib import Path
 
+from pipetune.checkpoint.format import file_names
 from pipetune.checkpoint.format.deepspeed_layers import deepspeed_weights, holds_layer_files
 from pipetune.checkpoint.format.manifest import MANIFEST, Damaged, Manifest, is_ours
-from pipetune.general_util.config.schema import Config
+from pipetune.general_util.config.schema import Config, Lora
 from pipetune.general_util.errors import UserError
 from pipetune.general_util.files import cache_root
 from pipetune.general_util.remote.hub import is_hub_id
@@ -21,39 +21,44 @@ from pipetune.models.io.weights import Weights, hugging_face_weights
 from pipetune.models.lora.peft_format import ADAPTER_CONFIG, base_of, is_adapter
 from pipetune.models.source import ModelSource
 
-CHECKPOINT = re.compile(r"checkpoint-(\d+)")
 SCRATCH_HINT = " To train from random weights, set from_scratch=true."
+_LAYER_FILE_PREFIXES = ("model-", "adapter-")
+_MOST_CHOICES_SHOWN = 12
 
 
-def open_model(config: Config, downloads: Path | None = None, keep_rows: bool = False) -> ModelSource:
-    """The model that a run starts from. Its weights are neither read nor fetched until they are asked for."""
-    cache = downloads or cache_root(config.cache_dir) / "models"
-    files, adapter_files = open_with_base(config.require("model_name_or_path"), cache, config.lora.base)
-    source = ModelSource(
-        files,
-        None if config.from_scratch else find_weights(files, SCRATCH_HINT),
-        extended_vocab=config.extended_vocab,
-        chat_template=config.chat_template,
-        seed=config.seed,
-        lora=config.lora,
-        adapter_files=adapter_files,
-        eos_token=config.eos_token,
-        keep_rows=keep_rows,
-    )
-    check_rope_is_fixed(source.config, config.max_seq_length, source.name)
-    return source
+def open_model(
+    config: Config,
+    downloads: Path | None = None,
+    keep_rows: bool = False,
+    *,
+    name: str | None = None,
+    packed: bool = True,
+) -> ModelSource:
+    """The model that a run starts from. Its weights are neither read nor fetched until they are asked for.
+
+    `name` opens that model instead, with its weights: `from_scratch` applies only when no name is given. The settings
+    for the tokenizer and LoRA still apply. `packed=False` is for a caller that packs no rows, such as generation, so
+    that `max_seq_length` is not checked against the model.
+    """
+    with_weights = name is not None or not config.from_scratch
+    name = name or config.require("model_name_or_path")
+    return _open(config, name, config.lora, with_weights, downloads=downloads, keep_rows=keep_rows, packed=packed)
+
+
+def open_model_outline(config: Config) -> ModelSource:
+    """The run's model without weights: its config, shapes and tokenizer. The folder need not hold any weights."""
+    return _open(config, config.require("model_name_or_path"), config.lora, with_weights=False)
 
 
 def open_reference_model(config: Config, name: str, keep_rows: bool = False) -> ModelSource:
-    """Another model than the run's, which therefore has none of its lora settings but, at need, the base.
+    """A frozen model to compare the run's with. It gets no new adapter, and `lora.base` only if it needs one.
 
     Give `keep_rows` if the run's model has surplus tokens: a row that only one of the two has changes every score.
     """
 
     def with_base(base: str | None) -> ModelSource:
-        plain: dict[str, object] = {"rank": 0, "alpha": None, "targets": "all", "train_modules": [], "base": base}
-        changes = {"model_name_or_path": name, "from_scratch": False, "lora": config.lora.model_copy(update=plain)}
-        return open_model(config.model_copy(update=changes), keep_rows=keep_rows)
+        lora = Lora(rank=0, alpha=None, targets="all", dropout=config.lora.dropout, train_modules=[], base=base)
+        return _open(config, name, lora, with_weights=True, keep_rows=keep_rows)
 
     try:
         return with_base(config.lora.base if name == config.model_name_or_path else None)
@@ -61,6 +66,33 @@ def open_reference_model(config: Config, name: str, keep_rows: bool = False) -> 
         if not config.lora.base:
             raise
         return with_base(config.lora.base)
+
+
+def _open(
+    config: Config,
+    name: str,
+    lora: Lora,
+    with_weights: bool,
+    *,
+    downloads: Path | None = None,
+    keep_rows: bool = False,
+    packed: bool = True,
+) -> ModelSource:
+    files, adapter_files = open_with_base(name, downloads or cache_root(config.cache_dir) / "models", lora.base)
+    source = ModelSource(
+        files,
+        find_weights(files, SCRATCH_HINT) if with_weights else None,
+        extended_vocab=config.extended_vocab,
+        chat_template=config.chat_template,
+        seed=config.seed,
+        lora=lora,
+        adapter_files=adapter_files,
+        eos_token=config.eos_token,
+        keep_rows=keep_rows,
+    )
+    if packed:
+        check_rope_is_fixed(source.config, config.max_seq_length, source.name)
+    return source
 
 
 def open_with_base(name: str, cache: Path, base: str | None = None) -> tuple[ModelFiles, ModelFiles | None]:
@@ -81,11 +113,9 @@ def open_with_base(name: str, cache: Path, base: str | None = None) -> tuple[Mod
 def checkpoints_in(name: str, cache: Path) -> dict[int, str]:
     """Where the complete checkpoints of a run's folder are, by rising step. A model has none."""
     files = _reach(name, cache)
-    return (
-        {}
-        if CONFIG in files.names or is_adapter(files)
-        else {step: files.describe(f"checkpoint-{step}") for step in _steps(files)}
-    )
+    if CONFIG in files.names or is_adapter(files):
+        return {}
+    return {step: files.describe(file_names.checkpoint_name(step)) for step in _steps(files)}
 
 
 def open_files(name: str, cache: Path, or_adapter: bool = False) -> ModelFiles:
@@ -135,7 +165,11 @@ class VerifiedFiles(ModelFiles):
         self._files = files
         self._unchecked = set(manifest.files)
         # The weights stand without the optimiser's and the generators' states.
-        needed = {name for name in manifest.files if not name.startswith(("optimizer/", "random/"))}
+        needed = {
+            name
+            for name in manifest.files
+            if not (file_names.is_optimizer_file(name) or file_names.is_random_file(name))
+        }
         if files.fully_listed and (missing := sorted(needed - files.names)):
             raise UserError(
                 f"{self.where} lacks {some_of(missing)}, which its {MANIFEST} lists. A run on several hosts leaves a "
@@ -184,15 +218,16 @@ def _reach(name: str, cache: Path) -> ModelFiles:
 
 def _is_our_checkpoint(files: ModelFiles) -> bool:
     """transformers' Trainer calls its folders checkpoint-N too, and those are models like any other."""
-    if any(name.startswith(("optimizer/model-", "optimizer/adapter-", "random/rank-")) for name in files.names):
+    only_ours = (*map(file_names.optimizer_file, _LAYER_FILE_PREFIXES), file_names.RANDOM_FILE_PREFIX)
+    if any(name.startswith(only_ours) for name in files.names):
         return True
     name = files.folder.resolve().name if isinstance(files, LocalFiles) else posixpath.basename(files.where.rstrip("/"))
-    if not CHECKPOINT.fullmatch(name) or "trainer_state.json" in files.names:
+    if file_names.step_of(name) is None or "trainer_state.json" in files.names:
         return False
-    if "state.json" in files.names:
+    if file_names.STATE in files.names:
         return True
     if CONFIG not in files.names or INDEX not in files.names:
-        return any(name.startswith(("model-", "adapter-")) for name in files.names)
+        return any(name.startswith(_LAYER_FILE_PREFIXES) for name in files.names)
     config = parse_config(files.json(CONFIG), files.describe(CONFIG))
     count = config.num_hidden_layers + 2
     ours = {name: naming.layer_file(n, count) for n in range(count) for name in naming.layer_shapes(config, n)}
@@ -201,17 +236,19 @@ def _is_our_checkpoint(files: ModelFiles) -> bool:
 
 def _steps(files: ModelFiles) -> list[int]:
     saved = {posixpath.dirname(name) for name in files.names if posixpath.basename(name) == MANIFEST}
-    return sorted(int(match[1]) for name in saved if (match := CHECKPOINT.fullmatch(name)))
+    return sorted(step for name in saved if (step := file_names.step_of(name)) is not None)
 
 
 def _explain_no_config(files: ModelFiles) -> str:
-    choices = ["final"] * (f"final/{MANIFEST}" in files.names) + [f"checkpoint-{step}" for step in _steps(files)[::-1]]
+    choices = [file_names.checkpoint_name(step) for step in reversed(_steps(files))]
+    if f"{file_names.FINAL}/{MANIFEST}" in files.names:
+        choices.insert(0, file_names.FINAL)
     if choices:
         return (
-            f"{files.where} is a run's folder, not a model. It holds {some_of(choices, 12)}. "
+            f"{files.where} is a run's folder, not a model. It holds {some_of(choices, _MOST_CHOICES_SHOWN)}. "
             f"Give one of them, such as {files.describe(choices[0])}."
         )
-    if "training_config.yaml" in files.names:
+    if file_names.TRAINING_CONFIG in files.names:
         return f"{files.where} is a run's folder, not a model, and holds no complete checkpoint."
     if ADAPTER_CONFIG in files.names:
         return f"{files.where} has an adapter's config beside a model's weights, and no {CONFIG}. Part the two."

@@ -130,13 +130,13 @@ def _data(arguments: argparse.Namespace) -> None:
     config = load_config(arguments.settings, arguments.config)
     config.require("model_name_or_path")
 
-    from pipetune.checkpoint.open_model import open_model
+    from pipetune.checkpoint.open_model import open_model_outline
     from pipetune.data.dataset import open_dataset
     from pipetune.models.arch.hf_config import context_length
 
     from .data import show_data
 
-    source = open_model(config.model_copy(update={"from_scratch": True}))  # the weights are not needed
+    source = open_model_outline(config)
     if config.eos_token:  # data that does not end replies with it is refused here as in training
         training = open_dataset("train_file", config, source.tokenizer, source.config.vocab_size)
         source.add_stop_tokens(training.summary.end_token_ids)

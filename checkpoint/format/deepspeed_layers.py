@@ -16,7 +16,8 @@ from pipetune.models.arch.param_names import EMBEDDING, FINAL_NORM, HEAD, block_
 from pipetune.models.io.files import ModelFiles
 from pipetune.models.io.weights import ROTARY_BUFFER, TensorInfo, TensorLocation, Weights
 
-LATEST = "latest"
+from .file_names import LATEST
+
 TAG = "global_step0"
 ENGINE_FILE = f"{TAG}/mp_rank_00_model_states.pt"
 # DeepSpeed reads these even when it loads weights only. With no module here, it turns to the layer files.

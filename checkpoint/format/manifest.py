@@ -11,9 +11,9 @@ from typing import Any, Literal, Self, get_args
 from pipetune.general_util.errors import PipetuneError, UserError
 from pipetune.general_util.remote.s3 import stays_inside
 
+from .file_names import MANIFEST
 from .lineage import History
 
-MANIFEST = "manifest.json"
 FORMAT = "pipetune"
 FORMAT_VERSION = 1
 

@@ -12,34 +12,19 @@ from pathlib import Path
 from pipetune.general_util.errors import UserError
 from pipetune.general_util.files import sync_folder, write_atomically
 
-from .manifest import MANIFEST, Damaged, Manifest, is_ours
+from .file_names import FINAL as FINAL
+from .file_names import MANIFEST, SUPERSEDED, is_run_folder
+from .manifest import Damaged, Manifest, is_ours
 from .safetensors_writer import writing
 
-FINAL = "final"
-STATE = "state.json"
-SUPERSEDED = "superseded"
 CHECKS_AT_ONCE = 8
 
-_CHECKPOINT = re.compile(r"checkpoint-(0|[1-9][0-9]*)")
-_STAGED = re.compile(r"\.(.+)\.([0-9a-f]{32})\.partial")
+_PARTIAL = re.compile(r"\.(.+)\.([0-9a-f]{32})\.partial")
 _LITTER = re.compile(r"\.probe-[0-9a-f]{32}-[0-9]+|\..+\.[0-9a-f]{8}\.partial")  # of Disks and of write_atomically
 _SCRATCH = re.compile(r"\.(fetched|removing)-[0-9a-f]{32}")
 
 
-def checkpoint_name(step: int) -> str:
-    return f"checkpoint-{step}"
-
-
-def step_of(name: str) -> int | None:
-    match = _CHECKPOINT.fullmatch(name)
-    return int(match[1]) if match else None
-
-
-def is_run_folder(name: str) -> bool:
-    return name == FINAL or step_of(name) is not None
-
-
-def staging(folder: Path, id: str | None) -> Path:
+def partial_path(folder: Path, id: str | None) -> Path:
     return folder.with_name(f".{folder.name}.{id}.partial")
 
 
@@ -57,7 +42,7 @@ def read_manifest(folder: Path) -> bytes | None:
         raise UserError(f"Cannot read {folder / MANIFEST}: {error.strerror}. Check its permissions.") from error
 
 
-def sound_manifest(data: bytes | None, where: str) -> Manifest | None:
+def intact_manifest(data: bytes | None, where: str) -> Manifest | None:
     """None for a missing, foreign or damaged one."""
     try:
         return Manifest.parse(data, where) if data is not None and is_ours(data) else None
@@ -66,7 +51,7 @@ def sound_manifest(data: bytes | None, where: str) -> Manifest | None:
 
 
 def manifest_of(folder: Path) -> Manifest | None:
-    return sound_manifest(read_manifest(folder), str(folder))
+    return intact_manifest(read_manifest(folder), str(folder))
 
 
 def holds(folder: Path, manifest: Manifest) -> bool:
@@ -103,8 +88,8 @@ def seal(folder: Path, manifest: Manifest) -> None:
         write_atomically(folder / MANIFEST, manifest.to_bytes())
 
 
-def place(staged: Path, folder: Path, replace: bool = False) -> Path | None:
-    """Gives `staged` its name. What had the name is deleted only with `replace`; else its new path is returned."""
+def publish(partial: Path, folder: Path, replace: bool = False) -> Path | None:
+    """Gives `partial` its name. What had the name is deleted only with `replace`; else its new path is returned."""
     aside = None
     with writing(folder):
         if os.path.lexists(folder):
@@ -114,7 +99,7 @@ def place(staged: Path, folder: Path, replace: bool = False) -> Path | None:
                 aside = free_name(folder.parent, folder.name)
                 folder.rename(aside)
                 sync_folder(aside.parent)
-        staged.rename(folder)
+        partial.rename(folder)
         sync_folder(folder.parent)
     return aside
 
@@ -148,10 +133,10 @@ def tidy(parent: Path, placed: set[str | None]) -> None:
             discard(path)
         elif _LITTER.fullmatch(path.name) and not path.is_dir():
             path.unlink(missing_ok=True)
-        elif (match := _STAGED.fullmatch(path.name)) and is_run_folder(match[1]):
+        elif (match := _PARTIAL.fullmatch(path.name)) and is_run_folder(match[1]):
             manifest, present = manifest_of(path), manifest_of(parent / match[1])
             if manifest and manifest.id in placed and not (present and _later(present, manifest)):
-                place(path, parent / match[1])
+                publish(path, parent / match[1])
             else:
                 discard(path)
 

@@ -4,16 +4,15 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from pipetune.checkpoint.format import run_layout as folders
+from pipetune.checkpoint.format import run_layout
 from pipetune.checkpoint.format.manifest import MANIFEST, Damaged, Manifest
 from pipetune.checkpoint.store.disks import Disks, run_and_agree
+from pipetune.checkpoint.store.host_copy import Move, transfer
 from pipetune.checkpoint.store.inventory import SavedCheckpoint
-from pipetune.checkpoint.store.patience import persist
 from pipetune.general_util.console import Console
 from pipetune.general_util.distributed import World
+from pipetune.general_util.remote.retry import with_retries
 from pipetune.general_util.remote.s3 import S3Folder
-
-from .host_copy import Move, transfer
 
 MISSING = "is missing"
 
@@ -46,7 +45,7 @@ class Fetcher:
             return (None if fault else (folder / name).read_bytes()), fault
 
         def from_s3(remote: S3Folder) -> tuple[bytes | None, str | None]:
-            data = persist(lambda: remote.read(name), self._console)
+            data = with_retries(lambda: remote.read(name), self._console.alert)
             return (data, None) if data is not None and entry.matches(data) else (None, "does not match its checksum")
 
         found = run_and_agree(self._channel, from_disk, self._disks.is_leader)
@@ -64,36 +63,36 @@ class Fetcher:
         needs = self._channel.gather(set(names))
         if unknown := sorted(set().union(*needs) - manifest.files.keys()):
             raise Damaged(f"{stored.where} has no {unknown[0]} in its {MANIFEST}.")
-        views = disks.keepers if source.own else disks.leaders  # ranks with the same view see the same local files
+        views = disks.owners if source.own else disks.leaders  # ranks with the same view see the same local files
         sound, bad = self._check(source, views)
         for name in sorted(manifest.files.keys() - set().union(*sound.values()) - stored.on_s3):
             self._give_up(source, name, next((found[name] for found in bad.values() if name in found), None))
 
         # A rank that has all it needs reads another run's folder as it lies. That folder is never written to.
         served = [source.local is not None and need <= sound[view] for need, view in zip(needs, views, strict=True)]
-        wanted: dict[int, set[str]] = {keeper: set() for keeper in disks.keepers}
-        for rank, keeper in enumerate(disks.keepers):
+        wanted: dict[int, set[str]] = {owner: set() for owner in disks.owners}
+        for rank, owner in enumerate(disks.owners):
             if source.own:
-                wanted[keeper] |= (needs[rank] | bad[keeper].keys()) - sound[keeper]
+                wanted[owner] |= (needs[rank] | bad[owner].keys()) - sound[owner]
             elif not served[rank]:
-                wanted[keeper] |= needs[rank]
+                wanted[owner] |= needs[rank]
         if source.own:  # the few small files that no rank loads, so that the disks together hold all of it
             wanted[0] |= manifest.files.keys() - set().union(*wanted.values(), *sound.values())
-        scratch = folders.scratch(disks.folder, id=disks.token)
+        scratch = run_layout.scratch(disks.folder, id=disks.token)
         if any(wanted.values()):
             try:
                 self._bring(source, wanted, sound, scratch)
             except Damaged:
-                run_and_agree(self._channel, lambda: folders.discard(scratch), disks.is_keeper)
+                run_and_agree(self._channel, lambda: run_layout.discard(scratch), disks.is_owner)
                 raise
         if not source.own:
             return source.local if source.local and served[disks.rank] else scratch
-        folder, mine = disks.folder / stored.name, wanted[disks.keeper]
+        folder, mine = disks.folder / stored.name, wanted[disks.owner]
         run_and_agree(
-            self._channel, lambda: self._install(scratch, folder, manifest, mine), disks.is_keeper and bool(mine)
+            self._channel, lambda: self._install(scratch, folder, manifest, mine), disks.is_owner and bool(mine)
         )
-        if disks.is_keeper:
-            for name, fault in bad[disks.keeper].items():
+        if disks.is_owner:
+            for name, fault in bad[disks.owner].items():
                 self._console.alert(f"{folder / name} {fault}. A sound copy has taken its place.")
         return folder
 
@@ -104,10 +103,10 @@ class Fetcher:
         def check() -> tuple[int, dict[str, str | None]]:
             names: Iterable[str] = manifest.files
             if source.own:
-                names = [name for name, rank in disks.divide(names, disks.keeper).items() if rank == disks.rank]
-            if source.local is None or (source.own and not folders.holds(source.local, manifest)):
+                names = [name for name, rank in disks.divide(names, disks.owner).items() if rank == disks.rank]
+            if source.local is None or (source.own and not run_layout.holds(source.local, manifest)):
                 return views[disks.rank], {}
-            return views[disks.rank], folders.faults(source.local, manifest, names)
+            return views[disks.rank], run_layout.faults(source.local, manifest, names)
 
         sound: dict[int, set[str]] = {view: set() for view in views}
         bad: dict[int, dict[str, str]] = {view: {} for view in views}
@@ -127,14 +126,16 @@ class Fetcher:
         self, source: FetchSource, wanted: dict[int, set[str]], sound: dict[int, set[str]], scratch: Path
     ) -> None:
         disks, manifest, remote = self._disks, source.stored.manifest, source.remote
-        tasks = [task for keeper, names in wanted.items() for task in disks.divide(names, keeper).items()]
+        tasks = [task for owner, names in wanted.items() for task in disks.divide(names, owner).items()]
 
         def download() -> list[tuple[str, int]]:
             names = [name for name, rank in tasks if rank == disks.rank and name in source.stored.on_s3]
             if remote is None or not names:
                 return []
             remote.download_with_retries(names, scratch, self._console.alert)
-            return [(name, disks.rank) for name, fault in folders.faults(scratch, manifest, names).items() if not fault]
+            return [
+                (name, disks.rank) for name, fault in run_layout.faults(scratch, manifest, names).items() if not fault
+            ]
 
         if remote and any(name in source.stored.on_s3 for name, _ in tasks):
             self._console.say(f"Downloading {remote}")
@@ -151,15 +152,15 @@ class Fetcher:
         )
 
     def _install(self, scratch: Path, folder: Path, manifest: Manifest, names: set[str]) -> None:
-        if not folders.holds(folder, manifest):
-            folders.seal(scratch, manifest)
-            if aside := folders.place(scratch, folder):
+        if not run_layout.holds(folder, manifest):
+            run_layout.seal(scratch, manifest)
+            if aside := run_layout.publish(scratch, folder):
                 self._console.alert(f"What was at {folder} is now at {aside}.")
             return
         for name in names:
-            if manifest.kind == "model" and folders.is_editable(name) and (folder / name).exists():
-                aside = (folder / name).rename(folders.free_name(folder.parent, f"{folder.name}/{name}"))
+            if manifest.kind == "model" and run_layout.is_editable(name) and (folder / name).exists():
+                aside = (folder / name).rename(run_layout.free_name(folder.parent, f"{folder.name}/{name}"))
                 self._console.alert(f"What was at {folder / name} is now at {aside}.")
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (scratch / name).replace(folder / name)
-        folders.discard(scratch)
+        run_layout.discard(scratch)

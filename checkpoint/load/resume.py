@@ -7,14 +7,14 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from pipetune.checkpoint.format import run_layout as folders
+from pipetune.checkpoint.format import file_names
 from pipetune.checkpoint.format.manifest import Damaged, Manifest
 from pipetune.checkpoint.store.disks import Disks, run_and_agree
-from pipetune.checkpoint.store.inventory import FolderCopy, SavedCheckpoint, Survey, look_at_folder, look_at_s3_folder
-from pipetune.checkpoint.store.patience import persist
+from pipetune.checkpoint.store.inventory import FolderCopy, Inventory, SavedCheckpoint, scan_folder, scan_s3_folder
 from pipetune.general_util.console import Console
 from pipetune.general_util.distributed import World
 from pipetune.general_util.errors import UserError
+from pipetune.general_util.remote.retry import with_retries
 from pipetune.general_util.remote.s3 import S3Folder
 
 from .fetch import Fetcher, FetchSource
@@ -35,9 +35,9 @@ class Resumer:
     """All methods are collective."""
 
     def __init__(
-        self, survey: Survey, s3: S3Folder | None, fetcher: Fetcher, world: World, disks: Disks, console: Console
+        self, inventory: Inventory, s3: S3Folder | None, fetcher: Fetcher, world: World, disks: Disks, console: Console
     ) -> None:
-        self._survey, self._s3, self._fetcher = survey, s3, fetcher
+        self._inventory, self._s3, self._fetcher = inventory, s3, fetcher
         self._world, self._disks, self._console = world, disks, console
 
     def candidates(self, resume: str | None) -> Iterator[ResumePoint]:
@@ -47,7 +47,7 @@ class Resumer:
             yield self._named(resume)
 
     def source(self, stored: SavedCheckpoint) -> FetchSource:
-        stored = self._survey.detailed(stored)
+        stored = self._inventory.detailed(stored)
         remote = self._s3 / stored.name if self._s3 and stored.on_s3 else None
         return FetchSource(stored, True, self._disks.folder / stored.name, remote)
 
@@ -58,9 +58,9 @@ class Resumer:
 
     def final_of(self, saved: ResumePoint) -> SavedCheckpoint | None:
         """The final model that was made from this checkpoint, verified on the first host. S3's is downloaded."""
-        for one in self._survey.finals:
+        for one in self._inventory.finals:
             made_from_it = one.step == saved.step and one.manifest.history.includes(saved.manifest.history, saved.step)
-            one = self._survey.detailed(one) if made_from_it else one
+            one = self._inventory.detailed(one) if made_from_it else one
             if made_from_it and (0 in one.on_disks or one.whole_on_s3) and self._is_sound(saved.source):
                 try:
                     self._fetcher.fetch(self.source(one), one.manifest.files if self._world.rank == 0 else [])
@@ -79,19 +79,19 @@ class Resumer:
         return True
 
     def _newest_first(self) -> Iterator[ResumePoint]:
-        survey = self._survey
+        inventory = self._inventory
         self._refuse_rivals()
-        ours = survey.leading_to(survey.history)
+        ours = inventory.leading_to(inventory.history)
         # On S3 a folder without a manifest is an upload that was cut short, which is in the order of things.
         unusable = [
             seen
-            for seen in survey.unusable
-            if seen.name != folders.FINAL
-            and (seen.keeper is not None or seen.damaged)
+            for seen in inventory.unusable
+            if seen.name != file_names.FINAL
+            and (seen.owner is not None or seen.damaged)
             and not any(stored.name == seen.name for stored in ours)
         ]
         everything: list[SavedCheckpoint | FolderCopy] = [*ours, *unusable]
-        for one in sorted(everything, key=lambda one: folders.step_of(one.name) or 0, reverse=True):
+        for one in sorted(everything, key=lambda one: file_names.step_of(one.name) or 0, reverse=True):
             if isinstance(one, FolderCopy):
                 self.pass_over(one.fault, named=False)
                 continue
@@ -102,8 +102,12 @@ class Resumer:
                 continue
             yield saved
 
-        choice = survey.choice
-        if choice and choice.origin and survey.history.includes(choice.history, choice.history.lines[-1].from_step):
+        choice = inventory.choice
+        if (
+            choice
+            and choice.origin
+            and inventory.history.includes(choice.history, choice.history.branches[-1].from_step)
+        ):
             try:
                 saved = self._named(choice.origin)
             except UserError as error:
@@ -119,18 +123,18 @@ class Resumer:
                 f"No checkpoint of this run is usable, and the newest is {lost[0]}. Restore its files, or bring back "
                 "the hosts that hold them, or add resume=null to start over."
             )
-        elif not ours and (final := survey.final_in(survey.history)):
+        elif not ours and (final := inventory.final_in(inventory.history)):
             raise UserError(
                 f"This run has finished and its model is {final.where}, but its checkpoints are gone. To train that "
                 "model further, give it as model_name_or_path with a new output_dir. To start over, add resume=null."
             )
 
     def _refuse_rivals(self) -> None:
-        survey = self._survey
-        for one in survey.checkpoints:
+        inventory = self._inventory
+        for one in inventory.checkpoints:
             history = one.manifest.history
-            if history.lines and survey.history.rivals(history) and (one.partly_on_s3 or one.whole_on_disks):
-                ours = [other.where for other in survey.leading_to(survey.history)]
+            if history.branches and inventory.history.rivals(history) and (one.partly_on_s3 or one.whole_on_disks):
+                ours = [other.where for other in inventory.leading_to(inventory.history)]
                 raise UserError(
                     f"{one.where} and {ours[0] if ours else self._disks.folder} belong to different runs. Give each "
                     "run its own output_dir and aws_output_bucket, or choose one with resume=CHECKPOINT."
@@ -142,14 +146,14 @@ class Resumer:
         if address.startswith("s3://"):
             remote = folder = S3Folder(address)
             seen = run_and_agree(
-                channel, lambda: persist(lambda: look_at_s3_folder(folder), self._console), disks.rank == 0
+                channel, lambda: with_retries(lambda: scan_s3_folder(folder), self._console.alert), disks.rank == 0
             )
             exists = seen[0].manifest or any(
-                run_and_agree(channel, lambda: persist(folder.list, self._console), disks.rank == 0)
+                run_and_agree(channel, lambda: with_retries(folder.list, self._console.alert), disks.rank == 0)
             )
         else:
             local = path = Path(os.path.abspath(os.path.expanduser(address)))
-            seen = run_and_agree(channel, lambda: look_at_folder(path, disks.rank), disks.is_leader)
+            seen = run_and_agree(channel, lambda: scan_folder(path, disks.rank), disks.is_leader)
             exists = any(channel.gather(os.path.isdir(path)))
         if not exists:
             raise UserError(f"resume: there is no checkpoint {address}. {self._remedy()}")
@@ -165,9 +169,9 @@ class Resumer:
                 "model_name_or_path."
             )
         stored = SavedCheckpoint(first.name, first.where, manifest, on_s3=first.present if remote else frozenset())
-        stored.on_disks = {one.keeper: one.present for one in found if one.keeper is not None}
+        stored.on_disks = {one.owner: one.present for one in found if one.owner is not None}
         source = FetchSource(stored, False, local, remote)
-        own = next((one for one in self._survey.checkpoints if one.manifest.id == manifest.id), None)
+        own = next((one for one in self._inventory.checkpoints if one.manifest.id == manifest.id), None)
         if own:  # unless it is a copy that lies elsewhere, it may be repaired in place
             ours = self.source(own)
             same = str(remote) == str(ours.remote) if remote else _same_folder(local, ours.local)
@@ -181,11 +185,11 @@ class Resumer:
     def _open(self, source: FetchSource, named: bool) -> ResumePoint:
         stored = source.stored
         with self._world.no_stall_timeout():
-            state = json.loads(self._fetcher.read(source, folders.STATE))
+            state = json.loads(self._fetcher.read(source, file_names.STATE))
         return ResumePoint(stored.step, stored.where, state, stored.manifest, source.own, source, named)
 
     def _remedy(self) -> str:
-        if ours := self._survey.leading_to(self._survey.history):
+        if ours := self._inventory.leading_to(self._inventory.history):
             return f"Name a complete checkpoint-N folder, or set resume=auto; this run's newest is {ours[0].where}."
         return "Name a complete checkpoint-N folder, or start over with resume=null."
 

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from pipetune.checkpoint.format import run_layout as folders
+from pipetune.checkpoint.format import run_layout
 from pipetune.checkpoint.format.manifest import Manifest
 from pipetune.checkpoint.store.disks import Disks, run_and_agree
 from pipetune.checkpoint.store.s3_mirror import S3Mirror
@@ -78,7 +78,7 @@ class Pruner:
         surplus = channel.gather([replace(one, manifest=_identity(one.manifest)) for one in own])[0]
         try:
             # The disks first: a checkpoint that is only on a disk would be taken for one that awaits its upload.
-            run_and_agree(channel, lambda: self._from_disk(surplus), self._disks.is_keeper)
+            run_and_agree(channel, lambda: self._from_disk(surplus), self._disks.is_owner)
             if mirror := self._mirror:
                 run_and_agree(channel, lambda: self._from_s3(own, mirror), channel.rank == 0)
         except PipetuneError as error:
@@ -90,8 +90,8 @@ class Pruner:
     def _from_disk(self, surplus: list[Kept]) -> None:
         for one in surplus:
             folder = self._disks.folder / one.name
-            if folders.holds(folder, one.manifest):
-                folders.remove(folder)
+            if run_layout.holds(folder, one.manifest):
+                run_layout.remove(folder)
                 self._console.note(f"Removed {folder}")
 
     def _from_s3(self, surplus: list[Kept], mirror: S3Mirror) -> None:

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from pipetune.checkpoint.format import run_layout as folders
+from pipetune.checkpoint.format import file_names, run_layout
 from pipetune.checkpoint.format.manifest import Damaged, Manifest
 from pipetune.checkpoint.store.disks import Disks, run_and_agree
 from pipetune.checkpoint.store.s3_mirror import S3Mirror
@@ -30,7 +30,7 @@ class Upload:
     @property
     def urgency(self) -> tuple[bool, int]:
         """The newest checkpoint first: it is the one that a lost host would cost."""
-        return self.name != folders.FINAL, self.manifest.step or 0
+        return self.name != file_names.FINAL, self.manifest.step or 0
 
 
 class Uploader:
@@ -150,10 +150,10 @@ class Uploader:
                 raise _Overtaken(name)
 
         def check() -> None:
-            for start in range(0, len(mine), folders.CHECKS_AT_ONCE):
+            for start in range(0, len(mine), run_layout.CHECKS_AT_ONCE):
                 make_way()
-                files = mine[start : start + folders.CHECKS_AT_ONCE]
-                for file, fault in folders.faults(folder, manifest, files).items():
+                files = mine[start : start + run_layout.CHECKS_AT_ONCE]
+                for file, fault in run_layout.faults(folder, manifest, files).items():
                     if fault:
                         raise Damaged(f"{folder / file} {fault}.")
                 progress.note_bytes()

@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from pipetune.checkpoint.format import run_layout as folders
+from pipetune.checkpoint.format import run_layout
 from pipetune.checkpoint.format.manifest import MANIFEST, FileEntry, Manifest
 from pipetune.checkpoint.format.safetensors_writer import Content, write_file, writing
-from pipetune.checkpoint.load.host_copy import Move, transfer
 from pipetune.checkpoint.store.disks import Disks, run_and_agree
+from pipetune.checkpoint.store.host_copy import Move, transfer
 from pipetune.general_util.distributed import Channel
 from pipetune.general_util.errors import PipetuneError, UserError
 from pipetune.general_util.remote.s3 import stays_inside
@@ -32,10 +32,10 @@ def write_folder(folder: Path, files: Files, channel: Channel, step: int) -> Man
     disks = Disks(folder.parent, channel)
 
     def check() -> None:
-        if folder.exists() and not folders.manifest_of(folder) and (folder.is_file() or any(folder.iterdir())):
+        if folder.exists() and not run_layout.manifest_of(folder) and (folder.is_file() or any(folder.iterdir())):
             raise UserError(f"{folder} exists and is not a checkpoint. Move it, or save under another name.")
 
-    run_and_agree(channel, check, disks.is_keeper)
+    run_and_agree(channel, check, disks.is_owner)
     draft = Manifest("checkpoint", {}, step)
     return write(folder.name, files, draft, disks, channel, replaces=lambda _: True).manifest
 
@@ -54,40 +54,40 @@ def write(
     """Collective. `draft` is the manifest without id and files. A folder of that name is kept unless it `replaces`."""
     folder = disks.folder / name
     draft = replace(draft, id=channel.gather(uuid.uuid4().hex)[0])
-    staged = folders.staging(folder, draft.id)
-    keeps_it = disks.rank == 0 if on_first_disk else disks.is_keeper
+    partial = run_layout.partial_path(folder, draft.id)
+    keeps_it = disks.rank == 0 if on_first_disk else disks.is_owner
     try:
-        shares = run_and_agree(channel, lambda: _write_share(staged, files, progress))
+        shares = run_and_agree(channel, lambda: _write_share(partial, files, progress))
         manifest = replace(draft, files={file: entry for share in shares for file, entry in share.items()})
         holders = {file: rank for rank, share in enumerate(shares) for file in share}
         if len(holders) != sum(map(len, shares)):
             raise ValueError(f"two ranks wrote the same file of {folder}")
         if on_first_disk:
-            moves = [Move(file, rank, 0) for file, rank in sorted(holders.items()) if disks.keepers[rank] != 0]
-            run_and_agree(channel, lambda: transfer(moves, manifest, staged, staged, channel, progress))
+            moves = [Move(file, rank, 0) for file, rank in sorted(holders.items()) if disks.owners[rank] != 0]
+            run_and_agree(channel, lambda: transfer(moves, manifest, partial, partial, channel, progress))
             holders = dict.fromkeys(holders, 0)
-        run_and_agree(channel, lambda: folders.seal(staged, manifest), keeps_it)
+        run_and_agree(channel, lambda: run_layout.seal(partial, manifest), keeps_it)
     except PipetuneError:
-        if disks.is_keeper:
-            folders.discard(staged)  # the disk may be full
+        if disks.is_owner:
+            run_layout.discard(partial)  # the disk may be full
         raise
 
     def place() -> Path | None:
-        present = folders.manifest_of(folder)
-        spent = present is not None and replaces(present) and not folders.has_additions(folder, present)
+        present = run_layout.manifest_of(folder)
+        spent = present is not None and replaces(present) and not run_layout.has_additions(folder, present)
         if keeps_it:
-            return folders.place(staged, folder, replace=spent)
-        folders.discard(staged)
+            return run_layout.publish(partial, folder, replace=spent)
+        run_layout.discard(partial)
         if spent:  # this host used to be the first, and its folder would pass for the new one
-            folders.remove(folder)
+            run_layout.remove(folder)
         return None
 
     # Every disk is sealed by now, so a restart can finish the renames if one of them happened.
-    set_aside = run_and_agree(channel, place, disks.is_keeper)
+    set_aside = run_and_agree(channel, place, disks.is_owner)
     return Written(manifest, holders, sorted({path for path in set_aside if path}))
 
 
-def _write_share(staged: Path, files: Files, progress: Callable[[], None]) -> dict[str, FileEntry]:
+def _write_share(partial: Path, files: Files, progress: Callable[[], None]) -> dict[str, FileEntry]:
     entries: dict[str, FileEntry] = {}
     failure: PipetuneError | None = None
     for name, content in files:
@@ -95,12 +95,12 @@ def _write_share(staged: Path, files: Files, progress: Callable[[], None]) -> di
             raise ValueError(f"{name!r} cannot be a file of a checkpoint")
         if failure is None:  # else go on all the same: other ranks wait in the generator's collectives
             try:
-                entries[name] = write_file(staged / name, content)
+                entries[name] = write_file(partial / name, content)
             except PipetuneError as error:
                 failure = error
         progress()
     if failure:
         raise failure
-    with writing(staged):
-        folders.sync_entries(staged, entries)
+    with writing(partial):
+        run_layout.sync_entries(partial, entries)
     return entries

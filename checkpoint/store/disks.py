@@ -41,7 +41,7 @@ def run_and_agree(channel: Channel, action: Callable[[], T], here: bool = True) 
 class Disks:
     """Hosts may share the folder or each have their own; the ranks find out by looking for each other's files.
 
-    A disk's first rank is its keeper, and alone renames and removes folders there. The first rank of each host on a
+    A disk's first rank is its owner, and alone renames and removes folders there. The first rank of each host on a
     disk is a leader, and moves and checks that host's files. Making this is a collective.
     """
 
@@ -59,18 +59,18 @@ class Disks:
         try:
             run_and_agree(channel, leave_probe)
             seen = (rank for rank, path in enumerate(probes) if rank == self.rank or path.exists())
-            self.keepers = run_and_agree(channel, lambda: next(seen))
+            self.owners = run_and_agree(channel, lambda: next(seen))
         finally:
             with suppress(OSError):
                 probes[-1].unlink()
-        places = list(zip(self.keepers, hosts or [""] * channel.size, strict=True))
+        places = list(zip(self.owners, hosts or [""] * channel.size, strict=True))
         self.leaders = [places.index(place) for place in places]
-        self.keeper, self.leader = self.keepers[self.rank], self.leaders[self.rank]
-        self.is_keeper, self.is_leader = self.keeper == self.rank, self.leader == self.rank
+        self.owner, self.leader = self.owners[self.rank], self.leaders[self.rank]
+        self.is_owner, self.is_leader = self.owner == self.rank, self.leader == self.rank
 
-    def divide(self, names: Iterable[str], keeper: int) -> dict[str, int]:
+    def divide(self, names: Iterable[str], owner: int) -> dict[str, int]:
         """Deals work on files of one disk out among its leaders."""
-        leaders = sorted({leader for leader in self.leaders if self.keepers[leader] == keeper})
+        leaders = sorted({leader for leader in self.leaders if self.owners[leader] == owner})
         return {name: leaders[number % len(leaders)] for number, name in enumerate(sorted(names))}
 
 

@@ -7,16 +7,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
-from pipetune.checkpoint.format import run_layout as folders
+from pipetune.checkpoint.format import file_names, run_layout
+from pipetune.checkpoint.format.file_names import CHOICE
 from pipetune.checkpoint.format.lineage import History, newest
 from pipetune.checkpoint.format.manifest import MANIFEST, Damaged, Manifest, is_ours
-from pipetune.general_util.distributed import Channel
-from pipetune.general_util.remote.retry import with_retries
 from pipetune.general_util.remote.s3 import FILES_AT_ONCE, S3Folder
-
-from .disks import Disks, run_and_agree
-
-CHOICE = ".history.json"
 
 
 @dataclass(frozen=True)
@@ -44,7 +39,7 @@ class FolderCopy:
 
     name: str
     where: str
-    keeper: int | None  # None on S3
+    owner: int | None  # None on S3
     manifest: Manifest | None = None
     present: frozenset[str] = frozenset()  # the files that have the right size
     fault: str | None = None  # a sentence on why there is no manifest
@@ -58,7 +53,7 @@ class SavedCheckpoint:
     name: str
     where: str
     manifest: Manifest
-    on_disks: dict[int, frozenset[str]] = field(default_factory=dict)  # by keeper
+    on_disks: dict[int, frozenset[str]] = field(default_factory=dict)  # by owner
     on_s3: frozenset[str] = frozenset()
 
     @property
@@ -81,30 +76,30 @@ class SavedCheckpoint:
 Report = tuple[list[FolderCopy], Choice | None]
 
 
-class Survey:
+class Inventory:
     def __init__(self, reports: Iterable[Report]) -> None:
         self.unusable: list[FolderCopy] = []
         choices = []
         saves: dict[tuple[str, str | None], SavedCheckpoint] = {}
-        for sightings, choice in reports:
+        for copies, choice in reports:
             choices += [choice] if choice else []
-            for seen in sightings:
+            for seen in copies:
                 if seen.manifest is None:
                     self.unusable.append(seen)
                     continue
                 stored = saves.setdefault(
                     (seen.name, seen.manifest.id), SavedCheckpoint(seen.name, seen.where, seen.manifest)
                 )
-                if seen.keeper is None:
+                if seen.owner is None:
                     stored.on_s3 = seen.present
                 else:
-                    stored.on_disks[seen.keeper] = seen.present
+                    stored.on_disks[seen.owner] = seen.present
         self._arrange(saves.values(), choices)
 
     def _arrange(self, saves: Iterable[SavedCheckpoint], choices: list[Choice]) -> None:
         ordered = sorted(saves, key=lambda one: (one.step, one.manifest.history.started), reverse=True)
-        self.checkpoints = [one for one in ordered if one.name != folders.FINAL]
-        self.finals = [one for one in ordered if one.name == folders.FINAL]
+        self.checkpoints = [one for one in ordered if one.name != file_names.FINAL]
+        self.finals = [one for one in ordered if one.name == file_names.FINAL]
         self.choice = max(choices, key=lambda choice: choice.history.started, default=None)
         self.history = newest([one.manifest.history for one in ordered] + [choice.history for choice in choices])
 
@@ -123,50 +118,34 @@ class Survey:
         return next((one for one in self.finals if history.includes(one.manifest.history, one.step)), None)
 
 
-def take_stock(disks: Disks, s3: S3Folder | None, channel: Channel) -> Survey:
-    """Collective, and under the lock: it first clears up after a job that was killed."""
-    from .inventory_summary import Stock  # which builds on this module
-
-    def look(s3: S3Folder | None) -> Survey:
-        reports: list[Report] = []
-        run_and_agree(channel, lambda: reports.append(look_at_disk(disks.folder, disks.rank)), disks.is_keeper)
-        if s3:
-            run_and_agree(channel, lambda: reports.append(with_retries(lambda: look_at_s3(s3))), disks.rank == 0)
-        return Stock(reports, channel)
-
-    placed = {one.manifest.id for one in look(None).checkpoints}
-    run_and_agree(channel, lambda: folders.tidy(disks.folder, placed), disks.is_keeper)
-    return look(s3)
-
-
-def look_at_disk(parent: Path, keeper: int) -> Report:
-    paths = [path for path in sorted(parent.iterdir()) if folders.is_run_folder(path.name)]
+def scan_disk(parent: Path, owner: int) -> Report:
+    paths = [path for path in sorted(parent.iterdir()) if file_names.is_run_folder(path.name)]
     choice = Choice.parse((parent / CHOICE).read_bytes()) if (parent / CHOICE).is_file() else None
-    return [_as_named(look_at_folder(path, keeper)) for path in paths], choice
+    return [_as_named(scan_folder(path, owner)) for path in paths], choice
 
 
-def look_at_s3(root: S3Folder) -> Report:
+def scan_s3(root: S3Folder) -> Report:
     with ThreadPoolExecutor(FILES_AT_ONCE) as pool:
-        seen = pool.map(lambda name: look_at_s3_folder(root / name), filter(folders.is_run_folder, root.folders()))
-        sightings = [_as_named(one) for one in seen]
+        seen = pool.map(lambda name: scan_s3_folder(root / name), filter(file_names.is_run_folder, root.folders()))
+        copies = [_as_named(one) for one in seen]
     choice = root.read(CHOICE)
-    return sightings, Choice.parse(choice) if choice else None
+    return copies, Choice.parse(choice) if choice else None
 
 
-def look_at_folder(folder: Path, keeper: int) -> FolderCopy:
+def scan_folder(folder: Path, owner: int) -> FolderCopy:
     def size(name: str) -> int | None:
         try:
             return (folder / name).stat().st_size
         except OSError:  # named when the files are checked
             return None
 
-    seen = _examine(FolderCopy(folder.name, str(folder), keeper), folders.read_manifest(folder), size)
+    seen = _examine(FolderCopy(folder.name, str(folder), owner), run_layout.read_manifest(folder), size)
     # On a disk a folder gets its name after its manifest, so one of ours that has none has lost it.
-    seen.damaged |= seen.manifest is None and any(folder.glob("random/rank-*.safetensors"))
+    seen.damaged |= seen.manifest is None and any(folder.glob(f"{file_names.RANDOM_FILE_PREFIX}*.safetensors"))
     return seen
 
 
-def look_at_s3_folder(folder: S3Folder) -> FolderCopy:
+def scan_s3_folder(folder: S3Folder) -> FolderCopy:
     data = folder.read(MANIFEST)
     sizes = folder.list() if data else {}
     return _examine(FolderCopy(folder.address.rpartition("/")[2], folder.address, None), data, sizes.get)
@@ -189,7 +168,7 @@ def _examine(seen: FolderCopy, data: bytes | None, size: Callable[[str], int | N
 def _as_named(seen: FolderCopy) -> FolderCopy:
     """A folder that somebody renamed or copied is theirs."""
     if manifest := seen.manifest:
-        name = folders.FINAL if manifest.kind == "model" else folders.checkpoint_name(manifest.step or 0)
+        name = file_names.FINAL if manifest.kind == "model" else file_names.checkpoint_name(manifest.step or 0)
         if manifest.kind == "shards" or name != seen.name:
             seen.manifest, seen.fault = None, f"{seen.where} was not saved under that name."
     return seen

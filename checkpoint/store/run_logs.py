@@ -3,24 +3,25 @@
 import json
 from pathlib import Path
 
+from pipetune.checkpoint.format.file_names import TRAINING_CONFIG
 from pipetune.checkpoint.format.safetensors_writer import writing
 from pipetune.general_util.console import Console
 from pipetune.general_util.distributed import Channel
 from pipetune.general_util.files import write_atomically
+from pipetune.general_util.remote.retry import with_retries
 from pipetune.general_util.tracking.metrics_file import METRICS, SAMPLES
 
 from .disks import Disks, run_and_agree
-from .patience import persist
 from .s3_mirror import S3Mirror
 
-CONFIG = "training_config.yaml"
+CONFIG = TRAINING_CONFIG
 
 
 def upload(folder: Path, mirror: S3Mirror) -> None:
-    for name in (CONFIG, METRICS, SAMPLES):
+    for name in (TRAINING_CONFIG, METRICS, SAMPLES):
         if content := _read(folder / name):
             # The last row may be half written.
-            mirror.root.write(name, content[: content.rfind(b"\n") + 1] if name != CONFIG else content)
+            mirror.root.write(name, content[: content.rfind(b"\n") + 1] if name != TRAINING_CONFIG else content)
 
 
 def keep_metrics(mirror: S3Mirror, step: int) -> None:
@@ -34,12 +35,12 @@ def restore_metrics(
     step: int, first_host_saved_it: bool, mirror: S3Mirror | None, disks: Disks, channel: Channel, console: Console
 ) -> None:
     """Collective. Gives rank 0 the rows up to `step`, from S3 or from the host that used to be the first."""
-    keepers = sorted(set(disks.keepers))
-    reached = run_and_agree(channel, lambda: _last_step(_read(disks.folder / METRICS)), disks.is_keeper)
+    owners = sorted(set(disks.owners))
+    reached = run_and_agree(channel, lambda: _last_step(_read(disks.folder / METRICS)), disks.is_owner)
     if reached[0] >= step and first_host_saved_it:
         return
     for name in (METRICS, SAMPLES):
-        _restore(name, step, keepers[reached.index(max(reached))], mirror, disks, channel, console)
+        _restore(name, step, owners[reached.index(max(reached))], mirror, disks, channel, console)
 
 
 def _restore(
@@ -49,7 +50,7 @@ def _restore(
     (from_disk,) = run_and_agree(channel, lambda: _read(path), disks.rank == furthest)
 
     def restore() -> None:
-        from_s3 = persist(lambda: mirror.root.read(name), console) if mirror else None
+        from_s3 = with_retries(lambda: mirror.root.read(name), console.alert) if mirror else None
         content = max(from_s3 or b"", from_disk, key=lambda rows: min(_last_step(rows), step))
         if content:
             with writing(path):

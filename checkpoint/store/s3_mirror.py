@@ -9,7 +9,7 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-from pipetune.checkpoint.format import run_layout as folders
+from pipetune.checkpoint.format import file_names, run_layout
 from pipetune.checkpoint.format.lineage import History
 from pipetune.checkpoint.format.manifest import MANIFEST, Manifest
 from pipetune.general_util.console import Console
@@ -103,7 +103,7 @@ class S3Mirror:
 
     def free_name(self, name: str) -> S3Folder:
         """The superseded/N that has nothing of this name."""
-        places = (self.root / f"{folders.SUPERSEDED}/{number}" for number in itertools.count(1))
+        places = (self.root / f"{file_names.SUPERSEDED}/{number}" for number in itertools.count(1))
         return next(place for place in places if not any(key.split("/")[0] == name for key in place.list()))
 
     def _set_aside(self, name: str, files: list[str]) -> None:
@@ -117,7 +117,7 @@ class S3Mirror:
         self._console.alert(f"What was at {folder} is now at {aside}.")
 
     def _manifest(self, folder: S3Folder, name: str) -> Manifest | None:
-        return folders.sound_manifest(folder.read(name), str(folder))
+        return run_layout.intact_manifest(folder.read(name), str(folder))
 
 
 def replaces(history: History, present: Manifest) -> bool:

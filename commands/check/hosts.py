@@ -19,7 +19,7 @@ from pipetune.general_util.remote import s5cmd
 from pipetune.general_util.remote.retry import with_retries
 from pipetune.general_util.remote.s3 import S3Folder
 from pipetune.general_util.remote.s3_probe import probe_file
-from pipetune.launch.supervisor import preflight as inspection
+from pipetune.launch.supervisor import preflight
 
 MEGABYTE = 10**6
 LINK_MEGABYTES = {"cpu": (4, 32), "cuda": (16, 512)}
@@ -36,7 +36,7 @@ def first_ranks(world: World) -> dict[str, int]:
 
 def describe_versions(world: World) -> Iterator[str]:
     """The supervisor has already refused hosts whose packages differ."""
-    versions = inspection.versions()
+    versions = preflight.versions()
     if world.device.type == "cuda":
         versions |= {"CUDA": str(torch.version.cuda), "NCCL": ".".join(map(str, torch.cuda.nccl.version()))}
     yield ", ".join(f"{name} {version}" for name, version in versions.items())

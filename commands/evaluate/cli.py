@@ -9,7 +9,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from pipetune.commands.output import format_figure
+from pipetune.commands.output import format_metric
 from pipetune.general_util.errors import UserError
 from pipetune.launch.arguments import add_settings
 
@@ -34,7 +34,7 @@ def run(arguments: argparse.Namespace) -> int:
     config.require("model_name_or_path")
     if not config.eval_sets:
         raise UserError("There is nothing to evaluate on. Add eval_file=..., or train_file=... eval_fraction=....")
-    config = config.model_copy(update={"from_scratch": False})  # as a run's own training_config.yaml may have it
+    config = config.with_settings(from_scratch=False)  # as a run's own training_config.yaml may have it
     show = (
         _print_line if arguments.jsonl else Table(list(config.eval_sets), config.eval_metrics, config.loss_metrics).add
     )
@@ -68,7 +68,7 @@ class Table:
         self._begun = True
         for name, prefix in self._prefixes.items():
             values = [result.get(prefix + key) for key in self._figures]
-            lines.append(self._line(["-" if x is None else format_figure(x) for x in values], name, result["model"]))
+            lines.append(self._line(["-" if x is None else format_metric(x) for x in values], name, result["model"]))
             for sample in result.get("samples", ()):
                 if (sample["set"] or ALL_SETS) == name:
                     lines += [f"    {key + ':':<10} {sample[key]!r}" for key in ("prompt", "reference", "answer")]

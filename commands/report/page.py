@@ -11,7 +11,7 @@ import jinja2
 import numpy as np
 from markupsafe import Markup
 
-from pipetune.commands.output import format_figure
+from pipetune.commands.output import format_metric
 from pipetune.general_util.tracking.metrics_file import MEMORY_PREFIX, SAMPLES, TIMELINE, USES_OF_TIME, share_key
 
 from .charts import COLOURS, MOST_POINTS, Chart, draw
@@ -95,7 +95,7 @@ def _evaluation(record: RunRecord) -> Section:
     for name in dict.fromkeys(name for lines in by_metric.values() for name in lines):
         own = [lines.get(name) for lines in by_metric.values()]
         step = max(series.steps[-1] for series in own if series)
-        figures = [format_figure(series.values[-1]) if series and series.steps[-1] == step else "" for series in own]
+        figures = [format_metric(series.values[-1]) if series and series.steps[-1] == step else "" for series in own]
         rows.append([name, f"{step:,.0f}", *figures])
     tables = [Table("Latest figures", ["Set", "Step", *titles.values()], rows)] if rows else []
     return Section("Evaluation", _pictures(record, charts), tables)

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from pipetune.checkpoint.format.file_names import TRAINING_CONFIG, step_of
 from pipetune.checkpoint.format.lineage import History, newest
 from pipetune.checkpoint.format.manifest import MANIFEST, Manifest
 from pipetune.general_util.config.yaml_file import read_settings
@@ -19,7 +20,6 @@ from pipetune.general_util.errors import PipetuneError, UserError
 from pipetune.general_util.tracking.metrics_file import METRICS, SAMPLES, Row
 from pipetune.general_util.tracking.sink import SAMPLE_FIELDS
 
-CONFIG = "training_config.yaml"
 LARGEST = 1e100  # beyond this, a figure is as good as infinite, and the arithmetic of an axis overflows
 
 
@@ -56,7 +56,7 @@ def read_run(folder: Path) -> RunRecord:
         if (folder / SAMPLES).is_file():
             _read_samples(record)
         _read_checkpoints(record)
-        if record.best is not None and (folder / CONFIG).is_file():
+        if record.best is not None and (folder / TRAINING_CONFIG).is_file():
             _read_best_metric(record)
     except OSError as error:
         raise UserError(f"Cannot read {error.filename or folder}: {error.strerror}.") from error
@@ -114,7 +114,9 @@ def _read_samples(record: RunRecord) -> None:
 def _read_checkpoints(record: RunRecord) -> None:
     """Manifests also know the restarts that no row tells of, as in a run of an earlier release."""
     manifests = {}
-    for path in sorted(record.folder.glob(f"checkpoint-*/{MANIFEST}")):
+    for path in sorted(record.folder.glob(f"*/{MANIFEST}")):
+        if step_of(path.parent.name) is None:
+            continue
         try:
             manifest = Manifest.parse(path.read_bytes(), str(path.parent))
         except FileNotFoundError:  # the job has just pruned it
@@ -134,7 +136,7 @@ def _read_checkpoints(record: RunRecord) -> None:
 
 def _read_best_metric(record: RunRecord) -> None:
     try:
-        record.best_metric = str(read_settings(record.folder / CONFIG).get("best_metric", "eval_loss"))
+        record.best_metric = str(read_settings(record.folder / TRAINING_CONFIG).get("best_metric", "eval_loss"))
     except UserError as error:
         record.notes.append(f"The best checkpoint's metric is not known. {error}")
 
@@ -142,10 +144,10 @@ def _read_best_metric(record: RunRecord) -> None:
 def _restarts(history: History) -> Iterator[int]:
     """Without those that a later start went back behind."""
     limit = math.inf
-    for line in reversed(history.lines):
-        if 0 < line.from_step <= limit:
-            yield line.from_step
-        limit = min(limit, line.from_step)
+    for branch in reversed(history.branches):
+        if 0 < branch.from_step <= limit:
+            yield branch.from_step
+        limit = min(limit, branch.from_step)
 
 
 def _rows(record: RunRecord, name: str) -> Iterator[Row]:

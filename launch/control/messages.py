@@ -58,6 +58,12 @@ def deliver(read: Callable[[int], bytes], receive: Receiver) -> None:
     receive({"kind": "closed", "silent": silent})
 
 
+def listen_everywhere(port: int) -> socket.socket:
+    if socket.has_dualstack_ipv6():
+        return socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True, backlog=4096)
+    return socket.create_server(("", port), backlog=4096)
+
+
 class Connection:
     def __init__(self, connection: socket.socket) -> None:
         self.socket = connection

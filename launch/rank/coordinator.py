@@ -1,4 +1,4 @@
-"""A thread of rank 0 that hears from every rank's watcher, and decides how the job ends."""
+"""A thread of rank 0 that hears from every rank's watchdog, and decides how the job ends."""
 
 import contextlib
 import ipaddress
@@ -10,11 +10,10 @@ import time
 from dataclasses import asdict, dataclass, replace
 
 from pipetune.general_util.errors import EXIT_FAILED, EXIT_STOPPED
-from pipetune.launch.control import messages as link
+from pipetune.launch.control import messages
 from pipetune.launch.control.exit_status import JobResult, name_ranks
-from pipetune.launch.control.messages import Connection, Message, in_background
+from pipetune.launch.control.messages import Connection, Message, in_background, listen_everywhere
 from pipetune.launch.control.rank_env import RankEnv
-from pipetune.launch.supervisor.preflight import listen_everywhere
 
 JOIN_SECONDS = 300
 """How long ranks wait for each other at the start."""
@@ -28,7 +27,7 @@ _NETWORK_ERRORS = ("by peer", "Broken pipe", "gloo/transport", "DistNetworkError
 
 @dataclass
 class _Member:
-    link: Connection
+    connection: Connection
     host: str
     node: str
     working: bool = False
@@ -38,12 +37,12 @@ class _Member:
 
 
 class Coordinator:
-    def __init__(self, place: RankEnv, stall_seconds: float) -> None:
-        self._listener = socket.create_server(("127.0.0.1", 0)) if place.one_host else listen_everywhere(0)
+    def __init__(self, env: RankEnv, stall_seconds: float) -> None:
+        self._listener = socket.create_server(("127.0.0.1", 0)) if env.one_host else listen_everywhere(0)
         os.register_at_fork(after_in_child=self._listener.close)
         self.port: int = self._listener.getsockname()[1]
         self.token = secrets.token_hex(16)
-        self._size = place.size
+        self._size = env.size
         self._stall_seconds = stall_seconds
         self._events: queue.SimpleQueue[tuple[Connection, Message]] = queue.SimpleQueue()
         self._members: dict[int, _Member] = {}
@@ -65,8 +64,8 @@ class Coordinator:
         peer.listen(lambda message: self._events.put((peer, message)))
 
     def _run(self) -> None:
-        verdict, next_beat = None, 0.0
-        while verdict is None:
+        result, next_beat = None, 0.0
+        while result is None:
             before = time.monotonic()
             if before >= next_beat:  # rank 0 cannot be the one to notice that it has frozen
                 next_beat = before + 1
@@ -74,15 +73,15 @@ class Coordinator:
             with contextlib.suppress(queue.Empty):
                 self._hear(*self._events.get(timeout=_TICK))
             self._idle += min(time.monotonic() - before, 4 * _TICK)  # time spent suspended is no stall
-            verdict = self._failure() or self._success()
-            if verdict is None and (verdict := self._stall()):
+            result = self._failure() or self._success()
+            if result is None and (result := self._stall()):
                 self._tell_all("stalled")
-        self._tell_all("end", verdict=asdict(verdict))
+        self._tell_all("end", result=asdict(result))
         self._see_off()
 
     def _tell_all(self, kind: str, **fields: object) -> None:
         for member in self._members.values():
-            member.link.send(kind, **fields)
+            member.connection.send(kind, **fields)
 
     def _hear(self, peer: Connection, message: Message) -> None:
         kind = message["kind"]
@@ -100,9 +99,9 @@ class Coordinator:
             self._stop = message
             self._tell_all("stop", reason=message["reason"])
         elif kind == "finished":
-            member.finished, member.patient, self._idle = JobResult(**message["verdict"]), False, 0.0
+            member.finished, member.patient, self._idle = JobResult(**message["result"]), False, 0.0
         elif kind == "failed":
-            echo = message["crashed"] and any(sign in message["verdict"]["message"] for sign in _NETWORK_ERRORS)
+            echo = message["crashed"] and any(sign in message["result"]["message"] for sign in _NETWORK_ERRORS)
             self._failures.setdefault(rank, message)
             self._decide_within(_SETTLE_SECONDS_AFTER_NETWORK_ERROR if echo else _SETTLE_SECONDS)
         elif kind == "closed":
@@ -124,7 +123,7 @@ class Coordinator:
         }
         for member in members:
             member.host += f"#{member.node}" if member.host in namesakes else ""
-        addresses = [member.link.socket.getsockname()[0].removeprefix("::ffff:") for member in members]
+        addresses = [member.connection.socket.getsockname()[0].removeprefix("::ffff:") for member in members]
         outer = next((address for address in addresses if not ipaddress.ip_address(address).is_loopback), None)
         self._tell_all("welcome", hosts=[member.host for member in members], address=outer)
 
@@ -137,17 +136,17 @@ class Coordinator:
             return None
         rank, first = next(iter(self._failures.items()), (0, None))
         # When a rank dies, its neighbours' collectives raise, and its launcher sends them SIGTERM.
-        if first is None or (self._lost and (first["crashed"] or first["verdict"]["status"] == EXIT_STOPPED)):
+        if first is None or (self._lost and (first["crashed"] or first["result"]["status"] == EXIT_STOPPED)):
             return JobResult(EXIT_FAILED, self._describe_loss())
-        verdict, host = JobResult(**first["verdict"]), self._members[rank].host
-        if verdict.status == EXIT_STOPPED:
-            return self._stopped(verdict)
+        result, host = JobResult(**first["result"]), self._members[rank].host
+        if result.status == EXIT_STOPPED:
+            return self._stopped(result)
         if first["crashed"]:
-            return replace(verdict, message=f"rank {rank} on {host} failed:\n{verdict.message}")
-        alike = sum(failure["verdict"] == first["verdict"] for failure in self._failures.values())
+            return replace(result, message=f"rank {rank} on {host} failed:\n{result.message}")
+        alike = sum(failure["result"] == first["result"] for failure in self._failures.values())
         if alike < self._size and any(member.host != host for member in self._members.values()):
-            return replace(verdict, message=f"{verdict.message}\n(from rank {rank} on {host})")
-        return verdict
+            return replace(result, message=f"{result.message}\n(from rank {rank} on {host})")
+        return result
 
     def _describe_loss(self) -> str:
         by_host: dict[str, list[int]] = {}
@@ -156,13 +155,13 @@ class Coordinator:
         return "\n".join(describe_loss(ranks, host, self._lost[ranks[0]]) for host, ranks in by_host.items())
 
     def _success(self) -> JobResult | None:
-        verdicts = [member.finished for _, member in sorted(self._members.items()) if member.finished]
-        if len(verdicts) < self._size:
+        results = [member.finished for _, member in sorted(self._members.items()) if member.finished]
+        if len(results) < self._size:
             return None
-        return self._stopped(max(verdicts, key=lambda verdict: verdict.status))
+        return self._stopped(max(results, key=lambda result: result.status))
 
-    def _stopped(self, verdict: JobResult) -> JobResult:
-        return replace(verdict, preempted=self._stop["preempted"]) if verdict.status and self._stop else verdict
+    def _stopped(self, result: JobResult) -> JobResult:
+        return replace(result, preempted=self._stop["preempted"]) if result.status and self._stop else result
 
     def _stall(self) -> JobResult | None:
         members = self._members.values()
@@ -188,8 +187,8 @@ class Coordinator:
         )
 
     def _see_off(self) -> None:
-        """No rank leaves before all know the verdict, so none mistakes another's exit for a new failure."""
-        waiting = {member.link for member in self._members.values() if member.connected}
+        """No rank leaves before all know the result, so none mistakes another's exit for a new failure."""
+        waiting = {member.connection for member in self._members.values() if member.connected}
         deadline = time.monotonic() + LEAVE_SECONDS
         with contextlib.suppress(queue.Empty):
             while waiting:
@@ -197,7 +196,7 @@ class Coordinator:
                 if message["kind"] == "closed":
                     waiting.discard(peer)
         for member in self._members.values():
-            member.link.hang_up()
+            member.connection.hang_up()
 
 
 def stalled(sign: str) -> JobResult:
@@ -211,7 +210,7 @@ def stalled(sign: str) -> JobResult:
 def describe_loss(ranks: list[int], host: str, silent: bool) -> str:
     if silent:
         return (
-            f"{host} ({name_ranks(ranks)}) has not answered for {link.LOST_SECONDS} seconds: "
+            f"{host} ({name_ranks(ranks)}) has not answered for {messages.LOST_SECONDS} seconds: "
             "the host is down, or the link to it is cut."
         )
     return (

@@ -37,21 +37,21 @@ def run_rank(work: Work, argv: Sequence[str] | Config) -> NoReturn:
     """Call `work(config, world, console)` on this rank, and exit with the job's status."""
     set_cuda_defaults()
     try:
-        place = read_rank_env()
+        env = read_rank_env()
     except UserError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(error.exit_status)
     if not isinstance(argv, Config) and {"-h", "--help"} & set(argv):
         _parser().parse_args(["--help"])
-    console = Console(place.rank)
+    console = Console(env.rank)
     warn_through(console.alert)
-    watcher = Watchdog(place, console)
+    watchdog = Watchdog(env, console)
     failure: BaseException | None = None
     try:
-        _join_and_work(work, argv, place, watcher, console)
+        _join_and_work(work, argv, env, watchdog, console)
     except BaseException as error:  # a hook's sys.exit too: the other ranks would wait for ever
         failure = error
-    _exit(watcher.finish(failure).status)
+    _exit(watchdog.finish(failure).status)
 
 
 def _parser() -> Parser:
@@ -61,43 +61,43 @@ def _parser() -> Parser:
     return parser
 
 
-def _read_config(argv: Sequence[str] | Config, watcher: Watchdog) -> Config:
+def _read_config(argv: Sequence[str] | Config, watchdog: Watchdog) -> Config:
     if isinstance(argv, Config):
         return argv
-    if (settings := watcher.settings_from_supervisor()) is not None:
+    if (settings := watchdog.settings_from_supervisor()) is not None:
         return config_from(**settings)
     arguments = _parser().parse_settings(argv)
     return load_config(arguments.settings, arguments.config)
 
 
 def _join_and_work(
-    work: Work, argv: Sequence[str] | Config, place: RankEnv, watcher: Watchdog, console: Console
+    work: Work, argv: Sequence[str] | Config, env: RankEnv, watchdog: Watchdog, console: Console
 ) -> None:
     mistake, stall_seconds = None, 0.0
     try:
-        config = _read_config(argv, watcher)
+        config = _read_config(argv, watchdog)
         stall_seconds = config.stall_seconds
-        if folder := watcher.task_logs or config.output_dir:
+        if folder := watchdog.task_logs or config.output_dir:
             console.capture_output(folder)
-        watcher.watch(config)
+        watchdog.watch(config)
     except UserError as error:
-        if place.size == 1:
+        if env.size == 1:
             raise
         mistake = error  # it may be this host's alone, so the other ranks must hear of it
     faulthandler.enable(2)
-    console.note(f"rank {place.rank} of {place.size} on {place.host}, process {os.getpid()}")
+    console.note(f"rank {env.rank} of {env.size} on {env.host}, process {os.getpid()}")
 
     from .rendezvous import init_distributed, rendezvous
 
     try:
-        store, hosts = rendezvous(place, watcher, stall_seconds)
+        store, hosts = rendezvous(env, watchdog, stall_seconds)
     except PipetuneError as error:
         raise mistake or error from None
     if mistake:
         raise mistake
-    world = init_distributed(place, watcher, store, hosts, config.device)
+    world = init_distributed(env, watchdog, store, hosts, config.device)
     _check_same_settings(config, world)
-    watcher.begin_work()
+    watchdog.begin_work()
     work(config, world, console)
 
 

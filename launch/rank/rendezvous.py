@@ -1,4 +1,4 @@
-"""Meeting the other ranks: first at the hub, then in torch's and DeepSpeed's process groups."""
+"""Meeting the other ranks: first at the coordinator, then in torch's and DeepSpeed's process groups."""
 
 import ipaddress
 import os
@@ -15,31 +15,29 @@ from pipetune.general_util.hardware.devices import CPU_ADVICE, take_gpu, usable_
 from pipetune.general_util.remote.once import share_through
 from pipetune.launch.control.rank_env import LISTENER_VARIABLE, RankEnv
 
-from . import coordinator as hub
+from . import coordinator
 from .threads import share_cores
 from .watchdog import Watchdog
 
 
-def rendezvous(place: RankEnv, watcher: Watchdog, stall_seconds: float) -> tuple[dist.Store, list[str]]:
+def rendezvous(env: RankEnv, watchdog: Watchdog, stall_seconds: float) -> tuple[dist.Store, list[str]]:
     """From here on, one rank's failure reaches all. Returns the job's store, and each rank's host."""
     try:
-        store = _open_store(place)
-        if place.rank == 0:
-            own = hub.Coordinator(place, stall_seconds)
-            store.set("hub", f"{own.port} {own.token}")
-        port, token = store.get("hub").decode().split()
-        address = "127.0.0.1" if place.one_host else place.master_address
-        connection = socket.create_connection((address, int(port)), hub.JOIN_SECONDS)
+        store = _open_store(env)
+        if env.rank == 0:
+            own = coordinator.Coordinator(env, stall_seconds)
+            store.set("coordinator", f"{own.port} {own.token}")
+        port, token = store.get("coordinator").decode().split()
+        address = "127.0.0.1" if env.one_host else env.master_address
+        connection = socket.create_connection((address, int(port)), coordinator.JOIN_SECONDS)
     except (dist.DistError, OSError) as error:
         if "EADDRINUSE" in str(error):
-            raise UserError(
-                f"Port {place.master_port} on {place.host} is in use. Give another --master_port."
-            ) from error
+            raise UserError(f"Port {env.master_port} on {env.host} is in use. Give another --master_port.") from error
         raise PipetuneError(
-            f"rank {place.rank} on {place.host} cannot join rank 0 at {place.master_address}:{place.master_port}. "
+            f"rank {env.rank} on {env.host} cannot join rank 0 at {env.master_address}:{env.master_port}. "
             f"Check that it runs, and that all TCP ports are open between the hosts. ({str(error).splitlines()[0]})"
         ) from error
-    welcome = watcher.join(connection, token)
+    welcome = watchdog.join(connection, token)
     own_address = connection.getsockname()[0]
     if ipaddress.ip_address(own_address).is_loopback:
         own_address = welcome["address"] or own_address
@@ -50,16 +48,16 @@ def rendezvous(place: RankEnv, watcher: Watchdog, stall_seconds: float) -> tuple
     return store, welcome["hosts"]
 
 
-def _open_store(place: RankEnv) -> dist.Store:
-    if place.size == 1:
+def _open_store(env: RankEnv) -> dist.Store:
+    if env.size == 1:
         return dist.HashStore()
     listener = os.environ.pop(LISTENER_VARIABLE, None)
     store = dist.TCPStore(
-        place.master_address,
-        place.master_port,
-        is_master=place.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True",
-        timeout=timedelta(seconds=hub.JOIN_SECONDS),
-        wait_for_workers=False,  # the hub waits instead, and can say who is missing
+        env.master_address,
+        env.master_port,
+        is_master=env.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True",
+        timeout=timedelta(seconds=coordinator.JOIN_SECONDS),
+        wait_for_workers=False,  # the coordinator waits instead, and can say who is missing
         master_listen_fd=int(listener) if listener else None,
     )
     # torchrun's store outlives a restart.
@@ -67,15 +65,15 @@ def _open_store(place: RankEnv) -> dist.Store:
 
 
 def init_distributed(
-    place: RankEnv, watcher: Watchdog, store: dist.Store, hosts: list[str], device_setting: str = "auto"
+    env: RankEnv, watchdog: Watchdog, store: dist.Store, hosts: list[str], device_setting: str = "auto"
 ) -> World:
-    device = _take_device(place, device_setting)
-    share_cores(place.local_size)
+    device = _take_device(env, device_setting)
+    share_cores(env.local_size)
     os.environ.update(
-        RANK=str(place.rank),
-        WORLD_SIZE=str(place.size),
-        LOCAL_RANK=str(place.local_rank),
-        LOCAL_SIZE=str(place.local_size),
+        RANK=str(env.rank),
+        WORLD_SIZE=str(env.size),
+        LOCAL_RANK=str(env.local_rank),
+        LOCAL_SIZE=str(env.local_size),
     )
     os.environ["DS_ACCELERATOR"] = device.type
     import deepspeed
@@ -87,21 +85,21 @@ def init_distributed(
     backend = "nccl" if device.type == "cuda" else "gloo"
     store.set_timeout(COLLECTIVE_TIMEOUT)
     share_through(store)
-    dist.init_process_group(backend, store=store, rank=place.rank, world_size=place.size, timeout=COLLECTIVE_TIMEOUT)
+    dist.init_process_group(backend, store=store, rank=env.rank, world_size=env.size, timeout=COLLECTIVE_TIMEOUT)
     # Shown no usable op, DeepSpeed neither tries out compilers nor spends a minute building its shared-memory one.
     deepspeed.ops.__compatible_ops__ = {}
     deepspeed.init_distributed(backend, auto_mpi_discovery=False, timeout=COLLECTIVE_TIMEOUT)
     del deepspeed.ops.__compatible_ops__  # it is worked out when it is next asked for
-    return World(place.local_rank, device, hosts, watcher.vitals)
+    return World(env.local_rank, device, hosts, watchdog.vitals)
 
 
-def _take_device(place: RankEnv, setting: str) -> torch.device:
-    count = usable_gpus(setting, place.host)
+def _take_device(env: RankEnv, setting: str) -> torch.device:
+    count = usable_gpus(setting, env.host)
     if not count:
         return torch.device("cpu")
-    if place.local_size > count:
+    if env.local_size > count:
         raise UserError(
-            f"{place.local_size} ranks were started on {place.host}, which shows {count} GPU{'s' * (count > 1)}. "
+            f"{env.local_size} ranks were started on {env.host}, which shows {count} GPU{'s' * (count > 1)}. "
             f"Start one rank for each GPU. {CPU_ADVICE}"
         )
-    return take_gpu(place.local_rank, place.host)
+    return take_gpu(env.local_rank, env.host)

@@ -15,40 +15,40 @@ from pipetune.general_util.config.schema import Config
 from pipetune.general_util.console import Console
 from pipetune.general_util.errors import EXIT_FAILED, EXIT_STOPPED, PipetuneError, Stopped
 from pipetune.general_util.heartbeat import Vitals
-from pipetune.launch.control import spot_notice as spot
+from pipetune.launch.control import spot_notice
 from pipetune.launch.control.exit_status import INTERRUPTED, JobResult, result_of
 from pipetune.launch.control.messages import Connection, Message, in_background
 from pipetune.launch.control.rank_env import AGENT_VARIABLE, RankEnv
 from pipetune.launch.control.signals import Interrupts, describe_signal, hear_signals, kill_descendants
 from pipetune.launch.control.stop_file import StopFile
 
-from . import coordinator as hub
+from . import coordinator
 
 _TICK = 0.25
-# Seconds past stall_seconds: first the hub speaks, then the ranks that miss it, then a frozen rank's timer.
-_SILENT_HUB_MARGIN = 5
+# Seconds past stall_seconds: first the coordinator speaks, then the ranks that miss it, then a frozen rank's timer.
+_SILENT_COORDINATOR_MARGIN = 5
 _FROZEN_MARGIN = 10
 
 
 class Watchdog:
-    def __init__(self, place: RankEnv, console: Console) -> None:
+    def __init__(self, env: RankEnv, console: Console) -> None:
         self.vitals = Vitals()
         self.task_logs: str | None = None
         """Where a job with a task keeps its logs, in place of output_dir."""
         self._working = False
-        self._place, self._console = place, console
+        self._env, self._console = env, console
         self._events: queue.SimpleQueue[tuple[str, Message]] = queue.SimpleQueue()
         self._settings: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
         self._welcome: queue.SimpleQueue[Message] = queue.SimpleQueue()
         self._ended: queue.SimpleQueue[JobResult] = queue.SimpleQueue()
-        self._hub: Connection | None = None
+        self._coordinator: Connection | None = None
         self._agent: Connection | None = None
         self._stop_file: StopFile | None = None
         self._stall_seconds = 0.0
-        self._hosts = [place.host] * place.size
+        self._hosts = [env.host] * env.size
         self._all_joined = False
         self._timer_lock = threading.Lock()
-        self._hub_silence = 0.0
+        self._coordinator_silence = 0.0
         self._interrupts = Interrupts()
         self._stop_announced = self._preempted = False
         self._outcome: JobResult | None = None
@@ -58,7 +58,7 @@ class Watchdog:
         if address := os.environ.pop(AGENT_VARIABLE, None):
             self._agent = agent = _reach_agent(address)
             self.vitals.on_begin = lambda: agent.send("began")
-            self.vitals.on_result = lambda value: agent.send("result", value=value)
+            self.vitals.on_result = lambda value: agent.send("delivery", value=value)
             self._agent.listen(lambda message: self._events.put(("agent", message)))
         in_background(self._run)
 
@@ -71,16 +71,18 @@ class Watchdog:
         self._stall_seconds = config.stall_seconds
         if config.output_dir and self.vitals.task is None:
             self._stop_file = StopFile(config.output_dir)
-        if config.spot_notice and self._place.local_rank == 0:
-            reason = f"an EC2 spot notice for {self._place.host}"
-            in_background(spot.watch_for_notice, lambda: self._post("notice", reason=reason), self._console.alert)
+        if config.spot_notice and self._env.local_rank == 0:
+            reason = f"an EC2 spot notice for {self._env.host}"
+            in_background(
+                spot_notice.watch_for_notice, lambda: self._post("notice", reason=reason), self._console.alert
+            )
 
     def join(self, connection: socket.socket, token: str) -> Message:
-        """Blocks until every rank has joined the hub."""
+        """Blocks until every rank has joined the coordinator."""
         peer = Connection(connection)
-        peer.send("hello", token=token, rank=self._place.rank, host=self._place.host, node=self._place.node)
-        self._hub = peer
-        peer.listen(lambda message: self._events.put(("hub", message)))
+        peer.send("hello", token=token, rank=self._env.rank, host=self._env.host, node=self._env.node)
+        self._coordinator = peer
+        peer.listen(lambda message: self._events.put(("coordinator", message)))
         return self._welcome.get()
 
     def begin_work(self) -> None:
@@ -90,12 +92,12 @@ class Watchdog:
 
     def finish(self, error: BaseException | None) -> JobResult:
         """Waits for the other ranks. Returns only if all of them have come to an orderly end."""
-        verdict = result_of(error) if error else JobResult(0)
+        result = result_of(error) if error else JobResult(0)
         if error is None or isinstance(error, Stopped):
-            self._post("finished", verdict=asdict(verdict))
+            self._post("finished", result=asdict(result))
         else:
-            self._console.note(verdict.text)
-            self._post("failed", verdict=asdict(verdict), crashed=not isinstance(error, PipetuneError))
+            self._console.note(result.text)
+            self._post("failed", result=asdict(result), crashed=not isinstance(error, PipetuneError))
         return self._ended.get()
 
     def _note_signal(self, number: int) -> None:
@@ -104,7 +106,7 @@ class Watchdog:
     def _post(self, kind: str, **fields: Any) -> None:
         self._events.put(("self", {"kind": kind, **fields}))
 
-    # The watcher's own thread.
+    # The watchdog's own thread.
 
     def _run(self) -> None:
         next_look = 0.0
@@ -112,9 +114,11 @@ class Watchdog:
             while True:
                 with contextlib.suppress(queue.Empty):
                     source, message = self._events.get(timeout=_TICK)
-                    if source == "hub" and message["kind"] == "end":
-                        return self._leave(JobResult(**message["verdict"]))
-                    {"self": self._hear_self, "hub": self._hear_hub, "agent": self._hear_agent}[source](message)
+                    if source == "coordinator" and message["kind"] == "end":
+                        return self._leave(JobResult(**message["result"]))
+                    {"self": self._hear_self, "coordinator": self._hear_coordinator, "agent": self._hear_agent}[source](
+                        message
+                    )
                 if time.monotonic() >= next_look:
                     next_look = time.monotonic() + _TICK
                     self._look_around()
@@ -132,14 +136,14 @@ class Watchdog:
         elif kind == "notice":
             self._preempted = self.vitals.stop_request is None
             self._ask_to_stop(message["reason"])
-        elif self._hub:
-            self._outcome = JobResult(**message["verdict"]) if kind == "finished" else None
-            self._hub.send(kind, **message)
+        elif self._coordinator:
+            self._outcome = JobResult(**message["result"]) if kind == "finished" else None
+            self._coordinator.send(kind, **message)
         else:
-            self._end_alone(JobResult(**message["verdict"]))
+            self._end_alone(JobResult(**message["result"]))
 
-    def _hear_hub(self, message: Message) -> None:
-        self._hub_silence = 0.0
+    def _hear_coordinator(self, message: Message) -> None:
+        self._coordinator_silence = 0.0
         if message["kind"] == "welcome":
             self._hosts, self._all_joined = message["hosts"], True
             self._welcome.put(message)
@@ -151,7 +155,9 @@ class Watchdog:
         elif message["kind"] == "stalled":
             self._dump_stacks()
         elif message["kind"] == "closed":
-            self._end_without_hub(JobResult(EXIT_FAILED, hub.describe_loss([0], self._hosts[0], message["silent"])))
+            self._end_without_coordinator(
+                JobResult(EXIT_FAILED, coordinator.describe_loss([0], self._hosts[0], message["silent"]))
+            )
 
     def _hear_agent(self, message: Message) -> None:
         if message["kind"] == "settings":
@@ -170,13 +176,13 @@ class Watchdog:
             when = " before training began" * (vitals.task is None)
             self._fail(JobResult(EXIT_STOPPED, f"Stopped by {vitals.stop_request}{when}.", self._preempted))
         state = (vitals.progress, self._working, bool(vitals.patient))
-        if self._hub and state != self._reported:
+        if self._coordinator and state != self._reported:
             self._reported = state
-            self._hub.send("progress", working=state[1], patient=state[2])
-        self._hub_silence += _TICK * self._working  # counted, so that time spent suspended is left out
-        if self._stall_seconds and self._hub_silence > self._stall_seconds + _SILENT_HUB_MARGIN:
+            self._coordinator.send("progress", working=state[1], patient=state[2])
+        self._coordinator_silence += _TICK * self._working  # counted, so that time spent suspended is left out
+        if self._stall_seconds and self._coordinator_silence > self._stall_seconds + _SILENT_COORDINATOR_MARGIN:
             self._dump_stacks()
-            self._end_without_hub(hub.stalled(f"rank 0 on {self._hosts[0]} is frozen"))
+            self._end_without_coordinator(coordinator.stalled(f"rank 0 on {self._hosts[0]} is frozen"))
         self._reset_frozen_timer()
 
     def _has_nothing_to_save(self) -> bool:
@@ -194,43 +200,43 @@ class Watchdog:
 
     def _ask_to_stop(self, reason: str) -> None:
         self.vitals.stop_request = self.vitals.stop_request or reason
-        if self._hub and not self._stop_announced:
+        if self._coordinator and not self._stop_announced:
             self._stop_announced = True
-            self._hub.send("stop", reason=reason, preempted=self._preempted)
+            self._coordinator.send("stop", reason=reason, preempted=self._preempted)
 
-    def _fail(self, verdict: JobResult) -> None:
-        if self._hub is None or not self._all_joined:
-            self._end_alone(verdict, speak=self._place.local_rank == 0)
-        self._hub.send("failed", verdict=asdict(verdict), crashed=False)
+    def _fail(self, result: JobResult) -> None:
+        if self._coordinator is None or not self._all_joined:
+            self._end_alone(result, speak=self._env.local_rank == 0)
+        self._coordinator.send("failed", result=asdict(result), crashed=False)
 
-    def _leave(self, verdict: JobResult) -> None:
-        assert self._hub
+    def _leave(self, result: JobResult) -> None:
+        assert self._coordinator
         faulthandler.cancel_dump_traceback_later()
-        self._announce(verdict, speak=self._place.rank == 0, agreed=True)
-        self._hub.hang_up()
+        self._announce(result, speak=self._env.rank == 0, agreed=True)
+        self._coordinator.hang_up()
         with contextlib.suppress(queue.Empty):
-            while self._events.get(timeout=2 * hub.LEAVE_SECONDS)[1]["kind"] != "closed":
+            while self._events.get(timeout=2 * coordinator.LEAVE_SECONDS)[1]["kind"] != "closed":
                 pass
-        if self._outcome is None or verdict.status not in (0, EXIT_STOPPED):
-            _exit_now(verdict.status)  # the main thread may sit in a collective for ever
-        self._ended.put(verdict)
+        if self._outcome is None or result.status not in (0, EXIT_STOPPED):
+            _exit_now(result.status)  # the main thread may sit in a collective for ever
+        self._ended.put(result)
 
-    def _end_without_hub(self, verdict: JobResult) -> NoReturn:
-        rank = self._place.rank
-        self._end_alone(verdict, speak=self._hosts[rank] not in self._hosts[1:rank])  # once on each host
+    def _end_without_coordinator(self, result: JobResult) -> NoReturn:
+        rank = self._env.rank
+        self._end_alone(result, speak=self._hosts[rank] not in self._hosts[1:rank])  # once on each host
 
-    def _end_alone(self, verdict: JobResult, speak: bool = True) -> NoReturn:
-        self._announce(verdict, speak, agreed=False)
-        _exit_now(verdict.status)
+    def _end_alone(self, result: JobResult, speak: bool = True) -> NoReturn:
+        self._announce(result, speak, agreed=False)
+        _exit_now(result.status)
 
-    def _announce(self, verdict: JobResult, speak: bool, agreed: bool) -> None:
-        if verdict.status:
+    def _announce(self, result: JobResult, speak: bool, agreed: bool) -> None:
+        if result.status:
             self._console.mute()
-            self._console.note(f"The job has ended. {verdict.text}")
+            self._console.note(f"The job has ended. {result.text}")
         if self._agent:  # the supervisor hears all, and speaks once
-            self._agent.send("verdict", verdict=asdict(verdict), agreed=agreed)
-        elif speak and verdict.message:
-            self._console.last_words(verdict.text)
+            self._agent.send("job_result", result=asdict(result), agreed=agreed)
+        elif speak and result.message:
+            self._console.last_words(result.text)
 
 
 def _reach_agent(address: str) -> Connection:

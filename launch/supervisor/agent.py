@@ -27,13 +27,12 @@ import psutil
 
 from pipetune.general_util.errors import EXIT_FAILED, UserError
 from pipetune.general_util.hardware.devices import usable_gpus
-from pipetune.launch.control import messages as link
-from pipetune.launch.control import spot_notice as spot
+from pipetune.launch.control import messages, spot_notice
 from pipetune.launch.control.messages import Connection, Message, deliver, encode, in_background
 from pipetune.launch.control.rank_env import AGENT_VARIABLE, HOST_VARIABLE, LISTENER_VARIABLE
 from pipetune.launch.control.signals import describe_signal, kill_descendants, stop_signals
 
-from . import preflight as inspection
+from . import preflight
 
 _PR_SET_CHILD_SUBREAPER = 36
 _TAIL_BYTES = 3000
@@ -42,8 +41,8 @@ _DRAIN_SECONDS = 10
 
 @dataclass
 class _Rank:
-    link: Connection
-    gave_verdict: bool = False
+    connection: Connection
+    gave_result: bool = False
     connected: bool = True
 
 
@@ -54,7 +53,7 @@ class Agent:
         self._outbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()  # so that a cut link never blocks the clean-up
         self._job: Message = {}
         self._gpus = self._slots = 0
-        self._beacon: inspection.Beacon | None = None
+        self._beacon: preflight.Beacon | None = None
         self._ranks: list[_Rank] = []
         self._children: list[subprocess.Popen[bytes]] = []
         self._statuses: dict[int, int] = {}
@@ -90,7 +89,9 @@ class Agent:
     def _serve(self) -> None:
         while not self._children or len(self._statuses) < len(self._children):
             try:
-                rank, message = self._events.get(timeout=link.LOST_SECONDS + 10 if self._job.get("remote") else None)
+                rank, message = self._events.get(
+                    timeout=messages.LOST_SECONDS + 10 if self._job.get("remote") else None
+                )
             except queue.Empty:  # not even a ping: the supervisor's host is gone
                 return
             kind = message["kind"]
@@ -102,13 +103,13 @@ class Agent:
                 self._job = message
                 self._check()
             elif kind == "find":
-                self._send("found", address=inspection.find_beacon(message["addresses"], *self._job["beacon"]))
+                self._send("found", address=preflight.find_beacon(message["addresses"], *self._job["beacon"]))
             elif kind == "start":
                 self._start(message)
             elif kind == "stop":
                 self._stop_reason = message["reason"]
                 for each in self._ranks:
-                    each.link.send("stop", reason=self._stop_reason)
+                    each.connection.send("stop", reason=self._stop_reason)
             elif kind == "child":
                 self._statuses[message["index"]] = message["status"]
                 self._send("ending")
@@ -117,12 +118,12 @@ class Agent:
         if message["kind"] == "connected":
             self._ranks.append(rank)
             if self._stop_reason:
-                rank.link.send("stop", reason=self._stop_reason)
+                rank.connection.send("stop", reason=self._stop_reason)
         elif message["kind"] == "closed":
             rank.connected = False
         else:
-            rank.gave_verdict |= message["kind"] == "verdict"
-            self._failed |= message["kind"] == "verdict" and message["verdict"]["status"] == EXIT_FAILED
+            rank.gave_result |= message["kind"] == "job_result"
+            self._failed |= message["kind"] == "job_result" and message["result"]["status"] == EXIT_FAILED
             self._send(**message)
 
     def _check(self) -> None:
@@ -137,19 +138,19 @@ class Agent:
             problems.append(f"cannot enter {job['folder']}, where the job runs: {error.strerror}. Create it there.")
         if job["beacon"] and job["index"] == 0:
             try:
-                self._beacon = inspection.Beacon(*job["beacon"])
+                self._beacon = preflight.Beacon(*job["beacon"])
             except OSError as error:
                 problems.append(
                     f"cannot use port {job['beacon'][0]}: {os.strerror(error.errno or 0)}. Give another --master-port."
                 )
-        if job["spot_notice"] and spot.notice_stands():
+        if job["spot_notice"] and spot_notice.notice_stands():
             problems.append("has had its spot notice, and is about to be taken. Remove it from the hostfile.")
         try:
             self._gpus = usable_gpus(job.get("device", "auto"), job["name"])
         except UserError as error:
             problems.append(str(error).removeprefix(f"{job['name']} "))  # the supervisor names the host
-        addresses = inspection.own_addresses() if self._beacon else []
-        self._send("report", problems=problems, gpus=self._gpus, versions=inspection.versions(), addresses=addresses)
+        addresses = preflight.own_addresses() if self._beacon else []
+        self._send("report", problems=problems, gpus=self._gpus, versions=preflight.versions(), addresses=addresses)
 
     def _start(self, order: Message) -> None:
         self._slots = order["slots"][self._job["index"]]
@@ -225,9 +226,9 @@ class Agent:
             with contextlib.suppress(OSError):  # only ranks reach the user's screen, not the launcher
                 socket.send_fds(connection, [b"\n"], self._streams)
             rank = _Rank(Connection(connection))
-            rank.link.send("settings", logs=self._task_logs, **orders)
+            rank.connection.send("settings", logs=self._task_logs, **orders)
             self._post(rank, "connected")
-            rank.link.listen(functools.partial(lambda rank, message: self._events.put((rank, message)), rank))
+            rank.connection.listen(functools.partial(lambda rank, message: self._events.put((rank, message)), rank))
 
     def _drain(self) -> None:
         """Every process has ended, but its last words may still be on their way."""
@@ -245,9 +246,9 @@ class Agent:
             relay.join(_DRAIN_SECONDS)
 
     def _describe_trouble(self) -> str | None:
-        """How processes ended that did so by themselves and without a verdict."""
+        """How processes ended that did so by themselves and without a result."""
         failed = {index: status for index, status in self._statuses.items() if status}
-        if not failed or (len(self._ranks) == self._slots and all(rank.gave_verdict for rank in self._ranks)):
+        if not failed or (len(self._ranks) == self._slots and all(rank.gave_result for rank in self._ranks)):
             return None
         index, status = min(failed.items(), key=lambda item: item[1])
         who = "DeepSpeed's launcher" if self._job["beacon"] else f"rank {index}"
@@ -263,9 +264,9 @@ class Agent:
 
     def _write(self, descriptor: int) -> None:
         with contextlib.suppress(OSError):
-            link.write_all(descriptor, b"\n")  # ends whatever a login script has printed
+            messages.write_all(descriptor, b"\n")  # ends whatever a login script has printed
             while line := self._outbox.get():
-                link.write_all(descriptor, line)
+                messages.write_all(descriptor, line)
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from pipetune.general_util.errors import UserError
-from pipetune.launch.control import messages as link
+from pipetune.launch.control import messages
 from pipetune.launch.control.messages import Message, deliver, encode, in_background
 
 FORWARDED_PREFIXES = (
@@ -60,7 +60,7 @@ class AgentClient:
 
     def send(self, kind: str, **fields: Any) -> None:
         with self._sending, contextlib.suppress(OSError, ValueError):  # "closed" will be heard
-            link.write_all(self._input.fileno(), encode(kind, **fields))
+            messages.write_all(self._input.fileno(), encode(kind, **fields))
 
     def end_job(self) -> None:
         """The agent kills whatever is left, and exits."""
@@ -84,7 +84,7 @@ class AgentClient:
     def _hear(self, message: Message) -> None:
         if message["kind"] == "output":
             with contextlib.suppress(OSError):  # a closed terminal must not end the run
-                link.write_all(message["stream"], message["data"].encode("latin-1"))
+                messages.write_all(message["stream"], message["data"].encode("latin-1"))
         else:
             self._receive(self, message)
 
@@ -100,8 +100,8 @@ def _over_ssh(host: str, command: list[str]) -> list[str]:
         command = ["env", f"PYTHONPATH={os.pathsep.join(map(os.path.abspath, path.split(os.pathsep)))}", *command]
     options = {
         "BatchMode": "yes",
-        "ConnectTimeout": link.LOST_SECONDS,
+        "ConnectTimeout": messages.LOST_SECONDS,
         "ServerAliveInterval": 5,
-        "ServerAliveCountMax": link.LOST_SECONDS // 5,
+        "ServerAliveCountMax": messages.LOST_SECONDS // 5,
     }
     return ["ssh", "-T", *(f"-o{name}={value}" for name, value in options.items()), host, f"exec {shlex.join(command)}"]

@@ -1,4 +1,4 @@
-"""One start of a job: an agent on each host, the checks, and the verdict on how it ended."""
+"""One start of a job: an agent on each host, the checks, and the result on how it ended."""
 
 import argparse
 import contextlib
@@ -16,7 +16,7 @@ from pipetune.general_util.errors import EXIT_FAILED, EXIT_STOPPED, EXIT_USER_ER
 from pipetune.launch.control.exit_status import INTERRUPTED, JobResult
 from pipetune.launch.control.messages import Message
 
-from . import preflight as inspection
+from . import preflight
 from .agent_client import AgentClient, forwarded_environment
 from .hostfile import Host, read_hostfile
 from .stop_requests import StopRequests
@@ -51,16 +51,16 @@ class Attempt:
         """Whether training began, so that output_dir knows where this run started from."""
         self._config, self._options, self._requests = config, options, requests
         self._events: queue.SimpleQueue[tuple[AgentClient, Message]] = queue.SimpleQueue()
-        self._remotes: list[AgentClient] = []
+        self._agents: list[AgentClient] = []
         self._slots: list[int] = []
         self._masters: list[str] = []
 
     def close(self) -> None:
-        for remote in self._remotes:
-            remote.end_job()
+        for agent in self._agents:
+            agent.end_job()
         deadline = time.monotonic() + _CLOSE_SECONDS
-        for remote in self._remotes:
-            remote.close(deadline)
+        for agent in self._agents:
+            agent.close(deadline)
 
     def check(self) -> None:
         """Raises a UserError that names each host that is not fit to run."""
@@ -75,52 +75,52 @@ class Attempt:
         }
         names: list[str | None] = [host.name for host in hosts] or [None]
         for index, name in enumerate(names):
-            remote = AgentClient(name, lambda remote, message: self._events.put((remote, message)))
-            self._remotes.append(remote)
-            own: Message = {} if remote.over_ssh else {"environment": {}}
-            remote.send("check", index=index, name=remote.name, remote=remote.over_ssh, **job | own)
-        reports = self._answers(self._remotes, "report")
+            agent = AgentClient(name, lambda agent, message: self._events.put((agent, message)))
+            self._agents.append(agent)
+            own: Message = {} if agent.over_ssh else {"environment": {}}
+            agent.send("check", index=index, name=agent.name, remote=agent.over_ssh, **job | own)
+        reports = self._answers(self._agents, "report")
         self._slots = [host.slots for host in hosts] or [
             options.nproc or reports[0]["gpus"] or self._config.num_stages or 1
         ]
-        hosts = [Host(remote.name, slots) for remote, slots in zip(self._remotes, self._slots, strict=True)]
-        own_version = inspection.versions()["pipetune"]
+        hosts = [Host(agent.name, slots) for agent, slots in zip(self._agents, self._slots, strict=True)]
+        own_version = preflight.versions()["pipetune"]
         pairs = list(zip(hosts, reports, strict=True))
         _refuse([problem for pair in pairs for problem in compare(*pair, *pairs[0], own_version)])
 
-        first, *others = self._remotes
+        first, *others = self._agents
         addresses = [options.master_addr] if options.master_addr else reports[0]["addresses"] or [first.name]
-        for remote in others:
-            remote.send("find", addresses=addresses)
+        for agent in others:
+            agent.send("find", addresses=addresses)
         self._masters = ["127.0.0.1", *(answer["address"] for answer in self._answers(others, "found"))]
         _refuse(
             [
-                f"{remote.name} cannot reach {first.name} on port {options.master_port} at {' or '.join(addresses)}. "
+                f"{agent.name} cannot reach {first.name} on port {options.master_port} at {' or '.join(addresses)}. "
                 "Open all TCP ports between the hosts, or give the first host's address with --master-addr."
-                for remote, master in zip(self._remotes, self._masters, strict=True)
+                for agent, master in zip(self._agents, self._masters, strict=True)
                 if master is None
             ]
         )
 
-    def _answers(self, remotes: list[AgentClient], kind: str) -> list[Message]:
+    def _answers(self, agents: list[AgentClient], kind: str) -> list[Message]:
         answers: dict[AgentClient, Message] = {}
         deadline = time.monotonic() + CHECK_SECONDS
-        while not answers.keys() >= set(remotes) and time.monotonic() < deadline:
+        while not answers.keys() >= set(agents) and time.monotonic() < deadline:
             self._requests.raise_if_stopped()
             with contextlib.suppress(queue.Empty):
-                remote, message = self._events.get(timeout=_TICK)
+                agent, message = self._events.get(timeout=_TICK)
                 if message["kind"] in (kind, "closed"):
-                    answers[remote] = message
-        problems = [f"{one.name} did not answer in {CHECK_SECONDS} seconds." for one in remotes if one not in answers]
+                    answers[agent] = message
+        problems = [f"{one.name} did not answer in {CHECK_SECONDS} seconds." for one in agents if one not in answers]
         _refuse(problems + [_cannot_start(one) for one, answer in answers.items() if answer["kind"] == "closed"])
-        return [answers[remote] for remote in remotes]
+        return [answers[agent] for agent in agents]
 
     def run(self, module: str, task: Any = None, receive: Callable[[Any], object] = print) -> JobResult:
         streams = [1, 2] if task is None else [2, 2]  # where the ranks' stdout and stderr lead
         terminals = [os.isatty(number) for number in streams]
         screen = {"COLUMNS": str(shutil.get_terminal_size().columns), "TERM": os.environ.get("TERM", "dumb")}
-        for remote, master in zip(self._remotes, self._masters, strict=True):
-            remote.send(
+        for agent, master in zip(self._agents, self._masters, strict=True):
+            agent.send(
                 "start",
                 module=module,
                 settings=self._config.model_dump(),
@@ -131,32 +131,32 @@ class Attempt:
                 terminals=terminals,
                 environment=screen if any(terminals) else {},
             )
-        ending = _Ending(self._remotes)
+        ending = _Ending(self._agents)
         told = False
         while ending.open:
             if self._requests.interrupts.repeated:
                 return INTERRUPTED
             if not told and (reason := self._requests.stop_reason()):
                 told = True
-                for remote in self._remotes:
-                    remote.send("stop", reason=reason)
+                for agent in self._agents:
+                    agent.send("stop", reason=reason)
             with contextlib.suppress(queue.Empty):
-                remote, message = self._events.get(timeout=_TICK)
+                agent, message = self._events.get(timeout=_TICK)
                 self.began |= message["kind"] == "began"
-                if message["kind"] == "result":
+                if message["kind"] == "delivery":
                     receive(message["value"])
                 else:
-                    ending.hear(remote, message)
+                    ending.hear(agent, message)
             if not ending.keep_waiting():
                 break
-        return ending.verdict(asked_to_stop=told)
+        return ending.result(asked_to_stop=told)
 
 
 class _Ending:
     """Collects what the agents say as the job ends, and picks the cause from among its effects."""
 
-    def __init__(self, remotes: list[AgentClient]) -> None:
-        self.open = set(remotes)
+    def __init__(self, agents: list[AgentClient]) -> None:
+        self.open = set(agents)
         self._exited: set[AgentClient] = set()
         self._agreed: JobResult | None = None
         self._own: list[JobResult] = []
@@ -164,20 +164,20 @@ class _Ending:
         self._logs: list[str] = []
         self._since: float | None = None
 
-    def hear(self, remote: AgentClient, message: Message) -> None:
+    def hear(self, agent: AgentClient, message: Message) -> None:
         kind = message["kind"]
-        if kind == "verdict" and message["agreed"]:
-            self._agreed = JobResult(**message["verdict"])
-        elif kind == "verdict":
-            self._own.append(JobResult(**message["verdict"]))
+        if kind == "job_result" and message["agreed"]:
+            self._agreed = JobResult(**message["result"])
+        elif kind == "job_result":
+            self._own.append(JobResult(**message["result"]))
         elif kind == "exited":
-            self._exited.add(remote)
+            self._exited.add(agent)
             self._troubles += [message["trouble"]] if message["trouble"] else []
-            self._logs += [f"{message['logs']} on {remote.name}"] if message.get("logs") else []
+            self._logs += [f"{message['logs']} on {agent.name}"] if message.get("logs") else []
         elif kind == "closed":
-            self.open.discard(remote)
-            if remote not in self._exited:
-                self._troubles.append(f"Lost contact with {remote.name}. {remote.complaint()}".strip())
+            self.open.discard(agent)
+            if agent not in self._exited:
+                self._troubles.append(f"Lost contact with {agent.name}. {agent.complaint()}".strip())
         if kind != "began":
             self._since = self._since or time.monotonic()
 
@@ -187,11 +187,11 @@ class _Ending:
         orderly = self._agreed and self._agreed.status in (0, EXIT_STOPPED)
         overdue = time.monotonic() - self._since - (_ORDERLY_GRACE_SECONDS if orderly else _GRACE_SECONDS)
         if overdue > 0:
-            for remote in self.open:
-                remote.end_job()
+            for agent in self.open:
+                agent.end_job()
         return overdue < _CLOSE_SECONDS
 
-    def verdict(self, asked_to_stop: bool) -> JobResult:
+    def result(self, asked_to_stop: bool) -> JobResult:
         cause = self._cause(asked_to_stop)
         if not self._logs:
             return cause
@@ -200,7 +200,7 @@ class _Ending:
     def _cause(self, asked_to_stop: bool) -> JobResult:
         if self._agreed:
             return self._agreed
-        by_status = {verdict.status: verdict for verdict in reversed(self._own)}
+        by_status = {result.status: result for result in reversed(self._own)}
         # When a rank dies, DeepSpeed's launcher sends SIGTERM to the others, which take it for a request.
         if EXIT_STOPPED in by_status and (asked_to_stop or not self._troubles):
             return by_status[EXIT_STOPPED]
@@ -225,11 +225,11 @@ def compare(host: Host, report: Message, first: Host, first_report: Message, own
     return [f"{host.name} {problem}" for problem in problems]
 
 
-def _cannot_start(remote: AgentClient) -> str:
-    if not remote.over_ssh:
-        return f"Cannot start pipetune on {remote.name}: {remote.complaint()}"
+def _cannot_start(agent: AgentClient) -> str:
+    if not agent.over_ssh:
+        return f"Cannot start pipetune on {agent.name}: {agent.complaint()}"
     return (
-        f"Cannot start pipetune on {remote.name} over ssh: {remote.complaint()}\nCheck that `ssh {remote.name}` works "
+        f"Cannot start pipetune on {agent.name} over ssh: {agent.complaint()}\nCheck that `ssh {agent.name}` works "
         "without a password, and that pipetune is installed there at the same path as here."
     )
 

@@ -43,13 +43,13 @@ def launch(
         while True:
             patience = options.restart_wait if restarts else None
             with closing(_checked_attempt(config, options, requests, patience, tell)) as attempt:
-                verdict = attempt.run(module, task, receive or _print_line)
-            if verdict.message:
-                tell(verdict.text)
-            if not verdict.worth_retrying or restarts == options.max_restarts or requests.stop_reason():
-                return verdict.status
+                result = attempt.run(module, task, receive or _print_line)
+            if result.message:
+                tell(result.text)
+            if not result.worth_retrying or restarts == options.max_restarts or requests.stop_reason():
+                return result.status
             if attempt.began:  # resume=null or a named checkpoint has been honoured, and must not undo the work since
-                config = config.model_copy(update={"resume": "auto"})
+                config = config.with_settings(resume="auto")
             restarts += 1
             tell(f"Restart {restarts} of {options.max_restarts}.")
             requests.pause(_PAUSE_SECONDS)

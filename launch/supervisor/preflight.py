@@ -12,7 +12,7 @@ import psutil
 
 from pipetune.general_util.hardware.devices import usable_gpus
 from pipetune.general_util.package import source_files
-from pipetune.launch.control.messages import in_background
+from pipetune.launch.control.messages import in_background, listen_everywhere
 
 _PACKAGES = (
     "pipetune",
@@ -52,12 +52,6 @@ def own_addresses() -> list[str]:
     for entries in psutil.net_if_addrs().values():
         addresses += [entry.address for entry in entries if entry.family == socket.AF_INET]
     return [address for address in dict.fromkeys(addresses) if not ipaddress.ip_address(address).is_loopback]
-
-
-def listen_everywhere(port: int) -> socket.socket:
-    if socket.has_dualstack_ipv6():
-        return socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True, backlog=4096)
-    return socket.create_server(("", port), backlog=4096)
 
 
 class Beacon:

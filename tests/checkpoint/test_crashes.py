@@ -175,11 +175,11 @@ def die_once_step_2_is_uploaded():
 
     save = CheckpointManager.save
 
-    def save_or_die(archive, step, *arguments, **keywords):
+    def save_or_die(manager, step, *arguments, **keywords):
         if step > 2:
-            archive.finish()
+            manager.finish()
             signal.raise_signal(signal.SIGKILL)
-        save(archive, step, *arguments, **keywords)
+        save(manager, step, *arguments, **keywords)
 
     CheckpointManager.save = save_or_die
 
@@ -189,9 +189,9 @@ def wait_before_the_first_save(gate):
 
     begin = CheckpointManager.begin
 
-    def begin_and_wait(archive, saved):
-        begin(archive, saved)
-        storing.hold_at(0, gate, 0, archive, archive._world)
+    def begin_and_wait(manager, saved):
+        begin(manager, saved)
+        storing.hold_at(0, gate, 0, manager, manager._world)
 
     CheckpointManager.begin = begin_and_wait
 

@@ -63,18 +63,18 @@ def save_on_a_stuck_disk(config, world, console):
 
     writer.write_file = stuck
     live = torch.ones(1000)
-    with CheckpointManager(config, world, console) as archive:
-        archive.begin(None)
-        archive.reserve([("a.safetensors", {"weight": live[:10]})])
-        archive.save(1, [("a.safetensors", {"weight": live[:10]})])
-        assert archive.completed() == []
-        assert not (archive.folder / "checkpoint-1").exists()
+    with CheckpointManager(config, world, console) as manager:
+        manager.begin(None)
+        manager.reserve([("a.safetensors", {"weight": live[:10]})])
+        manager.save(1, [("a.safetensors", {"weight": live[:10]})])
+        assert manager.completed() == []
+        assert not (manager.folder / "checkpoint-1").exists()
         live.fill_(2)
         free.set()
-        archive.save(2, [("a.safetensors", {"weight": live[:10]})])
-        archive.wait_written()
-        assert archive.completed() == [(step, archive.folder / f"checkpoint-{step}") for step in (1, 2)]
-        archive.save(3, [("a.safetensors", {"weight": live})], last=True)
+        manager.save(2, [("a.safetensors", {"weight": live[:10]})])
+        manager.wait_written()
+        assert manager.completed() == [(step, manager.folder / f"checkpoint-{step}") for step in (1, 2)]
+        manager.save(3, [("a.safetensors", {"weight": live})], last=True)
     assert buffers[0] is buffers[1]
     assert buffers[2] is live
     assert buffers[0].untyped_storage().nbytes() == 40

@@ -148,9 +148,9 @@ def test_every_host_tries_its_own_credentials_before_training(s3, mirrored, tmp_
     assert "a-wrong-secret" not in result.output + result.logs
 
 
-def hold_at_each(gates, step, archive, world):
+def hold_at_each(gates, step, manager, world):
     if step in gates:
-        hold_at(step, gates[step], step, archive, world)
+        hold_at(step, gates[step], step, manager, world)
 
 
 def test_training_goes_on_through_an_outage_and_keeps_what_is_not_uploaded(s3, mirrored, quick_to_fail, tmp_path):
@@ -341,10 +341,10 @@ def test_a_stop_sends_the_newest_checkpoint_ahead_of_an_upload_under_way(s3, mir
     assert steps(on_s3(s3)) == [1, 2, 3]
 
 
-def stop_at_three(gate, step, archive, world):
-    hold_at(1, gate, step, archive, world)
+def stop_at_three(gate, step, manager, world):
+    hold_at(1, gate, step, manager, world)
     if step == 3:  # as the training loop does
-        archive.finish()
+        manager.finish()
         raise Stopped("Stopped.")
 
 

@@ -17,7 +17,7 @@ from support.ranks import train
 CHECKPOINTS, FILES = 40, 300
 
 
-def take_stock_and_count(config, world, console):
+def take_inventory_and_count(config, world, console):
     from pipetune.checkpoint.manager import CheckpointManager
     from pipetune.general_util.distributed import Channel
 
@@ -32,9 +32,9 @@ def take_stock_and_count(config, world, console):
         return call
 
     Channel.gather, Channel.receive = counted(gather), counted(receive)
-    with CheckpointManager(config, world, console) as archive:
-        saved = next(archive.candidates())
-        archive.begin(saved)
+    with CheckpointManager(config, world, console) as manager:
+        saved = next(manager.candidates())
+        manager.begin(saved)
     assert saved.step == CHECKPOINTS and saved.source.stored.whole_on_disks
     assert [len(names) for names in saved.source.stored.on_disks.values()] == [1, 1, 1, FILES - 3]
     console.say(f"received {max(world.channel.gather(sum(received)))}")
@@ -53,7 +53,7 @@ def test_a_resume_sends_only_the_manifest_that_it_needs(tmp_path):
             (folder.parent / "manifest.json").write_bytes(manifest)
             for name in names[number : number + 1 if number < 3 else None] if step == CHECKPOINTS else ():
                 (folder.parent / name).write_text("{}")
-    output = train(work=take_stock_and_count, **storing.on_disks(disks)).output
+    output = train(work=take_inventory_and_count, **storing.on_disks(disks)).output
     assert int(output.split("received ")[1]) < 3 * len(manifest)  # all of them, from all disks, would be 160 times it
 
 

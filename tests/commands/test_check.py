@@ -46,10 +46,10 @@ def test_stages_and_replicas_pass_in_fp32(tmp_path):
 
 
 def deepen():
-    from pipetune.commands.check import parity as check_training
+    from pipetune.commands.check import parity
 
-    make_model = check_training._make_model
-    check_training._make_model = lambda blocks: make_model(32)
+    make_model = parity._make_model
+    parity._make_model = lambda blocks: make_model(32)
 
 
 @pytest.mark.slow

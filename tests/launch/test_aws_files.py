@@ -13,7 +13,7 @@ import tarfile
 import boto3
 import pytest
 
-from pipetune.checkpoint.store.inventory import CHOICE
+from pipetune.checkpoint.format.file_names import CHOICE
 from pipetune.general_util.errors import PipetuneError
 from pipetune.general_util.remote.s3 import S3Folder
 from pipetune.launch.control.rank_env import RankEnv, read_rank_env

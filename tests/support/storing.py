@@ -24,7 +24,7 @@ def value(seed, step, layer):
 
 
 def pretend(config, world, console, best_step=None, after_step=None):
-    """`after_step(step, archive, world)` runs after each step's save has been started."""
+    """`after_step(step, manager, world)` runs after each step's save has been started."""
     import torch
     from safetensors.torch import load_file
 
@@ -40,40 +40,40 @@ def pretend(config, world, console, best_step=None, after_step=None):
             yield "state.json", json.dumps({"step": step, "seed": config.seed}).encode()
             yield "notes.txt", b"no rank loads this"
 
-    with CheckpointManager(config, world, console) as archive:
+    with CheckpointManager(config, world, console) as manager:
         start = None
-        for saved in archive.candidates():
-            if saved.step >= config.max_steps and archive.has_final(saved):
-                archive.finish()
+        for saved in manager.candidates():
+            if saved.step >= config.max_steps and manager.has_final(saved):
+                manager.finish()
                 console.say("Nothing left to do.")
                 return
-            if folder := archive.fetch(saved, map(layer_file, layers)):
+            if folder := manager.fetch(saved, map(layer_file, layers)):
                 for layer in layers:
                     weight = load_file(folder / layer_file(layer))["weight"]
                     assert weight.tolist() == [value(saved.state["seed"], saved.step, layer)] * 300
                 start = saved
                 break
-        archive.begin(start)
+        manager.begin(start)
         step = start.step if start else 0
         console.say(f"From step {step}" + (f" of seed {start.state['seed']}, own={start.own}." if start else "."))
-        metrics = archive.folder / "metrics.jsonl"
+        metrics = manager.folder / "metrics.jsonl"
         if world.rank == 0:
             rows = metrics.read_text().splitlines(keepends=True) if metrics.exists() else []
             metrics.write_text("".join(rows[:step]))
         if after_step:
-            after_step(step, archive, world)
+            after_step(step, manager, world)
         while step < config.max_steps:
             step += 1
             if world.rank == 0:
                 with metrics.open("a") as file:
                     file.write(json.dumps({"step": step, "seed": config.seed}) + "\n")
-            archive.save(step, files(step), best_step if best_step and best_step <= step else None)
+            manager.save(step, files(step), best_step if best_step and best_step <= step else None)
             for tensor in live.values():
                 tensor.fill_(-1)  # training goes on
             if after_step:
-                after_step(step, archive, world)
-        archive.save_final(step, files(step))
-        archive.finish()
+                after_step(step, manager, world)
+        manager.save_final(step, files(step))
+        manager.finish()
 
 
 def on_disks(folders):
@@ -97,20 +97,20 @@ def run(folders, max_steps, **settings):
         return job.wait()
 
 
-def crash_at(at, step, archive, world):
+def crash_at(at, step, manager, world):
     """For `after_step`: the job dies once this step is on the disks."""
     if step == at:
-        archive.wait_written()
+        manager.wait_written()
         world.channel.barrier()
         os._exit(9)
 
 
-def hold_at(at, gate, step, archive, world):
+def hold_at(at, gate, step, manager, world):
     """For `after_step`: says so once this step is on the disks, and waits until `gate` exists."""
     import time
 
     if step == at:
-        archive.wait_written()
+        manager.wait_written()
         world.channel.barrier()
         Path(f"{gate}.reached").touch()
         while not gate.exists():

@@ -15,11 +15,10 @@ import torch.distributed as dist
 
 from pipetune.commands import main as cli
 from pipetune.general_util.errors import Stopped
-from pipetune.launch.control import signals as processes
-from pipetune.launch.control import spot_notice as spot
+from pipetune.launch.control import signals, spot_notice
 from pipetune.launch.control.rank_env import LISTENER_VARIABLE
 from pipetune.launch.control.signals import Interrupts
-from pipetune.launch.rank import coordinator as hub
+from pipetune.launch.rank import coordinator
 from support import idle
 from support.commands import wait_for
 from support.metadata import metadata_server
@@ -60,7 +59,7 @@ def test_one_ctrl_c_that_arrives_twice_counts_once(monkeypatch):
     interrupts = Interrupts()
     for now, number, repeated in [(7.0, 2, False), (7.001, 2, False), (8.0, 15, False), (9.0, 2, True)]:
         with monkeypatch.context() as patch:
-            patch.setattr(processes, "time", SimpleNamespace(monotonic=partial(float, now)))
+            patch.setattr(signals, "time", SimpleNamespace(monotonic=partial(float, now)))
             interrupts.note(number)
         assert interrupts.repeated == repeated
 
@@ -82,7 +81,7 @@ def take_a_second(config, world, console):
 
 
 def quick_polls():
-    spot.POLL_SECONDS = 0.05
+    spot_notice.POLL_SECONDS = 0.05
 
 
 def test_a_spot_notice_on_one_host_stops_all(tmp_path):
@@ -185,7 +184,7 @@ def test_the_loss_of_rank_0_is_named_once(tmp_path):
 
 
 def never_join(rank):
-    hub.JOIN_SECONDS = 6
+    coordinator.JOIN_SECONDS = 6
     if os.environ["RANK"] == str(rank):
         os._exit(1)
 

@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from pipetune.checkpoint.format import run_layout as folders
+from pipetune.checkpoint.format import run_layout
 from pipetune.checkpoint.format.manifest import Manifest
 from pipetune.checkpoint.format.safetensors_writer import writing
 from pipetune.general_util.distributed import Channel
 from pipetune.general_util.errors import PipetuneError
 
-PIECE_BYTES = 32 * 2**20
+BUFFER_BYTES = 32 * 2**20
 
 
 class Move(NamedTuple):
@@ -34,7 +34,7 @@ def transfer(
     def pieces(name: str) -> Iterator[bytes]:
         try:
             with (source / name).open("rb") as file:
-                yield from iter(lambda: file.read(PIECE_BYTES), b"")
+                yield from iter(lambda: file.read(BUFFER_BYTES), b"")
         except OSError as error:
             failures.append(PipetuneError(f"Cannot read {source / name}: {error.strerror}."))
 
@@ -47,7 +47,7 @@ def transfer(
             stream = pieces(name) if sender == receiver else arriving(sender)
             try:
                 _store(target / name, stream, progress)
-                folders.sync_entries(target, [name])
+                run_layout.sync_entries(target, [name])
                 if fault := manifest.files[name].fault(target / name):
                     raise PipetuneError(f"The copy {target / name} from rank {sender} {fault}.")
             except PipetuneError as error:

@@ -1,4 +1,4 @@
-"""A survey that every rank can hold, however many checkpoints and hosts a run has.
+"""A inventory that every rank can hold, however many checkpoints and hosts a run has.
 
 A manifest lists every file of a checkpoint, and each host has a copy of it. So the lists stay where they were read.
 Hosts tell rank 0 only which files they have, as a bit mask, and rank 0 tells all ranks which checkpoints are whole. The
@@ -10,11 +10,15 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeVar
 
+from pipetune.checkpoint.format import run_layout
 from pipetune.checkpoint.format.lineage import History
 from pipetune.checkpoint.format.manifest import Manifest
 from pipetune.general_util.distributed import Channel
+from pipetune.general_util.remote.retry import with_retries
+from pipetune.general_util.remote.s3 import S3Folder
 
-from .inventory import Choice, FolderCopy, Report, SavedCheckpoint, Survey
+from .disks import Disks, run_and_agree
+from .inventory import Choice, FolderCopy, Inventory, Report, SavedCheckpoint, scan_disk, scan_s3
 
 T = TypeVar("T")
 Key = tuple[str, str | None]  # a save's name and id
@@ -22,7 +26,7 @@ Key = tuple[str, str | None]  # a save's name and id
 
 @dataclass
 class Outline(SavedCheckpoint):
-    """A save whose manifest lists no files. `Stock.detailed` gives the whole of it."""
+    """A save whose manifest lists no files. `SharedInventory.detailed` gives the whole of it."""
 
     holder: int = 0  # a rank that has read the manifest
     is_whole_on_disks: bool = False
@@ -48,13 +52,13 @@ class _Summary(NamedTuple):
     present: int  # a bit for each file, in the order of their names
 
 
-class Stock(Survey):
+class SharedInventory(Inventory):
     """Making one is collective. `reports` are what this rank has seen: its disk's, S3's, both or neither."""
 
     def __init__(self, reports: list[Report], channel: Channel) -> None:
         self._channel = channel
         self._own: dict[Key, list[FolderCopy]] = {}
-        for seen in (seen for sightings, _ in reports for seen in sightings if seen.manifest):
+        for seen in (seen for copies, _ in reports for seen in copies if seen.manifest):
             self._own.setdefault(_key(seen), []).append(seen)
         merged = _merge(_collect(_summarise(reports), channel))
         saves, self.unusable, choices = _hand_out(merged, channel)
@@ -68,19 +72,34 @@ class Stock(Survey):
         manifest = self._channel.gather(own[0].manifest if self._channel.rank == save.holder else None)[save.holder]
         assert manifest is not None
         names, stored = sorted(manifest.files), SavedCheckpoint(save.name, save.where, manifest)
-        for masks in self._channel.gather([(seen.keeper, _mask(seen)) for seen in own]):
-            for keeper, mask in masks:
+        for masks in self._channel.gather([(seen.owner, _mask(seen)) for seen in own]):
+            for owner, mask in masks:
                 present = frozenset(name for bit, name in enumerate(names) if mask >> bit & 1)
-                if keeper is None:
+                if owner is None:
                     stored.on_s3 = present
                 else:
-                    stored.on_disks[keeper] = present
+                    stored.on_disks[owner] = present
         return stored
 
     def best_known_manifest(self, save: SavedCheckpoint) -> Manifest:
         """With its files if this rank has read it, as rank 0 has all of S3's."""
         own = self._own.get(_key(save))
         return (own and own[0].manifest) or save.manifest
+
+
+def take_inventory(disks: Disks, s3: S3Folder | None, channel: Channel) -> Inventory:
+    """Collective, and under the lock: it first clears up after a job that was killed."""
+
+    def scan(s3: S3Folder | None) -> Inventory:
+        reports: list[Report] = []
+        run_and_agree(channel, lambda: reports.append(scan_disk(disks.folder, disks.rank)), disks.is_owner)
+        if s3:
+            run_and_agree(channel, lambda: reports.append(with_retries(lambda: scan_s3(s3))), disks.rank == 0)
+        return SharedInventory(reports, channel)
+
+    placed = {one.manifest.id for one in scan(None).checkpoints}
+    run_and_agree(channel, lambda: run_layout.tidy(disks.folder, placed), disks.is_owner)
+    return scan(s3)
 
 
 def _key(save: FolderCopy | SavedCheckpoint) -> Key:
@@ -96,7 +115,7 @@ def _mask(seen: FolderCopy) -> int:
 def _summarise(reports: list[Report]) -> tuple[list[_Summary], list[Choice]]:
     histories: dict[History, History] = {}  # equal ones become one object, which is then sent once
     summaries = []
-    for seen in (seen for sightings, _ in reports for seen in sightings):
+    for seen in (seen for copies, _ in reports for seen in copies):
         if (manifest := seen.manifest) is None:
             summaries.append(_Summary(seen, 0, 0))
             continue
@@ -119,7 +138,7 @@ def _merge(
                 continue
             key, whole = _key(seen), (1 << files) - 1
             save = saves.setdefault(key, Outline(seen.name, seen.where, seen.manifest, holder=rank))
-            if seen.keeper is None:
+            if seen.owner is None:
                 save.is_on_s3, save.is_whole_on_s3 = bool(present), 0 < present == whole
                 continue
             if key not in on_disks:  # a disk's path comes before S3's address in messages
