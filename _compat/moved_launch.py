@@ -22,6 +22,10 @@ MOVED = {
     "checkpoint.survey:take_stock": "checkpoint.store.shared_inventory:take_inventory",
     "checkpoint.transfer": "checkpoint.store.host_copy",
     "checkpoint.transfer:PIECE_BYTES": "BUFFER_BYTES",
+    "data.preview:ESCAPED": "_compat.launch_preview:ESCAPED",
+    "data.preview:LONGEST_STRETCH": "LONGEST_SPAN",
+    "data.preview:MAX_STRETCHES": "MAX_SPANS",
+    "launch.attempt:Options": "launch.arguments:LaunchOptions",
     "launch.figures:format_figure": "format_metric",
     "launch.report_run:CONFIG": "checkpoint.format.file_names:TRAINING_CONFIG",
     # Members

@@ -1,11 +1,10 @@
 """`pipetune data`: what the model will learn, shown before any training."""
 
-import io
 import json
 import os
-import re
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import groupby, islice
 from typing import Any
 
@@ -17,14 +16,15 @@ from pipetune.data.schema.preference import SIDES
 from pipetune.data.schema.token_rows import IGNORE
 from pipetune.general_util.config.schema import Config
 
+from .output import for_terminal, print_line
+
 EXAMPLES_SHOWN = 3
 MAX_SOURCES_SHOWN = 8  # with an example each
 HISTOGRAM_BARS = 8
 BAR_WIDTH = 40
-LONGEST_STRETCH = 1200  # characters shown of a stretch that is trained, or not, throughout
-MAX_STRETCHES = 100  # of an example
-# A terminal would obey these, or they would pass for the marks around trained text.
-ESCAPED = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069⟦⟧]")
+LONGEST_SPAN = 1200  # characters shown of a span of tokens that are all trained, or all untrained
+MAX_SPANS = 100  # shown of one example
+_ESCAPED_MARKS = {ord(mark): ascii(mark)[1:-1] for mark in "⟦⟧"}
 
 
 def show_data(config: Config, tokenizer: Any, vocab_size: int, jsonl: bool, context: int | None = None) -> None:
@@ -34,20 +34,15 @@ def show_data(config: Config, tokenizer: Any, vocab_size: int, jsonl: bool, cont
         set_label("eval_file", config, name): open_dataset("eval_file", config, tokenizer, vocab_size, name, context)
         for name in (() if jsonl else config.eval_sets)
     }
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # the terminal may not know the data's letters
-    try:
+    with suppress(BrokenPipeError):  # A reader such as `| head` has seen enough.
         if jsonl:
             _print_examples(training)
-        else:
-            reports = [_report("train_file", training, tokenizer, _steps(training.summary.rows, config))]
-            reports += [_report(label, dataset, tokenizer) for label, dataset in evaluation.items()]
-            if evaluation:
-                reports.insert(0, _overview({"train_file": training, **evaluation}))
-            print("\n\n".join("\n".join(report) for report in reports))
-        sys.stdout.flush()
-    except BrokenPipeError:  # `| head` has seen enough; Python's last flush must not complain either
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return
+        reports = [_report("train_file", training, tokenizer, _steps(training.summary.rows, config))]
+        reports += [_report(label, dataset, tokenizer) for label, dataset in evaluation.items()]
+        if evaluation:
+            reports.insert(0, _overview({"train_file": training, **evaluation}))
+        print_line("\n\n".join("\n".join(report) for report in reports), "the report")
 
 
 def _print_examples(dataset: PackedDataset) -> None:
@@ -55,7 +50,8 @@ def _print_examples(dataset: PackedDataset) -> None:
         print(_escaped(note), file=sys.stderr)
     for index in range(dataset.summary.examples):
         sequences = dataset.sequences(index)
-        print(json.dumps(dict(zip(SIDES, sequences, strict=True)) if sequences[1:] else sequences[0]))
+        example = dict(zip(SIDES, sequences, strict=True)) if len(sequences) > 1 else sequences[0]
+        print_line(json.dumps(example), "the examples")
 
 
 def _overview(datasets: dict[str, PackedDataset]) -> Iterator[str]:
@@ -69,6 +65,7 @@ def _overview(datasets: dict[str, PackedDataset]) -> Iterator[str]:
 
 
 def _steps(rows: int, config: Config) -> str:
+    """The steps per epoch, in words."""
     if config.gradient_accumulation_steps:
         batch = config.gradient_accumulation_steps * config.per_gpu_train_batch_size
         return f"{-(-rows // batch):,} per epoch with one replica, which takes {batch:,} row(s) a step"
@@ -80,7 +77,7 @@ def _report(label: str, dataset: PackedDataset, tokenizer: Any, steps: str | Non
     summary, lengths = dataset.summary, dataset.lengths
     fill = summary.tokens / (summary.rows * dataset.max_seq_length)
     yield label
-    if label != "eval_fraction":  # whose rows are train_file's
+    if label != "eval_fraction":  # Those rows are train_file's, whose shapes are shown there.
         yield f"  shape     {summary.shapes}"
     yield f"  examples  {summary.examples:,}"
     yield f"  tokens    {summary.tokens:,}"
@@ -100,7 +97,9 @@ def _report(label: str, dataset: PackedDataset, tokenizer: Any, steps: str | Non
     for index, origin in _shown(dataset):
         yield f"\nExample {index + 1:,}{origin}, {lengths[index]:,} tokens; the loss falls on {opening}these{closing}:"
         for side, sequence in zip(SIDES, sequences := dataset.sequences(index), strict=False):
-            yield f"--- {side}\n" * (len(sequences) > 1) + _marked(sequence, tokenizer)
+            if len(sequences) > 1:
+                yield f"--- {side}"
+            yield _marked(sequence, tokenizer)
 
 
 def _sources(dataset: PackedDataset) -> Iterator[str]:
@@ -130,7 +129,7 @@ def _table(*columns: list[str]) -> Iterator[str]:
 
 
 def _shown(dataset: PackedDataset) -> list[tuple[int, str]]:
-    """The first examples, or the first of each source, and where they come from."""
+    """The examples to show, as (index, origin in words): the first few, or the first of each source."""
     parts = [part for part in dataset.parts if part.span]
     if len(parts) > 1:
         return [(part.span.start, f" (from {_one_line(part.name)})") for part in parts[:MAX_SOURCES_SHOWN]]
@@ -148,6 +147,7 @@ def _histogram(lengths: np.ndarray) -> Iterator[str]:
 
 
 def _marks() -> tuple[str, str]:
+    """The opening and closing marks for supervised text, in colour on a terminal."""
     in_unicode = (sys.stdout.encoding or "utf").lower().startswith("utf")
     opening, closing = ("⟦", "⟧") if in_unicode else ("[[", "]]")
     if sys.stdout.isatty() and not os.getenv("NO_COLOR") and os.getenv("TERM") != "dumb":
@@ -156,16 +156,17 @@ def _marks() -> tuple[str, str]:
 
 
 def _marked(example: dict[str, list[int]], tokenizer: Any) -> str:
+    """An example's text, with marks around its supervised tokens."""
     opening, closing = _marks()
     trained = [index > 0 and label != IGNORE for index, label in enumerate(example["labels"])]
     pieces, end, shown = [], 0, 0
-    for takes_loss, stretch in islice(groupby(trained), MAX_STRETCHES):
-        end += len(list(stretch))
-        # From the start each time: decoded alone, a stretch could lose its leading space.
+    for takes_loss, span in islice(groupby(trained), MAX_SPANS):
+        end += len(list(span))
+        # Decoding starts at the first token each time, because a span alone could lose its leading space.
         text = _decode(example["input_ids"][:end], tokenizer)
-        if end < len(trained):  # a character that is cut between two stretches is shown with the second
+        if end < len(trained):  # A character that is cut between two spans is shown with the second.
             text = text.rstrip("\ufffd")
-        piece, shown = _printable(text[shown:]), max(shown, len(text))
+        piece, shown = _shortened(text[shown:]), max(shown, len(text))
         pieces.append(opening + piece + closing if takes_loss else piece)
     if end < len(trained):
         pieces.append(f" [... {len(trained) - end:,} tokens ...]")
@@ -178,15 +179,16 @@ def _decode(input_ids: list[int], tokenizer: Any) -> str:
     return tokenizer.decode(input_ids, clean_up_tokenization_spaces=False)
 
 
-def _printable(text: str) -> str:
-    if len(text) > LONGEST_STRETCH:
-        half = LONGEST_STRETCH // 2
+def _shortened(text: str) -> str:
+    if len(text) > LONGEST_SPAN:
+        half = LONGEST_SPAN // 2
         text = f"{text[:half]} [... {len(text) - 2 * half:,} characters ...] {text[-half:]}"
     return _escaped(text)
 
 
 def _escaped(text: str) -> str:
-    return ESCAPED.sub(lambda found: ascii(found[0])[1:-1], text)
+    """The text with escapes for control characters, and for the marks that go around trained text."""
+    return for_terminal(text).translate(_ESCAPED_MARKS)
 
 
 def _one_line(text: str) -> str:

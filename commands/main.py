@@ -11,13 +11,24 @@ from pipetune.commands.generate import cli as generate
 from pipetune.commands.plan import cli as plan
 from pipetune.commands.report import cli as report
 from pipetune.general_util.errors import PipetuneError, UserError
-from pipetune.launch.arguments import Parser, add_host_options, add_settings, nonempty, whole_number
-from pipetune.launch.control.exit_status import result_of
+from pipetune.launch.arguments import (
+    DEFAULT_RESTART_WAIT_SECONDS,
+    LaunchOptions,
+    Parser,
+    add_host_options,
+    add_settings,
+    nonempty,
+    whole_number,
+)
+from pipetune.launch.control.exit_status import result_of, status_after_signal
+
+from .ranks import start_ranks
 
 Command = Callable[[argparse.Namespace], int | None]
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Runs one command, and returns its exit status."""
     try:
         parser = _parser()
         arguments = parser.parse_settings(sys.argv[1:] if argv is None else argv)
@@ -29,7 +40,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(result_of(error).text, file=sys.stderr)
         return error.exit_status
     except KeyboardInterrupt:
-        return 128 + signal.SIGINT
+        return status_after_signal(signal.SIGINT)
 
 
 def _parser() -> Parser:
@@ -50,9 +61,9 @@ def _parser() -> Parser:
     train.add_argument(
         "--restart-wait",
         type=whole_number(0),
-        default=600,
+        default=DEFAULT_RESTART_WAIT_SECONDS,
         metavar="SECONDS",
-        help="how long a restart waits for hosts (600)",
+        help=f"how long a restart waits for hosts ({DEFAULT_RESTART_WAIT_SECONDS})",
     )
 
     stop = add("stop", _stop, "ask a running job to save and stop")
@@ -106,16 +117,16 @@ class _ShowVersion(argparse.Action):
 
 def _train(arguments: argparse.Namespace) -> int:
     from pipetune.general_util.config.loading import DEFAULTS_FILE, load_config
-    from pipetune.launch.supervisor.attempt import LaunchOptions
-    from pipetune.launch.supervisor.job import launch
 
     if arguments.list_keys:
         print(DEFAULTS_FILE.read_text(), end="")
         return 0
     config = load_config(arguments.settings, arguments.config)
-    for key in ("model_name_or_path", *["train_file"] * (config.read_tensor_train is None), "output_dir"):
-        config.require(key)
-    return launch(config, LaunchOptions.of(arguments))
+    config.require("model_name_or_path")
+    if config.read_tensor_train is None:
+        config.require("train_file")
+    config.require("output_dir")
+    return start_ranks(config, LaunchOptions.of(arguments))
 
 
 def _stop(arguments: argparse.Namespace) -> None:
@@ -137,7 +148,7 @@ def _data(arguments: argparse.Namespace) -> None:
     from .data import show_data
 
     source = open_model_outline(config)
-    if config.eos_token:  # data that does not end replies with it is refused here as in training
+    if config.eos_token:  # As in training, data whose replies do not end with it is refused.
         training = open_dataset("train_file", config, source.tokenizer, source.config.vocab_size)
         source.add_stop_tokens(training.summary.end_token_ids)
     show_data(config, source.tokenizer, source.config.vocab_size, arguments.jsonl, context_length(source.config))
@@ -179,7 +190,6 @@ def _export(arguments: argparse.Namespace) -> None:
 def _check(arguments: argparse.Namespace) -> int:
     from pipetune.commands.check.cli import check
     from pipetune.general_util.config.loading import load_config
-    from pipetune.launch.supervisor.attempt import LaunchOptions
 
     return check(load_config(arguments.settings, arguments.config), LaunchOptions.of(arguments))
 
@@ -191,8 +201,8 @@ def _hostfile(arguments: argparse.Namespace) -> None:
 
 
 def _exit_on_sigterm() -> None:
-    """By an exception, so that what is half written gets removed."""
-    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    """Makes SIGTERM raise SystemExit, so that half-written files are removed."""
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(status_after_signal(number)))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,49 @@
-"""How the tables of `pipetune eval` and `pipetune report` write a figure."""
+"""What the commands print: lines that any terminal or pipe can take, and the metrics in their tables."""
+
+import os
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TextIO
+
+from pipetune.general_util.errors import UserError
+from pipetune.general_util.text import printable
+from pipetune.launch.control.exit_status import status_after_signal
+
+EXIT_BROKEN_PIPE = status_after_signal(signal.SIGPIPE)
+_LARGEST_WITHOUT_EXPONENT = 1e6
+# Python counts these as unprintable, but ordinary text has them, and they cannot steer a terminal.
+_SPACES = "\n\t\xa0\u1680\u202f\u205f\u3000" + "".join(map(chr, range(0x2000, 0x200B)))
+_JOINERS_AND_MARKS = "\xad\u200b\u200c\u200d\u200e\u200f\u2060"
+
+
+def print_line(text: str, what: str = "the output", file: TextIO | None = None, where: str = "stdout") -> None:
+    """Prints and flushes a line, with escapes for characters that the file's encoding lacks. Raises as `writing_to`."""
+    file = file or sys.stdout
+    encoding = file.encoding or "utf-8"
+    with writing_to(file, what, where):
+        print(text.encode(encoding, "backslashreplace").decode(encoding), file=file, flush=True)
+
+
+@contextmanager
+def writing_to(file: TextIO, what: str, where: str) -> Iterator[None]:
+    """Turns a failed write into a UserError. If the reader has left, as `| head` does, it stays a BrokenPipeError."""
+    try:
+        yield
+    except OSError as error:
+        # Otherwise the flush at exit would fail too, and print a traceback.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), file.fileno())
+        if isinstance(error, BrokenPipeError):
+            raise
+        raise UserError(f"Cannot write {what} to {where}: {error.strerror}. Choose another place.") from error
+
+
+def for_terminal(text: str) -> str:
+    """A user's or a model's text with its control characters escaped. Line breaks and spaces stay."""
+    return printable(text, keep=_SPACES + _JOINERS_AND_MARKS)
 
 
 def format_metric(value: float) -> str:
-    """With the points of a column in line. The perplexity of a run that has diverged may have 300 digits."""
-    return f"{value:.4f}" if abs(value) < 1e6 else f"{value:.4e}"
+    """A metric with four decimals. A huge one, such as a diverged run's perplexity, gets an exponent."""
+    return f"{value:.4f}" if abs(value) < _LARGEST_WITHOUT_EXPONENT else f"{value:.4e}"

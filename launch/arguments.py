@@ -2,14 +2,39 @@
 
 import argparse
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from dataclasses import dataclass, fields
+from typing import Any, NoReturn, Self
 
 from pipetune.general_util.errors import UserError
 
+DEFAULT_MASTER_PORT = 29500
+DEFAULT_RESTART_WAIT_SECONDS = 600
+_HIGHEST_PORT = 65535
+
+
+@dataclass(frozen=True)
+class LaunchOptions:
+    """Where to start ranks. The fields are `pipetune train`'s options."""
+
+    nproc: int | None = None
+    hostfile: str | None = None
+    master_addr: str | None = None
+    master_port: int = DEFAULT_MASTER_PORT
+    env: Sequence[str] = ()
+    max_restarts: int = 0
+    restart_wait: float = DEFAULT_RESTART_WAIT_SECONDS
+
+    @classmethod
+    def of(cls, arguments: argparse.Namespace) -> Self:
+        """The options in parsed arguments. Those that the command lacks keep their defaults."""
+        return cls(**{field.name: getattr(arguments, field.name) for field in fields(cls) if field.name in arguments})
+
 
 class Parser(argparse.ArgumentParser):
+    """An argument parser whose errors are UserErrors."""
+
     def __init__(self, **options: Any) -> None:
-        super().__init__(allow_abbrev=False, **options)  # a later option must not break an abbreviation in use
+        super().__init__(allow_abbrev=False, **options)  # A new option would break abbreviations in use.
 
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message}. See `{self.prog} --help`.")
@@ -44,10 +69,10 @@ def add_host_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--master-port",
         "--master_port",
-        type=whole_number(1, 65535),
-        default=29500,
+        type=whole_number(1, _HIGHEST_PORT),
+        default=DEFAULT_MASTER_PORT,
         metavar="PORT",
-        help="and its port (29500)",
+        help=f"and its port ({DEFAULT_MASTER_PORT})",
     )
     parser.add_argument(
         "--env", action="append", default=[], metavar="NAME", help="pass this variable on to the hosts too"
@@ -55,12 +80,14 @@ def add_host_options(parser: argparse.ArgumentParser) -> None:
 
 
 def nonempty(text: str) -> str:
-    if not text:  # as from a shell variable that is not set
+    if not text:  # An unset shell variable gives this.
         raise argparse.ArgumentTypeError("cannot be empty")
     return text
 
 
 def whole_number(least: int, most: int | None = None) -> Callable[[str], int]:
+    """An argparse type for an integer from `least` to `most`."""
+
     def parse(text: str) -> int:
         if not text.isdecimal() or int(text) < least or (most and int(text) > most):
             limits = f"from {least} to {most}" if most else f"of at least {least}"

@@ -11,7 +11,7 @@ from typing import Any
 from transformers import PreTrainedConfig
 
 from pipetune.general_util.errors import UserError
-from pipetune.general_util.text import some_of
+from pipetune.general_util.text import encoding_of, some_of
 from pipetune.models.arch.param_names import EMBEDDING, FINAL_NORM, HEAD, block_prefix, layer_shapes
 from pipetune.models.io.files import ModelFiles
 from pipetune.models.io.weights import ROTARY_BUFFER, TensorInfo, TensorLocation, Weights
@@ -89,7 +89,8 @@ def _find_layer_files(files: ModelFiles) -> dict[int, str]:
     matches = {name: match for name in files.names if (match := LAYER_FILE.fullmatch(posixpath.basename(name)))}
     folders = sorted({posixpath.dirname(name) for name in matches})
     if LATEST in files.names and "" not in folders:
-        folder = files.path(LATEST).read_text(errors="replace").strip()
+        content = files.path(LATEST).read_bytes()
+        folder = content.decode(encoding_of(content), errors="replace").strip()
         if folder not in folders:
             raise UserError(f"{files.describe(LATEST)} names {folder!r}, but the layers are in {some_of(folders)}.")
     elif len(folders) == 1 or "" in folders:

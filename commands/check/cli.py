@@ -1,31 +1,33 @@
-"""`pipetune check`: a short job, started as training is, that tries out the hosts. check_rank.py is what it runs."""
+"""`pipetune check`: a short job, started as training is, that tries out the hosts. Its ranks run worker.py."""
 
 import shutil
 import sys
 import tempfile
 from pathlib import Path
 
+from pipetune.commands.ranks import start_ranks
 from pipetune.general_util.config.loading import config_from
 from pipetune.general_util.config.schema import Config
-from pipetune.launch.supervisor.attempt import LaunchOptions
-from pipetune.launch.supervisor.job import launch
+from pipetune.launch.arguments import LaunchOptions
 
+_WORKER = "pipetune.commands.check.worker"
 STALL_SECONDS = 300
 KEPT_KEYS = (
     *("device", "attention", "compile", "liger", "activation_checkpointing", "precision", "deterministic"),
     *("num_stages", "schedule", "span_hosts", "zero_stage", "offload_optimizer", "ds_cfg", "aws_output_bucket"),
 )
-"""How a run computes and where it uploads. Its model, data and folder are not touched."""
+"""The user's settings that the check takes over: how a run computes, and where it uploads."""
 
 
 def check(config: Config, options: LaunchOptions) -> int:
+    """Runs the job in a temporary output_dir, which is kept only after a failure. Returns the exit status."""
     folder = Path(tempfile.mkdtemp(prefix="pipetune-check-"))
     kept = {key: getattr(config, key) for key in KEPT_KEYS}
     stall_seconds = min(config.stall_seconds or STALL_SECONDS, STALL_SECONDS)
     status = 0
     try:
         trial = config_from(**kept, output_dir=folder, stall_seconds=stall_seconds)
-        status = launch(trial, options, "pipetune.commands.check.worker")
+        status = start_ranks(trial, options, worker=_WORKER)
     finally:
         if status == 0:
             shutil.rmtree(folder, ignore_errors=True)

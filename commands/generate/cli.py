@@ -1,10 +1,9 @@
-"""`pipetune generate`: read the prompts, start the ranks, and write their answers. They run generate_rank.py."""
+"""`pipetune generate`: read the prompts, start the ranks, and write their answers. The ranks run worker.py."""
 
 import argparse
 import json
 import os
 import re
-import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -12,20 +11,20 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
+from pipetune.commands.output import for_terminal, print_line, writing_to
+from pipetune.commands.ranks import start_ranks
 from pipetune.general_util.errors import UserError
-from pipetune.launch.arguments import add_settings
+from pipetune.launch.arguments import LaunchOptions, add_host_options, add_settings
 
 if TYPE_CHECKING:
     from pipetune.general_util.config.schema import Config
 
     from .prompts import Prompt
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_WORKER = "pipetune.commands.generate.worker"
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
-    from pipetune.launch.arguments import add_host_options
-
     add_settings(parser)
     parser.add_argument("--prompt", action="append", default=[], metavar="TEXT", help="may be repeated")
     parser.add_argument(
@@ -44,8 +43,6 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from pipetune.general_util.config.loading import load_config
-    from pipetune.launch.supervisor.attempt import LaunchOptions
-    from pipetune.launch.supervisor.job import launch
 
     config = load_config(arguments.settings, arguments.config)
     config.require("model_name_or_path")
@@ -53,11 +50,7 @@ def run(arguments: argparse.Namespace) -> int:
     task = {"prompts": list(map(vars, prompts)), "raw": arguments.raw}
     with _destination(arguments.output) as file:
         writer = _Writer(prompts, file, arguments.output, arguments.jsonl)
-        try:
-            return launch(config, LaunchOptions.of(arguments), "pipetune.commands.generate.worker", task, writer.write)
-        except BrokenPipeError:  # as after `| head`
-            os.dup2(os.open(os.devnull, os.O_WRONLY), file.fileno())
-            return 128 + signal.SIGPIPE
+        return start_ranks(config, LaunchOptions.of(arguments), worker=_WORKER, task=task, receive=writer.write)
 
 
 def _prompts(arguments: argparse.Namespace, config: "Config") -> list["Prompt"]:
@@ -74,7 +67,7 @@ def _prompts(arguments: argparse.Namespace, config: "Config") -> list["Prompt"]:
                 raise UserError(f"--output {arguments.output} is the file with the prompts. Give another.")
     prompts = [typed_prompt(text, f"--prompt {number}") for number, text in enumerate(arguments.prompt, 1)]
     patterns = arguments.input or ([] if prompts else [STDIN])
-    prompts += read_prompts(patterns, config, lambda text: print(f"note: {_harmless(text)}", file=sys.stderr))
+    prompts += read_prompts(patterns, config, lambda text: print(f"note: {for_terminal(text)}", file=sys.stderr))
     if not arguments.system:
         return prompts
     system = {"role": "system", "content": arguments.system}
@@ -88,7 +81,11 @@ def _prompts(arguments: argparse.Namespace, config: "Config") -> list["Prompt"]:
 
 @contextmanager
 def _destination(output: str | None) -> Iterator[TextIO]:
-    """Opened before the model loads, so that a wrong path shows at once. The first answer empties the file."""
+    """The file for the answers.
+
+    It is opened before the model loads, so that a wrong path shows at once, and keeps its old content until the first
+    answer.
+    """
     if output is None:
         yield sys.stdout
         return
@@ -101,14 +98,14 @@ def _destination(output: str | None) -> Iterator[TextIO]:
     try:
         yield file
     finally:
-        with suppress(OSError):  # a write that failed has been reported
+        with suppress(OSError):  # A failed write has already been reported.
             file.close()
         if not existed and path.is_file() and not path.stat().st_size:
             path.unlink()
 
 
 class _Writer:
-    """Answers arrive in the order of their prompts."""
+    """Writes each answer as text or JSON. Answers arrive in the order of their prompts."""
 
     def __init__(self, prompts: list["Prompt"], file: TextIO, output: str | None, jsonl: bool) -> None:
         self._prompts, self._file, self._output = prompts, file, output
@@ -116,33 +113,23 @@ class _Writer:
         self._written = 0
 
     def write(self, result: dict[str, Any]) -> None:
-        try:
+        what, where = "the answers", self._output or "stdout"
+        with writing_to(self._file, what, where):
             if self._output and not self._written and os.fstat(self._file.fileno()).st_size:
                 self._file.truncate(0)
-            print(self._format(self._prompts[self._written], result), file=self._file, flush=True)
-        except BrokenPipeError:
-            raise
-        except OSError as error:
-            where = self._output or "stdout"
-            raise UserError(f"Cannot write the answers to {where}: {error.strerror}. Choose another place.") from error
+        print_line(self._format(self._prompts[self._written], result), what, self._file, where)
         self._written += 1
 
     def _format(self, prompt: "Prompt", result: dict[str, Any]) -> str:
-        encoding = self._file.encoding or "utf-8"
         if self._jsonl:
+            encoding = self._file.encoding or "utf-8"
             reference = {} if prompt.reference is None else {"reference": prompt.reference}
             row = {"prompt": prompt.shown, **reference, **result, "source": prompt.place}
             line = json.dumps(row, ensure_ascii=encoding.lower() != "utf-8")
-            # Some readers end a line at these, and a terminal obeys some.
+            # json.dumps leaves these as they are, but they can end a line or steer a terminal.
             return re.sub("[\x7f-\x9f\u2028\u2029\ud800-\udfff]", lambda found: json.dumps(found[0])[1:-1], line)
         text = str(result.get("answer", result.get("answer_ids")))
         if len(self._prompts) > 1:
             quoted = "".join(f"> {line}\n" for line in str(prompt.shown).split("\n"))
-            text = "\n" * bool(self._written) + quoted + text
-        text = _harmless(text) if self._file.isatty() else text
-        return text.encode(encoding, "backslashreplace").decode(encoding)
-
-
-def _harmless(text: str) -> str:
-    """Control characters are spelt out, so that no text can steer the terminal."""
-    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
+            text = f"\n{quoted}{text}" if self._written else quoted + text
+        return for_terminal(text) if self._file.isatty() else text

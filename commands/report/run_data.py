@@ -17,6 +17,7 @@ from pipetune.checkpoint.format.lineage import History, newest
 from pipetune.checkpoint.format.manifest import MANIFEST, Manifest
 from pipetune.general_util.config.yaml_file import read_settings
 from pipetune.general_util.errors import PipetuneError, UserError
+from pipetune.general_util.text import encoding_of
 from pipetune.general_util.tracking.metrics_file import METRICS, SAMPLES, Row
 from pipetune.general_util.tracking.sink import SAMPLE_FIELDS
 
@@ -153,7 +154,7 @@ def _restarts(history: History) -> Iterator[int]:
 def _rows(record: RunRecord, name: str) -> Iterator[Row]:
     unreadable = []
     with (record.folder / name).open("rb") as file:
-        lines = io.TextIOWrapper(file, json.detect_encoding(file.peek(4)[:4]), errors="replace")
+        lines = io.TextIOWrapper(file, encoding_of(file.peek()), errors="replace")
         for number, line in enumerate(lines, 1):
             try:
                 row = json.loads(line)

@@ -23,7 +23,14 @@ class JobResult:
         return self.status == EXIT_FAILED or self.preempted
 
 
-INTERRUPTED = JobResult(128 + signal.SIGINT, "Stopped at once by a second Ctrl-C. Steps since the last save are lost.")
+def status_after_signal(number: int) -> int:
+    """The exit status that a shell reports for a process which this signal has ended."""
+    return 128 + number
+
+
+INTERRUPTED = JobResult(
+    status_after_signal(signal.SIGINT), "Stopped at once by a second Ctrl-C. Steps since the last save are lost."
+)
 
 
 def result_of(error: BaseException) -> JobResult:

@@ -1,18 +1,18 @@
 """One start of a job: an agent on each host, the checks, and the result on how it ended."""
 
-import argparse
 import contextlib
 import os
 import queue
 import secrets
 import shutil
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields, replace
-from typing import Any, Self
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
 
 from pipetune.general_util.config.schema import Config
 from pipetune.general_util.errors import EXIT_FAILED, EXIT_STOPPED, EXIT_USER_ERROR, UserError
+from pipetune.launch.arguments import LaunchOptions
 from pipetune.launch.control.exit_status import INTERRUPTED, JobResult
 from pipetune.launch.control.messages import Message
 
@@ -26,23 +26,6 @@ _GRACE_SECONDS = 15  # for the ranks of a failed job to leave by themselves
 _ORDERLY_GRACE_SECONDS = 90
 _CLOSE_SECONDS = 5
 _TICK = 0.2
-
-
-@dataclass(frozen=True)
-class LaunchOptions:
-    """Where to start ranks. The fields are `pipetune train`'s options."""
-
-    nproc: int | None = None
-    hostfile: str | None = None
-    master_addr: str | None = None
-    master_port: int = 29500
-    env: Sequence[str] = ()
-    max_restarts: int = 0
-    restart_wait: float = 600
-
-    @classmethod
-    def of(cls, arguments: argparse.Namespace) -> Self:
-        return cls(**{field.name: getattr(arguments, field.name) for field in fields(cls) if field.name in arguments})
 
 
 class Attempt:

@@ -1,11 +1,11 @@
 """DeepSpeed's hostfile: a line `NAME slots=N` for each host."""
 
-import codecs
 import re
 from dataclasses import dataclass
 from pathlib import Path
 
 from pipetune.general_util.errors import UserError
+from pipetune.general_util.text import decode_text
 
 # The name goes to ssh, so it cannot start with a dash or hold anything that a shell would read.
 _LINE = re.compile(r"(?P<name>[\w:][\w.:@%-]*)\s+slots\s*=\s*(?P<slots>[0-9]{1,4})(\s+max[-_]slots=[0-9]+)?", re.ASCII)
@@ -19,8 +19,7 @@ class Host:
 
 def read_hostfile(path: str) -> list[Host]:
     try:
-        content = Path(path).expanduser().read_bytes()
-        text = content.decode("utf-16" if content[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
+        text = decode_text(Path(path).expanduser().read_bytes())
     except OSError as error:
         raise UserError(f"Cannot read the hostfile {path}: {error.strerror}.") from error
     except UnicodeDecodeError as error:

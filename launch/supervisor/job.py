@@ -9,8 +9,9 @@ from typing import Any
 from pipetune.general_util.config.schema import Config
 from pipetune.general_util.console import forgiving_stream
 from pipetune.general_util.errors import PipetuneError, UserError
+from pipetune.launch.arguments import LaunchOptions
 
-from .attempt import Attempt, LaunchOptions
+from .attempt import Attempt
 from .stop_requests import StopRequests
 
 __all__ = ["LaunchOptions", "launch"]

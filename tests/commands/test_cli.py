@@ -103,11 +103,11 @@ def test_hosts_are_compared_by_gpus_and_code():
 
 def test_the_sigterm_that_follows_a_ranks_death_at_start_up_is_no_stop():
     ending = attempt._Ending(["a"])
-    ending.hear("a", {"kind": "verdict", "agreed": False, "verdict": {"status": 75, "message": "Stopped by SIGTERM"}})
-    assert ending.verdict(asked_to_stop=False).status == 75
+    ending.hear("a", {"kind": "job_result", "agreed": False, "result": {"status": 75, "message": "Stopped by SIGTERM"}})
+    assert ending.result(asked_to_stop=False).status == 75
     ending.hear("a", {"kind": "exited", "trouble": "No module named torch"})
-    assert ending.verdict(asked_to_stop=False) == attempt.JobResult(1, "No module named torch")
-    assert ending.verdict(asked_to_stop=True).status == 75
+    assert ending.result(asked_to_stop=False) == attempt.JobResult(1, "No module named torch")
+    assert ending.result(asked_to_stop=True).status == 75
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

@@ -165,7 +165,8 @@ def test_slurm_tasks_become_ranks_with_the_users_settings(restarts, programs, tm
     ("out_of_time", "status", "requeued"), [(True, 75, True), (True, 0, False), (False, 75, False)]
 )
 def test_slurm_requeues_a_job_that_stopped_for_its_time_limit(out_of_time, status, requeued, programs, tmp_path):
-    srun = f"[[ $* != *spot ]] || exit 0; echo started; until [[ -e $HERE/stop ]]; do sleep 0.05; done; exit {status}"
+    srun = "[[ $* != *spot_notice ]] || exit 0; echo started; "
+    srun += f"until [[ -e $HERE/stop ]]; do sleep 0.05; done; exit {status}"
     with sbatch(
         programs(srun=srun, scontrol=SCONTROL, squeue="echo RUNNING", pipetune='touch "$HERE/stop"'), "run"
     ) as job:
@@ -184,7 +185,7 @@ def attempt(programs, tmp_path):
     """Runs the script once, with ranks that do `ranks`. Returns whether it requeued, and whether with resume=auto."""
 
     def run(status, number=0, ranks=":", state="RUNNING", **env):
-        srun = f'[[ $* != *spot ]] || exec {sys.executable} "${{@: -3}}"; {ranks}; exit {status}'
+        srun = f'[[ $* != *spot_notice ]] || exec {sys.executable} "${{@: -3}}"; {ranks}; exit {status}'
         env |= programs(srun=srun, scontrol=SCONTROL, squeue=f"echo {state}") | {"SLURM_RESTART_COUNT": number}
         (tmp_path / "calls").write_text("")
         sbatch(env, tmp_path / "my run", "resume=null").ends_with(status)
