@@ -41,9 +41,10 @@ TABLE = np.dtype(
         ("origin", HASH),
     ]
 )
+# Raise this whenever the same bytes and settings would give another entry: other tokens, labels or notes, a row that is
+# now refused, or another file layout. tests/data/test_cache_version.py pins each version's entries.
+CACHE_VERSION = 1
 LIBRARIES = ("tokenizers", "transformers", "jinja2", "pyarrow")
-# Every other module of this package counts towards the key, so that a new one cannot be forgotten.
-AFTER_THE_CACHE = ("dataset", "dummy", "loader", "mixing", "packing", "preview")
 
 
 @dataclass(frozen=True)
@@ -100,7 +101,7 @@ class _Version:
             raise UserError(f"Cannot read {source.name}: {error.strerror}.") from error
 
     def key(self, settings: Settings) -> str:
-        parts = [_code_digest(), settings.digest, self.source.reading, self.content]
+        parts = [CACHE_VERSION, _library_versions(), settings.digest, self.source.reading, self.content]
         return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:40]
 
     def check_unchanged(self, folder: Path) -> None:
@@ -126,13 +127,9 @@ def cached_entries(
 
 
 @cache
-def _code_digest() -> str:
-    """Another release of this code or of its libraries may tokenise or check rows differently."""
-    digest = hashlib.sha256(" ".join(map(version, LIBRARIES)).encode())
-    for module in sorted(Path(__file__).parent.rglob("*.py")):
-        if module.stem not in AFTER_THE_CACHE:
-            digest.update(module.read_bytes())
-    return digest.hexdigest()
+def _library_versions() -> list[str]:
+    """Another release of one of these libraries may read, render or tokenise rows differently."""
+    return [version(name) for name in LIBRARIES]
 
 
 def _build(path: Path, wanted: _Version, pool: Pool, partials: list[Path]) -> CacheEntry:

@@ -21,6 +21,8 @@ import numpy as np
 
 from pipetune.general_util.files import write_atomically
 
+# Raise this whenever a cached packing's arrays would change. tests/data/test_packing.py pins each version's.
+PACKING_VERSION = 1
 PAIRS_TRIED = 32
 MIN_EXAMPLES_OF_A_KEPT_PLAN = 50_000
 
@@ -76,7 +78,7 @@ class Packing:
         return _plan(self._lengths[self._order(len(self._lengths), "plan")].tolist(), capacity)
 
     def _kept_plan(self, capacity: int, folder: Path) -> tuple[np.ndarray, np.ndarray]:
-        key = hashlib.sha256(Path(__file__).read_bytes() + f"{capacity} {self._seed} ".encode())
+        key = hashlib.sha256(f"{PACKING_VERSION} {capacity} {self._seed} ".encode())
         key.update(self._lengths.astype("<i4").tobytes())
         path = folder / f"{key.hexdigest()[:40]}.npz"
         # A zip file has checksums, so a damaged plan is made again.

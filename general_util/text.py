@@ -4,9 +4,9 @@ import json
 from collections.abc import Iterable
 
 
-def encoding_of(start: bytes) -> str:
+def encoding_of(head: bytes) -> str:
     """The encoding of a text file that starts with these bytes: UTF-8, UTF-16 or UTF-32, with or without a BOM."""
-    return json.detect_encoding(start)
+    return json.detect_encoding(head)
 
 
 def decode_text(content: bytes) -> str:
@@ -20,5 +20,11 @@ def printable(text: str, keep: str = "") -> str:
 
 
 def some_of(names: Iterable[str], shown: int = 4) -> str:
+    """The first `shown` names, and a count of the others: "a, b and 3 more"."""
     listed = list(names)
-    return ", ".join(listed[:shown]) + (f" and {len(listed) - shown} more" if len(listed) > shown else "")
+    return ", ".join(listed[:shown]) + (f" and {len(listed) - shown:,} more" if len(listed) > shown else "")
+
+
+def counted(count: int, noun: str) -> str:
+    """The count with its noun, whose plural must end in s: "1 row" or "1,200 rows"."""
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"

@@ -14,6 +14,7 @@ from itertools import islice
 from typing import IO, Any
 
 from pipetune.general_util.errors import UserError
+from pipetune.general_util.text import counted
 
 from .rows import LIST_FIELDS, MAX_ROW_CHARACTERS, TOO_DEEP, BadRow, RawRow, is_usual_field, row_writer, too_large
 from .text import numbered_lines
@@ -161,7 +162,7 @@ def read_table(file: IO[str], name: str, table: Table) -> Iterator[tuple[int, Ra
         if isinstance(cells, BadRow):
             yield number, cells
         elif len(cells) < len(names) or any(map(str.strip, cells[len(names) :])):
-            counts = f"{len(cells)} cell{'s' * (len(cells) > 1)}, but the header has {len(names)}"
+            counts = f"{counted(len(cells), 'cell')}, but the header has {len(names)}"
             yield number, BadRow(f"{counts} (the delimiter is {table.delimiter!r}). {QUOTING}")
         elif cells == header and len(names) > 1:
             yield number, BadRow("the header again, as when files are joined. Remove the line.")

@@ -10,11 +10,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 
 from pipetune.general_util.errors import UserError
+from pipetune.general_util.text import encoding_of
 
 from .delimited import Table, find_table, read_table
 from .json_stream import is_json_lines, is_one_value, read_json, wrapper_field
 from .rows import MAX_ROW_CHARACTERS, RawRow
-from .text import DOCUMENT_CHARACTERS, as_text, encoding_of, open_bytes, read_json_lines, read_plain_text
+from .text import DOCUMENT_CHARACTERS, as_text, open_bytes, read_json_lines, read_plain_text
 
 HEAD_BYTES = DOCUMENT_CHARACTERS
 SAMPLE_LINES = 50
@@ -174,7 +175,7 @@ def read(path: Path, name: str, found: Format) -> Iterator[tuple[int, RawRow]]:
     encoding = found.encoding
     if encoding is None:
         with open_bytes(path, name) as (content, _):
-            encoding = encoding_of(content.read(4))
+            encoding = encoding_of(content.read(HEAD_BYTES))
     with open_bytes(path, name) as (content, _), as_text(content, encoding, "" if found.table else None) as file:
         if found.table:
             yield from read_table(file, name, found.table)

@@ -24,13 +24,6 @@ COMPRESSIONS = {
     "bzip2": re.compile(rb"BZh[1-9]1AY&SY"),
     "xz": re.compile(rb"\xfd7zXZ\x00"),
 }
-# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
-BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 
 
 def _open_zstd(file: IO[bytes]) -> IO[bytes]:
@@ -56,15 +49,6 @@ def open_bytes(path: Path, name: str) -> Iterator[tuple[IO[bytes], str | None]]:
         if reason := getattr(error, "strerror", None):
             raise UserError(f"Cannot read {name}: {reason}.") from error
         raise UserError(f"{name} is a truncated or damaged {compression} file ({error}). Copy it again.") from error
-
-
-def encoding_of(head: bytes) -> str:
-    for mark, encoding in BYTE_ORDER_MARKS.items():
-        if head.startswith(mark):
-            return encoding
-    if len(head) >= 2 and head[:2].count(0) == 1:  # JSON and headers start with ASCII, so a zero byte gives UTF-16 away
-        return "utf-16-le" if head[0] else "utf-16-be"
-    return "utf-8"
 
 
 def as_text(content: IO[bytes], encoding: str, newline: str | None = None) -> IO[str]:

@@ -11,6 +11,7 @@ from pathlib import Path, PurePosixPath
 
 from pipetune.data.formats.detection import SUFFIXES, suffix_of
 from pipetune.general_util.errors import UserError
+from pipetune.general_util.text import some_of
 
 NAMES_SHOWN = 5
 
@@ -88,15 +89,15 @@ def choose(key: str, pattern: str, names: Iterable[str], in_folder: bool) -> tup
     chosen = [name for name in names if is_data(name)]
     others = sorted(present - set(chosen))
     if not chosen:
-        found = f" Passed over: {_some(others)}. Name a file itself to have it read." if others else ""
+        found = f" Passed over: {_quoted(others)}. Name a file itself to have it read." if others else ""
         raise UserError(f"{key}: {pattern} has no data file, such as .jsonl, .json, .parquet, .csv or .txt.{found}")
-    notes = [f"passed over in {pattern}: {_some(others)}"] if others else []
+    notes = [f"passed over in {pattern}: {_quoted(others)}"] if others else []
     held_out = [name for name in chosen if _HELD_OUT.search(name.lower()) and not _TRAINING.search(name.lower())]
     if in_folder and held_out and any(_TRAINING.search(name.lower()) for name in chosen):
-        notes.append(f"{pattern} seems to hold several splits, and all are read, with {_some(held_out)}")
+        notes.append(f"{pattern} seems to hold several splits, and all are read, with {_quoted(held_out)}")
     stems = Counter(map(_stem, chosen))
     if twins := [name for name in chosen if stems[_stem(name)] > 1]:
-        notes.append(f"{pattern} may hold the same rows in several formats, and all are read: {_some(twins)}")
+        notes.append(f"{pattern} may hold the same rows in several formats, and all are read: {_quoted(twins)}")
     return chosen, notes
 
 
@@ -105,9 +106,8 @@ def _stem(name: str) -> str:
     return name[: name.lower().rfind(suffix)] if suffix in SUFFIXES else name
 
 
-def _some(names: Sequence[str]) -> str:
-    more = f" and {len(names) - NAMES_SHOWN:,} more" if len(names) > NAMES_SHOWN else ""
-    return ", ".join(map(repr, names[:NAMES_SHOWN])) + more
+def _quoted(names: Sequence[str]) -> str:
+    return some_of(map(repr, names), NAMES_SHOWN)
 
 
 def matches_glob(parts: Sequence[str], pattern: Sequence[str]) -> bool:

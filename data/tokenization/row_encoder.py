@@ -24,7 +24,7 @@ from pipetune.data.sources.resolve import Source, Unskippable
 from pipetune.general_util.errors import UserError
 
 from .settings import Settings as Settings
-from .spans import Tokenised
+from .text_encoder import Tokenised
 from .stats import HONOURED, UNSHOWN
 from .stats import MAX_REMARKS as MAX_REMARKS
 from .stats import UNUSED_FIELD as UNUSED_FIELD

@@ -9,8 +9,10 @@ from pipetune.data.chat.rendering import TEMPLATE_DATE
 from pipetune.data.schema.switches import to_ignore
 from pipetune.data.sources.resolve import Source
 from pipetune.general_util.errors import UserError
+from pipetune.general_util.text import counted, printable
 
 MAX_REMARKS = 64  # rows that each have fields of their own must not fill the memory
+MAX_PROBLEM_CHARACTERS = 400
 UNUSED_FIELD = "unused field "
 HONOURED = "honoured "
 UNSHOWN = "unshown "
@@ -95,14 +97,15 @@ def _gathered(sources: Sequence[Source], tallies: Sequence[RowStats]) -> tuple[C
     for source, tally in zip(sources, tallies, strict=True):
         for kind, (rows, line) in tally.remarks.items():
             counts[kind] += rows
-            problem = f": {_printable(tally.first_problem)}" if kind == SKIPPED else ""
+            # A template's error may quote the row, and a terminal would obey its control characters.
+            problem = f": {printable(tally.first_problem[:MAX_PROBLEM_CHARACTERS])}" if kind == SKIPPED else ""
             firsts.setdefault(kind, source.place(line) + problem)
     return counts, firsts
 
 
 def _unshown(counts: Counter[str], firsts: dict[str, str]) -> dict[str, str]:
     return {
-        (what := kind.removeprefix(UNSHOWN)): f"{what} in {_some(counts[kind], 'row')} (first: {firsts[kind]})"
+        (what := kind.removeprefix(UNSHOWN)): f"{what} in {counted(counts[kind], 'row')} (first: {firsts[kind]})"
         for kind in counts
         if kind.startswith(UNSHOWN)
     }
@@ -121,24 +124,15 @@ def describe(key: str, sources: Sequence[Source], tallies: Sequence[RowStats], l
     counts, firsts = _gathered(sources, tallies)
     notes = [f"{key}: skipped, as the chat template does not show {what}" for what in _unshown(counts, firsts).values()]
     if SKIPPED in counts:
-        notes.append(f"{key}: {_some(counts[SKIPPED], 'bad row')} skipped (first: {firsts[SKIPPED]})")
+        notes.append(f"{key}: {counted(counts[SKIPPED], 'bad row')} skipped (first: {firsts[SKIPPED]})")
     notes += [
-        f"{key}: {_some(counts[kind], 'example')} {text.format(limit=limit)} (first: {firsts[kind]})"
+        f"{key}: {counted(counts[kind], 'example')} {text.format(limit=limit)} (first: {firsts[kind]})"
         for kind, text in NOTES.items()
         if kind in counts
     ]
     for kind in sorted(kind for kind in counts if kind.startswith(HONOURED)):
-        name, rows = kind.removeprefix(HONOURED), _some(counts[kind], "row")
+        name, rows = kind.removeprefix(HONOURED), counted(counts[kind], "row")
         notes.append(f"{key}: the field {name!r} is a part of {rows} (first: {firsts[kind]}). {to_ignore(name)}")
     if unused := sorted(kind.removeprefix(UNUSED_FIELD) for kind in counts if kind.startswith(UNUSED_FIELD)):
         notes.append(f"{key}: fields that are not used: {', '.join(unused)}")
     return notes
-
-
-def _some(count: int, thing: str) -> str:
-    return f"{count:,} {thing}{'s' * (count > 1)}"
-
-
-def _printable(text: str) -> str:
-    """A template's error may quote the row, and a terminal would obey its control characters."""
-    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text[:400])

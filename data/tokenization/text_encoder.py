@@ -2,12 +2,13 @@
 
 import json
 import re
-from collections.abc import Sequence
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
-from tokenizers import Tokenizer
+from tokenizers import Encoding, Tokenizer
 
 from pipetune.data.chat.markers import EndMarkers
 from pipetune.data.chat.replies import Passage, Replies
@@ -22,7 +23,6 @@ from pipetune.data.schema.token_rows import IGNORE
 from pipetune.data.sources.resolve import Unskippable
 
 from .settings import Settings
-from .spans import SpanFinder, Tokenised
 from .stats import UNUSED_FIELD, RowStats
 
 Example = tuple[list[int], list[int]]
@@ -39,6 +39,11 @@ class Draft(NamedTuple):
     remarks: list[str]
     templated: bool = False
     follows: bool = False  # it is a later reply of the same conversation as the draft before it
+
+
+class Tokenised(NamedTuple):
+    input_ids: list[int]
+    replies: list[Span]  # the tokens that overlap each reply
 
 
 class Labelled(NamedTuple):
@@ -59,7 +64,6 @@ class TextEncoder:
         probe = self._tokenizer.encode("a")
         self._start_ids = probe.ids[: probe.special_tokens_mask.index(0)] if 0 in probe.special_tokens_mask else []
         self._tokenizer.post_processor = None  # it would trim spaces off the offsets
-        self._finder = SpanFinder(self._tokenizer)
         added = self._tokenizer.get_added_tokens_decoder()
         self._control = {index: token.content for index, token in added.items() if token.content.strip()}
         self._special_text = re.compile(any_of(token.content for token in added.values() if token.special))
@@ -123,7 +127,7 @@ class TextEncoder:
         ]
 
     def tokenise(self, drafts: Sequence[Draft]) -> list[Tokenised]:
-        return self._finder.encode([draft.rendered for draft in drafts])
+        return tokenise_rendered(self._tokenizer, [draft.rendered for draft in drafts])
 
     def label(self, draft: Draft, tokenised: Tokenised, tally: RowStats) -> Labelled:
         row, (input_ids, spans) = draft.row, tokenised
@@ -197,6 +201,32 @@ class TextEncoder:
         if index is None:
             raise Unskippable("the tokenizer has no eos_token to end it with. Name one in tokenizer_config.json.")
         return index
+
+
+def tokenise_rendered(tokenizer: Tokenizer, batch: Sequence[Rendered]) -> list[Tokenised]:
+    """Tokenises the texts, and turns each reply's span of characters into a span of tokens."""
+    texts = [rendered.text for rendered in batch]
+    # Offsets take a quarter of a tokenizer's time, and only replies need them.
+    encode = tokenizer.encode_batch if any(rendered.replies for rendered in batch) else tokenizer.encode_batch_fast
+    stripping = {index for index, token in tokenizer.get_added_tokens_decoder().items() if token.rstrip}
+    encodings = encode(texts, add_special_tokens=False)
+    return [_locate_replies(encoding, rendered, stripping) for encoding, rendered in zip(encodings, batch, strict=True)]
+
+
+def _locate_replies(encoding: Encoding, rendered: Rendered, stripping: set[int]) -> Tokenised:
+    """`stripping` are the ids of the added tokens that swallow the white space after them."""
+    input_ids, tokens, spans = encoding.ids, range(len(encoding)), []
+    # A binary search costs less than building the list of all offsets. Only a post-processor's tokens have none.
+    offsets = cast(Callable[[int], Span], encoding.token_to_chars)
+    for start, end in rendered.replies:
+        first = bisect_right(tokens, start, key=lambda token: offsets(token)[1])
+        if first < len(tokens) and input_ids[first] in stripping:
+            # A header token such as Phi-3's swallows the white space that a reply starts with, and is still no reply.
+            token_start, token_end = offsets(first)
+            if token_start < start and rendered.text[start:token_end].isspace():
+                first += 1
+        spans.append((first, bisect_left(tokens, end, first, key=lambda token: offsets(token)[0])))
+    return Tokenised(input_ids, spans)
 
 
 def _is_empty(message: Message) -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 import yaml
 
 from pipetune.general_util.errors import UserError
+from pipetune.general_util.text import decode_text
 
 from .overrides import Key, is_text, scalar, type_of
 
@@ -19,7 +20,7 @@ def read_settings(path: Path) -> dict[str, Any]:
     except OSError as error:
         raise UserError(f"Cannot read the config file {path}: {error.strerror}.") from error
     try:
-        root = yaml.compose(content, Loader=yaml.SafeLoader)  # given bytes, it honours a byte order mark
+        root = yaml.compose(decode_text(content), Loader=yaml.SafeLoader)
         if root is None or root.tag == _TAG + "null":
             return {}
         if not isinstance(root, yaml.MappingNode):
@@ -29,7 +30,7 @@ def read_settings(path: Path) -> dict[str, Any]:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         reason = ", ".join(filter(None, [error.context, error.problem]))
         raise UserError(f"{path}{line} is not valid YAML: {reason}.") from error
-    except yaml.YAMLError as error:
+    except (UnicodeDecodeError, yaml.YAMLError) as error:
         raise UserError(f"{path} is not UTF-8 text: {str(error).splitlines()[0]}.") from error
     except RecursionError as error:
         raise UserError(f"{path} has a value that contains itself.") from error

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pipetune.general_util.errors import UserError, one_line
+from pipetune.general_util.text import counted
 
 if TYPE_CHECKING:
     import torch
@@ -91,7 +92,7 @@ def _installed_gpus() -> str | None:
         and (device / "class").read_text().startswith(DISPLAY_CLASS)
         for device in PCI_DEVICES.glob("*")
     )
-    return f"{count} NVIDIA GPU{'s' * (count > 1)} that nvidia-smi does not show" if count else None
+    return f"{counted(count, 'NVIDIA GPU')} that nvidia-smi does not show" if count else None
 
 
 def _why_no_cuda() -> str:

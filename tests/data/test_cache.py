@@ -88,15 +88,12 @@ def test_the_same_bytes_in_another_format_are_another_entry(tmp_path):
     assert texts == {"rows.csv": "some words</s>", "rows.txt": "text\nsome words</s>"}
 
 
-def test_any_module_that_reads_or_tokenises_counts_towards_the_key(tmp_path, monkeypatch):
-    copy = shutil.copytree(Path(cache.__file__).parent, tmp_path / "data")
-    monkeypatch.setattr(cache, "__file__", str(copy / "cache.py"))
-    digests = [cache._code_digest.__wrapped__()]
-    for name in ("preview", "chat", "formats_csv", "not_yet_written"):
-        with (copy / f"{name}.py").open("a") as file:
-            file.write("# changed")
-        digests.append(cache._code_digest.__wrapped__())
-    assert digests[0] == digests[1] and len(set(digests)) == 4
+@pytest.mark.parametrize(("name", "value"), [("CACHE_VERSION", 0), ("_library_versions", lambda: ["0.1"])])
+def test_another_cache_version_or_library_tokenises_again(tmp_path, encoded, monkeypatch, name, value):
+    open_rows(tmp_path, ROWS)
+    monkeypatch.setattr(cache, name, value)
+    open_rows(tmp_path, None)
+    assert encoded == ["rows.jsonl"] * 2
 
 
 @pytest.fixture
@@ -155,7 +152,7 @@ def test_memory_does_not_grow_with_the_data_while_it_is_tokenised(tmp_path, monk
     monkeypatch.setattr(workers, "BATCH_CHARACTERS", 20_000)
     path = tiny.write_jsonl(tmp_path / "rows.jsonl", [{"input_ids": [7] * 1000}] * 1000)
     sources, settings = find_sources("train_file", str(path)), Settings.of(config_from(), None, 10)
-    cache._code_digest()
+    cache._library_versions()
     tracemalloc.start()
     try:
         [entry] = cache.cached_entries(tmp_path, sources, settings, num_workers)

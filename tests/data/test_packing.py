@@ -116,6 +116,18 @@ def test_a_kept_plan_gives_the_same_rows_and_is_used_for_nothing_else(tmp_path, 
     assert plans_made(folder=emptied / "cannot be made") == 5
 
 
+def test_other_cached_arrays_need_a_new_version(tmp_path, monkeypatch):
+    lengths = np.array([2 + number**3 % 199 for number in range(packing.MIN_EXAMPLES_OF_A_KEPT_PLAN)])
+    Packing(lengths, 200, pack=True, seed=42, folder=tmp_path)
+    [path] = tmp_path.iterdir()
+    with np.load(path) as arrays:
+        digest = hashlib.sha256(str({name: arrays[name].tolist() for name in arrays}).encode()).hexdigest()[:12]
+    assert digest == {1: "3833a578638c"}[packing.PACKING_VERSION]
+    monkeypatch.setattr(packing, "PACKING_VERSION", 0)
+    Packing(lengths, 200, pack=True, seed=42, folder=tmp_path)
+    assert len(list(tmp_path.iterdir())) == 2
+
+
 def test_the_seed_and_the_epoch_alone_decide_the_order(tmp_path):
     rows = tiny.token_examples(60)
     walked = open_rows(tmp_path, rows, max_seq_length=32)

@@ -105,6 +105,7 @@ def test_each_format_gives_the_tokens_of_json_lines(tmp_path, name):
         lambda text: text.encode("utf-16"),
         lambda text: text.encode("utf-16-be"),
         lambda text: text.encode("utf-32"),
+        lambda text: text.encode("utf-32-le"),
         lambda text: gzip.compress(text.encode("utf-16")),
         lambda text: text.replace("\n", "\r\n"),
         lambda text: text.replace("\n", "\r"),

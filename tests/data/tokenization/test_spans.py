@@ -8,8 +8,7 @@ from hypothesis import strategies as st
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
 from pipetune.data.chat.template import Rendered
-from pipetune.data.tokenization import spans
-from pipetune.data.tokenization.spans import SpanFinder
+from pipetune.data.tokenization.text_encoder import tokenise_rendered
 
 WORDS = [
     "a",
@@ -74,8 +73,8 @@ def expected(tokenizer, passage):
     return encoding.ids, overlapping
 
 
-def found(finder, batch):
-    return [(ids, [list(range(*span)) for span in replies]) for ids, replies in finder.encode(batch)]
+def found(tokenised):
+    return [(ids, [list(range(*span)) for span in replies]) for ids, replies in tokenised]
 
 
 @pytest.mark.parametrize("quirk", ["is plain", "adds a space", "lacks bytes", "strips", "normalises"])
@@ -83,13 +82,12 @@ def found(finder, batch):
 @given(st.lists(passages(), min_size=1, max_size=4))
 def test_a_reply_is_the_tokens_that_overlap_it(quirk, batch):
     tokenizer = tokenizer_that(quirk)
-    finder = SpanFinder(tokenizer)
-    for _ in range(2):  # the first batch may make it give up on bytes
-        assert found(finder, batch) == [expected(tokenizer, passage) for passage in batch]
+    assert found(tokenise_rendered(tokenizer, batch)) == [expected(tokenizer, passage) for passage in batch]
 
 
-def test_a_plain_byte_level_tokenizer_needs_no_offsets_for_any_character(monkeypatch):
-    monkeypatch.delattr(spans, "_by_offsets")
+def test_the_released_span_finder_locates_replies_among_characters_of_any_width():
+    from pipetune.data.spans import SpanFinder
+
     text = "".join(map(chr, [*range(0x900), *range(0x1000, 0xD800, 0x1000), *range(0xE000, 0x110000, 0x1000)])) + "<é>"
     tokenizer, passage = tokenizer_that("is plain"), Rendered(text, [(170, 175), (2000, len(text))])
-    assert found(SpanFinder(tokenizer), [passage]) == [expected(tokenizer, passage)]
+    assert found(SpanFinder(tokenizer).encode([passage])) == [expected(tokenizer, passage)]

@@ -130,7 +130,7 @@ def test_a_saved_config_reads_back_the_same(from_file, text, argument, rate):
     assert yaml.safe_load(saved) == config.model_dump()
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
 def test_a_file_is_read_as_people_write_it(from_file, encoding):
     text = "learning_rate: 1e-5\r\nexp_name: 1.10\r\nexp_notes: no\r\npacking: no\r\nwandb.project: é ${x}\r\n"
     config = from_file(text, encoding=encoding)
