@@ -37,6 +37,7 @@ setup(
         "psutil",
         "pyarrow>=21",
         "pydantic>=2",
+        "PyYAML",
         "rich",
         "sacrebleu>=2",
         "safetensors>=0.8",

@@ -14,7 +14,6 @@ import numpy as np
 
 from pipetune.data.sources.resolve import Source, find_sources, spool
 from pipetune.data.tokenization.settings import Settings
-from pipetune.data.tokenization.stats import NOTES as NOTES
 from pipetune.data.tokenization.stats import check_all_is_shown, count_shapes, describe
 from pipetune.general_util.config.schema import Config
 from pipetune.general_util.errors import UserError
@@ -24,7 +23,6 @@ from pipetune.general_util.hooks import load_hook
 from .cache import CacheEntry, cached_entries
 from .mixing import held_out, weighted
 from .packing import Packing
-from .randomness import seeded
 
 Key = Literal["train_file", "eval_file"]
 
@@ -290,6 +288,8 @@ def _items(label: str, eval_set: str | None, config: Config, tokenizer: Any, fol
             "train_weights cannot tell the items of train_file apart, because read_tensor_train reads them as one. "
             "Mix them in the hook, and remove train_weights."
         )
+    from pipetune.general_util.seeding import seeded  # it imports torch, which reading files does not need
+
     with _cache_errors(folder):
         scratch = tempfile.TemporaryDirectory(dir=folder)
     with scratch:

@@ -1,7 +1,10 @@
 """Each rank's random generators: seeding them, and their states as tensors."""
 
+import hashlib
 import os
 import random
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -44,3 +47,22 @@ def restore_generators(states: dict[str, torch.Tensor], device: torch.device) ->
     np.random.set_state(("MT19937", np.array(words, dtype=np.uint32), place, len(gaussian), sum(gaussian)))
     if device.type == "cuda" and "cuda" in states:
         torch.cuda.set_rng_state(states["cuda"].clone(), device)
+
+
+@contextmanager
+def seeded(seed: int, purpose: str) -> Iterator[None]:
+    """Seeds Python's, NumPy's and torch's CPU generators for the block, so that a hook samples alike on all ranks.
+
+    The generators get their earlier states back afterwards.
+    """
+    number = int.from_bytes(hashlib.sha256(f"{seed}/{purpose}".encode()).digest()[:4], "little")
+    python_state, numpy_state, torch_state = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    random.seed(number)
+    np.random.seed(number)
+    torch.default_generator.manual_seed(number)  # torch.manual_seed would also reseed dropout on the GPUs
+    try:
+        yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+        torch.set_rng_state(torch_state)

@@ -7,10 +7,9 @@ from functools import cached_property
 
 from tokenizers import Tokenizer
 
-from pipetune.data.formats.rows import BadRow
+from pipetune.data.formats.rows import BadRow, Unskippable
 from pipetune.data.schema.messages import Message
 from pipetune.data.schema.shapes import Conversation
-from pipetune.data.sources.resolve import Unskippable
 
 from .rendering import QUESTION
 from .template import ChatTemplate, any_of

@@ -11,12 +11,10 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
-from pipetune.data.formats.rows import BadRow
+from pipetune.data.formats.rows import BadRow, Unskippable
 from pipetune.data.schema.messages import TOOL_ROLES
 from pipetune.data.schema.shapes import Conversation
-from pipetune.data.sources.resolve import Unskippable as Unskippable
 
-from .rendering import TEMPLATE_DATE as TEMPLATE_DATE
 from .rendering import Renderer
 
 Span = tuple[int, int]

@@ -30,6 +30,10 @@ class BadRow(Exception):
     """What is wrong with a row, and the remedy. Whoever knows the file and the line adds them."""
 
 
+class Unskippable(BadRow):
+    """A row's error whose cause is the template or a setting, so bad_rows=skip does not apply to it."""
+
+
 RawRow = str | BadRow
 
 

@@ -1,7 +1,6 @@
 """From a file's bytes to its text, and the two formats that are only lines: JSON Lines and plain text."""
 
 import bz2
-import codecs
 import gzip
 import io
 import lzma

@@ -6,15 +6,9 @@ from typing import Any
 
 from pipetune.data.formats.rows import BadRow
 
-from .fields import Fields as Fields
-from .fields import as_objects, as_text, from_cell
-from .messages import ROLES as ROLES
-from .messages import Message as Message
-from .messages import Turn as Turn
-from .messages import as_function, plain_turn, read_turns
-from .token_rows import IGNORE as IGNORE
-from .token_rows import Tokens as Tokens
-from .token_rows import read_tokens
+from .fields import Fields, as_objects, as_text, from_cell
+from .messages import Message, Turn, as_function, plain_turn, read_turns
+from .token_rows import Tokens, read_tokens
 
 # Tried in this order, and before `text`. A new shape goes after `text`, so that no row changes its meaning.
 EXCHANGES = (("prompt", "completion"), ("instruction", "output"), ("question", "answer"), ("prompt", "response"))

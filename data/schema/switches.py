@@ -4,8 +4,7 @@ import json
 import re
 from typing import Any
 
-from pipetune.data.formats.rows import BadRow
-from pipetune.data.sources.resolve import Unskippable
+from pipetune.data.formats.rows import BadRow, Unskippable
 
 from .fields import Fields
 from .reasoning import CLOSE

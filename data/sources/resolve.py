@@ -9,33 +9,14 @@ from typing import Any
 
 from pipetune.data.formats import detection as formats
 from pipetune.data.formats.detection import Format
-from pipetune.data.formats.rows import MAX_NESTING, MAX_ROW_CHARACTERS, BadRow, Decimal, RawRow, parse_row
+from pipetune.data.formats.rows import BadRow, RawRow
 from pipetune.general_util.errors import UserError
 from pipetune.general_util.files import cache_root
 
 from .local import Listing, list_local
 from .s3 import list_s3
 
-__all__ = [
-    "MAX_NESTING",
-    "MAX_ROW_CHARACTERS",
-    "BadRow",
-    "Decimal",
-    "RawRow",
-    "Source",
-    "Unskippable",
-    "find_sources",
-    "parse_row",
-    "read_lines",
-    "read_rows",
-    "spool",
-]
-
 MAX_FILE_NOTES = 5
-
-
-class Unskippable(BadRow):
-    """The cause lies beyond the row, as in the template or a setting, so bad_rows=skip does not apply."""
 
 
 @dataclass(frozen=True)

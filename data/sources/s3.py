@@ -4,13 +4,11 @@ import re
 from pathlib import Path
 
 from pipetune.general_util.errors import UserError
-from pipetune.general_util.remote.download_cache import Versions, digest, entry_name, fetch_missing
+from pipetune.general_util.remote.download_cache import digest, entry_name, fetch_missing
 from pipetune.general_util.remote.retry import with_retries
 from pipetune.general_util.remote.s3 import S3Folder
 
 from .local import Listing, choose, matches_glob
-
-__all__ = ["Versions", "list_s3"]
 
 
 def list_s3(key: str, address: str, cache: Path) -> Listing:

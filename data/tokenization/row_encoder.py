@@ -13,25 +13,19 @@ import numpy as np
 
 from pipetune.data.chat.coverage import Unshown
 from pipetune.data.chat.template import Span
-from pipetune.data.formats.rows import BadRow, parse_row
+from pipetune.data.formats.rows import BadRow, Unskippable, parse_row
 from pipetune.data.schema.fields import Fields
 from pipetune.data.schema.preference import fair_share
 from pipetune.data.schema.reading import check_reply_is_read, is_left_out, read_row, without
 from pipetune.data.schema.reasoning import FIELDS as REASONING_FIELDS
 from pipetune.data.schema.shapes import Conversation, Text
 from pipetune.data.schema.token_rows import IGNORE, Tokens
-from pipetune.data.sources.resolve import Source, Unskippable
+from pipetune.data.sources.resolve import Source
 from pipetune.general_util.errors import UserError
 
-from .settings import Settings as Settings
-from .text_encoder import Tokenised
-from .stats import HONOURED, UNSHOWN
-from .stats import MAX_REMARKS as MAX_REMARKS
-from .stats import UNUSED_FIELD as UNUSED_FIELD
-from .stats import RowStats as RowStats
-from .text_encoder import NO_ANSWER, Draft, Labelled
-from .text_encoder import Example as Example
-from .text_encoder import TextEncoder as TextEncoder
+from .settings import Settings
+from .stats import HONOURED, UNSHOWN, UNUSED_FIELD, RowStats
+from .text_encoder import NO_ANSWER, Draft, Labelled, TextEncoder, Tokenised
 
 TOKEN = np.dtype("<i4")
 DIGEST_BYTES = 8

@@ -13,14 +13,13 @@ from tokenizers import Encoding, Tokenizer
 from pipetune.data.chat.markers import EndMarkers
 from pipetune.data.chat.replies import Passage, Replies
 from pipetune.data.chat.template import Rendered, Span, any_of
-from pipetune.data.formats.rows import BadRow
+from pipetune.data.formats.rows import BadRow, Unskippable
 from pipetune.data.schema.extras import unread_switches
 from pipetune.data.schema.messages import Message
 from pipetune.data.schema.reasoning import in_text
 from pipetune.data.schema.shapes import Conversation, Text
 from pipetune.data.schema.switches import to_ignore
 from pipetune.data.schema.token_rows import IGNORE
-from pipetune.data.sources.resolve import Unskippable
 
 from .settings import Settings
 from .stats import UNUSED_FIELD, RowStats

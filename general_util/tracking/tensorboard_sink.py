@@ -2,7 +2,6 @@
 
 import importlib.util
 import re
-import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -30,41 +29,35 @@ class TensorBoardLog(Sink):
         super().__init__("TensorBoard", console, config.stall_seconds)
 
     def _open(self) -> None:
-        from tensorboard.compat.proto.event_pb2 import SessionLog
-        from tensorboard.summary.writer.event_file_writer import EventFileWriter
+        from torch.utils.tensorboard import SummaryWriter
 
         earlier, self._earlier = self._earlier, []
         is_new = not any(self._folder.glob("*tfevents*"))  # as on a fresh host, after a resume from S3
-        self._writer = EventFileWriter(str(self._folder))
         last = max((row["step"] for row in earlier), default=-1)
-        # Readers drop the events from this step on that came before. Some ignore the first mark, so each start has one.
-        self._write(0 if is_new else last + 1, session_log=SessionLog(status=SessionLog.START))
+        # Some readers ignore a folder's first purge, so a new folder gets one too.
+        self._writer: Any = SummaryWriter(str(self._folder), purge_step=0 if is_new else last + 1)
         if is_new:
             interval = self._logging_steps * (last // self._logging_steps // MOST_EARLIER_STEPS + 1)
             for row in earlier:
                 if "loss" not in row or row["step"] % interval == 0:
                     self._log(row)
+        self._writer.flush()
 
     def _log(self, row: Row) -> None:
-        from tensorboard.compat.proto.summary_pb2 import Summary
-
-        figures = {key: value for key, value in row.items() if key != "step" and isinstance(value, int | float)}
-        values = [Summary.Value(tag=key, simple_value=float(value)) for key, value in figures.items()]
-        self._write(row["step"], summary=Summary(value=values))
+        for key, value in row.items():
+            if key != "step" and isinstance(value, int | float):
+                self._writer.add_scalar(key, float(value), row["step"])
+        self._writer.flush()
 
     def _samples(self, step: int, samples: Sequence[Sample]) -> None:
         from tensorboard.plugins.text.summary_v2 import text_pb
 
-        self._write(step, summary=text_pb("samples", "\n\n---\n\n".join(map(_as_markdown, samples))))
+        # `add_text` would add "/text_summary" to the tag, and a resumed run's samples would then be under two tags.
+        self._writer.file_writer.add_summary(text_pb("samples", "\n\n---\n\n".join(map(_as_markdown, samples))), step)
+        self._writer.flush()
 
     def _close(self, exit_status: int) -> None:
         self._writer.close()
-
-    def _write(self, step: int, **content: Any) -> None:
-        from tensorboard.compat.proto.event_pb2 import Event
-
-        self._writer.add_event(Event(wall_time=time.time(), step=step, **content))
-        self._writer.flush()
 
 
 def _as_markdown(sample: Sample) -> str:

@@ -6,14 +6,12 @@ from pathlib import Path
 from pipetune.general_util.errors import PipetuneError, UserError
 from pipetune.general_util.files import write_atomically
 from pipetune.general_util.remote.download_cache import digest, entry_name, fetch_missing
-from pipetune.general_util.remote.hub import UNREACHABLE, HubRepo, is_hub_id
+from pipetune.general_util.remote.hub import HubRepo
 from pipetune.general_util.remote.retry import warn, with_retries
 from pipetune.general_util.remote.s3 import S3Folder, stays_inside
 from pipetune.models.arch.param_names import CONFIG
 
 from .files import Header, ModelFiles, list_folder, parse_header
-
-__all__ = ["UNREACHABLE", "HubFiles", "S3Files", "is_hub_id"]
 
 
 class HubFiles(ModelFiles):

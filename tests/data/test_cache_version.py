@@ -27,18 +27,18 @@ from support.rows import STYLES, chat
 
 DIGESTS = {
     1: {
- "chatml": "983d06c282", 
- "llama2": "98fa90a29b", 
- "llama3": "078c7ff0cc", 
- "mistral": "3882c351cc", 
- "qwen": "6e18306eea", 
- "gemma": "c832c4d8f8", 
- "no template": "c05fcd66d3", 
- "last reply": "7b93d7f498", 
- "all": "b3e78e4375", 
- "pairs": "3af4e00f61", 
- "formats": "de8e0fb622", 
-},
+        "chatml": "983d06c282",
+        "llama2": "98fa90a29b",
+        "llama3": "078c7ff0cc",
+        "mistral": "3882c351cc",
+        "qwen": "6e18306eea",
+        "gemma": "c832c4d8f8",
+        "no template": "c05fcd66d3",
+        "last reply": "7b93d7f498",
+        "all": "b3e78e4375",
+        "pairs": "3af4e00f61",
+        "formats": "de8e0fb622",
+    },
 }
 
 TOOL = {"type": "function", "function": {"name": "add", "description": "Adds", "parameters": {"x": {"type": "number"}}}}
@@ -81,7 +81,7 @@ TABLE = [{"prompt": 'Say "é",\nplease', "completion": "007"}, {"prompt": " NA "
 
 
 def merging_tokenizer(template):
-    """Like Llama 2's: it adds a start token, and its tokens can span the start of a reply. No training makes it vary."""
+    """Like Llama 2's: it adds a start token, and its tokens can span the start of a reply."""
     merges = [("t", "h"), ("th", "e"), ("▁", "the"), ("▁", "a")]
     symbols = [*tiny.SPECIAL_TOKENS, "?", "▁", "\n", *string.ascii_letters, *map("".join, merges)]
     backend = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(symbols)}, merges, unk_token="?"))
