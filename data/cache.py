@@ -1,7 +1,7 @@
-"""The token cache: for each data file, one file that is named by all that decides its content.
+"""The token cache: one file for each data file, named by a hash of everything that decides its tokens.
 
-An entry holds the examples (int32 ids, then labels), a table with a line for each, a JSON record, and that record's
-size. It appears whole or not at all.
+An entry holds the examples (each one's int32 ids, then its labels), a TABLE record for each example, a JSON footer, and
+that footer's size. It is written under a temporary name and then renamed, so it appears whole or not at all.
 """
 
 import hashlib
@@ -11,7 +11,7 @@ import shutil
 import tempfile
 import uuid
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
@@ -27,7 +27,7 @@ from pipetune.data.tokenization.stats import RowStats
 from pipetune.data.tokenization.workers import Pool, worker_count
 from pipetune.general_util.errors import PipetuneError, UserError
 
-from .file_hash import Stamp, content_digest
+from .file_hash import NAME_CHARACTERS, Stamp, content_digest
 
 SIZE_BYTES = 8
 HASH = np.dtype(f"<u{DIGEST_BYTES}")
@@ -35,8 +35,8 @@ TABLE = np.dtype(
     [
         ("length", TOKEN),
         ("supervised", TOKEN),
-        ("answer", TOKEN, 2),
-        ("seam", TOKEN),
+        ("answer", TOKEN, 2),  # this and the following fields are described in `Encoded`
+        ("seam", TOKEN),  # where a pair's rejected sequence starts
         ("digest", HASH),
         ("origin", HASH),
     ]
@@ -49,10 +49,12 @@ LIBRARIES = ("tokenizers", "transformers", "jinja2", "pyarrow")
 
 @dataclass(frozen=True)
 class CacheEntry:
+    """One data file's tokenised examples. `examples` and `tokens` are counts."""
+
     path: Path
     examples: int
     tokens: int
-    tally: RowStats
+    stats: RowStats
 
     @property
     def _token_bytes(self) -> int:
@@ -60,14 +62,14 @@ class CacheEntry:
 
     @classmethod
     def open(cls, path: Path) -> "CacheEntry | None":
-        """None if the entry is missing or damaged."""
+        """Reads the entry's footer. Returns None if the entry is missing or damaged."""
         try:
             with path.open("rb") as file:
                 file.seek(-SIZE_BYTES, os.SEEK_END)
                 size = int.from_bytes(file.read(), "little")
                 start = file.seek(-SIZE_BYTES - size, os.SEEK_END)
                 record = json.loads(file.read(size))
-            entry = cls(path, record["examples"], record["tokens"], RowStats(**record["tally"]))
+            entry = cls(path, record["examples"], record["tokens"], RowStats.from_record(record["tally"]))
         except (OSError, ValueError, OverflowError, KeyError, TypeError):
             return None
         return entry if start == entry._token_bytes + entry.examples * TABLE.itemsize else None
@@ -82,19 +84,20 @@ class CacheEntry:
         return self.table()["digest"].tobytes()
 
     def map_tokens(self) -> np.ndarray:
+        """The memory-mapped ids and labels, of shape [2 * tokens]."""
         return np.memmap(self.path, TOKEN, "r", shape=(2 * self.tokens,))
 
 
 @dataclass(frozen=True)
-class _Version:
-    """A source, as it was when its key was made."""
+class _HashedSource:
+    """A source, with the hash and the file status that it had when its cache key was made."""
 
     source: Source
     content: str
     stamp: Stamp
 
     @classmethod
-    def of(cls, source: Source, folder: Path) -> "_Version":
+    def of(cls, source: Source, folder: Path) -> "_HashedSource":
         try:
             return cls(source, *content_digest(source.path, folder.with_name("hashes")))
         except OSError as error:
@@ -102,7 +105,7 @@ class _Version:
 
     def key(self, settings: Settings) -> str:
         parts = [CACHE_VERSION, _library_versions(), settings.digest, self.source.reading, self.content]
-        return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:40]
+        return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:NAME_CHARACTERS]
 
     def check_unchanged(self, folder: Path) -> None:
         now = self.of(self.source, folder)
@@ -113,16 +116,15 @@ class _Version:
 def cached_entries(
     folder: Path, sources: list[Source], settings: Settings, num_workers: int | None
 ) -> list[CacheEntry]:
-    """Tokenise the sources that the cache lacks. Of several processes that ask at once, one does the work."""
-    versions = [_Version.of(source, folder) for source in sources]
-    paths = [folder / f"{each.key(settings)}.tokens" for each in versions]
+    """Returns each source's entry, and tokenises those that are missing. A file lock lets one process do the work."""
+    hashed = [_HashedSource.of(source, folder) for source in sources]
+    paths = [folder / f"{each.key(settings)}.tokens" for each in hashed]
     found = [CacheEntry.open(path) for path in paths]
-    missing_bytes = sum(each.stamp.size for each, entry in zip(versions, found, strict=True) if entry is None)
-    partials = [] if all(found) else list(folder.glob("*.partial"))  # once: there may be thousands of files
+    missing_bytes = sum(each.stamp.size for each, entry in zip(hashed, found, strict=True) if entry is None)
+    partials = [] if all(found) else list(folder.glob("*.partial"))  # listed once, for all sources
     with Pool(settings, worker_count(num_workers, missing_bytes)) as pool:
         return [
-            entry or _build(path, each, pool, partials)
-            for entry, path, each in zip(found, paths, versions, strict=True)
+            entry or _build(path, each, pool, partials) for entry, path, each in zip(found, paths, hashed, strict=True)
         ]
 
 
@@ -132,7 +134,7 @@ def _library_versions() -> list[str]:
     return [version(name) for name in LIBRARIES]
 
 
-def _build(path: Path, wanted: _Version, pool: Pool, partials: list[Path]) -> CacheEntry:
+def _build(path: Path, wanted: _HashedSource, pool: Pool, partials: list[Path]) -> CacheEntry:
     with FileLock(path.with_suffix(".lock")):
         if entry := CacheEntry.open(path):
             return entry
@@ -141,16 +143,17 @@ def _build(path: Path, wanted: _Version, pool: Pool, partials: list[Path]) -> Ca
                 abandoned.unlink(missing_ok=True)
         partial = path.with_suffix(f".{uuid.uuid4().hex[:8]}.partial")
         try:
-            examples, tokens, tally = _write(partial, pool.encode(wanted.source))
+            examples, tokens, stats = _write(partial, pool.encode(wanted.source))
             wanted.check_unchanged(path.parent)
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
-    return CacheEntry(path, examples, tokens, tally)
+    return CacheEntry(path, examples, tokens, stats)
 
 
 def _write(path: Path, batches: Iterable[Encoded]) -> tuple[int, int, RowStats]:
-    examples, tokens, tally = 0, 0, RowStats()
+    """Writes an entry, and returns its numbers of examples and tokens, and its statistics."""
+    examples, tokens, stats = 0, 0, RowStats()
     with path.open("wb") as file, tempfile.TemporaryFile(dir=path.parent) as table:
         for batch in batches:
             if batch.lengths:
@@ -158,14 +161,14 @@ def _write(path: Path, batches: Iterable[Encoded]) -> tuple[int, int, RowStats]:
                 table.write(_table(batch).tobytes())
             examples += len(batch.lengths)
             tokens += sum(batch.lengths)
-            tally.add(batch.tally)
+            stats.add(batch.stats)
         table.seek(0)
         shutil.copyfileobj(table, file)
-        record = json.dumps({"examples": examples, "tokens": tokens, "tally": asdict(tally)}).encode()
+        record = json.dumps({"examples": examples, "tokens": tokens, "tally": stats.as_record()}).encode()
         file.write(record + len(record).to_bytes(SIZE_BYTES, "little"))
         file.flush()
         os.fsync(file.fileno())
-    return examples, tokens, tally
+    return examples, tokens, stats
 
 
 def _table(batch: Encoded) -> np.ndarray:
@@ -175,7 +178,7 @@ def _table(batch: Encoded) -> np.ndarray:
     ends = 2 * np.cumsum(lengths)
     counted = np.cumsum(np.frombuffer(batch.tokens, TOKEN) != IGNORE)
     table["supervised"] = counted[ends - 1] - counted[ends - lengths]
-    table["answer"], table["seam"] = batch.answers, batch.seams
+    table["answer"], table["seam"] = batch.answers, batch.rejected_starts
     table["digest"] = np.frombuffer(batch.digests, HASH)
     table["origin"] = np.frombuffer(batch.origins, HASH)
     return table

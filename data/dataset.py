@@ -1,4 +1,4 @@
-"""A data set as training sees it: tokenised examples in the cache, and their rows in each epoch."""
+"""Opening a training or evaluation set: its tokenised examples in the cache, and their packed rows in each epoch."""
 
 import hashlib
 import tempfile
@@ -32,9 +32,9 @@ MAX_FILES_NAMED = 20
 
 @dataclass(frozen=True)
 class Summary:
-    """The counts are those of an epoch, with train_weights applied."""
+    """A data set's counts for one epoch, with train_weights applied, and its notes for the user."""
 
-    fingerprint: str  # of the examples' tokens and labels, in file order; the packing and the order are not in it
+    fingerprint: str  # a hash of the examples' ids and labels in file order, whatever the packing and shuffling
     examples: int
     rows: int
     tokens: int
@@ -42,21 +42,23 @@ class Summary:
     squared_lengths: int
     end_token_ids: tuple[int, ...]
     notes: tuple[str, ...]
-    shapes: str = ""  # with the number of rows that were read in each: "ShareGPT (500), text (2)"
+    shapes: str = ""  # the row shapes found, with their counts: "ShareGPT (500), text (2)"
 
 
 @dataclass(frozen=True)
 class Part:
-    """What one item of train_file, or of an evaluation set, adds to an epoch."""
+    """The examples that one item of train_file, or of an evaluation set, adds to an epoch."""
 
     name: str
     files: int
     weight: float
-    available: int  # examples, before the weight
-    span: range  # of the data set's indices
+    available: int  # the number of examples before the weight applies
+    span: range  # its example indices in the data set
 
 
 class PackedDataset:
+    """Examples that are memory-mapped from the token cache, and their packing into rows of `max_seq_length` tokens."""
+
     def __init__(
         self,
         entries: list[CacheEntry],
@@ -67,7 +69,7 @@ class PackedDataset:
         chosen: np.ndarray | None = None,
         parts: Sequence[Part] = (),
     ) -> None:
-        """`chosen` picks from the entries' examples, counted through all of them, and may repeat. None takes all."""
+        """`chosen` holds indices into all the entries' examples, and may repeat them. None takes each example once."""
         self.max_seq_length, self.vocab_size, self.parts = config.max_seq_length, vocab_size, parts
         table = _table(entries)
         picks = slice(None) if chosen is None else chosen
@@ -83,11 +85,11 @@ class PackedDataset:
         used = np.flatnonzero(np.bincount(self._entry_of(self._starts))).tolist()
         self._mapped = lru_cache(MAX_MAPPED_FILES)(lambda number: entries[number].map_tokens())
         for number in used[:MAX_MAPPED_FILES]:
-            self._mapped(number)  # now, so that the run survives a cleared cache
-        seed, plans = config.seed if shuffle else None, cache_root(config.cache_dir) / "plans"
-        packing = Packing(self.lengths, self.max_seq_length, pack=config.packing, seed=seed, folder=plans)
+            self._mapped(number)  # a file that is already mapped survives the clearing of the cache
+        seed, packings = config.seed if shuffle else None, cache_root(config.cache_dir) / "plans"
+        packing = Packing(self.lengths, self.max_seq_length, pack=config.packing, seed=seed, folder=packings)
         self._rows = lru_cache(1)(packing.rows)
-        shapes = count_shapes(entry.tally for entry in entries)
+        shapes = count_shapes(entry.stats for entry in entries)
         self.summary = Summary(
             fingerprint=fingerprint,
             examples=len(self.lengths),
@@ -95,7 +97,7 @@ class PackedDataset:
             tokens=int(self.lengths.sum()),
             supervised_tokens=int(self.supervised.sum()),
             squared_lengths=self.squared_lengths(slice(None)),
-            end_token_ids=tuple(sorted({token for number in used for token in entries[number].tally.end_token_ids})),
+            end_token_ids=tuple(sorted({token for number in used for token in entries[number].stats.end_token_ids})),
             notes=tuple(notes),
             shapes=", ".join(f"{shape} ({rows:,})" for shape, rows in shapes.items()),
         )
@@ -105,7 +107,7 @@ class PackedDataset:
         return self._rows(epoch)
 
     def example(self, index: int) -> dict[str, list[int]]:
-        """Labels are not shifted, and are -100 where there is no loss."""
+        """The example's `input_ids` and `labels`. Labels are not shifted, and are -100 where there is no loss."""
         if not 0 <= index < len(self.lengths):
             raise IndexError(index)
         number = int(self._entry_of(self._starts[index]))
@@ -122,7 +124,7 @@ class PackedDataset:
         return [{key: values[part] for key, values in example.items()} for part in parts]
 
     def squared_lengths(self, indices: np.ndarray | slice) -> int:
-        """Of these examples' sequences, which is what their attention costs."""
+        """The sum of the squared lengths of these examples' sequences, to which attention's FLOPs are proportional."""
         lengths = self.lengths[indices]
         if self.seams is None:
             return int(lengths @ lengths)
@@ -153,7 +155,7 @@ class _Item:
 
 
 def set_label(key: Key, config: Config, name: str = "") -> str:
-    """What messages call a set."""
+    """The data set's name in messages, such as `eval_file.maths`."""
     if key == "eval_file" and config.eval_fraction:
         return "eval_fraction"
     return f"{key}.{name}" if name else key
@@ -162,10 +164,11 @@ def set_label(key: Key, config: Config, name: str = "") -> str:
 def open_dataset(
     key: Key, config: Config, tokenizer: Any, vocab_size: int, name: str = "", context: int | None = None
 ) -> PackedDataset:
-    """Not collective: every caller gets the same rows, and those on one host build the cache once.
+    """Opens a data set, and tokenises the files that the cache lacks.
 
-    `name` is a key of `config.eval_sets`. With eval_fraction, "eval_file" gives the examples that "train_file" lacks.
-    `context` is the most tokens that the model is made for.
+    This is no collective: every caller gets the same rows, and the ranks of a host build the cache once. `name` is a
+    key of `config.eval_sets`. With eval_fraction, "eval_file" gives the examples that "train_file" lacks. `context` is
+    the model's context length in tokens.
     """
     training = key == "train_file"
     from_train_file = training or bool(config.eval_fraction)
@@ -178,7 +181,7 @@ def open_dataset(
         sources = [source for item in items for source in item.sources]
         entries = cached_entries(folder, sources, settings, config.num_workers)
     if config.bad_rows != "skip":
-        check_all_is_shown(label, sources, [entry.tally for entry in entries])
+        check_all_is_shown(label, sources, [entry.stats for entry in entries])
     notes = _notes(label, sources, entries, config.max_seq_length)
     if not any(entry.examples for entry in entries):
         raise UserError("\n".join([f"{label} has no example to train on. Check its rows and max_seq_length.", *notes]))
@@ -202,7 +205,7 @@ def open_dataset(
 
 
 def _beyond_context(dataset: PackedDataset, context: int) -> str | None:
-    """Positions restart with each sequence, so a packed row may be longer than the context, and a sequence may not."""
+    """A warning if sequences exceed the model's context. A packed row may, because positions restart in it."""
     lengths = dataset.lengths if dataset.seams is None else np.maximum(dataset.seams, dataset.lengths - dataset.seams)
     if not (count := int((lengths > context).sum())):
         return None
@@ -216,7 +219,7 @@ def _beyond_context(dataset: PackedDataset, context: int) -> str | None:
 def _notes(label: str, sources: list[Source], entries: list[CacheEntry], limit: int) -> list[str]:
     of_sources = dict.fromkeys(note for source in sources for note in source.notes)
     notes = [f"{label}: {note}" for note in _at_most(list(of_sources), "more notes on its files")]
-    notes += describe(label, sources, [entry.tally for entry in entries], limit)
+    notes += describe(label, sources, [entry.stats for entry in entries], limit)
     if empty := [source.name for source, entry in zip(sources, entries, strict=True) if not entry.examples]:
         notes.append(f"{label}: no examples in {', '.join(_at_most(empty, 'more files'))}")
     return notes
@@ -242,6 +245,7 @@ def _held_out(entries: list[CacheEntry], fraction: float) -> np.ndarray:
 def _mix(
     items: list[_Item], entries: list[CacheEntry], kept: np.ndarray, weights: list[float] | None, seed: int
 ) -> tuple[np.ndarray, list[Part]]:
+    """The indices of an epoch's examples, with the weights applied, and each item's part of them."""
     entry_bounds = [0, *accumulate(entry.examples for entry in entries)]
     item_bounds = [entry_bounds[files] for files in (0, *accumulate(len(item.sources) for item in items))]
     picks, parts, count = [], [], 0
@@ -270,7 +274,7 @@ def _cache_errors(folder: Path) -> Iterator[None]:
 
 @contextmanager
 def _items(label: str, eval_set: str | None, config: Config, tokenizer: Any, folder: Path) -> Iterator[list[_Item]]:
-    """Those of the evaluation set with this name, or with None those of train_file."""
+    """Yields the items of the named evaluation set, or of train_file for None. A hook's rows get a temporary file."""
     reader = config.read_tensor_train if eval_set is None else None
     if eval_set is None:
         value = config.train_file if reader is not None else config.require("train_file")

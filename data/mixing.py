@@ -1,4 +1,4 @@
-"""Which examples are held out, and how often an epoch holds each of the others.
+"""Holding examples out for evaluation, and repeating the others by `train_weights`.
 
 Checkpoints store a position in the result, so it must never change: a test pins it.
 """
@@ -15,7 +15,10 @@ MAX_EXAMPLES = 10**9  # in an epoch, after weighting
 
 
 def held_out(origins: np.ndarray, digests: np.ndarray, fraction: float) -> np.ndarray:
-    """A mask. `origins` are hashes of the examples before they were cut or split, and `digests` after."""
+    """A boolean mask of shape [examples], which is true for those that evaluation gets.
+
+    `origins` are the examples' hashes before they were truncated or split, and `digests` their hashes afterwards.
+    """
     chosen = origins < np.uint64(int(fraction * 2**64))
     # Texts that differ can have a piece in common, or be alike once truncated.
     chosen[chosen] = ~_among(digests[chosen], digests[~chosen])
@@ -28,7 +31,7 @@ def _among(values: np.ndarray, others: np.ndarray) -> np.ndarray:
 
 
 def weighted(examples: np.ndarray, weight: float, seed: int, item: int) -> np.ndarray:
-    """Whole passes over the examples, and then a random part of them, each in the order given."""
+    """The example indices repeated `weight` times: whole passes, then a seeded sample for the fraction."""
     if weight * len(examples) > MAX_EXAMPLES:
         raise UserError(
             f"train_weights: {weight:g} times {len(examples):,} examples is over {MAX_EXAMPLES:,}. "

@@ -1,9 +1,10 @@
-"""Which examples share a row, and the order of the rows.
+"""Sequence packing: which examples share a row, and the order of the rows.
+
+The lengths are bin-packed once, which gives each row a list of slots, each for an example of one length. Every epoch
+then deals the examples of each length to that length's slots and shuffles the rows. Examples thus get new neighbours,
+while the number of rows stays the same.
 
 Checkpoints store a position in this order, so it must never change: a test pins it.
-
-Rows are planned once, as lists of lengths. Each epoch then deals the examples of each length to that length's places
-and shuffles the rows, so examples get new neighbours while the number of rows stays the same.
 """
 
 import hashlib
@@ -21,10 +22,12 @@ import numpy as np
 
 from pipetune.general_util.files import write_atomically
 
+from .file_hash import NAME_CHARACTERS
+
 # Raise this whenever a cached packing's arrays would change. tests/data/test_packing.py pins each version's.
 PACKING_VERSION = 1
-PAIRS_TRIED = 32
-MIN_EXAMPLES_OF_A_KEPT_PLAN = 50_000
+PAIRS_TRIED = 32  # the search for two lengths that fill a row's remaining space tries this many
+MIN_CACHED_EXAMPLES = 50_000
 
 
 def permutation(count: int, seed: int, purpose: str) -> np.ndarray:
@@ -40,7 +43,7 @@ def _by_length(lengths: np.ndarray) -> np.ndarray:
 
 
 class Rows(Sequence[list[int]]):
-    """Lists of example indices, kept in arrays."""
+    """An epoch's rows, each a list of example indices. Flat arrays hold them, to save memory."""
 
     def __init__(self, examples: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> None:
         self._examples, self._starts, self._ends = examples, starts, ends
@@ -59,38 +62,40 @@ class Rows(Sequence[list[int]]):
 
 
 class Packing:
+    """The rows of every epoch, for examples of the given lengths and rows of `capacity` tokens."""
+
     def __init__(
         self, lengths: np.ndarray, capacity: int, *, pack: bool, seed: int | None, folder: Path | None = None
     ) -> None:
-        """With `seed=None` nothing is random. `folder` keeps the plans that take long to make."""
+        """With `seed=None` nothing is shuffled. The packings of large data sets are cached in `folder`."""
         self._lengths, self._seed, self._pack = lengths, seed, pack
         if pack:
-            slow = len(lengths) >= MIN_EXAMPLES_OF_A_KEPT_PLAN
-            places, self._bounds = self._kept_plan(capacity, folder) if folder and slow else self._new_plan(capacity)
-            self._places_by_length = _by_length(places)
+            slow = len(lengths) >= MIN_CACHED_EXAMPLES
+            slots, self._bounds = self._cached_slots(capacity, folder) if folder and slow else self._new_slots(capacity)
+            self._slots_by_length = _by_length(slots)
         else:
             self._bounds = np.arange(len(lengths) + 1)
 
     def __len__(self) -> int:
         return len(self._bounds) - 1
 
-    def _new_plan(self, capacity: int) -> tuple[np.ndarray, np.ndarray]:
-        return _plan(self._lengths[self._order(len(self._lengths), "plan")].tolist(), capacity)
+    def _new_slots(self, capacity: int) -> tuple[np.ndarray, np.ndarray]:
+        return _pack_lengths(self._lengths[self._order(len(self._lengths), "plan")].tolist(), capacity)
 
-    def _kept_plan(self, capacity: int, folder: Path) -> tuple[np.ndarray, np.ndarray]:
+    def _cached_slots(self, capacity: int, folder: Path) -> tuple[np.ndarray, np.ndarray]:
         key = hashlib.sha256(f"{PACKING_VERSION} {capacity} {self._seed} ".encode())
         key.update(self._lengths.astype("<i4").tobytes())
-        path = folder / f"{key.hexdigest()[:40]}.npz"
-        # A zip file has checksums, so a damaged plan is made again.
-        with suppress(OSError, ValueError, KeyError, EOFError, BadZipFile), np.load(path) as kept:
-            return kept["places"], kept["bounds"]
-        places, bounds = self._new_plan(capacity)
+        path = folder / f"{key.hexdigest()[:NAME_CHARACTERS]}.npz"
+        # A zip file has checksums, so a damaged packing is made again.
+        with suppress(OSError, ValueError, KeyError, EOFError, BadZipFile), np.load(path) as cached:
+            return cached["places"], cached["bounds"]
+        slots, bounds = self._new_slots(capacity)
         content = io.BytesIO()
-        np.savez(content, places=places.astype("<i4"), bounds=bounds)
+        np.savez(content, places=slots.astype("<i4"), bounds=bounds)
         with suppress(OSError):  # a read-only cache only costs time
             folder.mkdir(exist_ok=True)
             write_atomically(path, content.getvalue())
-        return places, bounds
+        return slots, bounds
 
     def _order(self, count: int, purpose: str) -> np.ndarray:
         return np.arange(count) if self._seed is None else permutation(count, self._seed, purpose)
@@ -101,7 +106,7 @@ class Packing:
         if not self._pack:
             return Rows(examples, starts, ends)
         dealt = np.empty_like(examples)
-        dealt[self._places_by_length] = examples[_by_length(self._lengths[examples])]
+        dealt[self._slots_by_length] = examples[_by_length(self._lengths[examples])]
         if self._seed is None:
             order = np.argsort(np.minimum.reduceat(dealt, starts))
         else:
@@ -109,15 +114,15 @@ class Packing:
         return Rows(dealt, starts[order], ends[order])
 
 
-class _Stock:
-    """The lengths that have no place yet, to be taken in turn or by size."""
+class _Unplaced:
+    """The lengths that have no slot yet. They can be taken in their given order or by size."""
 
     def __init__(self, lengths: list[int]) -> None:
         self.counts = Counter(lengths)
         self.sizes = sorted(self.counts)
         self._queue = iter(lengths)
         self._next = next(self._queue)
-        self._taken = dict.fromkeys(self.sizes, 0)  # but still in the queue
+        self._taken = dict.fromkeys(self.sizes, 0)  # counts the lengths that are placed but still in the queue
 
     def next_in_turn(self) -> int:
         while self._taken[self._next]:
@@ -138,32 +143,35 @@ class _Stock:
             return space
         middle = bisect_right(self.sizes, space // 2)
         for length in reversed(self.sizes[max(0, middle - PAIRS_TRIED) : middle]):
-            if self.counts[space - length] > (2 * length == space):
+            needed = 2 if 2 * length == space else 1
+            if self.counts[space - length] >= needed:
                 return length
         return self.sizes[bisect_right(self.sizes, space) - 1]
 
 
-def _plan(lengths: list[int], capacity: int) -> tuple[np.ndarray, np.ndarray]:
-    """The lengths row after row, and where each row starts."""
-    stock = _Stock(lengths)
+def _pack_lengths(lengths: list[int], capacity: int) -> tuple[np.ndarray, np.ndarray]:
+    """The slots' lengths, row after row, of shape [examples], and the rows' bounds in them, of shape [rows + 1]."""
+    unplaced = _Unplaced(lengths)
     reserve = sorted(lengths)[len(lengths) // 2]
-    places, bounds = array("q"), array("q", [0])
-    while stock.sizes:
-        places.extend(_fill_row(stock, capacity, reserve))
-        bounds.append(len(places))
-    return np.array(places), np.array(bounds)
+    slots, bounds = array("q"), array("q", [0])
+    while unplaced.sizes:
+        slots.extend(_fill_row(unplaced, capacity, reserve))
+        bounds.append(len(slots))
+    return np.array(slots), np.array(bounds)
 
 
-def _fill_row(stock: _Stock, capacity: int, reserve: int) -> Iterator[int]:
-    """The longest example, which is the hardest to place; then examples as they come; then the best fit for the rest.
+def _fill_row(unplaced: _Unplaced, capacity: int, reserve: int) -> Iterator[int]:
+    """Yields one row's lengths: the longest one left, then others in their given order, then the best fit.
 
-    Taking them as they come keeps a row a fair sample. Best fit alone would sort the data into long and short rows.
+    The longest is the hardest to place. The given order keeps a row a fair sample, whereas best fit alone would sort
+    the data into rows of long and rows of short examples. Best fit takes over when less than `reserve` tokens would be
+    left.
     """
-    space = capacity - stock.sizes[-1]
-    yield stock.take(stock.sizes[-1])
-    while stock.sizes and stock.sizes[0] <= space:
-        length = stock.next_in_turn()
+    space = capacity - unplaced.sizes[-1]
+    yield unplaced.take(unplaced.sizes[-1])
+    while unplaced.sizes and unplaced.sizes[0] <= space:
+        length = unplaced.next_in_turn()
         if space - length < reserve:
-            length = stock.best_fit(space)
+            length = unplaced.best_fit(space)
         space -= length
-        yield stock.take(length)
+        yield unplaced.take(length)

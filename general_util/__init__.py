@@ -1,1 +1,1 @@
-"""What every other package uses: settings, errors, console, remote files and messages among ranks."""
+"""Utilities for all other packages: settings, errors, the console, remote files, metrics and collectives."""

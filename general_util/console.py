@@ -1,4 +1,4 @@
-"""What the user sees, and what only the rank's log holds."""
+"""A rank's output: the few lines that the terminal shows, and the log file that gets everything."""
 
 import io
 import os
@@ -9,9 +9,11 @@ from typing import Any, TextIO
 
 from .errors import UserError
 
+_CLEAR_LINE, _SHOW_CURSOR = "\r\x1b[K", "\x1b[?25h"
+
 
 class _ForgivingFile(io.FileIO):
-    """A closed terminal or a full log disk must not end a run, least of all while it saves."""
+    """A file that ignores write errors. A closed terminal or a full log disk must not end a run or a save."""
 
     def write(self, data: Any) -> int:
         try:
@@ -33,6 +35,8 @@ def log_path(output_dir: str, rank: int) -> Path:
 
 
 class Console:
+    """Routes a rank's messages to its log, the terminal's stdout or its stderr."""
+
     def __init__(self, rank: int = 0) -> None:
         self.rank = rank
         self._streams: tuple[TextIO, TextIO] | None = None
@@ -41,7 +45,7 @@ class Console:
 
     @property
     def terminal(self) -> TextIO:
-        """The real stdout."""
+        """The process's original stdout, also after `capture_output`."""
         return self._streams[0] if self._streams else sys.stdout
 
     @property
@@ -49,7 +53,7 @@ class Console:
         return self._streams[1] if self._streams else sys.stderr
 
     def capture_output(self, output_dir: str) -> None:
-        """From now on, whatever libraries and child processes print goes to this rank's log."""
+        """Redirects stdout and stderr, also those of libraries and child processes, to this rank's log."""
         path = log_path(output_dir, self.rank)
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -65,33 +69,33 @@ class Console:
         self._log = sys.stdout = sys.stderr = forgiving_stream(1)
 
     def say(self, text: str) -> None:
-        """To the log, and on rank 0 to the terminal."""
+        """Writes a line to the log and, on rank 0, to the terminal."""
         self.note(text)
         if self.rank == 0 and not self._muted:
             _write_line(self.terminal, text)
 
     def alert(self, text: str) -> None:
-        """A warning from any rank or thread."""
+        """Writes a warning to the log and the terminal, from any rank or thread."""
         self.note(f"warning: {text}")
         if not self._muted:
             _write_line(self._errors, f"warning: {text}")
 
     def note(self, text: str) -> None:
-        """To the log only."""
+        """Writes a line to the log only."""
         if self._log:
             self._log.write(f"[{time.strftime('%Y-%m-%d %H:%M:%S')}] {text}\n")
 
     def mute(self) -> None:
-        """The job has failed. What follows from that would only hide the cause, so it stays in the log."""
+        """Keeps further output off the terminal. After a failure, the errors that follow would only hide its cause."""
         self._muted = True
 
     def last_words(self, text: str) -> None:
-        """Why the job ended, shown even when muted."""
+        """Writes the reason that the job ended to the terminal, even when the console is muted."""
         _write_line(self._errors, text, show_cursor=True)
 
 
 def _write_line(stream: TextIO, text: str, show_cursor: bool = False) -> None:
     # On a terminal, write over the progress bar, which draws itself again below.
-    prefix = "\r\x1b[K" + "\x1b[?25h" * show_cursor if stream.isatty() else ""
-    stream.write(f"{prefix}{text}\n")
+    controls = _CLEAR_LINE + _SHOW_CURSOR if show_cursor else _CLEAR_LINE
+    stream.write(f"{controls}{text}\n" if stream.isatty() else f"{text}\n")
     stream.flush()

@@ -6,7 +6,7 @@ EXIT_STOPPED = 75  # EX_TEMPFAIL: stopped on request, with every finished step s
 
 
 class PipetuneError(Exception):
-    """A failure whose message says all there is to know. Trying again may help."""
+    """A failure that its message fully explains. Unless it is a UserError, a retry may help."""
 
     exit_status = EXIT_FAILED
 
@@ -18,7 +18,7 @@ class UserError(PipetuneError):
 
 
 class Stopped(PipetuneError):
-    """Raised on every rank once a stop request has been honoured."""
+    """The job has saved and stopped on request. Every rank raises this."""
 
     exit_status = EXIT_STOPPED
 

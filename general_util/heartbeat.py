@@ -1,4 +1,4 @@
-"""What a rank's work and its watcher thread tell each other."""
+"""The state that a rank's main thread shares with its watchdog thread, which must not import torch."""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -7,7 +7,7 @@ from typing import Any
 
 
 class Phase:
-    """A state that holds while any thread is inside it."""
+    """A flag that is true while any thread is inside `enter`."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -28,11 +28,13 @@ class Phase:
 
 
 class Vitals:
+    """A rank's heartbeat and phases, which the watchdog reads, and what the watchdog passes to the rank."""
+
     def __init__(self) -> None:
-        self.progress = 0  # only whether it has changed matters
-        self.patient = Phase()
-        self.interruptible = Phase()
-        self.stop_request: str | None = None
+        self.progress = 0  # the heartbeat: a counter that rises while the rank makes progress
+        self.patient = Phase()  # the stall timeout does not apply
+        self.interruptible = Phase()  # a stop request may end the rank at once, with no save
+        self.stop_request: str | None = None  # the reason, once a stop has been requested
         self.on_begin: Callable[[], None] = lambda: None
-        self.task: Any = None
+        self.task: Any = None  # the JSON description of a job that is not training
         self.on_result: Callable[[Any], None] = lambda value: None

@@ -1,4 +1,4 @@
-"""Users' own code, named in the config by `_target_`."""
+"""Loading users' own code, which the config names by `_target_`."""
 
 import functools
 import inspect
@@ -15,7 +15,7 @@ from .errors import UserError
 
 
 def load_hook(key: str, hook: Hook) -> Callable[..., Any]:
-    """A class becomes an instance, and a function a partial, with the mapping's other keys as arguments."""
+    """Imports a hook, and binds the mapping's other keys: a class becomes an instance, and a function a partial."""
     arguments = dict(hook)
     name = arguments.pop("_target_", None)
     if not isinstance(name, str):

@@ -1,4 +1,4 @@
-"""Each rank's random generators: seeding them, and their states as tensors."""
+"""Seeding Python's, NumPy's and torch's random generators, and saving and restoring their states as tensors."""
 
 import hashlib
 import os
@@ -10,9 +10,11 @@ from typing import Any
 import numpy as np
 import torch
 
+PYTHON_STATE_VERSION = 3  # the first item of `random.getstate()`
+
 
 def make_deterministic() -> None:
-    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # torch refuses matrix products without it
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # deterministic cuBLAS matmuls need it
     torch.use_deterministic_algorithms(True)
 
 
@@ -32,7 +34,7 @@ def generator_states(device: torch.device) -> dict[str, torch.Tensor]:
         "python": torch.tensor(python_words),
         "python.gaussian": torch.tensor([] if python_gaussian is None else [python_gaussian], dtype=torch.float64),
         "numpy": torch.tensor([*numpy_words.tolist(), numpy_place]),
-        "numpy.gaussian": torch.tensor([numpy_gaussian] * has_gaussian, dtype=torch.float64),
+        "numpy.gaussian": torch.tensor([numpy_gaussian] if has_gaussian else [], dtype=torch.float64),
     }
     if device.type == "cuda":
         states["cuda"] = torch.cuda.get_rng_state(device)
@@ -41,7 +43,8 @@ def generator_states(device: torch.device) -> dict[str, torch.Tensor]:
 
 def restore_generators(states: dict[str, torch.Tensor], device: torch.device) -> None:
     torch.set_rng_state(states["torch"].clone())
-    random.setstate((3, tuple(states["python"].tolist()), next(iter(states["python.gaussian"].tolist()), None)))
+    python_gaussian = next(iter(states["python.gaussian"].tolist()), None)
+    random.setstate((PYTHON_STATE_VERSION, tuple(states["python"].tolist()), python_gaussian))
     *words, place = states["numpy"].tolist()
     gaussian = states["numpy.gaussian"].tolist()
     np.random.set_state(("MT19937", np.array(words, dtype=np.uint32), place, len(gaussian), sum(gaussian)))

@@ -1,4 +1,4 @@
-"""Text from users' files, and text for messages."""
+"""Decoding users' text files, and formatting text for messages."""
 
 import json
 from collections.abc import Iterable

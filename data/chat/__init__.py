@@ -1,1 +1,1 @@
-"""Rendering a conversation with the chat template, so that each reply is whole and can be found."""
+"""Chat templates: rendering a conversation, locating its replies, and checking that the template omits nothing."""

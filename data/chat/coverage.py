@@ -1,7 +1,8 @@
-"""Finding what a chat template leaves out of a conversation.
+"""Finding what a chat template omits from a conversation.
 
-Searching the rendered text for a row's own words would mislead: templates quote and escape them, and a short one is
-found anywhere. So a twin of the row is rendered, with a numbered mark for each piece. Rows of one build share a twin.
+Searching the rendered text for a row's own words would mislead: templates quote and escape them, and a short word is
+found anywhere. So a copy of the row is rendered in which a numbered mark stands for each part, and a missing mark
+reveals an omission. Rows with the same structure have the same copy, so callers can cache the result.
 """
 
 import json
@@ -12,6 +13,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from pipetune.data.formats.rows import BadRow
+from pipetune.data.schema.fields import has_extra_fields
 from pipetune.data.schema.messages import TOOL_ROLES, Message
 from pipetune.data.schema.reasoning import CLOSE, has_reasoning, reasoning_fields, reasoning_of
 from pipetune.data.schema.repeats import says
@@ -36,8 +38,8 @@ _MARK = re.compile(r"PIPETUNE(\d+)PIECE")
 _WORD = re.compile(r"</?think>|(\w+)")
 
 
-class Unshown(BadRow):
-    """The template cannot show something that the row says. Such rows are counted before the run stops."""
+class OmittedContent(BadRow):
+    """The chat template omits a part of the row. All such rows are counted before the run stops."""
 
     def __init__(self, kinds: Iterable[str]) -> None:
         self.kinds = sorted(kinds)
@@ -57,14 +59,16 @@ def remedy(kinds: Iterable[str]) -> str:
     return f"Set chat_template to one that does, or change the data.{without}"
 
 
-class Piece(NamedTuple):
+class MarkedPart(NamedTuple):
     message: int  # -1 for tools and documents
     kind: str
 
 
-class Twin:
+class MarkedCopy:
+    """A conversation with a numbered mark in place of each text, reasoning, tool call, tool and document."""
+
     def __init__(self, conversation: Conversation) -> None:
-        self._pieces: list[Piece] = []
+        self._parts: list[MarkedPart] = []
         system = "".join(each["content"] for each in conversation.messages if each["role"] == "system")
         tools, documents = conversation.tools, conversation.documents
         self.conversation = replace(
@@ -75,7 +79,7 @@ class Twin:
         )
 
     def lost_in(self, render: Callable[[Conversation], Rendered], renderer: Renderer) -> set[str]:
-        """The kinds that `render` leaves out of a trained reply, or out of the prompt before it."""
+        """The kinds of content that `render` omits from a trained reply, or from the prompt before it."""
         conversation, lost = self.conversation, set[str]()
         rendered = render(conversation)
         places = {int(found[1]): found.start() for found in reversed([*_MARK.finditer(rendered.text)])}
@@ -83,18 +87,18 @@ class Twin:
             return self._never_shown(set(places), len(conversation.messages), renderer)
         number, latest = 0, -1.0
         for index, (start, end) in zip(conversation.trained, rendered.replies, strict=True):
-            while number < len(self._pieces) and self._pieces[number].message < index:
+            while number < len(self._parts) and self._parts[number].message < index:
                 number, latest = number + 1, max(latest, places.get(number, math.inf))
             if index in conversation.muted:
                 continue
             own = number
-            while own < len(self._pieces) and self._pieces[own].message == index:
+            while own < len(self._parts) and self._parts[own].message == index:
                 own += 1
             inside = _marks(rendered.text[start:end])
-            lost |= {self._pieces[each].kind for each in range(number, own) if each not in inside}
+            lost |= {self._parts[each].kind for each in range(number, own) if each not in inside}
             if not inside <= set(range(number, own)):
                 lost.add(AS_ASKED)
-            # Asking costs a rendering, so it is spared where all the context comes before the reply.
+            # Checking the prompt costs a rendering, so it is skipped where all the context comes before the reply.
             if index and (latest > start or index == conversation.trained[-1]):
                 asked = _marks(renderer.prompt(conversation, index))
                 lost |= self._never_shown(asked, index, renderer)
@@ -108,9 +112,12 @@ class Twin:
         return self._never_shown(_marks(renderer.prompt(self.conversation)), len(self.conversation.messages), renderer)
 
     def _never_shown(self, shown: set[int], before: int, renderer: Renderer) -> set[str]:
-        """A template may let old turns go by design. What even the very next reply does not see is lost."""
+        """The kinds of content before message `before` that no prompt shows.
+
+        A template may drop old turns by design, so a part counts as lost only if the very next reply does not see it.
+        """
         messages, lost = self.conversation.messages, set[str]()
-        for number, (index, kind) in enumerate(self._pieces):
+        for number, (index, kind) in enumerate(self._parts):
             if index >= before or number in shown or kind in (REASONING, BESIDE_CALLS, *lost):
                 continue
             reply = next((at for at in range(index + 1, before) if at and messages[at]["role"] == "assistant"), None)
@@ -119,8 +126,8 @@ class Twin:
         return lost
 
     def _mark(self, message: int, kind: str) -> str:
-        self._pieces.append(Piece(message, kind))
-        return f"PIPETUNE{len(self._pieces) - 1}PIECE"
+        self._parts.append(MarkedPart(message, kind))
+        return f"PIPETUNE{len(self._parts) - 1}PIECE"
 
     def _tool(self, tool: dict[str, Any], system: str) -> dict[str, Any]:
         if isinstance(tool.get("function"), dict):
@@ -136,33 +143,33 @@ class Twin:
         return document if body is None else document | {body: self._mark(-1, DOCUMENTS)}
 
     def _message(self, index: int, message: Message) -> Message:
-        twin, role = dict(message), message["role"]
+        marked, role = dict(message), message["role"]
         if message["content"].strip():
             of_reply = BESIDE_CALLS if "tool_calls" in message else REPLY
             kind = of_reply if role == "assistant" else RESULTS if role in TOOL_ROLES else f"the {role} message"
-            twin["content"] = self._mark(index, kind)
-        if len(message) == 2:
-            return twin
+            marked["content"] = self._mark(index, kind)
+        if not has_extra_fields(message):
+            return marked
         if role == "assistant" and (names := reasoning_fields(message)):
-            twin |= dict.fromkeys(names, self._mark(index, REASONING))
+            marked |= dict.fromkeys(names, self._mark(index, REASONING))
         if "tool_calls" in message:
-            twin["tool_calls"] = [self._call(index, call) for call in message["tool_calls"]]
+            marked["tool_calls"] = [self._call(index, call) for call in message["tool_calls"]]
         for name, kind in (("function_calls", CALLS), ("functions", TOOLS)):  # Olmo 3 has these, as text
             if message.get(name):
-                twin[name] = self._mark(index, kind)
-        return twin
+                marked[name] = self._mark(index, kind)
+        return marked
 
     def _call(self, index: int, call: dict[str, Any]) -> dict[str, Any]:
         if isinstance(call.get("function"), dict):
             return call | {"function": self._call(index, call["function"])}
-        twin = call | ({"name": self._mark(index, CALLS)} if "name" in call else {})
+        marked = call | ({"name": self._mark(index, CALLS)} if "name" in call else {})
         if isinstance(call.get("arguments"), dict) and call["arguments"]:
-            twin["arguments"] = {next(iter(call["arguments"])): self._mark(index, CALLS)}
-        return twin
+            marked["arguments"] = {next(iter(call["arguments"])): self._mark(index, CALLS)}
+        return marked
 
 
 def _is_described(tool: dict[str, Any], system: str) -> bool:
-    """A name alone does not tell the model what the tool does or takes."""
+    """Whether the system message names the tool and also gives its description or its parameters."""
     if not any(f"{quote}{tool['name']}{quote}" in system for quote in "\"'`"):
         return False
     description, schema = str(tool.get("description") or "").strip(), tool.get("parameters") or tool.get("input_schema")
@@ -180,7 +187,7 @@ def _marks(text: str) -> set[int]:
 
 
 def words_lost(conversation: Conversation, rendered: Rendered) -> set[str]:
-    """The kinds that the template cuts from a trained reply. No twin reveals a cut that depends on the words."""
+    """The kinds of content whose words the template cuts from a trained reply, which marks cannot reveal."""
     lost = set()
     for index, (start, end) in zip(conversation.trained, rendered.replies, strict=True):
         message, shown = conversation.messages[index], rendered.text[start:end]
@@ -197,7 +204,7 @@ def words_lost(conversation: Conversation, rendered: Rendered) -> set[str]:
 
 
 def _has_words(shown: str, said: str) -> bool:
-    """Templates may change white space, quotes and think tags, but must keep the words in their order."""
+    """Whether `shown` has the words of `said` in order. Templates may change white space, quotes and think tags."""
     if said.strip() in shown:
         return True
     position = 0

@@ -1,4 +1,4 @@
-"""Checking that replies end with a token. A model that learns its end marker as plain text never stops."""
+"""Checking that the template's end markers are tokens. A model that learns one as plain text never stops."""
 
 import re
 from collections.abc import Collection
@@ -22,7 +22,7 @@ _CALL = {"id": "call00001", "type": "function", "function": {"name": "add", "arg
 
 
 class EndMarkers:
-    """A template may end the last reply, an earlier one and a tool call with three different markers."""
+    """The markers that end the last reply, an earlier reply and a tool call, which may be three different ones."""
 
     def __init__(self, template: ChatTemplate, tokenizer: Tokenizer, control_tokens: Collection[str]) -> None:
         self._template, self._tokenizer, self._control = template, tokenizer, control_tokens
@@ -30,7 +30,7 @@ class EndMarkers:
             raise self._refusal("replies", ends[-1], f"with eos_token='{ends[-1]}' or in extended_vocab")
 
     def check(self, conversation: Conversation) -> None:
-        """Only the kinds of reply that the row trains matter, so plain chats need no tokens for tools."""
+        """Raises if a trained reply's end marker is no token. A chat without tool calls needs no token for those."""
         for index in conversation.trained:
             if "tool_calls" in conversation.messages[index]:
                 if self._of_calls:
@@ -78,5 +78,6 @@ class EndMarkers:
         )
 
     def _lacking(self, text: str) -> list[str]:
+        """The markers in the text that the tokenizer has no single token for."""
         markers = (each for each in dict.fromkeys(MARKER.findall(text)) if each not in self._control)
         return [each for each in markers if len(self._tokenizer.encode(each, add_special_tokens=False)) > 1]

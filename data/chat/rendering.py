@@ -30,14 +30,14 @@ def templates_of(tokenizer: Any) -> tuple[str | None, str | None]:
 def _with_fixed_date(template: str) -> str:
     if "strftime_now" not in template:
         return template
-    # A macro, because transformers lets no function into a template.
+    # The date is fixed by a macro, because transformers passes no function to a template.
     codes = [f"%{code}" for code in ("-d", "-m", *"aAbBdeFHIjmMpSTyY")]
     replacements = "".join(f".replace('{code}', '{TEMPLATE_DATE.strftime(code)}')" for code in codes)
     return "{% macro strftime_now(format) %}{{ format" + replacements + " }}{% endmacro %}\n" + template
 
 
 class Renderer:
-    """A template with its variables. It is given messages and tool calls in the form that it takes."""
+    """A chat template with its variables. It converts messages and tool calls to the form that the template takes."""
 
     def __init__(self, source: str, variables: dict[str, Any]) -> None:
         self.source = source
@@ -48,24 +48,27 @@ class Renderer:
         return self._run(conversation, messages, generation_prompt, self._takes_parts)
 
     def prompt(self, conversation: Conversation, index: int | None = None) -> str:
-        """The text with which the model is asked for message `index`, or for one more after the last."""
+        """The text that prompts the model for message `index`, or by default for a reply to the whole conversation."""
         return self.render(replace(conversation, messages=conversation.messages[:index]), generation_prompt=True)
 
     @property
     def question(self) -> Conversation:
-        """The least that the template renders. Probes add a reply to it."""
-        return self._least[0]
+        """The smallest conversation that the template renders. Probes of the template add a reply to it."""
+        return self._minimal[0]
 
     def answered(self, reply: Message) -> Conversation:
         return replace(self.question, messages=[*self.question.messages, reply])
 
     @property
     def _takes_parts(self) -> bool:
-        return self._least[1]
+        return self._minimal[1]
 
     @cached_property
-    def _least(self) -> tuple[Conversation, bool]:
-        """Some templates fail without tools, a system message or documents, and some take content only as parts."""
+    def _minimal(self) -> tuple[Conversation, bool]:
+        """The smallest conversation that the template renders, and whether its content must be a list of parts.
+
+        Some templates fail without tools, a system message or documents.
+        """
         systems: list[list[Message]] = [[], [{"role": "system", "content": "Be brief."}]]
         documents = [None, [{"title": "A", "text": "B"}]]
         for as_parts, given, system, tools in product((False, True), documents, systems, (None, [_TOOL])):

@@ -1,7 +1,9 @@
-"""Rendering a conversation with the chat template, and finding the replies in the result.
+"""Locating the replies in a rendered conversation.
 
 The text is always the template's rendering of the whole conversation. To find the replies, the conversation is rendered
-again with placeholders in their place. That needs no generation marks, and nothing that a message says can mislead it.
+again with placeholders in their place. That needs no `{% generation %}` marks, and no message's text can mislead it.
+Most rows take a shortcut: the template's text around the messages, their frame, depends only on the roles, and is
+cached.
 """
 
 import re
@@ -12,6 +14,7 @@ from functools import lru_cache
 from typing import Any
 
 from pipetune.data.formats.rows import BadRow, Unskippable
+from pipetune.data.schema.fields import has_extra_fields
 from pipetune.data.schema.messages import TOOL_ROLES
 from pipetune.data.schema.shapes import Conversation
 
@@ -21,6 +24,7 @@ Span = tuple[int, int]
 
 MAX_FRAMES = 256
 MAX_FRAME_MESSAGES = 128
+MAX_END_TOKEN_CHARACTERS = 64
 
 
 @dataclass(frozen=True)
@@ -67,7 +71,7 @@ class ChatTemplate:
         replies = [(start, self._end_of_turn(text, end)) for start, end in spans]
         # The last reply's end may lie inside its end token, where a tool call ends with another token than text does.
         start, end = replies[-1]
-        ends = self._control.search(text, max(start, spans[-1][1] - 64))
+        ends = self._control.search(text, max(start, spans[-1][1] - MAX_END_TOKEN_CHARACTERS))
         while ends and ends.end() < end:
             ends = self._control.search(text, ends.end())
         unended = ends is None and is_last
@@ -76,7 +80,10 @@ class ChatTemplate:
         return replies, unended
 
     def _probe(self) -> tuple[str, str, str, str]:
-        """The text around a last reply: header, opening, closing and trailer. The model writes the middle two."""
+        """The header, opening, closing and trailer: the template's own text around a last reply, in that order.
+
+        The model writes the opening and the closing, such as a leading space and the end token.
+        """
         renderer = self.renderer
         whole = renderer.render(renderer.answered({"role": "assistant", "content": "PIPETUNEREPLY"}))
         before, found, after = whole.partition("PIPETUNEREPLY")
@@ -95,16 +102,16 @@ class ChatTemplate:
         messages = [{"role": role, "content": f"PIPETUNE{index}MESSAGE"} for index, role in enumerate(roles)]
         try:
             pieces = re.split(r"PIPETUNE(\d+)MESSAGE", self.renderer.render(Conversation(messages, [], None, True)))
-        except BadRow:  # the template reads the messages, so rows take the longer way
+        except BadRow:  # the template reads the messages, so the shortcut does not apply
             return None
         return pieces[::2] if pieces[1::2] == [str(index) for index in range(len(roles))] else None
 
     def _find_in_frame(self, conversation: Conversation, text: str) -> list[Span] | None:
-        """Most rows are their messages set in a frame that the roles decide, which saves the second rendering."""
+        """The replies' spans, if the text is just the messages set in the frame for their roles."""
         messages = conversation.messages
         if conversation.tools or conversation.documents or len(messages) > MAX_FRAME_MESSAGES:
             return None
-        if any(len(message) > 2 for message in messages):
+        if any(map(has_extra_fields, messages)):
             return None
         frame = self._frame(tuple(message["role"] for message in messages))
         if frame is None or not text.startswith(frame[0]):
@@ -133,10 +140,10 @@ class ChatTemplate:
         return self.renderer.render(replace(conversation, messages=messages)).split(mark)
 
     def _find_together(self, conversation: Conversation, text: str, mark: str) -> list[Span] | None:
-        """All replies from one more rendering, if the text around them does not depend on what they say."""
+        """All replies' spans from one more rendering, if the text around them does not depend on their content."""
         try:
             pieces = self._with_placeholders(conversation, conversation.trained, mark)
-        except BadRow:  # `_find_alone` gets round it, or reports it
+        except BadRow:  # `_find_alone` avoids the error, or reports it
             return None
         if len(pieces) != len(conversation.trained) + 1 or not text.startswith(pieces[0]):
             return None
@@ -145,7 +152,7 @@ class ChatTemplate:
         return spans and [(self._start_of_turn(text, start), end) for start, end in spans]
 
     def _find_alone(self, conversation: Conversation, index: int, text: str, mark: str) -> Span:
-        """A reply that the template rewrites, such as a tool call: what differs when a placeholder stands for it."""
+        """The span of a reply that the template rewrites, such as a tool call: the text that a placeholder changes."""
         try:
             pieces = self._with_placeholders(conversation, [index], mark)
         except BadRow:
@@ -164,7 +171,7 @@ class ChatTemplate:
         return start, len(text) - shared_length(after[::-1], text[start:][::-1])
 
     def _find_call(self, conversation: Conversation, index: int, text: str, mark: str) -> Span | None:
-        """A tool call that no placeholder can stand for: without it, the template refuses or drops the result."""
+        """The span of a tool call whose result the template refuses or drops when a placeholder replaces the call."""
         messages = conversation.messages
         if "tool_calls" not in messages[index] or index + 1 == len(messages):
             return None
@@ -201,7 +208,7 @@ def _between_as_written(text: str, pieces: list[str], replies: list[str]) -> lis
 
 
 def _between(text: str, pieces: list[str]) -> list[Span] | None:
-    """The gaps between the pieces, if these fit in only one way: set as early as they can be, and as late."""
+    """The gaps between the pieces in the text, if each piece's earliest and latest possible positions are the same."""
     first, *middle, last = pieces
     spans, start, limit = [], len(first), len(text) - len(last)
     if start > limit or not text.endswith(last):
@@ -225,6 +232,7 @@ def shared_length(one: str, other: str) -> int:
 
 
 def _says_all(text: str, conversation: Conversation) -> bool:
+    """Whether the text has every message's content and every tool's name."""
     functions = [*(conversation.tools or [])]
     position = 0
     for message in conversation.messages:

@@ -1,1 +1,1 @@
-"""From a file's bytes to rows, one reader for each file format."""
+"""File formats: detecting a file's format, and streaming its rows as JSON text, with one reader for each format."""

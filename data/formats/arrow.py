@@ -1,4 +1,4 @@
-"""Parquet and Arrow files, a few rows at a time."""
+"""The reader of Parquet and Arrow files, which holds a few rows at a time."""
 
 import json
 from collections.abc import Callable, Iterator
@@ -17,7 +17,10 @@ from .rows import MAX_NESTING, MAX_ROW_CHARACTERS, TOO_DEEP, row_writer, too_lar
 
 BATCH_BYTES = 1 << 22
 BATCH_ROWS = 128
-MAX_ROW_BYTES = 4 * MAX_ROW_CHARACTERS  # more cannot be within the limit, at UTF-8's four bytes a character
+MAX_ROW_BYTES = 4 * MAX_ROW_CHARACTERS  # a character has at most four bytes in UTF-8
+BUFFER_BYTES = 1 << 20
+BYTES_PER_VALUE = 8  # an estimate for a decoded value, which a page may store in far fewer
+MAX_REASON_CHARACTERS = 200
 
 Converter = Callable[[Any], Any]
 
@@ -31,18 +34,18 @@ def read_arrow(path: Path, name: str) -> Iterator[tuple[int, str]]:
 
 
 def _parquet_batches(path: Path, name: str) -> Iterator[pa.RecordBatch]:
-    options = {"buffer_size": 1 << 20, "pre_buffer": False, "page_checksum_verification": True}
+    options = {"buffer_size": BUFFER_BYTES, "pre_buffer": False, "page_checksum_verification": True}
     with path.open("rb") as raw, parquet.ParquetFile(raw, **options) as file:
         before = 0
         for index in range(file.num_row_groups):
             group = file.metadata.row_group(index)
             if not group.num_rows:
                 continue
-            # A page is unpacked whole, so what the footer gives away is refused before that.
+            # A page is decompressed whole, so oversized rows are refused by the footer's sizes before that.
             values = sum(group.column(column).num_values for column in range(group.num_columns))
-            row_bytes = max(group.total_byte_size, 8 * values) // group.num_rows
+            row_bytes = max(group.total_byte_size, BYTES_PER_VALUE * values) // group.num_rows
             if row_bytes > MAX_ROW_BYTES:
-                raise too_large(f"{name}, row {before + 1}" + " or later" * (group.num_rows > 1))
+                raise too_large(f"{name}, row {before + 1}" + (" or later" if group.num_rows > 1 else ""))
             rows = max(1, min(BATCH_ROWS, BATCH_BYTES // max(row_bytes, 1)))
             yield from file.iter_batches(rows, row_groups=[index], use_threads=False)
             before += group.num_rows
@@ -81,7 +84,7 @@ def _rows(batches: Iterator[pa.RecordBatch], name: str, kind: str) -> Iterator[t
         raise UserError(f"{name}, row {number + 1}: {TOO_DEEP}") from error
     except (pa.ArrowException, OSError, ValueError, OverflowError, KeyError, TypeError) as error:
         where = f" after row {number}" if number else ""
-        reason = " ".join(str(error).split()).rstrip(".")[:200]
+        reason = " ".join(str(error).split()).rstrip(".")[:MAX_REASON_CHARACTERS]
         raise UserError(
             f"{name} cannot be read as {kind}{where} ({reason}). If it is truncated or damaged, copy it again."
         ) from error
@@ -96,7 +99,7 @@ def _values(column: pa.Array) -> list[Any]:
 
 
 def _converter(kind: pa.DataType, depth: int) -> Converter | None:
-    """What restores a value as it was before Arrow gave it a type; None if nothing needs to."""
+    """A function that undoes what Arrow's typing did to a value of this type, or None if it did nothing."""
     if depth > MAX_NESTING + 1:
         raise RecursionError
     if isinstance(kind, pa.JsonType):

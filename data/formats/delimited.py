@@ -1,4 +1,4 @@
-"""Tables: finding the delimiter and the header, and reading cells as the text that they hold."""
+"""The reader of CSV and TSV files. It finds the delimiter and the header, and keeps cells as text."""
 
 import ast
 import csv
@@ -16,11 +16,22 @@ from typing import IO, Any
 from pipetune.general_util.errors import UserError
 from pipetune.general_util.text import counted
 
-from .rows import LIST_FIELDS, MAX_ROW_CHARACTERS, TOO_DEEP, BadRow, RawRow, is_usual_field, row_writer, too_large
+from .rows import (
+    LIST_FIELDS,
+    MAX_ROW_CHARACTERS,
+    QUOTED_CHARACTERS,
+    TOO_DEEP,
+    BadRow,
+    RawRow,
+    is_usual_field,
+    row_writer,
+    too_large,
+)
 from .text import numbered_lines
 
 DELIMITERS = ",\t;|"
 SAMPLE_RECORDS = 50
+MAX_SAMPLE_LINES = 20 * SAMPLE_RECORDS  # blank lines count too
 MAX_TITLE_RECORDS = 10
 MAX_ROW_LINES = 1 << 20  # short lines would take long to reach the limit on characters
 QUOTING = (
@@ -50,17 +61,17 @@ class Fit:
 
 
 def find_table(head: str, preferred: str) -> tuple[Table, Fit]:
-    """`preferred` is the delimiter that the file's name suggests."""
+    """The table layout that fits the text best, and its fit. `preferred` is the delimiter that the name suggests."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
-    declared = re.match(r'"?sep=([^"\n])"?\n', head)  # a line for Excel
+    declared = re.match(r'"?sep=([^"\n])"?\n', head)  # Excel's way to declare the delimiter
     delimiters = declared[1] if declared else preferred + DELIMITERS.replace(preferred, "")
-    return max((_try(head, delimiter) for delimiter in delimiters), key=lambda found: found[1])
+    return max((_try_delimiter(head, delimiter) for delimiter in delimiters), key=lambda found: found[1])
 
 
-def _try(head: str, delimiter: str) -> tuple[Table, Fit]:
+def _try_delimiter(head: str, delimiter: str) -> tuple[Table, Fit]:
     reader = csv.reader(io.StringIO(head), delimiter=delimiter, skipinitialspace=True)
     records, starts, start = [], [], 0
-    for cells in islice(reader, 20 * SAMPLE_RECORDS):
+    for cells in islice(reader, MAX_SAMPLE_LINES):
         if "".join(cells).strip() and not cells[0].startswith("sep="):
             records.append(cells)
             starts.append(start)
@@ -155,7 +166,7 @@ def read_table(file: IO[str], name: str, table: Table) -> Iterator[tuple[int, Ra
         names.pop()
     if repeated := [column for column, count in Counter(filter(None, names)).items() if count > 1]:
         raise UserError(
-            f"{name}, line {number}: the header has two columns named {repeated[0][:60]!r}. "
+            f"{name}, line {number}: the header has two columns named {repeated[0][:QUOTED_CHARACTERS]!r}. "
             "The table must start with a different name for each column."
         )
     for number, cells in records:
@@ -189,7 +200,7 @@ def _row(names: list[str], cells: list[str]) -> RawRow:
 
 
 def _list_or_text(cell: str) -> str:
-    """A list is written as JSON or, by pandas, as Python prints it."""
+    """The cell as JSON text: a list if it holds one in JSON or in Python's notation, and otherwise a string."""
     if (text := cell.strip()).startswith("["):
         with suppress(ValueError):
             json.loads(text)

@@ -1,4 +1,4 @@
-"""Telling a file's format from its first bytes, with its name as a hint, and reading it as that."""
+"""Detecting a file's format from its first bytes, with its name as a hint, and choosing its reader."""
 
 import codecs
 import re
@@ -14,12 +14,16 @@ from pipetune.general_util.text import encoding_of
 
 from .delimited import Table, find_table, read_table
 from .json_stream import is_json_lines, is_one_value, read_json, wrapper_field
-from .rows import MAX_ROW_CHARACTERS, RawRow
+from .rows import MAX_ROW_CHARACTERS, QUOTED_CHARACTERS, RawRow
 from .text import DOCUMENT_CHARACTERS, as_text, open_bytes, read_json_lines, read_plain_text
 
 HEAD_BYTES = DOCUMENT_CHARACTERS
 SAMPLE_LINES = 50
-MAX_INFLATION = 100  # of a Parquet, Arrow or torch file that is compressed once more
+MAX_INFLATION = 100  # the largest compression ratio of a compressed Parquet, Arrow or torch file
+BINARY_SAMPLE, MAX_TEXT_NULS = 1024, 2  # a file with more NULs than this in its first characters is binary
+# The shares of sampled records with the header's width that make a table of any file, and of a .txt with a header.
+REGULAR_SHARE, REGULAR_SHARE_IN_TXT = 0.9, 0.5
+COPY_BYTES = 1 << 20
 
 JSON_LINES, JSON, TABLE, TEXT = "JSON Lines", "JSON", "CSV", "plain text"
 PARQUET, ARROW, TORCH = "Parquet", "Arrow", "torch"
@@ -31,7 +35,7 @@ SUFFIXES = {
     **dict.fromkeys([".arrow", ".feather"], ARROW),
     **dict.fromkeys([".pt", ".pth"], TORCH),
 }
-PROSE_SUFFIXES = (".md", ".rst")  # text where they are named, but in a folder they describe the data
+PROSE_SUFFIXES = (".md", ".rst")  # read as text when named, but skipped in a folder, where they describe the data
 COMPRESSED_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
 MAGIC = {
     PARQUET: re.compile(rb"PAR1[\x00-\x1f]"),
@@ -60,20 +64,20 @@ _WEB_PAGE = re.compile(r"\s*<(!doctype html|html|\?xml)", re.IGNORECASE)
 class Format:
     kind: str = JSON_LINES
     compression: str | None = None
-    encoding: str | None = None  # None is told from the first bytes
-    unit: str = "line"
-    wrapper: str | None = None
+    encoding: str | None = None  # with None, the first bytes decide
+    unit: str = "line"  # what the numbers in messages count
+    wrapper: str | None = None  # the field of a JSON object that holds the rows
     table: Table | None = None
 
 
 def suffix_of(name: str) -> str:
-    """That of the content: .csv for a.CSV.gz."""
+    """The file's extension without that of its compression: .csv for a.CSV.gz."""
     path = PurePosixPath(name.lower())
     return path.with_suffix("").suffix if path.suffix in COMPRESSED_SUFFIXES else path.suffix
 
 
 def detect(path: Path, name: str) -> tuple[Format, list[str]]:
-    """The format, and what the user should know of how it is read."""
+    """The file's format, and notes for the user on how it is read. `name` stands for the file in messages."""
     with open_bytes(path, name) as (content, compression):
         head = content.read(HEAD_BYTES)
     for kind, magic in MAGIC.items():
@@ -111,15 +115,15 @@ def _text_format(head: str, name: str) -> Format:
         return _json_format(head, lines)
     if named == JSON and lines[0].startswith(("{", "[")):
         return _json_format(head, lines)
-    if head[:1024].count("\0") > 2:
+    if head[:BINARY_SAMPLE].count("\0") > MAX_TEXT_NULS:
         raise UserError(f"{name} is binary, or text in an unknown encoding. Save it as UTF-8, as one of: {KNOWN}.")
     if named != TEXT and _WEB_PAGE.match(head):
         raise UserError(f"{name} is a web page or XML, as a failed download leaves. Fetch the raw file.")
     table, fit = find_table(head, "\t" if suffix in (".tsv", ".tab") else ",")
-    is_regular = fit.has_columns and fit.regular_share >= 0.9
+    is_regular = fit.has_columns and fit.regular_share >= REGULAR_SHARE
     has_header = fit.usual_names > 1 or (fit.usual_names and is_regular)
     if named == TEXT:  # Excel saves its Unicode text, a table, as .txt; prose has commas and the odd "question" too
-        is_table = has_header and fit.regular_share > 0.5
+        is_table = has_header and fit.regular_share > REGULAR_SHARE_IN_TXT
     else:
         is_table = named == TABLE or has_header or (is_regular and named is None and len(lines) > 2)
     if is_table and table.delimiter == "|" and _MARKDOWN_RULE.match(head.split("\n", table.title_lines + 1)[-1]):
@@ -158,12 +162,18 @@ def _notes(found: Format, head: str, name: str, is_long: bool) -> list[str]:
         notes.append(f"{name} is read as documents of {DOCUMENT_CHARACTERS:,} characters or more")
     if table := found.table:
         *above, rest = head.split("\n", table.title_lines)
-        if title := [line for line in above if line.strip(f' "{table.delimiter}') and "sep=" not in line[:5]]:
-            notes.append(f"{name} has its header on line {table.title_lines + 1}; passed over: {title[0][:60]!r}")
+        if title := [
+            line for line in above if line.strip(f' "{table.delimiter}') and "sep=" not in line[: len('"sep=')]
+        ]:
+            notes.append(
+                f"{name} has its header on line {table.title_lines + 1}; passed over: {title[0][:QUOTED_CHARACTERS]!r}"
+            )
         if not table.has_quoting:
             notes.append(f"the quotes in {name} are read as part of its text")
         elif table.delimiter == "\t" and not rest.startswith('"') and (cell := _NEEDLESS_QUOTES.search(rest)):
-            notes.append(f"quotes around a whole cell of {name} are removed, as in CSV: {cell[0].strip()[:60]!r}")
+            notes.append(
+                f"quotes around a whole cell of {name} are removed, as in CSV: {cell[0].strip()[:QUOTED_CHARACTERS]!r}"
+            )
     return notes
 
 
@@ -200,14 +210,14 @@ def _read_binary(path: Path, name: str, kind: str) -> Iterator[tuple[int, RawRow
 
 @contextmanager
 def _unpacked(path: Path, name: str, found: Format) -> Iterator[Path]:
-    """These formats are read from their end, which a compressed stream cannot seek to."""
+    """Yields the path of a decompressed copy. Binary formats are read from their end, so they must be seekable."""
     if not found.compression:
         yield path
         return
     with tempfile.NamedTemporaryFile() as copy:
         with open_bytes(path, name) as (content, _):
             limit = max(MAX_INFLATION * path.stat().st_size, MAX_ROW_CHARACTERS)
-            while block := content.read(1 << 20):
+            while block := content.read(COPY_BYTES):
                 copy.write(block)
                 if copy.tell() > limit:
                     raise UserError(f"{name} unpacks to over {MAX_INFLATION} times its size. Unpack it yourself.")

@@ -1,4 +1,4 @@
-"""JSON that is not one row on each line: arrays, an object around an array, and indented objects one after another.
+"""The streaming reader of JSON that is not JSON Lines: arrays, an object around an array, and indented objects.
 
 The standard decoder finds where each row ends in a sliding window, and the row's own text goes on to `parse_row`. So
 numbers keep their spelling and rows their line, which a streaming parser's events would lose.
@@ -17,14 +17,19 @@ from .rows import MAX_ROW_CHARACTERS, TOO_DEEP, is_conversation, is_usual_field,
 from .text import undecodable
 
 WINDOW_CHARACTERS = 1 << 18
-LONGEST_TOKEN = 16  # a value that fails or ends this near the window's end may only be cut, as -Infinity can be
+LONGEST_TOKEN = 16  # a value that fails or ends this near the window's end may just be cut off, like -Infinity
+WINDOW_GROWTH = 7  # the window grows by this multiple of a value that does not fit in it
+CONTEXT_CHARACTERS = 40  # a message quotes this much from the place of a syntax error
 WRAPPER_FIELDS = {"data", "rows", "records", "examples", "samples", "items", "instances", "entries", "dataset", "train"}
 
 _CONTENT = re.compile(r"[^ \t\r\n\ufeff]")
-_SKIMMER = json.JSONDecoder(object_pairs_hook=bool, parse_int=bool, parse_float=bool, strict=False)  # builds little
+# This decoder only finds where a value ends, so it builds as little as it can.
+_SKIMMER = json.JSONDecoder(object_pairs_hook=bool, parse_int=bool, parse_float=bool, strict=False)
 
 
 class _Window:
+    """A cursor in a JSON file that holds only the text from the current value on."""
+
     def __init__(self, file: IO[str], name: str) -> None:
         self.line = 1
         self._file, self._name = file, name
@@ -68,14 +73,14 @@ class _Window:
         return text
 
     def members(self, closing: str) -> Iterator[None]:
-        """Stops before each member of the array or object that has just been opened."""
+        """Yields before each member of the array or object that has just been opened. The caller reads the member."""
         while not self.accept(closing):
             yield
             if self.peek() != closing:
                 self.expect(",")
 
     def fields(self) -> Iterator[str]:
-        """Stops before each value of the object that comes next."""
+        """Yields each field's name in the object that comes next. The caller reads the value."""
         self.expect("{")
         for _ in self.members("}"):
             if self.peek() != '"':
@@ -85,7 +90,7 @@ class _Window:
             yield name
 
     def _end_of_value(self) -> int | None:
-        """None if the window must grow to tell."""
+        """The position where the next value ends, or None if the window must grow to tell."""
         try:
             end = _SKIMMER.raw_decode(self._text, self._at)[1]
         except json.JSONDecodeError as error:
@@ -103,7 +108,7 @@ class _Window:
 
     def _extend(self) -> None:
         kept = self._text[self._at :]
-        wanted = max(WINDOW_CHARACTERS, min(7 * len(kept), MAX_ROW_CHARACTERS + LONGEST_TOKEN - len(kept)))
+        wanted = max(WINDOW_CHARACTERS, min(WINDOW_GROWTH * len(kept), MAX_ROW_CHARACTERS + LONGEST_TOKEN - len(kept)))
         try:
             more = self._file.read(wanted)
         except UnicodeError as error:
@@ -114,12 +119,12 @@ class _Window:
         line = self.line + self._text.count("\n", self._at, position)
         if self._ended and (problem.startswith("Unterminated") or not _CONTENT.search(self._text, position)):
             return UserError(f"{self._name}, line {line}: the JSON ends too early. If it is truncated, copy it again.")
-        near = self._text[position : position + 40]
+        near = self._text[position : position + CONTEXT_CHARACTERS]
         return UserError(f"{self._name}, line {line}: not valid JSON ({problem.removesuffix(' at')} at {near!r}).")
 
 
 def read_json(file: IO[str], name: str, wrapper: str | None, by_line: bool) -> Iterator[tuple[int, str]]:
-    """Rows are numbered by their first line or, where they share one, in order."""
+    """Yields the rows, numbered by their first line or, without `by_line`, in order."""
     window = _Window(file, name)
     rows = _top_level(window) if wrapper is None else _unwrapped(window, name, wrapper)
     return rows if by_line else ((number, row) for number, (_, row) in enumerate(rows, start=1))
@@ -156,7 +161,7 @@ def _unwrapped(window: _Window, name: str, wrapper: str) -> Iterator[tuple[int, 
 
 
 def _holds_rows(window: _Window, field: str) -> bool:
-    """Reads on to the end of the value, unless it is a list of rows."""
+    """Whether the next value is a list of rows. If it is not, the window moves past it."""
     if not window.accept("["):
         window.value()
         return False
@@ -198,7 +203,7 @@ def is_one_value(line: str) -> bool:
 
 
 def is_json_lines(lines: list[str]) -> bool:
-    """Of the first lines that are not blank. One of them may be a bad row, and the last may be cut."""
+    """Whether a file's first non-blank lines are JSON Lines. One may be a bad row, and the last may be cut off."""
     first = lines[0]
     objects = sum(line.startswith("{") and line.endswith("}") for line in lines[1:])
     if first.startswith("["):

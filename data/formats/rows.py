@@ -1,4 +1,4 @@
-"""A row on its way from a file to the tokenising processes. Whatever the file's format, it travels as JSON text."""
+"""Raw rows and their errors. Every reader yields JSON text, which the tokenising processes parse."""
 
 import json
 import re
@@ -10,6 +10,7 @@ from pipetune.general_util.errors import UserError
 
 MAX_ROW_CHARACTERS = 1 << 26
 MAX_NESTING = 64
+QUOTED_CHARACTERS = 60  # a message quotes this much of a bad value
 
 JSON_LINES = "The file must be JSON Lines, with one object on each line, or one valid JSON array."
 TOO_DEEP = f"nested more than {MAX_NESTING} levels deep."
@@ -27,7 +28,7 @@ _LIST_OF_OBJECTS = re.compile(r"\[\s*(?=\{)")
 
 
 class BadRow(Exception):
-    """What is wrong with a row, and the remedy. Whoever knows the file and the line adds them."""
+    """An error in one row, with its remedy. The caller that knows the file and the line adds them to the message."""
 
 
 class Unskippable(BadRow):
@@ -59,12 +60,12 @@ def is_conversation(text: str) -> bool:
 
 
 def too_large(place: str) -> UserError:
-    """Not a BadRow: the row may have no end to skip to."""
+    """The error for an oversized row. It is no BadRow, because the row may have no end to skip to."""
     return UserError(f"{place}: over {MAX_ROW_CHARACTERS:,} characters. Remove the row, or divide it.")
 
 
 def row_writer(plain: Callable[[Any], Any] | None = None) -> Callable[[Any], str]:
-    """`plain` turns a value that JSON lacks into one that it has."""
+    """A function that writes a row as compact JSON. `plain` converts the values that JSON has no type for."""
     return json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), check_circular=False, default=plain).encode
 
 
@@ -96,7 +97,7 @@ def parse_row(line: RawRow) -> dict[str, Any]:
     except json.JSONDecodeError as error:
         problem = error.msg.removesuffix(" at")
         where = f"column {error.colno}" + (f" of the row's line {error.lineno}" if error.lineno > 1 else "")
-        raise BadRow(f"not valid JSON ({problem}, {where}): {line[:60]!r}. {JSON_LINES}") from error
+        raise BadRow(f"not valid JSON ({problem}, {where}): {line[:QUOTED_CHARACTERS]!r}. {JSON_LINES}") from error
     except RecursionError as error:
         raise BadRow(TOO_DEEP) from error
     except ValueError as error:
@@ -104,7 +105,7 @@ def parse_row(line: RawRow) -> dict[str, Any]:
     if isinstance(row, list):
         row = {"messages": row}
     if not isinstance(row, dict):
-        raise BadRow(f'{line[:60]!r} is not an object. A row looks like {{"text": "..."}}.')
+        raise BadRow(f'{line[:QUOTED_CHARACTERS]!r} is not an object. A row looks like {{"text": "..."}}.')
     if line.count("[") + line.count("{") > MAX_NESTING and _too_deep(row):
         raise BadRow(TOO_DEEP)
     if ("\\ud" in line or "\\uD" in line) and not _is_unicode(json.dumps(row, ensure_ascii=False)):

@@ -1,4 +1,4 @@
-"""From a file's bytes to its text, and the two formats that are only lines: JSON Lines and plain text."""
+"""Opening a file as decompressed text, and the two formats that are only lines: JSON Lines and plain text."""
 
 import bz2
 import gzip
@@ -36,7 +36,7 @@ _UNPACKERS: dict[str, Any] = {"gzip": gzip.open, "zstd": _open_zstd, "bzip2": bz
 
 @contextmanager
 def open_bytes(path: Path, name: str) -> Iterator[tuple[IO[bytes], str | None]]:
-    """The file's content, unpacked, and the compression that it had."""
+    """Yields a stream of the file's decompressed bytes, and the name of its compression, if any."""
     compression = None
     try:
         with path.open("rb") as file:
@@ -60,14 +60,14 @@ def undecodable(name: str, line: int, error: UnicodeError) -> UserError:
 
 
 def numbered_lines(file: IO[str], name: str) -> Iterator[tuple[int, str]]:
-    """Numbered as an editor numbers them, and with their line ends."""
+    """Yields each line, with its line end, and its number from 1."""
     number = 0
     try:
         while line := file.readline(MAX_ROW_CHARACTERS + 1):
             number += 1
             if len(line) > MAX_ROW_CHARACTERS:
                 raise too_large(f"{name}, line {number}")
-            yield number, line.lstrip("\ufeff")  # files joined with `cat` keep a mark each
+            yield number, line.lstrip("\ufeff")  # files joined with `cat` keep a byte order mark each
     except UnicodeError as error:
         raise undecodable(name, number + 1, error) from error
 
@@ -79,11 +79,11 @@ def read_json_lines(file: IO[str], name: str) -> Iterator[tuple[int, str]]:
 
 
 def read_plain_text(file: IO[str], name: str) -> Iterator[tuple[int, str]]:
-    """One document. So that memory stays flat, a long one ends at a blank line, or failing that at a line or a word."""
+    """Yields the file as one document. A long one is divided, to bound memory: at a blank line, a line or a word."""
     lines: list[str] = []
     first = size = 0
     for number, line in _short_lines(file, name):
-        if not line.isascii() and re.search("[\udc80-\udcff]", line):  # here, where the line is still known
+        if not line.isascii() and re.search("[\udc80-\udcff]", line):  # checked here, where the line is known
             raise UserError(f"{name}, line {number}: not valid UTF-8. Save the file as UTF-8.")
         if size >= DOCUMENT_CHARACTERS and (size >= 2 * DOCUMENT_CHARACTERS or (lines[-1].isspace() and line.strip())):
             yield from _document(first, lines)
@@ -96,7 +96,7 @@ def read_plain_text(file: IO[str], name: str) -> Iterator[tuple[int, str]]:
 
 
 def _short_lines(file: IO[str], name: str) -> Iterator[tuple[int, str]]:
-    """A corpus may be one line. It comes in parts that are cut before a space, where a token starts anyway."""
+    """Yields the lines, long ones in parts, because a corpus may be one line. Parts are cut before a space."""
     word: list[str] = []
     number, size = 1, 0
     try:

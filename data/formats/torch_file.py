@@ -1,4 +1,4 @@
-"""Lists that were saved with `torch.save`. They are loaded whole, with `weights_only`, so no code in them runs."""
+"""The reader of `torch.save` files. They are loaded whole, with `weights_only`, so no code in them runs."""
 
 import pickle
 import re
@@ -14,6 +14,7 @@ from pipetune.general_util.errors import UserError
 
 from .rows import MAX_NESTING, MAX_ROW_CHARACTERS, TOO_DEEP, BadRow, RawRow, row_writer, too_large
 
+MAX_ZIP_RATIO = 100
 CONTENT = "Save a list of dicts that hold text, numbers, lists and tensors."
 
 
@@ -40,8 +41,10 @@ def _load(path: Path, name: str) -> Any:
         with path.open("rb") as file, warnings.catch_warnings(action="ignore"):
             if zipfile.is_zipfile(path):
                 with zipfile.ZipFile(path) as archive:  # torch.save never compresses
-                    if sum(member.file_size for member in archive.infolist()) > 100 * path.stat().st_size:
-                        raise UserError(f"{name} unpacks to over 100 times its size. Save it with torch.save.")
+                    if sum(member.file_size for member in archive.infolist()) > MAX_ZIP_RATIO * path.stat().st_size:
+                        raise UserError(
+                            f"{name} unpacks to over {MAX_ZIP_RATIO} times its size. Save it with torch.save."
+                        )
             return torch.load(file, map_location="cpu", weights_only=True)
     except UserError:
         raise
@@ -71,7 +74,10 @@ def _is_sequence(value: Any) -> bool:
 
 
 def _least_characters(value: Any, known: dict[int, int], depth: int) -> int:
-    """Found without writing the row: a small pickle can hold one list many times over, or a list that holds itself."""
+    """A lower bound on the value's length as JSON, found without writing it.
+
+    A small pickle can hold one list many times over, or a list that holds itself.
+    """
     if isinstance(value, str | bytes):
         return len(value) + 1
     if isinstance(value, torch.Tensor):

@@ -1,1 +1,1 @@
-"""What a row's fields mean: recognising its shape, and reading it as a conversation, a text or tokens."""
+"""Row schemas: recognising a row's shape by its fields, and reading it as a conversation, a text or token ids."""

@@ -1,4 +1,4 @@
-"""The fields beside a row's shape that change what it means. Each is honoured, or is an error."""
+"""Extra fields that change a row's meaning, such as a context or a system prompt. Each is applied or refused."""
 
 import json
 import re
@@ -9,11 +9,11 @@ from typing import Any
 from pipetune.data.formats.rows import BadRow
 
 from .fields import Fields, as_objects, as_text, from_cell
+from .loss_flags import as_flag, holds_something, to_ignore
 from .messages import Message, read_tools, refuse_media
 from .reasoning import has_reasoning, reasoning_of
 from .repeats import says, says_all, texts_in
 from .shapes import Conversation
-from .switches import as_flag, holds_something, to_ignore
 
 SYSTEMS = ("system_prompt", "system_message", "system_instruction", "systeminstruction", "sys_prompt", "developer")
 CONTEXTS = ("context", "contexts", "passage", "passages")
@@ -25,7 +25,7 @@ NO_REASONING = (
 )
 TOOL_LISTS = ("functions", "available_tools")
 SWITCHES = ("enable_thinking", "reasoning_effort")
-# These have no one right place in a prompt, or may be a mere name.
+# These are refused unless the prompt contains them: they have no obvious place in it, and may hold only a name.
 UNPLACED = (
     "choices",
     "options",
@@ -49,7 +49,7 @@ _ALL = frozenset((*SYSTEMS, *CONTEXTS, *REASONINGS, *TOOL_LISTS, *SWITCHES, *UNP
 
 
 def with_extras(conversations: list[Conversation], fields: Fields, own_columns: bool) -> list[Conversation]:
-    """`conversations` are all of one row. With `own_columns` the user has said which field is the prompt."""
+    """Applies a row's extra fields to its conversations. `own_columns` says that columns.prompt is set."""
     refuse_media(fields, "it")
     if not fields.has_any(_ALL):
         return conversations
@@ -62,10 +62,10 @@ def with_extras(conversations: list[Conversation], fields: Fields, own_columns: 
 
 
 def check_text(text: str, fields: Fields) -> None:
-    """Plain text has no prompt, so it must hold already what such fields say."""
+    """Refuses a plain text whose context or system field adds something, because it has no prompt to hold that."""
     if any(placeholder in text for placeholder in ("<image>", "<video>", "<audio>")):
         refuse_media(fields, "it")
-    for name, _ in _news(fields, ("system", *SYSTEMS, *CONTEXTS), [{"content": text}]):
+    for name, _ in _unsaid_texts(fields, ("system", *SYSTEMS, *CONTEXTS), [{"content": text}]):
         raise BadRow(
             f"its {name} is not in its text, and plain text has no prompt to put it in. Add it to the text, or set "
             f"columns.prompt and columns.completion. {to_ignore(name)}"
@@ -73,7 +73,7 @@ def check_text(text: str, fields: Fields) -> None:
 
 
 def unread_switches(switches: dict[str, Any], template: str) -> list[str]:
-    """The variables that the template never names. A flag then changes nothing, but a text would be lost."""
+    """The row's template variables that the template never names. Raises if one holds text, which would be lost."""
     unread = [name for name in switches if not re.search(rf"\b{re.escape(name)}\b", template)]
     for name in unread:
         if name not in SWITCHES and any(map(holds_something, texts_in(switches[name]))):
@@ -95,20 +95,20 @@ def _extended(conversation: Conversation, fields: Fields, own_columns: bool) -> 
     conversation = _with_template_inputs(conversation, fields)
     messages = list(conversation.messages)
     asked = messages[:-1] if messages and messages[-1]["role"] == "assistant" else messages
-    for name, _ in _news(fields, UNPLACED, asked):
+    for name, _ in _unsaid_texts(fields, UNPLACED, asked):
         raise BadRow(f"its {name} would be left out. Write that into the prompt. {to_ignore(name)}")
     in_prompt = CONTEXTS if own_columns else ("input", *CONTEXTS, "instruction")
-    for name, text in list(_news(fields, in_prompt, asked, numbers=True)):
+    for name, text in list(_unsaid_texts(fields, in_prompt, asked, numbers=True)):
         questions = [index for index, each in enumerate(messages) if each["role"] == "user"]
         if conversation.question is None and len(questions) != 1:
             raise BadRow(f"its {name} is in none of its messages. Write it into one of them. {to_ignore(name)}")
         index = questions[0] if conversation.question is None else conversation.question
         parts = [text, messages[index]["content"]]
-        # What an instruction works on follows it, as in Alpaca and Dolly. A question follows what it is about.
+        # A context goes after an instruction, as in Alpaca and Dolly, but before a question.
         follows = name == "input" or conversation.is_instruction
         messages[index] = messages[index] | {"content": "\n\n".join(filter(None, parts[::-1] if follows else parts))}
     thoughts = tuple(name for name in filter(fields.filled, REASONINGS) if _is_reasoning(fields.peek(name)))
-    for name, text in _news(fields, thoughts if conversation.trained else (), messages):
+    for name, text in _unsaid_texts(fields, thoughts if conversation.trained else (), messages):
         reply = messages[conversation.trained[-1]]
         if conversation.question is None or has_reasoning(reply) or conversation.is_side:
             raise BadRow(
@@ -116,7 +116,7 @@ def _extended(conversation: Conversation, fields: Fields, own_columns: bool) -> 
             )
         messages[conversation.trained[-1]] = reply | {"reasoning_content": text}
     conversation = replace(conversation, messages=messages)
-    for name, text in list(_news(fields, SYSTEMS, asked)):
+    for name, text in list(_unsaid_texts(fields, SYSTEMS, asked)):
         conversation = _with_system(conversation, name, text)
     honoured = [name for name, value in given.items() if name not in fields.unused and holds_something(value)]
     return replace(conversation, honoured=tuple(name.strip().lower() for name in honoured))
@@ -126,13 +126,13 @@ def _is_reasoning(value: Any) -> bool:
     return not isinstance(value, str) or value.strip().rstrip(".").lower() not in NO_REASONING
 
 
-def _news(
+def _unsaid_texts(
     fields: Fields, names: tuple[str, ...], messages: list[Message], numbers: bool = False
 ) -> Iterator[tuple[str, str]]:
-    """The text of each of these fields, unless the messages say it already, as where a prompt was made from it.
+    """Yields the name and the text of each of these fields, unless the messages already contain that text.
 
-    A field that is passed over stays unused, so that a note names it. Without `numbers`, a lone number is passed over
-    as an id or a score.
+    A skipped field stays unused, so that a note names it. Without `numbers`, a lone number is skipped as an id or a
+    score.
     """
     said = None
     for name in filter(fields.filled, names):

@@ -1,4 +1,4 @@
-"""A row's fields and their values, however a file's format has written them."""
+"""Access to a row's fields, and decoding of the values that a file format has stored as text."""
 
 import ast
 import json
@@ -6,14 +6,15 @@ import re
 import warnings
 from typing import Any
 
-from pipetune.data.formats.rows import MAX_NESTING, BadRow, Decimal
+from pipetune.data.formats.rows import MAX_NESTING, QUOTED_CHARACTERS, BadRow, Decimal
 
 MAX_PYTHON_CHARACTERS = 1 << 22  # Python's parser needs a hundred times the text's size in memory
+MAX_FIELDS_NAMED = 20
 _STRING_OR_GAP = re.compile(r"""(["'])(?:(?!\1)[^\\]|\\.)*+\1?|\}(?=\s+\{)""")
 
 
 class Fields:
-    """An object's fields by name, in any case. A null is a missing field, as tables of mixed rows write it."""
+    """An object's fields by case-insensitive name, with a record of the unused ones. A null is a missing field."""
 
     def __init__(self, values: dict[str, Any]) -> None:
         self.names = list(values)
@@ -27,10 +28,11 @@ class Fields:
         return name.strip().lower() in self._spellings
 
     def filled(self, name: str) -> bool:
-        """Present, and not a table's empty cell. `name` is in lower case."""
+        """Whether the field is present and is not an empty cell. `name` is in lower case."""
         return name in self._spellings and any(self._values[each] != "" for each in self._spellings[name])
 
     def take(self, name: str) -> Any:
+        """The field's value, or None. The field then counts as used."""
         if name not in self._values:
             spellings = self._spellings.get(name.strip().lower())
             if spellings is None:
@@ -42,7 +44,7 @@ class Fields:
         return self._values[name]
 
     def has_any(self, names: frozenset[str]) -> bool:
-        """`names` are in lower case."""
+        """Whether any of these fields is present. `names` are in lower case."""
         return not names.isdisjoint(self._spellings)
 
     def peek(self, name: str) -> Any:
@@ -51,7 +53,7 @@ class Fields:
         return self._values[spellings[0]] if spellings else None
 
     def is_unused(self, name: str) -> bool:
-        """Filled, and not yet taken. `name` is in lower case."""
+        """Whether the field is filled and not yet taken. `name` is in lower case."""
         return self.filled(name) and any(each in self.unused for each in self._spellings[name])
 
     def take_first(self, *names: str) -> Any:
@@ -61,7 +63,17 @@ class Fields:
         return None
 
     def describe(self) -> str:
-        return ", ".join(repr(name) + ("" if name in self._values else " (null)") for name in self.names[:20]) or "none"
+        return (
+            ", ".join(
+                repr(name) + ("" if name in self._values else " (null)") for name in self.names[:MAX_FIELDS_NAMED]
+            )
+            or "none"
+        )
+
+
+def has_extra_fields(message: dict[str, Any]) -> bool:
+    """Whether a message has more than a role and a content, or a content part more than a type and a text."""
+    return len(message) > 2
 
 
 def as_text(value: Any, name: str) -> str:
@@ -71,7 +83,7 @@ def as_text(value: Any, name: str) -> str:
         return value.spelling
     if isinstance(value, int | float):
         return json.dumps(value)
-    raise BadRow(f"{name} must be text or a number, not {json.dumps(value, default=repr)[:60]}.")
+    raise BadRow(f"{name} must be text or a number, not {json.dumps(value, default=repr)[:QUOTED_CHARACTERS]}.")
 
 
 def as_objects(value: Any, name: str, example: str) -> list[dict[str, Any]]:
@@ -86,7 +98,7 @@ def as_objects(value: Any, name: str, example: str) -> list[dict[str, Any]]:
 
 
 def from_cell(value: Any, name: str) -> Any:
-    """A list that a table's cell holds as text: in JSON, or in Python's notation, as pandas writes it."""
+    """Decodes a list that a table's cell holds as text: in JSON, or in Python's notation, as pandas writes it."""
     try:
         return from_json(value, name)
     except BadRow as problem:
@@ -100,7 +112,7 @@ def from_cell(value: Any, name: str) -> Any:
 
 
 def _with_commas(text: str) -> str:
-    """NumPy prints none between objects, and `datasets` writes its lists to CSV that way."""
+    """Adds the commas between objects that NumPy does not print. `datasets` writes its lists to CSV that way."""
     return _STRING_OR_GAP.sub(lambda found: "}," if found[0][0] == "}" else found[0], text)
 
 
@@ -113,7 +125,7 @@ def from_json(value: Any, name: str) -> Any:
     except RecursionError as error:
         raise BadRow(f"{name} is nested more than {MAX_NESTING} levels deep.") from error
     except ValueError as error:
-        raise BadRow(f"{name} is text that is not valid JSON: {value[:60]!r}.") from error
+        raise BadRow(f"{name} is text that is not valid JSON: {value[:QUOTED_CHARACTERS]!r}.") from error
     level = [decoded]
     for _ in range(MAX_NESTING):
         if not (level := [child for each in level for child in children(each) if isinstance(child, dict | list)]):

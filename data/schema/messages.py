@@ -1,15 +1,15 @@
-"""From the turns of an OpenAI or ShareGPT conversation to the messages that chat templates take."""
+"""Converting the turns of an OpenAI or ShareGPT conversation to the messages that chat templates take."""
 
 import json
 from typing import Any, NamedTuple
 
 from pipetune.data.formats.rows import BadRow
 
-from .fields import Fields, as_objects, as_text, from_cell, from_json
+from .fields import Fields, as_objects, as_text, from_cell, from_json, has_extra_fields
+from .loss_flags import holds_something, message_loss_flag, to_ignore
 from .reasoning import FIELDS as REASONING_FIELDS
 from .reasoning import inline_reasoning, reasoning_fields
 from .repeats import says
-from .switches import holds_something, message_switch, to_ignore
 from .tool_calls import with_decoded_arguments
 
 Message = dict[str, Any]
@@ -42,7 +42,7 @@ class Turn(NamedTuple):
     takes_loss: bool = False
     muted: bool = False  # it has the weight 0
     older_call: bool = False  # it had OpenAI's `function_call`, which came before `tool_calls`
-    prompt_switch: tuple[str, bool] | None = None  # it is no reply, and this field says whether it takes the loss
+    prompt_loss_flag: tuple[str, bool] | None = None  # it is no reply, and this field says whether it takes the loss
     tools: tuple[dict[str, Any], ...] = ()  # a system message lists them, and templates take them beside the messages
 
 
@@ -61,12 +61,12 @@ def read_turns(messages: Any, name: str) -> list[Turn]:
 
 
 def as_function(description: dict[str, Any]) -> dict[str, Any]:
-    """A tool or a call in the wrapping that templates expect."""
+    """A tool or a tool call in the {"type": "function", "function": ...} wrapper that templates expect."""
     return description if "function" in description else {"type": "function", "function": description}
 
 
 def read_tools(value: Any, name: str, field: str) -> list[dict[str, Any]]:
-    """Tools from a field that may mean something else. `field` is its name for `columns.ignore`."""
+    """Reads tools from a field that may mean something else. Errors suggest `field` for `columns.ignore`."""
     try:
         return [*map(as_function, as_objects(value, name, '{"name": "add"}'))]
     except BadRow as problem:
@@ -86,7 +86,7 @@ def _turn(fields: Fields, name: str) -> Turn:
     given_role, content = fields.take_first("role", "from"), fields.take_first("content", "value")
     if not fields.unused and given_role in ROLES and type(content) is str:  # as nearly every message is
         return plain_turn(given_role, content)
-    calls, switch = fields.take("tool_calls"), message_switch(fields, name) if fields.unused else None
+    calls, flag = fields.take("tool_calls"), message_loss_flag(fields, name) if fields.unused else None
     refuse_media(fields, name, "messages.")
     spelling = str(given_role).strip().lower().replace("-", "_")
     role = OTHER_SPELLINGS.get(spelling, spelling)
@@ -121,15 +121,15 @@ def _turn(fields: Fields, name: str) -> Turn:
     if calls and (calls := as_objects(from_cell(calls, f"{name}.tool_calls"), f"{name}.tool_calls", CALL)):
         message["tool_calls"] = [with_decoded_arguments(call, name) for call in calls]
     if role != "assistant":
-        # OpenAI's weight is 1 unless it says otherwise, so on a prompt that asks for nothing.
-        switch = None if switch == ("weight", True) else switch
-        return Turn(message, older_call=older_call, prompt_switch=switch, tools=tuple(tools))
-    takes_loss = switch is None or switch[1]
+        # OpenAI's weight is 1 by default, so on a prompt that value does not ask for a loss.
+        flag = None if flag == ("weight", True) else flag
+        return Turn(message, older_call=older_call, prompt_loss_flag=flag, tools=tuple(tools))
+    takes_loss = flag is None or flag[1]
     return Turn(message, takes_loss, not takes_loss, older_call)
 
 
 def _join_reasoning(values: dict[str, Any], name: str) -> None:
-    """Templates take reasoning only as text, and pass over anything else."""
+    """Joins reasoning that is given as a list, in place, because templates skip any that is not text."""
     for field in REASONING_FIELDS:
         if isinstance(value := values.get(field), list | dict) and holds_something(value):
             steps = [_text_of_part(each) if isinstance(each, dict) else each for each in value]
@@ -144,12 +144,12 @@ def _calls(given: Any, name: str) -> list[dict[str, Any]]:
 
 
 def _sorted_parts(parts: list[Any], name: str) -> tuple[list[Any], str, list[dict[str, Any]]]:
-    """A reply's parts without its reasoning and its tool calls, then those two."""
+    """Separates a reply's content parts into the other parts, the reasoning and the tool calls."""
     rest, reasoning, calls = [], "", []
     for part in parts:
         kind = part.get("type") if isinstance(part, dict) else None
         if kind in REASONING_PARTS and (text := _first_of(part, kind, "text", "value", "content")) is not None:
-            _refuse_switch(part, name)
+            _refuse_loss_flag(part, name)
             reasoning += as_text(text, f"{name}.content")
         elif kind == "tool_call" and (call := _first_of(part, kind, "value")) is not None:
             calls += _calls(call, name)
@@ -165,7 +165,7 @@ def _content(content: Any, role: str, name: str) -> str:
     texts = [_text_of_part(part) for part in parts]
     if None not in texts:
         for part in parts if role == "assistant" else ():
-            _refuse_switch(part, name)
+            _refuse_loss_flag(part, name)
         return "".join(as_text(text, name) for text in texts)
     has_media = any(isinstance(part, dict) and str(part.get("type")) in MEDIA for part in parts)
     if role in TOOL_ROLES and not has_media:  # a tool's result, as data
@@ -173,10 +173,10 @@ def _content(content: Any, role: str, name: str) -> str:
     raise BadRow(f'{name} may hold only parts such as {{"type": "text", "text": "Hello"}}: pipetune reads only text.')
 
 
-def _refuse_switch(part: dict[str, Any], name: str) -> None:
-    if len(part) > 2 and (switch := message_switch(Fields(part), name)) and not switch[1]:
+def _refuse_loss_flag(part: dict[str, Any], name: str) -> None:
+    if has_extra_fields(part) and (flag := message_loss_flag(Fields(part), name)) and not flag[1]:
         raise BadRow(
-            f"{name} takes one of its parts out of the loss with {switch[0]!r}, but a reply is trained whole. Give the "
+            f"{name} takes one of its parts out of the loss with {flag[0]!r}, but a reply is trained whole. Give the "
             "reply the weight 0 or 1, or give input_ids with labels."
         )
 

@@ -1,4 +1,4 @@
-"""Rows with a chosen and a rejected reply, as two conversations that begin alike."""
+"""Preference pairs: a row with a chosen and a rejected reply becomes two conversations with the same prompt."""
 
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -56,12 +56,12 @@ def read_pair(fields: Fields, prompt_column: str | None) -> Pair:
 
 
 def fair_share(lengths: list[int], limit: int) -> int:
-    """The most tokens of each side with which both fit. One limit for both, so that the cut favours neither."""
+    """The length in tokens to truncate both sides to, so that they fit in `limit` and neither is favoured."""
     return max(limit // 2, limit - min(lengths))
 
 
 def _listed(reply: Any) -> Any:
-    """A lone message is a list of one."""
+    """Wraps a lone message in a list."""
     return [reply] if isinstance(reply, dict) and "input_ids" not in reply else reply
 
 
@@ -70,7 +70,7 @@ def _begins_with_a_prompt(messages: list[Any]) -> bool:
 
 
 def _without_common_start(chosen: list[Any], rejected: list[Any], given: Any) -> tuple[list[Any], list[Any]]:
-    """The conversations hold their prompt, and a `prompt` field only repeats it. Each keeps its last message."""
+    """Splits two whole conversations into their shared prompt and their two endings. `given` must repeat the prompt."""
     first, second = (
         [turn.message for turn in read_turns(*side)] for side in zip((chosen, rejected), SIDES, strict=True)
     )

@@ -1,4 +1,4 @@
-"""From a row's fields to all that it means: its shape, with the fields beside that shape."""
+"""Reading a whole row: its shape, its extra fields and its loss flags."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -9,10 +9,10 @@ from pipetune.data.formats.rows import BadRow
 
 from .extras import check_text, with_extras
 from .fields import Fields, from_cell
+from .loss_flags import holds_something, is_marked_bad, to_ignore
 from .messages import refuse_media
 from .preference import SIDE_NAMES, Pair, is_reply_alone, read_pair, side_names
 from .shapes import EXCHANGES, LATER_EXCHANGES, SHAREGPT_FIELDS, Conversation, Instances, Text, normalise
-from .switches import holds_something, is_marked_bad, to_ignore
 from .token_rows import Tokens
 
 Part = Conversation | Text | Tokens
@@ -50,7 +50,7 @@ def _decoded(name: str, value: Any) -> Any:
 
 
 def read_row(fields: Fields, prompt: str | None, completion: str | None, pairs: bool = False) -> Reading:
-    """`prompt` and `completion` are the `columns.*` settings, and `pairs` stands for objective=dpo."""
+    """Reads a row. `prompt` and `completion` are the `columns.*` settings, and `pairs` asks for a preference pair."""
     row = read_pair(fields, prompt) if pairs else _single(fields, prompt, completion)
     parts: Sequence[Part] = (
         row.sides if isinstance(row, Pair) else row.conversations if isinstance(row, Instances) else [row]
@@ -66,7 +66,7 @@ def read_row(fields: Fields, prompt: str | None, completion: str | None, pairs: 
 
 
 def is_left_out(fields: Fields, reading: Reading, own_columns: bool = False) -> bool:
-    """Whether the row's label or weight says that it is not to be learned."""
+    """Whether the row's label or weight excludes it from training."""
     if not fields.unused or not reading.parts:
         return False
     first = reading.parts[0]
@@ -76,7 +76,7 @@ def is_left_out(fields: Fields, reading: Reading, own_columns: bool = False) -> 
 
 
 def check_reply_is_read(fields: Fields, reading: Reading) -> None:
-    """A conversation that ends with a question may have its reply in another field. Only training needs that."""
+    """Refuses a conversation that ends with a question while an unused field seems to hold the reply."""
     row = reading.parts[0] if fields.unused and reading.shape in ("messages", "ShareGPT") else None
     if not isinstance(row, Conversation) or not row.messages or row.messages[-1]["role"] == "assistant":
         return
@@ -90,6 +90,7 @@ def check_reply_is_read(fields: Fields, reading: Reading) -> None:
 
 
 def _single(fields: Fields, prompt: str | None, completion: str | None) -> Part | Instances:
+    """Reads the row as a single example, even if it also has a chosen and a rejected reply."""
     names = side_names(fields)
     if names is None or not fields.filled(names[1]):
         return normalise(fields, prompt, completion)
@@ -105,7 +106,7 @@ def _single(fields: Fields, prompt: str | None, completion: str | None) -> Part 
 
 
 def _if_it_is_the_chosen(fields: Fields, prompt: str | None, name: str) -> Part | Instances:
-    """Some sets of pairs repeat the chosen conversation as `messages`, to be learned as it is."""
+    """Reads a preference row whose own reply is the chosen one, as when `messages` repeats it. Others are refused."""
     try:
         chosen = read_pair(Fields(fields.unused), prompt).sides[0]
     except BadRow as problem:

@@ -3,6 +3,8 @@
 import re
 from typing import Any
 
+from .fields import has_extra_fields
+
 OPEN, CLOSE = "<think>", "</think>"
 # transformers copies the first three into each other. Cohere's templates read the last.
 FIELDS = ("reasoning_content", "thinking", "reasoning", "thought", "thoughts", "reasoning_text", "tool_plan")
@@ -18,7 +20,7 @@ def reasoning_fields(message: dict[str, Any]) -> list[str]:
 
 def reasoning_of(message: dict[str, Any]) -> str:
     """The reasoning that the message has in a field."""
-    return next((message[name] for name in reasoning_fields(message)), "") if len(message) > 2 else ""
+    return next((message[name] for name in reasoning_fields(message)), "") if has_extra_fields(message) else ""
 
 
 def has_reasoning(message: dict[str, Any]) -> bool:
@@ -47,5 +49,5 @@ def in_text(message: dict[str, Any]) -> dict[str, Any]:
 
 
 def has_own_notation(template: str) -> bool:
-    """Whether the template writes reasoning in another way, so that think tags would be foreign to the model."""
+    """Whether the template writes reasoning in a notation other than think tags."""
     return CLOSE not in template and bool(_READS_A_FIELD.search(template))

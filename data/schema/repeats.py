@@ -6,8 +6,8 @@ from typing import Any
 
 from .fields import as_text, children
 
-MIN_UNMISTAKABLE = 40  # no text of this many characters is a part of another by chance
-# Thai, Chinese, Japanese and their neighbours write no spaces, so their letters mark no word's inside.
+MIN_UNMISTAKABLE = 40  # a text of this many characters does not occur in another by chance
+# Thai, Chinese, Japanese and their neighbours write no spaces, so a match may start or end between their letters.
 _LETTER = r"[^\W\u0e00-\u109f\u1780-\u17ff\u2e80-\ud7ff]"
 _INSIDE_A_WORD = re.compile(rf"(?<={_LETTER}){_LETTER}|(?<=\d)\.\d|(?<=\d\.)\d")
 

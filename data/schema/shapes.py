@@ -28,18 +28,18 @@ FAMILIAR_NAMES = {("instruction", "output"): "Alpaca", ("inputs", "targets"): "F
 @dataclass(frozen=True)
 class Conversation:
     messages: list[Message]
-    trained: list[int]  # which messages take the loss
+    trained: list[int]  # the indices of the messages that take the loss
     tools: list[dict[str, Any]] | None
     needs_template: bool  # a prompt and its reply can simply be joined; a chat cannot
-    muted: tuple[int, ...] = ()  # replies with the weight 0
+    muted: tuple[int, ...] = ()  # the indices of the replies with the weight 0
     shape: str = "messages"
     documents: list[dict[str, Any]] | None = None
     switches: dict[str, Any] = field(default_factory=dict)  # variables for the template, such as enable_thinking
-    question: int | None = None  # the message that an exchange's prompt became, if that was text
+    question: int | None = None  # the index of the message that holds an exchange's prompt, if that was text
     is_side: bool = False  # it is the chosen or the rejected side of a pair
-    prompt_switches: tuple[tuple[str, bool], ...] = ()  # the fields that put the loss on a prompt, or take it off
+    prompt_loss_flags: tuple[tuple[str, bool], ...] = ()  # the fields that put the loss on a prompt, or take it off
     is_instruction: bool = False  # the prompt is an instruction, which its context follows
-    honoured: tuple[str, ...] = ()  # the fields beside the shape that changed it
+    honoured: tuple[str, ...] = ()  # the extra fields that were applied
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class Text:
 
 
 def normalise(fields: Fields, prompt: str | None, completion: str | None) -> Conversation | Instances | Text | Tokens:
-    """`prompt` and `completion` are the `columns.*` settings."""
+    """Reads the row as the first shape that its fields match. `prompt` and `completion` are `columns.*`."""
     if prompt or completion:
         pairs = EXCHANGES + LATER_EXCHANGES
         return _exchange(
@@ -92,6 +92,7 @@ def _filled_pair(fields: Fields, pairs: tuple[tuple[str, str], ...]) -> tuple[st
 
 
 def _empty_row(fields: Fields) -> Conversation | Text:
+    """Reads a row whose known fields are all empty, or raises the error for a row of no known shape."""
     for pair in EXCHANGES:
         if pair[0] in fields and pair[1] in fields:
             return _exchange(fields, *pair)
@@ -121,6 +122,7 @@ def _column(fields: Fields, key: str, chosen: str | None, usual: list[str]) -> s
 
 
 def _exchange(fields: Fields, prompt_name: str, completion_name: str, later: bool = False) -> Conversation:
+    """Reads an exchange: a row with one field for the prompt and one for the reply."""
     pair = (prompt_name, completion_name)
     prompt, completion = fields.take(prompt_name), fields.take(completion_name)
     is_conversation = prompt_name.lower() in ("messages", *SHAREGPT_FIELDS)
@@ -155,7 +157,7 @@ def _exchange(fields: Fields, prompt_name: str, completion_name: str, later: boo
 
 
 def _holds_messages(value: Any) -> bool:
-    """Not a list of texts, such as several accepted answers."""
+    """Whether the value is a list of messages, and not a list of texts such as several accepted answers."""
     return isinstance(value, list) and (not value or any(isinstance(entry, dict) for entry in value))
 
 
@@ -199,7 +201,11 @@ def _history(pairs: Any) -> list[Turn]:
 def _conversation(
     fields: Fields, turns: list[Turn], needs_template: bool, shape: str, later: bool = False
 ) -> Conversation:
-    """`later` shapes come after `text`. They may use fields that the earlier ones are bound to leave alone."""
+    """Builds a conversation from the turns and the row's system and tools fields.
+
+    `later` marks the shapes that are tried after `text`. They also read `system_prompt` and wrap bare tools, which the
+    earlier shapes must not do, because their tokens would change.
+    """
     system = fields.take_first("system", "system_prompt") if later else fields.take("system")
     if system is not None and (system := as_text(system, "system")):
         if not turns or turns[0].message["role"] != "system":
@@ -222,5 +228,5 @@ def _conversation(
         needs_template=needs_template or bool(tools),
         muted=tuple(index for index, turn in enumerate(turns) if turn.muted),
         shape=shape,
-        prompt_switches=tuple(turn.prompt_switch for turn in turns if turn.prompt_switch),
+        prompt_loss_flags=tuple(turn.prompt_loss_flag for turn in turns if turn.prompt_loss_flag),
     )

@@ -4,10 +4,10 @@ import json
 from dataclasses import dataclass
 from itertools import pairwise
 
-from pipetune.data.formats.rows import BadRow
+from pipetune.data.formats.rows import QUOTED_CHARACTERS, BadRow
 
 from .fields import Fields, from_cell
-from .switches import holds_something, to_ignore
+from .loss_flags import holds_something, to_ignore
 
 IGNORE = -100
 
@@ -47,12 +47,13 @@ def _masked(fields: Fields, labels: list[int]) -> list[int]:
         labels = [label if flag else IGNORE for label, flag in zip(labels, mask, strict=True)]
     for name in filter(fields.filled, PROMPT_LENGTHS):
         if not (given := str(fields.take(name))).isdecimal():
-            raise BadRow(f"{name} must be a number of tokens, not {given[:60]}. {to_ignore(name)}")
+            raise BadRow(f"{name} must be a number of tokens, not {given[:QUOTED_CHARACTERS]}. {to_ignore(name)}")
         labels = [IGNORE if index < int(given) else label for index, label in enumerate(labels)]
     return labels
 
 
 def _refuse_the_rest(fields: Fields, real: list[int]) -> None:
+    """Refuses unknown masks, shifted labels and rows that are already packed. `real` is the attention mask."""
     for name, value in fields.unused.items():
         key = name.strip().lower()
         is_mask = key.endswith(("mask", "masks")) and key != "special_tokens_mask"
@@ -98,7 +99,7 @@ def _flat(fields: Fields, name: str, length: int | None, allowed: set[type]) -> 
         kind for kind in set(map(type, values)) if (float if issubclass(kind, float) else kind) not in allowed
     }:
         other = next(value for value in values if type(value) in wrong)
-        raise BadRow(f"{name} must be a flat list of whole numbers, but holds {json.dumps(other)[:60]}.")
+        raise BadRow(f"{name} must be a flat list of whole numbers, but holds {json.dumps(other)[:QUOTED_CHARACTERS]}.")
     if length is not None and len(values) != length:
         raise BadRow(f"{name} has {len(values)} entries and input_ids has {length}. They must be equally long.")
     return values

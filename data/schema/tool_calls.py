@@ -11,7 +11,7 @@ from .fields import from_json
 
 
 class Arguments(dict[str, Any]):
-    """Decoded from JSON text, which is kept for the templates that take text."""
+    """A tool call's decoded arguments. Their JSON text is kept for the templates that take text."""
 
     def __init__(self, values: dict[str, Any], text: str) -> None:
         super().__init__(values)
@@ -22,7 +22,7 @@ class Arguments(dict[str, Any]):
 
 
 def with_decoded_arguments(call: dict[str, Any], name: str) -> dict[str, Any]:
-    """OpenAI keeps the arguments as a JSON string, which a template's `tojson` would encode again."""
+    """The call with its arguments decoded. OpenAI has them as JSON text, which `tojson` would encode again."""
     if isinstance(call.get("function"), dict):
         return call | {"function": with_decoded_arguments(call["function"], name)}
     if "arguments" not in call:
@@ -37,13 +37,17 @@ def with_decoded_arguments(call: dict[str, Any], name: str) -> dict[str, Any]:
 
 
 class CallForm(NamedTuple):
-    """Most templates take empty text beside a call, and its arguments as an object. DeepSeek's take neither."""
+    """The form in which a template takes a message with tool calls.
+
+    Most take empty text beside a call, and the arguments as an object. DeepSeek's take null, and JSON text.
+    """
 
     null_content: bool = False
     text_arguments: bool = False
 
     @classmethod
     def of(cls, render: Callable[[list[dict[str, Any]]], str]) -> "CallForm":
+        """Finds the form by rendering a sample call in each one."""
         function = {"name": "add", "arguments": '{"PIPETUNEKEY": 1}'}
         call = with_decoded_arguments({"id": "call00001", "type": "function", "function": function}, "probe")
         reply = {"role": "assistant", "content": "", "tool_calls": [call]}

@@ -1,1 +1,1 @@
-"""From `train_file` or `eval_file` to local files: on a disk, on S3 or on the hub."""
+"""Data sources: resolving `train_file` and `eval_file` to local files, from a disk, S3 or the hub."""

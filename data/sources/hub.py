@@ -1,7 +1,7 @@
-"""`hf:OWNER/NAME[@REVISION][:CONFIG][:SPLIT]`: a data set on the Hugging Face hub, or a folder that is laid out as one.
+"""Data sets on the hub, named `hf:OWNER/NAME[@REVISION][:CONFIG][:SPLIT]`, and folders that are laid out as one.
 
 The datasets library says which files make up the split. Where it would only parse them, they are read here like any
-others, because its type inference turns NA into null and 1.50 into 1.5. Its answer is kept for each commit, so a warm
+others, because its type inference turns NA into null and 1.50 into 1.5. Its answer is cached for each commit, so a warm
 start does not import it.
 """
 
@@ -27,6 +27,7 @@ from pipetune.general_util.remote.once import once
 from .local import Listing
 
 SYNTAX = "hf:OWNER/NAME[@REVISION][:CONFIG][:SPLIT], such as hf:openai/gsm8k:main:train"
+MAX_REASON_CHARACTERS = 300
 TRAIN_SPLITS = ("train",)
 EVAL_SPLITS = ("validation", "valid", "val", "dev", "eval", "test")
 PLAIN_BUILDERS = ("json", "csv", "parquet", "arrow")
@@ -57,7 +58,7 @@ class Split:
 def list_hub(key: str, address: str, cache: Path) -> Listing:
     try:
         request = _request(key, address)
-        split = _kept_split(request, cache)
+        split = _cached_split(request, cache)
     except OSError as error:
         raise PipetuneError(
             f"{key}: cannot read {address}, or keep it in {cache}: {error.strerror or type(error).__name__}."
@@ -84,14 +85,14 @@ def _hub_repo(request: Request) -> HubRepo:
     return HubRepo(f"{request.repo}@{request.version}", "dataset", f"{request.key}: {request.address}")
 
 
-def _kept_split(request: Request, cache: Path) -> Split:
+def _cached_split(request: Request, cache: Path) -> Split:
     cache.mkdir(parents=True, exist_ok=True)
     record = cache / f"{digest(request.repo, request.version, request.choices, request.is_for_evaluation)}.json"
 
     def ask() -> dict[str, Any]:
         return dataclasses.asdict(_ask_with_retries(request, cache / "datasets"))
 
-    with FileLock(record.with_suffix(".lock")):  # of a host's ranks, one imports datasets
+    with FileLock(record.with_suffix(".lock")):  # only one rank of a host imports datasets
         with contextlib.suppress(FileNotFoundError, ValueError, TypeError):
             if _is_usable(split := Split(**json.loads(record.read_bytes()))):
                 return split
@@ -148,7 +149,8 @@ def _ask_datasets(request: Request, cache: Path) -> Split:
                 f"{request.key}: {request.address} has the configs {', '.join(configs)}. Choose one, as in "
                 f"hf:{request.repo}:{configs[0]}{''.join(f':{choice}' for choice in request.choices if choice)}."
             ) from error
-        reason = " ".join(str(error.__cause__ or error).split()).partition("?")[0][:300]  # a query may be signed
+        # The reason stops before a URL's query, which may be signed.
+        reason = " ".join(str(error.__cause__ or error).split()).partition("?")[0][:MAX_REASON_CHARACTERS]
         raise UserError(f"{request.key}: datasets cannot load {request.address}: {reason}") from error
     return Split(builder.config.name, name, files)
 
@@ -188,7 +190,7 @@ def _purpose(request: Request) -> str:
 
 
 def _plain_files(request: Request, builder: Any, urls: Sequence[str]) -> list[str] | None:
-    """None if the data set needs the library: for another format, or for options in its card."""
+    """The split's files, or None if only the datasets library can read them, for their format or the card's options."""
     defaults = type(builder.config)()
     options = [field.name for field in dataclasses.fields(defaults) if field.name not in HARMLESS_OPTIONS]
     root = f"{request.repo}/" if request.is_local else f"hf://datasets/{request.repo}@{request.version}/"
@@ -202,6 +204,7 @@ def _plain_files(request: Request, builder: Any, urls: Sequence[str]) -> list[st
 
 
 def _file(request: Request, split: Split, name: str) -> tuple[Path, str]:
+    """The file's local path, after any download, and its name in messages."""
     if request.is_local and name.startswith(f"{request.repo}/") and suffix_of(name) != ".arrow":
         return Path(name), name
     if os.path.isabs(name):

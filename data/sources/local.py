@@ -1,4 +1,4 @@
-"""Which of the files in a folder, or under a glob, are data. The same rules hold on a disk and on S3."""
+"""Listing local data files, and the rules for which files of a folder or a glob are data, which S3 shares."""
 
 import glob
 import os
@@ -15,7 +15,7 @@ from pipetune.general_util.text import some_of
 
 NAMES_SHOWN = 5
 
-_PAPERWORK = re.compile(
+_NOT_DATA = re.compile(
     r"(readme|licen[cs]e|copying|notice|changelog|citation|authors|requirements|(sha\d+|md5|check)sums?)"
     r"(?![a-z]).*\.(txt|md|rst|cff)|(readme|licen[cs]e|copying|notice|(sha\d+|md5)sums|_success)"
     r"|dataset_(infos?|dict)\.json|.*\.(crc|md5|sha256)"
@@ -32,7 +32,7 @@ class Listing:
 
 def list_local(key: str, pattern: str) -> Listing:
     path = Path(pattern).expanduser()
-    if path.is_file():  # before globbing: a real name may hold [ or *
+    if path.is_file():  # checked before globbing, because a real name may hold [ or *
         return Listing([(path, str(path))])
     if path.is_dir():
         names, notes = choose(key, pattern, _walk(path), in_folder=True)
@@ -50,7 +50,7 @@ def list_local(key: str, pattern: str) -> Listing:
 
 
 def _walk(root: Path) -> list[str]:
-    """Links are followed, as the hub's snapshots need, but into each folder only once."""
+    """The relative paths under `root`. Links are followed, as the hub's snapshots need, but into each folder once."""
 
     def refuse(error: OSError) -> None:
         raise UserError(f"Cannot read {error.filename}: {error.strerror}.") from error
@@ -80,7 +80,7 @@ def choose(key: str, pattern: str, names: Iterable[str], in_folder: bool) -> tup
 
     def is_data(name: str) -> bool:
         path = PurePosixPath(name)
-        if _PAPERWORK.fullmatch(path.name.lower()):
+        if _NOT_DATA.fullmatch(path.name.lower()):
             return False
         if path.name == "state.json" and str(path.with_name("dataset_info.json")) in present:  # by save_to_disk
             return False
@@ -111,7 +111,7 @@ def _quoted(names: Sequence[str]) -> str:
 
 
 def matches_glob(parts: Sequence[str], pattern: Sequence[str]) -> bool:
-    """As `glob` does on a disk: * stays within a folder, ** spans any number, and neither matches a leading dot."""
+    """Whether a path matches as in `glob`: * stays in a folder, ** spans any number, and both skip dot files."""
     if not parts or not pattern:
         return not parts and not pattern
     is_visible = not parts[0].startswith(".") or pattern[0].startswith(".")

@@ -1,4 +1,4 @@
-"""From `train_file` or `eval_file` to files, and from a file to numbered rows."""
+"""Resolving a path, a glob or an address to sources, and reading a source's numbered rows."""
 
 import json
 from collections import Counter
@@ -21,15 +21,17 @@ MAX_FILE_NOTES = 5
 
 @dataclass(frozen=True)
 class Source:
+    """One data file, with its detected format."""
+
     path: Path  # on this host
     name: str  # as the user knows it
     unit: str = "line"
     format: Format = field(default_factory=Format)
-    notes: tuple[str, ...] = ()  # what was passed over, or chosen for the user
+    notes: tuple[str, ...] = ()  # tell the user what was skipped or chosen for them
 
     @property
     def reading(self) -> str:
-        """All beyond the bytes that decides how they are read."""
+        """Everything apart from the file's bytes that decides how it is read, for the token cache's key."""
         return repr(self.format)
 
     def place(self, number: int) -> str:
@@ -53,7 +55,7 @@ def _list(key: str, pattern: str, downloads: Path) -> Listing:
 
         return list_hub(key, pattern, downloads / "hf")
     if "://" in pattern and not Path(pattern).is_file():
-        # Only the scheme: the rest may hold a password or a signature.
+        # The message has only the scheme, because the rest may hold a password or a signature.
         scheme = pattern.partition("://")[0]
         raise UserError(f"{key}: {scheme}:// is not a local file, s3:// or hf:. Download the data and give its path.")
     return list_local(key, pattern)
@@ -80,7 +82,7 @@ def read_rows(source: Source) -> Iterator[tuple[int, RawRow]]:
 
 
 def read_lines(source: Source) -> Iterator[tuple[int, str]]:
-    """As `read_rows`, but a bad row is an error."""
+    """Yields the rows as `read_rows` does, but raises at a bad one."""
     for number, row in read_rows(source):
         if isinstance(row, BadRow):
             raise UserError(f"{source.place(number)}: {row}")

@@ -21,7 +21,7 @@ def list_s3(key: str, address: str, cache: Path) -> Listing:
     versions = {name: version for name, version in listed.items() if name and not name.endswith("/")}
     inside = wanted.rstrip("/") + "/" if wanted else ""
     notes: list[str] = []
-    if wanted in versions:  # before globbing: a real name may hold [ or *
+    if wanted in versions:  # checked before globbing, because a real name may hold [ or *
         names = [wanted]
     elif children := [name.removeprefix(inside) for name in versions if name.startswith(inside)]:
         children, notes = choose(key, address, children, in_folder=True)

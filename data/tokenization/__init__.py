@@ -1,1 +1,1 @@
-"""From rows to token ids and labels, in worker processes."""
+"""Tokenisation: rows become token ids and labels, in worker processes if the data is large."""

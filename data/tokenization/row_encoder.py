@@ -1,4 +1,4 @@
-"""From rows to token ids and labels that fit in `max_seq_length`."""
+"""Encoding a batch of rows as examples that fit in `max_seq_length`: truncating, splitting, dropping and pairing."""
 
 import hashlib
 import re
@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pipetune.data.chat.coverage import Unshown
+from pipetune.data.chat.coverage import OmittedContent
 from pipetune.data.chat.template import Span
 from pipetune.data.formats.rows import BadRow, Unskippable, parse_row
-from pipetune.data.schema.fields import Fields
+from pipetune.data.schema.fields import Fields, has_extra_fields
 from pipetune.data.schema.preference import fair_share
 from pipetune.data.schema.reading import check_reply_is_read, is_left_out, read_row, without
 from pipetune.data.schema.reasoning import FIELDS as REASONING_FIELDS
@@ -24,7 +24,7 @@ from pipetune.data.sources.resolve import Source
 from pipetune.general_util.errors import UserError
 
 from .settings import Settings
-from .stats import HONOURED, UNSHOWN, UNUSED_FIELD, RowStats
+from .stats import HONOURED, OMITTED, UNUSED_FIELD, RowStats
 from .text_encoder import NO_ANSWER, Draft, Labelled, TextEncoder, Tokenised
 
 TOKEN = np.dtype("<i4")
@@ -35,16 +35,16 @@ DIGEST_BYTES = 8
 class Encoded:
     """A batch of examples, as the cache stores them."""
 
-    tokens: bytearray = field(default_factory=bytearray)  # of each example, the ids and then the labels
+    tokens: bytearray = field(default_factory=bytearray)  # each example's ids, then its labels
     lengths: list[int] = field(default_factory=list)
-    digests: bytearray = field(default_factory=bytearray)
-    tally: RowStats = field(default_factory=RowStats)
-    # Of each example, (start, end): `input_ids[:start]` is the prompt and `input_ids[start:end]` the reference answer.
+    digests: bytearray = field(default_factory=bytearray)  # each example's hash
+    stats: RowStats = field(default_factory=RowStats)
+    # In each (start, end), `input_ids[:start]` is the prompt and `input_ids[start:end]` the reference answer.
     answers: list[Span] = field(default_factory=list)
-    # Of each example, a digest of its ids before any cut, which all pieces of a text share.
+    # Each example's hash before truncation or splitting. Examples that share one fall on one side of eval_fraction.
     origins: bytearray = field(default_factory=bytearray)
-    # A pair is one example, so that nothing parts it. This is where its rejected sequence starts; else 0.
-    seams: list[int] = field(default_factory=list)
+    # A pair is one example, so that packing keeps it together. Its rejected sequence starts here. Others have 0.
+    rejected_starts: list[int] = field(default_factory=list)
 
     def append(
         self,
@@ -53,20 +53,20 @@ class Encoded:
         supervised: int,
         answer: Span = NO_ANSWER,
         origin: bytes = b"",
-        seam: int = 0,
+        rejected_start: int = 0,
     ) -> None:
         content = _packed(input_ids + labels)
         self.tokens += content
         self.lengths.append(len(input_ids))
         self.answers.append(answer)
-        self.seams.append(seam)
-        self.digests += _digest(content + _packed([seam]) if seam else content)
+        self.rejected_starts.append(rejected_start)
+        self.digests += _digest(content + _packed([rejected_start]) if rejected_start else content)
         self.origins += origin or _digest(content[: len(content) // 2])
-        self.tally.supervised += supervised
+        self.stats.supervised += supervised
 
 
 def _packed(tokens: list[int]) -> bytes:
-    """As TOKEN, at a third of NumPy's cost for a list."""
+    """The tokens as bytes of the dtype TOKEN. For a list, struct takes a third of NumPy's time."""
     return struct.pack(f"<{len(tokens)}i", *tokens)
 
 
@@ -96,7 +96,7 @@ class Encoder:
         self._settings = settings
 
     def encode(self, source: Source, lines: Sequence[tuple[int, Any]]) -> Encoded:
-        """`lines` are a source's numbered rows, as `parse_row` takes them."""
+        """Encodes a source's numbered rows, which come in the form that `parse_row` takes."""
         rows = [self._read(line) for _, line in lines]
         drafts = [part for row in rows if isinstance(row, _Row) for part in row.parts if isinstance(part, Draft)]
         tokenised = iter(self._text_encoder.tokenise(drafts) if drafts else ())
@@ -110,13 +110,13 @@ class Encoder:
                 )
             except Unskippable as problem:
                 raise UserError(f"{source.place(number)}: {problem}") from problem
-            except Unshown as problem:  # `open_dataset` stops the run, once it can say how often
+            except OmittedContent as problem:  # `open_dataset` stops the run, once it can say how often
                 for kind in problem.kinds:
-                    encoded.tally.remark(UNSHOWN + kind, number)
+                    encoded.stats.note(OMITTED + kind, number)
             except BadRow as problem:
                 if self._settings.bad_rows != "skip":
                     raise UserError(f"{source.place(number)}: {problem} To skip such rows: bad_rows=skip.") from problem
-                encoded.tally.skip(number, str(problem))
+                encoded.stats.skip(number, str(problem))
         return encoded
 
     def _read(self, line: Any) -> _Row | BadRow:
@@ -142,7 +142,7 @@ class Encoder:
 
     def _unused_in_messages(self, conversation: Conversation) -> list[str]:
         """The messages' fields that the template is given but never names."""
-        names = {name for message in conversation.messages if len(message) > 2 for name in message}
+        names = {name for message in conversation.messages if has_extra_fields(message) for name in message}
         return sorted(f"messages.{name}" for name in names - self._known_in_messages)
 
     @cached_property
@@ -151,28 +151,28 @@ class Encoder:
         return {"role", "content", "tool_calls", "tool_call_id", *REASONING_FIELDS, *words}
 
     def _add(self, row: _Row, tokenised: list[Tokenised | None], number: int, encoded: Encoded) -> None:
-        tally = encoded.tally
+        stats = encoded.stats
         if row.marked_bad:
-            tally.count(row.shape)
-            tally.remark("marked bad", number)
+            stats.count(row.shape)
+            stats.note("marked bad", number)
             return
-        # All parts first: a row that turns out bad must leave nothing behind.
+        # All parts are encoded before any is appended, so that a row that turns out bad leaves nothing behind.
         parts = list(zip(row.parts, tokenised, strict=True))
-        results = [] if self._settings.pairs else [self._examples(part, tokens, tally) for part, tokens in parts]
+        results = [] if self._settings.pairs else [self._examples(part, tokens, stats) for part, tokens in parts]
         if self._settings.pairs:
-            for kind in sorted(self._add_pair([self._whole(part, tokens, tally) for part, tokens in parts], encoded)):
-                tally.remark(kind, number)
-        tally.count(row.shape)
+            for kind in sorted(self._add_pair([self._whole(part, tokens, stats) for part, tokens in parts], encoded)):
+                stats.note(kind, number)
+        stats.count(row.shape)
         for name in row.unused:
-            tally.remark(UNUSED_FIELD + repr(name), number)
+            stats.note(UNUSED_FIELD + repr(name), number)
         for name in row.honoured:
             # A switch that the template does not read has changed nothing, and has a note of its own.
-            if not any(isinstance(part, Draft) and UNUSED_FIELD + repr(name) in part.remarks for part in row.parts):
-                tally.remark(HONOURED + name, number)
+            if not any(isinstance(part, Draft) and UNUSED_FIELD + repr(name) in part.notes for part in row.parts):
+                stats.note(HONOURED + name, number)
         if not parts:
-            tally.remark("no target", number)
+            stats.note("no target", number)
         origin = b""
-        for place, (examples, remarks, own_origin) in enumerate(results):
+        for place, (examples, notes, own_origin) in enumerate(results):
             # The replies of one conversation fall on one side of eval_fraction.
             if not (isinstance(part := row.parts[place], Draft) and part.follows):
                 origin = own_origin or (_digest(_packed(examples[0].input_ids)) if len(results) > 1 else b"")
@@ -181,25 +181,25 @@ class Encoder:
                 if supervised := len(labels[1:]) - labels[1:].count(IGNORE):
                     has_prompt = 0 < answer[0] < answer[1]
                     encoded.append(input_ids, labels, supervised, answer if has_prompt else NO_ANSWER, origin)
-                elif "cut" in remarks:
-                    remarks = remarks - {"cut"} | {"cut away"}
+                elif "cut" in notes:
+                    notes = notes - {"cut"} | {"cut away"}
                 else:
-                    remarks.add("no target")
-            for kind in sorted(remarks):
-                tally.remark(kind, number)
+                    notes.add("no target")
+            for kind in sorted(notes):
+                stats.note(kind, number)
 
     def _add_pair(self, sides: list[tuple[Labelled, set[str]]], encoded: Encoded) -> set[str]:
-        """Returns the remarks on it."""
-        remarks, lengths = sides[0][1] | sides[1][1], [len(whole.input_ids) for whole, _ in sides]
+        """Appends a chosen and a rejected sequence as one example, and returns the kinds of note on it."""
+        notes, lengths = sides[0][1] | sides[1][1], [len(whole.input_ids) for whole, _ in sides]
         most, is_cut = max(lengths), sum(lengths) > self._settings.max_length
         if is_cut:
-            if self._refuses(sum(lengths), " in its two sequences together"):
+            if self._drops(sum(lengths), " in its two sequences together"):
                 return {"too long"}
             most = fair_share(lengths, self._settings.max_length)
         chosen, rejected = (Labelled(whole.input_ids[:most], [IGNORE, *whole.labels[1:most]]) for whole, _ in sides)
         counts = [len(side.labels) - side.labels.count(IGNORE) for side in (chosen, rejected)]
         if not all(counts):
-            return remarks | {"cut away" if is_cut else "no target"}
+            return notes | {"cut away" if is_cut else "no target"}
         start, end = sides[0][0].answer
         # Pairs with one prompt fall on one side of eval_fraction.
         prompt = next(place for place, label in enumerate(chosen.labels) if label != IGNORE)
@@ -209,24 +209,25 @@ class Encoder:
             sum(counts),
             (start, end) if 0 < start < end <= most else NO_ANSWER,
             _digest(_packed(chosen.input_ids[:prompt] if prompt > 1 else chosen.input_ids)),
-            seam=len(chosen.input_ids),
+            rejected_start=len(chosen.input_ids),
         )
-        return remarks | {kind for kind, holds in [("cut", is_cut), ("same pair", chosen == rejected)] if holds}
+        return notes | {kind for kind, holds in [("cut", is_cut), ("same pair", chosen == rejected)] if holds}
 
-    def _whole(self, part: Draft | Tokens, tokenised: Tokenised | None, tally: RowStats) -> tuple[Labelled, set[str]]:
-        remarks: set[str] = set()
+    def _whole(self, part: Draft | Tokens, tokenised: Tokenised | None, stats: RowStats) -> tuple[Labelled, set[str]]:
+        """The part's ids and labels before any truncation, and the kinds of note on it."""
+        notes: set[str] = set()
         if isinstance(part, Tokens):
-            whole = _as_given(part, remarks)
+            whole = _as_given(part, notes)
         else:
             assert tokenised is not None
-            whole = self._text_encoder.label(part, tokenised, tally)
-            remarks.update(part.remarks)
+            whole = self._text_encoder.label(part, tokenised, stats)
+            notes.update(part.notes)
         if isinstance(part, Tokens) or not self._text_encoder.fits_vocabulary:
             check_vocabulary(whole.input_ids, whole.labels, self._settings.vocab_size)
-        return whole, remarks
+        return whole, notes
 
-    def _refuses(self, tokens: int, where: str = "") -> bool:
-        """Whether what is too long is dropped, and not cut."""
+    def _drops(self, tokens: int, where: str = "") -> bool:
+        """Whether an example that is too long is dropped instead of truncated. Raises with too_long=error."""
         if self._settings.too_long == "error":
             raise Unskippable(
                 f"{tokens:,} tokens{where}, more than max_seq_length={self._settings.max_length}. "
@@ -235,34 +236,34 @@ class Encoder:
         return self._settings.too_long == "drop"
 
     def _examples(
-        self, part: Draft | Tokens, tokenised: Tokenised | None, tally: RowStats
+        self, part: Draft | Tokens, tokenised: Tokenised | None, stats: RowStats
     ) -> tuple[list[Labelled], set[str], bytes]:
-        """What fits of the part, the remarks on it and, if it was too long, the digest of all its ids."""
-        (whole, remarks), limit = self._whole(part, tokenised, tally), self._settings.max_length
+        """The examples that fit, the kinds of note on them and, if the part was too long, a hash of all its ids."""
+        (whole, notes), limit = self._whole(part, tokenised, stats), self._settings.max_length
         if len(whole.input_ids) <= limit:
-            return [whole], remarks, b""
+            return [whole], notes, b""
         origin = _digest(_packed(whole.input_ids))
         if isinstance(part, Draft) and isinstance(part.row, Text):
-            return _split(whole, limit), remarks | {"split"}, origin
-        if self._refuses(len(whole.input_ids)):
+            return _split(whole, limit), notes | {"split"}, origin
+        if self._drops(len(whole.input_ids)):
             return [], {"too long"}, origin
         answer = whole.answer if whole.answer[1] <= limit else NO_ANSWER
-        return [Labelled(whole.input_ids[:limit], whole.labels[:limit], answer)], remarks | {"cut"}, origin
+        return [Labelled(whole.input_ids[:limit], whole.labels[:limit], answer)], notes | {"cut"}, origin
 
     @cached_property
     def _text_encoder(self) -> TextEncoder:
         return TextEncoder(self._settings)
 
 
-def _as_given(row: Tokens, remarks: set[str]) -> Labelled:
-    """The answer of token ids is their last stretch of labels."""
+def _as_given(row: Tokens, notes: set[str]) -> Labelled:
+    """A row of token ids as an example. Its reference answer is its last run of supervised labels."""
     input_ids, labels = row.input_ids, row.labels
     if row.had_padding:
-        remarks.add("padded")
+        notes.add("padded")
     if labels is input_ids:
         return Labelled(input_ids, labels)
     if any(label not in (IGNORE, token) for token, label in zip(input_ids, labels, strict=True)):
-        remarks.add("other labels")
+        notes.add("other labels")
         return Labelled(input_ids, labels)
     end = next((index for index in range(len(labels), 0, -1) if labels[index - 1] != IGNORE), 0)
     start = next((index for index in range(end, 0, -1) if labels[index - 1] == IGNORE), 0)

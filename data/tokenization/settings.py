@@ -14,7 +14,7 @@ from pipetune.general_util.config.schema import Config
 
 @dataclass(frozen=True)
 class Settings:
-    """All that decides a row's tokens. Workers get these instead of the tokenizer, and the cache is keyed by them."""
+    """Everything that decides a row's tokens. Workers get it instead of the tokenizer, and it keys the cache."""
 
     tokenizer: str | None  # the content of a tokenizer.json
     split_special_tokens: bool

@@ -1,22 +1,24 @@
-"""Counting what happened to rows, and telling the user."""
+"""Counts of what happened to a file's rows, and the notes that tell the user."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
+from typing import Any
 
 from pipetune.data.chat.coverage import remedy
 from pipetune.data.chat.rendering import TEMPLATE_DATE
-from pipetune.data.schema.switches import to_ignore
+from pipetune.data.schema.loss_flags import to_ignore
 from pipetune.data.sources.resolve import Source
 from pipetune.general_util.errors import UserError
 from pipetune.general_util.text import counted, printable
 
-MAX_REMARKS = 64  # rows that each have fields of their own must not fill the memory
+MAX_NOTE_KINDS = 64  # rows that each have fields of their own must not fill the memory
 MAX_PROBLEM_CHARACTERS = 400
 UNUSED_FIELD = "unused field "
 HONOURED = "honoured "
-UNSHOWN = "unshown "
+OMITTED = "unshown "
 SKIPPED = "skipped"
+_STORED_NOTES = "remarks"
 
 NOTES = {
     "cut": "truncated to max_seq_length={limit}",
@@ -48,20 +50,28 @@ NOTES = {
 
 @dataclass
 class RowStats:
-    """Holds no file's name: files with the same bytes share a cache entry."""
+    """The counts for one file or batch of rows. It holds no file name, because equal files share a cache entry."""
 
-    supervised: int = 0
+    supervised: int = 0  # the number of tokens that take the loss
     end_token_ids: list[int] = field(default_factory=list)
-    remarks: dict[str, list[int]] = field(default_factory=dict)  # kind -> [rows, the first one's line]
+    notes: dict[str, list[int]] = field(default_factory=dict)  # kind -> [rows, the first one's line]
     shapes: dict[str, int] = field(default_factory=dict)  # name -> rows
     first_problem: str = ""  # what was wrong with the first row that was skipped
 
-    def remark(self, kind: str, line: int, rows: int = 1) -> None:
-        if kind in self.remarks or len(self.remarks) < MAX_REMARKS or not kind.startswith(UNUSED_FIELD):
-            self.remarks.setdefault(kind, [0, line])[0] += rows
+    @classmethod
+    def from_record(cls, record: dict[str, Any]) -> "RowStats":
+        return cls(**{"notes" if name == _STORED_NOTES else name: value for name, value in dict(record).items()})
+
+    def as_record(self) -> dict[str, Any]:
+        """The fields under the names that a cache entry stores."""
+        return {_STORED_NOTES if name == "notes" else name: value for name, value in asdict(self).items()}
+
+    def note(self, kind: str, line: int, rows: int = 1) -> None:
+        if kind in self.notes or len(self.notes) < MAX_NOTE_KINDS or not kind.startswith(UNUSED_FIELD):
+            self.notes.setdefault(kind, [0, line])[0] += rows
 
     def skip(self, line: int, problem: str) -> None:
-        self.remark(SKIPPED, line)
+        self.note(SKIPPED, line)
         self.first_problem = self.first_problem or problem
 
     def count(self, shape: str, rows: int = 1) -> None:
@@ -76,53 +86,56 @@ class RowStats:
         self.first_problem = self.first_problem or later.first_problem
         for token in later.end_token_ids:
             self.ends_with(token)
-        for kind, (rows, line) in later.remarks.items():
-            self.remark(kind, line, rows)
+        for kind, (rows, line) in later.notes.items():
+            self.note(kind, line, rows)
         for shape, rows in later.shapes.items():
             self.count(shape, rows)
 
 
-def count_shapes(tallies: Iterable[RowStats]) -> dict[str, int]:
-    """The rows of each shape, the commonest first."""
+def count_shapes(file_stats: Iterable[RowStats]) -> dict[str, int]:
+    """The number of rows of each shape, the commonest first."""
     counts: Counter[str] = Counter()
-    for tally in tallies:
-        counts.update(tally.shapes)
+    for stats in file_stats:
+        counts.update(stats.shapes)
     return dict(counts.most_common())
 
 
-def _gathered(sources: Sequence[Source], tallies: Sequence[RowStats]) -> tuple[Counter[str], dict[str, str]]:
-    """The count and the first place of each kind of remark."""
+def _gathered(sources: Sequence[Source], file_stats: Sequence[RowStats]) -> tuple[Counter[str], dict[str, str]]:
+    """The count and the first place of each kind of note."""
     counts: Counter[str] = Counter()
     firsts: dict[str, str] = {}
-    for source, tally in zip(sources, tallies, strict=True):
-        for kind, (rows, line) in tally.remarks.items():
+    for source, stats in zip(sources, file_stats, strict=True):
+        for kind, (rows, line) in stats.notes.items():
             counts[kind] += rows
             # A template's error may quote the row, and a terminal would obey its control characters.
-            problem = f": {printable(tally.first_problem[:MAX_PROBLEM_CHARACTERS])}" if kind == SKIPPED else ""
+            problem = f": {printable(stats.first_problem[:MAX_PROBLEM_CHARACTERS])}" if kind == SKIPPED else ""
             firsts.setdefault(kind, source.place(line) + problem)
     return counts, firsts
 
 
-def _unshown(counts: Counter[str], firsts: dict[str, str]) -> dict[str, str]:
+def _omissions(counts: Counter[str], firsts: dict[str, str]) -> dict[str, str]:
     return {
-        (what := kind.removeprefix(UNSHOWN)): f"{what} in {counted(counts[kind], 'row')} (first: {firsts[kind]})"
+        (what := kind.removeprefix(OMITTED)): f"{what} in {counted(counts[kind], 'row')} (first: {firsts[kind]})"
         for kind in counts
-        if kind.startswith(UNSHOWN)
+        if kind.startswith(OMITTED)
     }
 
 
-def check_all_is_shown(key: str, sources: Sequence[Source], tallies: Sequence[RowStats]) -> None:
-    if lost := _unshown(*_gathered(sources, tallies)):
+def check_all_is_shown(key: str, sources: Sequence[Source], file_stats: Sequence[RowStats]) -> None:
+    """Raises if the chat template omitted a part of any row."""
+    if lost := _omissions(*_gathered(sources, file_stats)):
         raise UserError(
             f"{key}: the chat template does not show {', nor '.join(lost.values())}. {remedy(lost)} "
             "To skip such rows: bad_rows=skip."
         )
 
 
-def describe(key: str, sources: Sequence[Source], tallies: Sequence[RowStats], limit: int) -> list[str]:
-    """A line for each kind of remark, with its count and its first place. `limit` is max_seq_length."""
-    counts, firsts = _gathered(sources, tallies)
-    notes = [f"{key}: skipped, as the chat template does not show {what}" for what in _unshown(counts, firsts).values()]
+def describe(key: str, sources: Sequence[Source], file_stats: Sequence[RowStats], limit: int) -> list[str]:
+    """One line for each kind of note, with its count and its first place. `limit` is max_seq_length."""
+    counts, firsts = _gathered(sources, file_stats)
+    notes = [
+        f"{key}: skipped, as the chat template does not show {what}" for what in _omissions(counts, firsts).values()
+    ]
     if SKIPPED in counts:
         notes.append(f"{key}: {counted(counts[SKIPPED], 'bad row')} skipped (first: {firsts[SKIPPED]})")
     notes += [

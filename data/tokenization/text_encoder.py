@@ -1,4 +1,9 @@
-"""From a text or a conversation to token ids and labels, of any length."""
+"""Tokenising a text or a conversation, of any length, and building its loss mask.
+
+A row takes three steps. `drafts` renders it and finds the replies' characters, `tokenise` maps those to tokens by the
+tokenizer's offsets, and `label` masks the other tokens. A batch takes each step together, which is a fifth faster than
+going row by row.
+"""
 
 import json
 import re
@@ -11,14 +16,15 @@ from typing import Any, NamedTuple, cast
 from tokenizers import Encoding, Tokenizer
 
 from pipetune.data.chat.markers import EndMarkers
-from pipetune.data.chat.replies import Passage, Replies
+from pipetune.data.chat.replies import ChatText, ReplySplitter
 from pipetune.data.chat.template import Rendered, Span, any_of
 from pipetune.data.formats.rows import BadRow, Unskippable
 from pipetune.data.schema.extras import unread_switches
+from pipetune.data.schema.fields import has_extra_fields
+from pipetune.data.schema.loss_flags import to_ignore
 from pipetune.data.schema.messages import Message
 from pipetune.data.schema.reasoning import in_text
 from pipetune.data.schema.shapes import Conversation, Text
-from pipetune.data.schema.switches import to_ignore
 from pipetune.data.schema.token_rows import IGNORE
 
 from .settings import Settings
@@ -26,16 +32,16 @@ from .stats import UNUSED_FIELD, RowStats
 
 Example = tuple[list[int], list[int]]
 NO_ANSWER = (0, 0)
-MAX_TEMPLATES = 64  # one for each set of switches, of which every row may have its own
+MAX_TEMPLATES = 64  # each set of template switches needs its own, and every row may have another set
 MESSAGES_AS_TEXT = re.compile(r"""\[\s*\{\s*["'](role|from)["']\s*:\s*["'](system|user|human|assistant|gpt)["']""")
 
 
 class Draft(NamedTuple):
-    """A row as text. A batch goes through each step together, which is a fifth faster than row by row."""
+    """A row that is rendered as text, but not yet tokenised."""
 
     row: Conversation | Text  # a conversation's `trained` names the replies that `rendered` has located
     rendered: Rendered
-    remarks: list[str]
+    notes: list[str]
     templated: bool = False
     follows: bool = False  # it is a later reply of the same conversation as the draft before it
 
@@ -66,26 +72,26 @@ class TextEncoder:
         added = self._tokenizer.get_added_tokens_decoder()
         self._control = {index: token.content for index, token in added.items() if token.content.strip()}
         self._special_text = re.compile(any_of(token.content for token in added.values() if token.special))
-        self._templates: dict[tuple[str, str], tuple[Replies, EndMarkers]] = {}
+        self._templates: dict[tuple[str, str], tuple[ReplySplitter, EndMarkers]] = {}
 
     @cached_property
     def fits_vocabulary(self) -> bool:
         """Whether the model has every token of the tokenizer, so that no row needs checking."""
         return max(self._tokenizer.get_vocab().values()) < self._settings.vocab_size
 
-    def text(self, text: str, remarks: set[str]) -> Example:
-        return self._alone(Text(text), remarks, RowStats())
+    def text(self, text: str, notes: set[str]) -> Example:
+        return self._alone(Text(text), notes, RowStats())
 
-    def conversation(self, conversation: Conversation, remarks: set[str], tally: RowStats) -> Example:
-        return self._alone(conversation, remarks, tally)
+    def conversation(self, conversation: Conversation, notes: set[str], stats: RowStats) -> Example:
+        return self._alone(conversation, notes, stats)
 
-    def _alone(self, row: Conversation | Text, remarks: set[str], tally: RowStats) -> Example:
+    def _alone(self, row: Conversation | Text, notes: set[str], stats: RowStats) -> Example:
         draft = self.draft(row)
-        remarks.update(draft.remarks)
-        return self.label(draft, self.tokenise([draft])[0], tally)[:2]
+        notes.update(draft.notes)
+        return self.label(draft, self.tokenise([draft])[0], stats)[:2]
 
     def draft(self, row: Conversation | Text) -> Draft:
-        """The row as one text, which is what a side of a pair must be."""
+        """The row as exactly one text, as each side of a preference pair must be."""
         first, *others = self.drafts(row)
         if others:
             raise BadRow(
@@ -95,11 +101,11 @@ class TextEncoder:
         return first
 
     def drafts(self, row: Conversation | Text) -> list[Draft]:
-        """The row as one text or, where the template would lose something that way, as one for each reply."""
+        """The row as one text, or as one text for each reply if the template would otherwise omit something."""
         if isinstance(row, Text):
             return [Draft(row, Rendered(row.text, []), ["special text"] if self._special_text.search(row.text) else [])]
         everything = self._settings.train_on == "all"
-        for name, takes_loss in row.prompt_switches:
+        for name, takes_loss in row.prompt_loss_flags:
             if takes_loss != everything:
                 raise BadRow(
                     f"by its field {name!r}, a message that is no reply {'takes' if takes_loss else 'takes no'} loss, "
@@ -112,23 +118,22 @@ class TextEncoder:
         template = self._settings.tool_template if row.tools else self._settings.template
         shown = row if located == row.trained else replace(row, trained=located)
         unread = [UNUSED_FIELD + repr(name) for name in unread_switches(row.switches, template or "")]
-        passages = self._passages(template, shown) if template else [_joined(shown)]
-        if everything and row.muted and passages[0].conversation is not shown:
+        texts = self._chat_texts(template, shown) if template else [_joined(shown)]
+        if everything and row.muted and texts[0].conversation is not shown:
             raise BadRow(
                 "the chat template needs an example for each of its replies, and train_on=all would then train those "
                 "with the weight 0 as a part of the prompt. Set train_on=replies."
             )
         return [
-            Draft(
-                part, rendered, [*self._findings(part, rendered, template), *remarks, *unread], bool(template), at > 0
-            )
-            for at, (part, rendered, remarks) in enumerate(passages)
+            Draft(part, rendered, [*self._notes_on(part, rendered, template), *notes, *unread], bool(template), at > 0)
+            for at, (part, rendered, notes) in enumerate(texts)
         ]
 
     def tokenise(self, drafts: Sequence[Draft]) -> list[Tokenised]:
         return tokenise_rendered(self._tokenizer, [draft.rendered for draft in drafts])
 
-    def label(self, draft: Draft, tokenised: Tokenised, tally: RowStats) -> Labelled:
+    def label(self, draft: Draft, tokenised: Tokenised, stats: RowStats) -> Labelled:
+        """The ids with their start and end tokens, and the labels, which are IGNORE where there is no loss."""
         row, (input_ids, spans) = draft.row, tokenised
         if not draft.rendered.text and not spans:
             return Labelled([], [])
@@ -141,9 +146,9 @@ class TextEncoder:
             return Labelled(input_ids, input_ids)
         for first, last in spans:
             if draft.templated and first < last and input_ids[last - 1] in self._control:
-                tally.ends_with(input_ids[last - 1])
+                stats.ends_with(input_ids[last - 1])
         if draft.rendered.unended:
-            tally.ends_with(self._eos)
+            stats.ends_with(self._eos)
             if spans[-1][0] == spans[-1][1] or input_ids[-1] != self._eos:
                 input_ids.append(self._eos)
             spans[-1] = (spans[-1][0], len(input_ids))
@@ -156,13 +161,13 @@ class TextEncoder:
                 labels[first:last], answer = input_ids[first:last], (first, last)
         return Labelled(input_ids, labels, answer)
 
-    def _findings(self, conversation: Conversation, rendered: Rendered, template: str | None) -> list[str]:
+    def _notes_on(self, conversation: Conversation, rendered: Rendered, template: str | None) -> list[str]:
         trained = [index for index in conversation.trained if index not in conversation.muted]
         messages, tools = conversation.messages, conversation.tools or []
         contents = [message["content"] for message in messages]
-        structured = [*tools, *(message for message in messages if len(message) > 2)]
+        structured = [*tools, *filter(has_extra_fields, messages)]
         said = [*contents, json.dumps(structured, ensure_ascii=False)] if structured else contents
-        findings = {
+        applies = {
             "joined": not template,
             "unended": template and rendered.unended,
             "altered": rendered.altered,
@@ -173,21 +178,21 @@ class TextEncoder:
             "empty prompt": any(_is_empty(message) for message in messages if message["role"] == "user"),
             "empty reply": any(_is_empty(messages[index]) for index in trained),
         }
-        return [kind for kind, found in findings.items() if found]
+        return [kind for kind, found in applies.items() if found]
 
-    def _passages(self, source: str, conversation: Conversation) -> list[Passage]:
+    def _chat_texts(self, source: str, conversation: Conversation) -> list[ChatText]:
         key = source, repr(conversation.switches) if conversation.switches else ""
         if key not in self._templates:
             if len(self._templates) >= MAX_TEMPLATES:
                 self._templates.clear()
             control = [*self._control.values()]
-            replies = Replies(source, self._settings.special_tokens, conversation.switches, control)
-            self._templates[key] = replies, EndMarkers(replies.template, self._tokenizer, control)
-        replies, markers = self._templates[key]
-        passages = replies.passages(conversation)
-        for passage in passages:
-            markers.check(passage.conversation)
-        return passages
+            splitter = ReplySplitter(source, self._settings.special_tokens, conversation.switches, control)
+            self._templates[key] = splitter, EndMarkers(splitter.template, self._tokenizer, control)
+        splitter, markers = self._templates[key]
+        texts = splitter.texts(conversation)
+        for chat_text in texts:
+            markers.check(chat_text.conversation)
+        return texts
 
     def _missing_start(self, input_ids: list[int]) -> list[int]:
         """The tokenizer's start token, unless the text spells it out."""
@@ -238,9 +243,10 @@ def _has_stray_null(schema: Any) -> bool:
     )
 
 
-def _joined(conversation: Conversation) -> Passage:
+def _joined(conversation: Conversation) -> ChatText:
+    """The prompt and the reply joined as they are, for a tokenizer without a chat template."""
     if conversation.needs_template:
         raise Unskippable("a conversation needs a chat template, and the tokenizer has none. Set chat_template.")
     *context, reply = (in_text(message)["content"] for message in conversation.messages)
     prompt = "".join(context)
-    return Passage(conversation, Rendered(prompt + reply, [(len(prompt), len(prompt + reply))], unended=True))
+    return ChatText(conversation, Rendered(prompt + reply, [(len(prompt), len(prompt + reply))], unended=True))

@@ -1,4 +1,4 @@
-"""Tokenising in other processes.
+"""The pool of processes that tokenise.
 
 Workers are fresh interpreters: a rank has threads and process groups, which do not survive a fork, and
 multiprocessing's spawn would import the user's main script again. A worker ends when its input closes, so none outlives
@@ -27,13 +27,15 @@ from .settings import Settings
 
 BATCH_CHARACTERS = 1 << 17
 BATCHES_PER_WORKER = 2
-BYTES_PER_WORKER = 8 << 20  # less is tokenised before a worker has started
+BYTES_PER_WORKER = 8 << 20  # less data than this is tokenised in the time that a worker takes to start
 MAX_AUTOMATIC_WORKERS = 32
+GC_THRESHOLD = 50_000  # at Python's default, garbage collection takes a tenth of a worker's time
 
 Lines = list[tuple[int, RawRow]]
 
 
 def worker_count(requested: int | None, data_bytes: int) -> int:
+    """The number of worker processes. With 0 the caller tokenises by itself."""
     if requested is not None:
         return requested
     count = min(len(os.sched_getaffinity(0)), data_bytes // BYTES_PER_WORKER, MAX_AUTOMATIC_WORKERS)
@@ -115,7 +117,7 @@ class Pool:
 
     def __exit__(self, *_: object) -> None:
         for worker in self._workers:
-            worker.kill()  # which frees its thread
+            worker.kill()  # this also ends its thread's wait
         self._threads.shutdown(cancel_futures=True)
         for worker in self._workers:
             worker.close()
@@ -155,7 +157,7 @@ def _serve() -> None:
     # Launchers signal a rank's children too, but whether to stop is the rank's decision.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
         signal.signal(number, signal.SIG_IGN)
-    gc.set_threshold(50_000)  # searching each batch's objects for cycles would take a tenth of the time
+    gc.set_threshold(GC_THRESHOLD)
     with suppress(EOFError, pickle.UnpicklingError, BrokenPipeError), open(os.dup(1), "wb") as replies:
         os.dup2(2, 1)  # what a library prints must not land among the replies
         encoder = Encoder(pickle.load(sys.stdin.buffer))

@@ -45,7 +45,7 @@ def load_config(overrides: Sequence[str] = (), file: str | None = None) -> Confi
 
 
 def config_from(**values: Any) -> Config:
-    """The defaults, changed by Python values."""
+    """A Config of the defaults with these Python values applied."""
     settings = _defaults()
     for name, value in values.items():
         _assign(settings, name.split("."), _plain(value))
@@ -57,7 +57,7 @@ def config_as_yaml(config: Config) -> str:
 
 
 def find_config_file(name: str) -> Path:
-    """A path, or else the name of a recipe."""
+    """The config file at this path or, if there is none, the recipe of this name."""
     path = Path(os.path.expanduser(name))
     if os.path.exists(path) and not path.is_dir():
         return path
@@ -84,7 +84,7 @@ def _plain(value: Any) -> Any:
 
 
 def _assign(settings: dict[str, Any], key: Key, value: Any) -> None:
-    """A section such as `wandb` keeps the keys that the value leaves out. Any other value is replaced whole."""
+    """Sets one key. A section such as `wandb` keeps the keys that the value leaves out; other values are replaced."""
     if section_of(type_of(key)) and isinstance(value, dict):
         for name, item in value.items():
             _assign(settings, [*key, str(name)], item)
@@ -119,7 +119,7 @@ def _validate(settings: dict[str, Any]) -> Config:
 
 
 def _check_sizes(config: Config) -> Config:
-    """These would fill the host's memory long before anything else refused them."""
+    """Refuses sizes that would fill the host's memory before any other check saw them."""
     accumulated = config.per_gpu_train_batch_size * (config.gradient_accumulation_steps or 1)
     batches = {
         f"global_batch_size={config.global_batch_size}": config.global_batch_size or 0,

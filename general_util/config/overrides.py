@@ -1,4 +1,4 @@
-"""Turning the text of a setting, from the command line or a YAML file, into a value of its key's type."""
+"""Parsing a setting's text, from the command line or a YAML file, into a value of its key's type."""
 
 import difflib
 import json
@@ -47,7 +47,7 @@ def all_keys(section: type[Section] = Config, prefix: str = "") -> Iterator[str]
 
 
 def forms(annotation: Any) -> list[Any]:
-    """The alternatives of a type, without their constraints."""
+    """The members of a union type, or the type itself, without their constraints."""
     origin = typing.get_origin(annotation)
     if origin is typing.Annotated:
         return forms(typing.get_args(annotation)[0])
@@ -126,7 +126,7 @@ def _value(key: Key, text: str) -> Any:
 
 
 def _text_list(key: Key, text: str) -> list[str]:
-    """Items are taken as they are, such as <|tool|> or part-[0-4].jsonl. Quotes protect commas and outer spaces."""
+    """Parses a list of unescaped texts, such as <|tool|> or part-[0-4].jsonl. Quotes keep commas and outer spaces."""
     items, position = [], 0
     while text[position:].strip():
         match = _LIST_ITEM.match(text, position)
@@ -141,7 +141,7 @@ def _text_list(key: Key, text: str) -> list[str]:
 
 
 def _structure(key: Key, text: str) -> Any:
-    """A list, a mapping or a quoted string, in JSON or in Hydra's grammar."""
+    """Parses a list, a mapping or a quoted string, in JSON or in Hydra's grammar."""
     try:
         return json.loads(text)
     except ValueError:

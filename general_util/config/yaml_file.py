@@ -10,6 +10,7 @@ from pipetune.general_util.text import decode_text
 
 from .overrides import Key, is_text, scalar, type_of
 
+_NO_WRAPPING = 2**30  # a line width that no value reaches
 _TAG = "tag:yaml.org,2002:"
 _PLAIN_TAGS = {_TAG + name for name in ("str", "int", "float", "bool", "null", "timestamp", "value", "merge")}
 
@@ -60,7 +61,7 @@ def _convert(node: yaml.Node, key: Key, path: Path) -> Any:
 def _is_text_key(key: Key) -> bool:
     try:
         return is_text(type_of(key))
-    except UserError:  # an item of a list where none belongs: validation says so in better words
+    except UserError:  # the key takes no list, which validation reports more clearly
         return False
 
 
@@ -103,4 +104,4 @@ _Dumper.add_representer(str, _Dumper.represent_text)
 
 
 def settings_as_yaml(settings: dict[str, Any]) -> str:
-    return yaml.dump(settings, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=2**30)
+    return yaml.dump(settings, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=_NO_WRAPPING)

@@ -1,1 +1,1 @@
-"""Devices: choosing and setting up the one at hand, and the data sheets of the others."""
+"""Hardware: choosing and setting up a process's device, and the specifications of GPUs and AWS instances."""

@@ -7,7 +7,7 @@ M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
 
 
 def keep_freed_memory() -> None:
-    """glibc hands each large tensor back to the kernel, and the next one pays for every page again."""
+    """Stops glibc from returning freed memory to the kernel, which makes each new large tensor page-fault again."""
     if platform.libc_ver()[0] == "glibc":
         library = ctypes.CDLL(None)
         library.mallopt(M_MMAP_MAX, 0)

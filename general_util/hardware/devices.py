@@ -20,7 +20,7 @@ CPU_ADVICE = "To run on the CPU, set device=cpu."
 
 
 def set_cuda_defaults() -> None:
-    """torch and NCCL read these variables once, so this comes before torch is imported. The user's own values win."""
+    """Sets defaults for torch's and NCCL's environment variables. Call it before torch is imported."""
     # A posted receive spins on one SM for each channel, and NCCL would take up to 32.
     os.environ.setdefault("NCCL_MAX_P2P_NCHANNELS", str(P2P_CHANNELS))
     # Every micro-batch has another length, which fragments segments of a fixed size.
@@ -53,7 +53,7 @@ def usable_gpus(setting: str, host: str) -> int:
 
 
 def take_gpu(index: int, host: str) -> "torch.device":
-    """Makes this GPU the current one, and runs a kernel on it: torch also lists GPUs for which it has none."""
+    """Makes this GPU the current one, and tests it with a kernel, because torch also lists GPUs that it cannot use."""
     import torch
 
     device = torch.device("cuda", index)
@@ -77,7 +77,7 @@ def device_name(device: "torch.device") -> str:
 
 
 def _installed_gpus() -> str | None:
-    """The host's NVIDIA GPUs in words. The PCI bus also shows those that have no working driver."""
+    """A description of the host's NVIDIA GPUs, or None. The PCI bus also shows those without a working driver."""
     if program := shutil.which("nvidia-smi"):
         command = [program, "--query-gpu=name,driver_version", "--format=csv,noheader"]
         try:

@@ -1,4 +1,4 @@
-"""What GPUs can do, by their makers' data sheets."""
+"""GPU specifications, from the makers' data sheets."""
 
 import re
 from dataclasses import dataclass
@@ -6,20 +6,20 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Gpu:
-    """Rates are dense (without sparsity), in TFLOP/s. Memory is the size that the GPU is sold as."""
+    """A GPU model. Its rates are dense (without sparsity) and in TFLOP/s, and `memory_gb` is its advertised size."""
 
     name: str
-    pattern: str  # of the name that the driver gives
+    pattern: str  # matches the name that the driver gives
     memory_gb: int
     fp32: float
     tf32: float | None  # None before Ampere, which also brought bf16
-    half: float  # fp16 or bf16 products, summed in fp32
-    usable_gib: float  # what the driver offers
-    bandwidth_gb: float  # of its memory, a second
-    link_gb: float  # a second to another GPU of its host: two thirds of NVLink's rate, or less of PCIe's
+    half: float  # fp16 or bf16 matmuls with fp32 accumulation
+    usable_gib: float  # the memory that the driver offers
+    bandwidth_gb: float  # memory bandwidth, in GB/s
+    link_gb: float  # GB/s to another GPU of its host: two thirds of NVLink's rate, or less of PCIe's
 
     def peak_tflops(self, precision: str, tf32: bool = False) -> float:
-        """`tf32` says whether torch may use that format for fp32 products."""
+        """The peak matmul rate in this precision. `tf32` says whether fp32 matmuls may use TF32."""
         if precision != "fp32":
             return self.half
         return self.tf32 if tf32 and self.tf32 else self.fp32
@@ -50,7 +50,7 @@ def named_gpu(name: str) -> Gpu:
 
 
 def find_gpu(device_name: str) -> Gpu | None:
-    """By the name that torch or nvidia-smi gives. A MIG slice has only a part of its GPU's rate, so it is unknown."""
+    """The GPU of the name that torch or nvidia-smi gives. A MIG slice has only a part of the rate, so it gets None."""
     if "MIG" in device_name:
         return None
     return next((gpu for gpu in GPUS if re.search(gpu.pattern, device_name.strip(), re.IGNORECASE)), None)

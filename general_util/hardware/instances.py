@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 
 class Instance(NamedTuple):
-    gpu: str  # its name in `hardware.GPUS`
+    gpu: str  # its name in `gpus.GPUS`
     gpus: int
     host_gib: int
     network_gbit: int

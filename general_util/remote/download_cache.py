@@ -29,7 +29,7 @@ def entry_name(folder: S3Folder, name: str, versions: Versions) -> str:
 
 
 def fetch_missing(folder: S3Folder, copies: Mapping[str, Path], versions: Versions, scratch: Path) -> None:
-    """Brings each named file, in its listed version, to its path. `scratch` is a folder's name on the same disk."""
+    """Downloads each missing file, in its listed version, to its path in `copies`, via `scratch` on the same disk."""
     if all(copy.exists() for copy in copies.values()):
         return
     scratch.parent.mkdir(parents=True, exist_ok=True)
@@ -37,7 +37,7 @@ def fetch_missing(folder: S3Folder, copies: Mapping[str, Path], versions: Versio
         missing = [name for name, copy in copies.items() if not copy.exists()]
         if not missing:
             return
-        shutil.rmtree(scratch, ignore_errors=True)  # of a process that was killed
+        shutil.rmtree(scratch, ignore_errors=True)  # a killed process may have left it
 
         def keep(names: list[str], listed: Versions) -> None:
             for name in names:

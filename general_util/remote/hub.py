@@ -32,7 +32,7 @@ def is_hub_id(name: str) -> bool:
 
 
 class HubRepo:
-    """`owner/name` or `owner/name@revision`. All files come from one commit, through the hub's own cache."""
+    """A repository named `owner/name[@revision]`. All files come from one commit, through huggingface_hub's cache."""
 
     def __init__(self, name: str, kind: Literal["model", "dataset"], where: str) -> None:
         """`where` stands for the repository in messages."""
@@ -42,7 +42,7 @@ class HubRepo:
 
     @cached_property
     def commit(self) -> str:
-        """The same on all ranks of a job, even if the branch moves while they start."""
+        """The revision's commit hash. All ranks of a job get the same, even if the branch moves while they start."""
         if REGEX_COMMIT_HASH.fullmatch(self._revision):
             return self._revision
         commit = once(["commit", self._kind, self.id, self._revision], lambda: self.ask(self._resolve))
@@ -88,7 +88,7 @@ class HubRepo:
         return self.ask(fetch, name, progress)
 
     def ask(self, call: Callable[[], T], name: str | None = None, progress: Progress | None = None) -> T:
-        """Runs a call that reaches the hub. `name` is the file that it is about, if any."""
+        """Runs a call to the hub with time-outs and retries. `name` is the file that it is about, if any."""
 
         def attempt() -> T:
             with self._translated(name), hub_http.watched():
@@ -116,7 +116,7 @@ class HubRepo:
         return commit
 
     def _record(self, commit: str) -> None:
-        """Tells this host's cache what another host has resolved, so that either can start again offline."""
+        """Writes the resolved commit into this host's cache, so that every host can start again offline."""
         folder = Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=self.id, repo_type=self._kind))
         ref = folder / "refs" / self._revision
         with suppress(OSError):  # the cache may be read-only
@@ -149,7 +149,7 @@ class HubRepo:
 
 
 def _failure(failed: str, cause: BaseException) -> PipetuneError:
-    """The message has only the cause's kind, because its text may hold a signed download address."""
+    """Our error for a failed request. It omits the cause's text, which may hold a signed download address."""
     if isinstance(cause, ConnectionError) and constants.is_offline_mode():  # datasets raises the plain class
         return UserError(f"{failed} while HF_HUB_OFFLINE is set. Check the name, or unset it.")
     if (response := getattr(cause, "response", None)) is None:

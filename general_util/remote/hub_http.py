@@ -5,6 +5,7 @@ Most of its calls take no time-out, and datasets makes calls of its own, so both
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from http import HTTPStatus
 from typing import Any
 
 from huggingface_hub import constants, set_client_factory
@@ -15,13 +16,14 @@ from pipetune.general_util.heartbeat import Phase
 TIMEOUT_SECONDS = 30.0
 LONGEST_TIMEOUT_SECONDS = 600.0  # HF_HUB_ETAG_TIMEOUT and HF_HUB_DOWNLOAD_TIMEOUT count up to this
 
+_TRY_LATER = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)
 _watching = Phase()
 _unanswered: set[tuple[str, str]] = set()
 
 
 @contextmanager
 def watched() -> Iterator[None]:
-    """Requests outside this block, such as those of a user's hook, stay as they are."""
+    """Applies the time-outs to the requests in this block, and records them. A user's own requests are unaffected."""
     _add_hooks()
     _unanswered.clear()
     with _watching.enter():
@@ -29,7 +31,7 @@ def watched() -> Iterator[None]:
 
 
 def all_answered() -> bool:
-    """Has the hub answered each request of the latest block, if only at a retry? A 404 is an answer; a 429 is not."""
+    """Whether each request of the latest block got an answer, if only at a retry. A 404 is an answer; a 429 is not."""
     return not _unanswered
 
 
@@ -63,5 +65,5 @@ def _before_request(request: Any) -> None:
 
 
 def _after_response(response: Any) -> None:
-    if response.status_code < 500 and response.status_code not in (408, 429):
+    if response.status_code < HTTPStatus.INTERNAL_SERVER_ERROR and response.status_code not in _TRY_LATER:
         _unanswered.discard((response.request.method, str(response.request.url)))

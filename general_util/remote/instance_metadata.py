@@ -10,33 +10,35 @@ from urllib.request import ProxyHandler, Request, build_opener
 from pipetune.general_util.errors import PipetuneError
 
 FAULTS = (OSError, HTTPException, ValueError)
-_TIMEOUT = 2
-_NAMED = "AWS_EC2_METADATA_SERVICE_ENDPOINT"
+_TIMEOUT_SECONDS = 2
+_ENDPOINT_VARIABLE = "AWS_EC2_METADATA_SERVICE_ENDPOINT"
 _VENDOR = Path("/sys/devices/virtual/dmi/id/sys_vendor")
 
 
 def endpoint() -> str | None:
-    if named := os.environ.get(_NAMED):
+    if named := os.environ.get(_ENDPOINT_VARIABLE):
         return named.rstrip("/")
     return None if _is_disabled() else "http://169.254.169.254"
 
 
 def is_expected() -> bool:
-    """Should the metadata answer on this host? Elsewhere its silence is no fault."""
+    """Whether the metadata service should answer on this host. Elsewhere its silence is no fault."""
     try:
-        return bool(os.environ.get(_NAMED)) or _VENDOR.read_text().strip() == "Amazon EC2"
+        return bool(os.environ.get(_ENDPOINT_VARIABLE)) or _VENDOR.read_text().strip() == "Amazon EC2"
     except OSError:
         return False
 
 
 def has(address: str, path: str) -> bool:
-    """Does the metadata have this entry? Raises one of FAULTS if it does not say."""
+    """Whether the metadata has this entry. Raises one of FAULTS if the service does not say."""
     opener = build_opener(ProxyHandler({}))  # a proxy would answer for its own host
     lifetime = {"X-aws-ec2-metadata-token-ttl-seconds": "60"}
-    with opener.open(Request(f"{address}/latest/api/token", headers=lifetime, method="PUT"), timeout=_TIMEOUT) as reply:
+    with opener.open(
+        Request(f"{address}/latest/api/token", headers=lifetime, method="PUT"), timeout=_TIMEOUT_SECONDS
+    ) as reply:
         token = {"X-aws-ec2-metadata-token": reply.read().decode()}
     try:
-        opener.open(Request(f"{address}/latest/meta-data/{path}", headers=token), timeout=_TIMEOUT).close()
+        opener.open(Request(f"{address}/latest/meta-data/{path}", headers=token), timeout=_TIMEOUT_SECONDS).close()
     except HTTPError as error:
         if error.code == 404:
             return False

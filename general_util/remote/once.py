@@ -1,4 +1,4 @@
-"""Questions that a job asks once. The first rank to need an answer asks, and the others read it from the job's store.
+"""Remote look-ups that a job makes once. The first rank makes the call, and the others read its result from the store.
 
 This is no collective: any ranks may ask, in any order, as when only some stages open the data.
 """
@@ -20,12 +20,13 @@ _store: "Store | None" = None
 
 
 def share_through(store: "Store") -> None:
+    """Sets the job's torch.distributed store, through which the ranks share results."""
     global _store
     _store = store
 
 
 def once(question: object, ask: Callable[[], T]) -> T:
-    """The job's answer to `question`, or its failure. Both are JSON values. Outside a job this just calls `ask`."""
+    """The result of the job's one call of `ask`, keyed by `question`. Both are JSON values. Errors are shared too."""
     if _store is None:
         return ask()
     key = f"once/{json.dumps(question)}"

@@ -1,4 +1,4 @@
-"""How long, and how often, S3, the hub and the instance metadata are tried again."""
+"""The one retry policy for S3, the hub and the instance metadata: exponential backoff until progress stops."""
 
 import math
 import os
@@ -23,7 +23,7 @@ _alert: Warn | None = None
 
 
 class Throttled(PipetuneError):
-    """The server has said how many seconds to wait."""
+    """A refusal in which the server says how many seconds to wait."""
 
     def __init__(self, message: str, seconds: float = 0.0) -> None:
         super().__init__(message)
@@ -31,7 +31,7 @@ class Throttled(PipetuneError):
 
 
 def warn_through(alert: Warn) -> None:
-    """A rank names its console here, because its stderr leads to its log."""
+    """Sends later warnings to `alert`. A rank passes its console's, because its stderr leads to its log."""
     global _alert
     _alert = alert
 
@@ -44,7 +44,7 @@ def warn(text: str) -> None:
 
 
 def patience() -> float:
-    """The seconds without progress after which a job that has nothing else to do gives up."""
+    """The retry timeout: the seconds without progress after which a job that has nothing else to do gives up."""
     text = os.environ.get(VARIABLE) or "60"
     try:
         seconds = float(text)
@@ -56,6 +56,7 @@ def patience() -> float:
 
 
 def pauses() -> Iterator[float]:
+    """Yields the backoff's pauses in seconds, which double up to a limit and have jitter."""
     pause = FIRST_PAUSE
     while True:
         yield pause * _jitter.uniform(0.5, 1)
@@ -63,7 +64,7 @@ def pauses() -> Iterator[float]:
 
 
 class Progress:
-    """What the attempts at one task have achieved, and so how long the task may still be tried.
+    """The progress of one task over its attempts, which decides how long it may still be retried.
 
     The clock starts at the first failure. It stands still while bytes move, and starts afresh when a file arrives for
     the first time. Pauses always count, so a file that breaks off again and again is given up in the end.
@@ -97,7 +98,7 @@ class Progress:
 
 
 def with_retries(action: Callable[[], T], alert: Warn = warn, progress: Progress | None = None) -> T:
-    """Repeats `action` while it raises a PipetuneError that waiting may cure. The action reports to `progress`."""
+    """Calls `action` again while it raises a PipetuneError other than a UserError. It may report to `progress`."""
     progress, warned = progress or Progress(), False
     while True:
         progress.begin_attempt()

@@ -22,15 +22,16 @@ from .s3_errors import translated
 CONNECT_SECONDS = 10.0
 READ_SECONDS = 60.0
 FILES_AT_ONCE = 4
+CONNECTIONS_PER_FILE = 12  # boto3 moves a file in ten threads, and other requests need a few
 
 
 def stays_inside(name: str) -> bool:
-    """Is this a relative name that cannot leave the folder that it is joined to?"""
+    """Whether this is a relative name that cannot leave the folder that it is joined to."""
     return "\0" not in name and not {"", ".", ".."} & set(name.split("/"))
 
 
 class _Connection:
-    """Made on first use, because importing boto3 and building a client take a good part of a second."""
+    """A boto3 client that is made on first use, because importing boto3 and building one take most of a second."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -50,7 +51,7 @@ class _Connection:
                     connect_timeout=CONNECT_SECONDS,
                     read_timeout=READ_SECONDS,
                     retries={"mode": "standard"},
-                    max_pool_connections=12 * FILES_AT_ONCE,
+                    max_pool_connections=CONNECTIONS_PER_FILE * FILES_AT_ONCE,
                 )
                 core = get_session()
                 self._session = boto3.Session(botocore_session=core, region_name=os.environ.get("AWS_REGION") or None)
@@ -90,10 +91,10 @@ class _Connection:
 
 
 class S3Folder:
-    """Names are relative to the folder. Every failure is a PipetuneError; a UserError if waiting will not cure it."""
+    """A prefix on S3, to which names are relative. Failures are PipetuneErrors, and UserErrors if no retry can help."""
 
     def __init__(self, address: str, _connection: _Connection | None = None) -> None:
-        # Not urlsplit: ? and # are ordinary characters in a key.
+        # urlsplit would cut at ? and #, which are ordinary characters in a key.
         self.bucket, _, key = address.removeprefix("s3://").partition("/")
         if not address.startswith("s3://") or not re.fullmatch(r"[\w.-]+", self.bucket, re.ASCII):
             raise UserError(f"{address} is not an S3 address. It must look like s3://bucket/prefix.")
@@ -116,12 +117,12 @@ class S3Folder:
         }
 
     def versions(self, start: str = "") -> dict[str, tuple[int, str]]:
-        """The size and the ETag of every file whose name starts so. The ETag changes when the content does."""
+        """The size and the ETag of every file whose name begins with `start`. The ETag changes with the content."""
         items = self._pages("list_objects_v2", "Contents", Prefix=self.prefix + start)
         return {item["Key"].removeprefix(self.prefix): (item["Size"], item["ETag"]) for item in items}
 
     def versions_of(self, names: builtins.list[str]) -> dict[str, tuple[int, str]]:
-        """Lists little more than these files: the folder may be a bucket of millions."""
+        """The versions under these names' common prefix, because the whole folder may hold millions of files."""
         return self.versions(os.path.commonprefix(names))  # noqa: RUF071  (S3 matches by characters too)
 
     def read_part(self, name: str, start: int, count: int) -> bytes:
@@ -134,7 +135,7 @@ class S3Folder:
         return [item["Prefix"].removeprefix(self.prefix).removesuffix("/") for item in items]
 
     def read(self, name: str) -> bytes | None:
-        """None means that S3 answered and has no such file."""
+        """The file's content, or None if S3 answers that it has no such file."""
         with self._trying("read", name) as client:
             try:
                 return client.get_object(Bucket=self.bucket, Key=self.prefix + name)["Body"].read()
@@ -142,7 +143,7 @@ class S3Folder:
                 return None
 
     def write(self, name: str, data: bytes) -> str | None:
-        """Returns the id of the file's new version, if the bucket keeps versions."""
+        """Writes a file, and returns the id of its new version if the bucket keeps versions."""
         with self._trying("write", name) as client:
             version = client.put_object(Bucket=self.bucket, Key=self.prefix + name, Body=data).get("VersionId")
         return None if version == "null" else version
@@ -164,7 +165,7 @@ class S3Folder:
         _for_each(copy_one, names)
 
     def download(self, names: Iterable[str], into: Path, progress: Progress | None = None) -> None:
-        """Each file appears whole or not at all. After a failure, those in `progress.arrived` are there."""
+        """Downloads files, each whole or not at all. After a failure, those in `progress.arrived` are there."""
         names, progress = sorted(set(names)), progress or Progress()
         if not names:
             return
@@ -188,10 +189,10 @@ class S3Folder:
                     Path(scratch, name).replace(into / name)
                     progress.note_file(name)
 
-                self._move({name: sizes[name] for name in names}, Path(scratch), False, progress.note_bytes, keep)
+                self._transfer({name: sizes[name] for name in names}, Path(scratch), False, progress.note_bytes, keep)
 
     def download_with_retries(self, names: Iterable[str], into: Path, alert: Warn = warn) -> None:
-        """Each retry asks only for the files that have not arrived."""
+        """Downloads files with retries, each of which asks only for those that have not arrived."""
         wanted, progress = set(names), Progress()
         with_retries(lambda: self.download(wanted - progress.arrived, into, progress), alert, progress)
 
@@ -202,13 +203,13 @@ class S3Folder:
         progress: Progress | None = None,
         check_cancelled: Callable[[], object] = lambda: None,
     ) -> None:
-        """Returns once S3 lists every file with its full size. `check_cancelled` ends the upload by raising."""
+        """Uploads files, and returns once S3 lists each with its full size. `check_cancelled` aborts it by raising."""
         progress = progress or Progress()
         with self._trying("upload to"):
             sizes = {name: (source / name).stat().st_size for name in names}
             if not sizes:
                 return
-            self._move(sizes, source, True, progress.note_bytes, progress.note_file, check_cancelled)
+            self._transfer(sizes, source, True, progress.note_bytes, progress.note_file, check_cancelled)
         arrived = self.list()
         for name, size in sizes.items():
             if arrived.get(name) != size:
@@ -226,7 +227,7 @@ class S3Folder:
 
         _for_each(abort, names)
 
-    def _move(
+    def _transfer(
         self,
         sizes: dict[str, int],
         local: Path,
@@ -235,7 +236,7 @@ class S3Folder:
         on_file: Callable[[str], object],
         check_cancelled: Callable[[], object] = lambda: None,
     ) -> None:
-        """`on_file` hears of each file that is whole, also when others fail."""
+        """Transfers files with s5cmd or boto3. `on_file` is called for each complete file, also when others fail."""
         from botocore.exceptions import ClientError
 
         client = self._connection.client
@@ -244,7 +245,7 @@ class S3Folder:
             with suppress(ClientError):  # even a 503 is an answer
                 client.list_objects_v2(Bucket=self.bucket, Prefix=self.prefix, MaxKeys=1)
 
-        def move_one(name: str) -> None:
+        def transfer_one(name: str) -> None:
             def count(size: int) -> None:
                 check_cancelled()
                 on_bytes()
@@ -258,7 +259,7 @@ class S3Folder:
 
         program = s5cmd.find()
         if not (program and all(s5cmd.can_express(self.prefix + name) for name in sizes)):
-            return _for_each(move_one, sizes)
+            return _for_each(transfer_one, sizes)
         names = {(f"./{name}", f"{self}/{name}") if up else (f"{self}/{name}", f"./{name}"): name for name in sizes}
         s5cmd.copy(
             program,

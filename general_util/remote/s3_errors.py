@@ -1,4 +1,4 @@
-"""boto3's errors as ours: a UserError if waiting will not cure it, and otherwise a PipetuneError."""
+"""Translating boto3's errors into ours: a UserError if no retry can help, and otherwise a PipetuneError."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,7 +11,7 @@ KMS_REMEDY = "A bucket that is encrypted with a KMS key needs kms:GenerateDataKe
 
 @contextmanager
 def translated(failed: str, bucket: str) -> Iterator[None]:
-    """`failed` begins each message, as in "Cannot read s3://bucket/key"."""
+    """Translates the errors of its block. `failed` begins each message, as in "Cannot read s3://bucket/key"."""
     from boto3.exceptions import Boto3Error
     from botocore import exceptions
     from urllib3.exceptions import HTTPError

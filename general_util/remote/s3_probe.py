@@ -1,4 +1,4 @@
-"""Trying, before a run depends on them, the rights that it needs on S3."""
+"""Checking a run's S3 permissions before it depends on them."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -30,7 +30,7 @@ def probe_file(folder: S3Folder, name: str) -> Iterator[str | None]:
 
 
 def _read_back(folder: S3Folder, name: str) -> None:
-    """Only a file that exists is decrypted, so only this shows that the right to do so is missing."""
+    """Reads the probe's file. Only reading a file that exists shows that the permission to decrypt is missing."""
     try:
         content = folder.read(name)
     except UserError as error:

@@ -19,8 +19,10 @@ from pipetune.general_util.errors import PipetuneError, UserError
 CHECK_SECONDS = 30.0
 GRACE_SECONDS = 600.0
 SLOWEST_BYTES_PER_SECOND = 200_000
-RETRIES = 10  # of each request; fewer do not outlast a spell of 503 SlowDown
+WORKERS = 8
+RETRIES = 10  # for each request; fewer do not outlast a spell of 503 SlowDown
 
+_MAX_REASON_CHARACTERS = 400
 _POLL_SECONDS = 0.25
 _LEAST_BYTES = 2**16  # less than this may be only requests and refusals
 
@@ -33,7 +35,7 @@ _DIE_WITH_PARENT = (
 
 
 def find() -> str | None:
-    """The program, unless it is not installed or PIPETUNE_S3_MOVER=boto3 turns it down."""
+    """The path of s5cmd, or None if it is not installed or PIPETUNE_S3_MOVER is boto3."""
     wanted = os.environ.get("PIPETUNE_S3_MOVER") or None
     if wanted not in (None, "boto3", "s5cmd"):
         raise UserError(f"PIPETUNE_S3_MOVER is {wanted!r}. Set it to s5cmd or boto3, or unset it.")
@@ -44,7 +46,7 @@ def find() -> str | None:
 
 
 def can_express(text: str) -> bool:
-    """s5cmd reads a command a line, and tidies slashes in keys."""
+    """Whether s5cmd can take this key unchanged: it reads one command a line, and normalises slashes."""
     return text.isprintable() and not {"", ".", ".."} & set(text.split("/"))
 
 
@@ -68,7 +70,7 @@ def copy(
     on_copied: Callable[[tuple[str, str]], object] = lambda pair: None,
     check_cancelled: Callable[[], object] = lambda: None,
 ) -> None:
-    """Copies each source to its target. `on_copied` hears of each pair that is done, also when others fail.
+    """Copies each source to its target. `on_copied` is called for each finished pair, also when others fail.
 
     While no bytes move, `check_server` is called, and raises if S3 does not answer: s5cmd would wait for minutes.
     """
@@ -79,7 +81,7 @@ def copy(
     environment |= {"AWS_CONFIG_FILE": os.devnull, "AWS_SHARED_CREDENTIALS_FILE": os.devnull} | settings
     attempts = os.environ.get("AWS_MAX_ATTEMPTS", "")
     retries = max(int(attempts) - 1, 0) if attempts.isdecimal() else RETRIES
-    command = [program, "--json", "--numworkers", "8", "--retry-count", str(retries), "run"]
+    command = [program, "--json", "--numworkers", str(WORKERS), "--retry-count", str(retries), "run"]
     with (
         _in_memory(script) as commands,
         _in_memory(b"") as log,
@@ -104,7 +106,7 @@ def copy(
                 if not copied.isdisjoint(pair) or not (process.returncode or errors):
                     on_copied(pair)
     if process.returncode or errors:
-        reason = " ".join(" ".join(errors).split())[:400] or f"status {process.returncode}"
+        reason = " ".join(" ".join(errors).split())[:_MAX_REASON_CHARACTERS] or f"status {process.returncode}"
         raise PipetuneError(f"s5cmd failed: {reason}")
 
 

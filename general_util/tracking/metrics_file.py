@@ -1,4 +1,4 @@
-"""Where a run's figures go: metrics.jsonl and wandb."""
+"""A run's metrics.jsonl and samples.jsonl, and the names of their keys."""
 
 import json
 import math
@@ -30,7 +30,7 @@ def share_key(use: str, stage: int) -> str:
 
 
 class MetricsFile:
-    """JSON Lines whose rows each have a step."""
+    """A JSON Lines file in which every row has a step."""
 
     def __init__(self, folder: Path, name: str = METRICS) -> None:
         self.name = name
@@ -41,7 +41,7 @@ class MetricsFile:
         return self._path.exists()
 
     def keep_only(self, holds: Callable[[Row], bool]) -> None:
-        """Move the other rows, and any line that a crash has torn, to the logs."""
+        """Keeps the rows for which `holds` is true. The others, and lines that a crash cut short, move to the logs."""
         kept: list[bytes] = []
         dropped: list[bytes] = []
         for line in self._lines():
@@ -61,7 +61,7 @@ class MetricsFile:
             file.write(b"".join(_encode(row) + b"\n" for row in rows))
 
     def amend(self, step: int, changes: Row) -> None:
-        """Add to a step's training row. That is among the last few, so only the end of the file is read and written."""
+        """Adds keys to a step's training row. It is among the last few, so only the file's end is rewritten."""
         if not self._path.exists():
             return
         with self._path.open("r+b") as file:
@@ -80,7 +80,7 @@ class MetricsFile:
 
 
 def _encode(row: Row) -> bytes:
-    """JSON has no NaN or infinity, so those become null."""
+    """The row as JSON, in which NaN and infinity become null."""
     finite = {
         key: None if isinstance(value, float) and not math.isfinite(value) else value for key, value in row.items()
     }

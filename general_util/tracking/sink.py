@@ -1,4 +1,4 @@
-"""Services that are shown a run's figures. No fault of a chart is worth a run, so each works in a thread of its own."""
+"""The base class of services that get a run's metrics. Each has a thread, so that its faults cannot stop a run."""
 
 import queue
 import threading
@@ -10,19 +10,23 @@ from typing import Any
 from pipetune.general_util.console import Console
 
 SAMPLE_FIELDS = ("set", "prompt", "reference", "answer")
-PATIENCE_SECONDS = 30.0
+TIMEOUT_SECONDS = 30.0  # the longest wait for a sink to finish
+STALL_SHARE = 0.25  # that wait is also limited to this share of stall_seconds
 BACKLOG = 20_000  # rows that may wait for a sink
 
 Sample = Mapping[str, Any]
 
 
 class Sink(ABC):
-    """The public methods never raise, and only `finish` waits. The abstract ones run in the thread, in order."""
+    """A service that gets metrics and sample answers through a queue.
+
+    The public methods never raise, and only `finish` waits. The abstract ones run in the sink's thread, in order.
+    """
 
     def __init__(self, name: str, console: Console, stall_seconds: float) -> None:
         self._name, self._console = name, console
         # Waiting for a sink must not look like a stalled job.
-        self._patience = min(PATIENCE_SECONDS, stall_seconds / 4) if stall_seconds else PATIENCE_SECONDS
+        self._patience = min(TIMEOUT_SECONDS, STALL_SHARE * stall_seconds) if stall_seconds else TIMEOUT_SECONDS
         self._calls: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._warned: set[str] = set()
         self._abandoned = False

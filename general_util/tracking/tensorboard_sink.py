@@ -1,4 +1,4 @@
-"""TensorBoard's event files."""
+"""The sink that logs a run's metrics and sample answers to TensorBoard."""
 
 import importlib.util
 import re
@@ -22,7 +22,7 @@ def check_tensorboard_is_installed() -> None:
 
 
 class TensorBoardLog(Sink):
-    """`earlier` are the rows that the run goes on from. Whatever the folder shows after them is withdrawn."""
+    """Writes event files. `earlier` are the rows before the resume, and any later steps in the folder are purged."""
 
     def __init__(self, config: Config, folder: Path, earlier: list[Row], console: Console) -> None:
         self._folder, self._earlier, self._logging_steps = folder / "tensorboard", earlier, config.logging_steps
@@ -61,7 +61,7 @@ class TensorBoardLog(Sink):
 
 
 def _as_markdown(sample: Sample) -> str:
-    """Users' text goes into code blocks, where Markdown and HTML have no effect."""
+    """The sample as Markdown, with the user's text in code blocks, where Markdown and HTML have no effect."""
     blocks = [
         f"**{field}**\n\n    " + re.sub(r"\r\n?|\n", "\n    ", sample[field])
         for field in SAMPLE_FIELDS

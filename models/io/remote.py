@@ -15,7 +15,7 @@ from .files import Header, ModelFiles, list_folder, parse_header
 
 
 class HubFiles(ModelFiles):
-    """`owner/model` or `owner/model@revision`. All files come from one commit, through the hub's own cache."""
+    """The files of `owner/model[@revision]` on the hub. All come from one commit, through huggingface_hub's cache."""
 
     remote = True
 
@@ -41,20 +41,20 @@ class HubFiles(ModelFiles):
     def header(self, name: str) -> Header:
         if self._repo.cached(name):
             return super().header(name)
-        # Kept, so that a host which never needed the file itself can start again offline.
-        kept = self._cache / self.commit / f"{digest(name)}.json"
+        # The header is cached, so that a host which never needed the file itself can start again offline.
+        cached = self._cache / self.commit / f"{digest(name)}.json"
         try:
-            if not kept.exists():
+            if not cached.exists():
                 header = self._repo.header(name)
-                kept.parent.mkdir(parents=True, exist_ok=True)
-                write_atomically(kept, json.dumps(header).encode())
-            return json.loads(kept.read_bytes())
+                cached.parent.mkdir(parents=True, exist_ok=True)
+                write_atomically(cached, json.dumps(header).encode())
+            return json.loads(cached.read_bytes())
         except OSError as error:
             raise _cannot_keep(self.describe(name), self._cache, error) from error
 
 
 class S3Files(ModelFiles):
-    """Copies are kept by ETag, so a file that was replaced on S3 is fetched again."""
+    """The files under an S3 prefix. Copies are cached by ETag, so a file that was replaced is fetched again."""
 
     remote = True
 

@@ -131,6 +131,6 @@ def test_other_tokens_masks_or_notes_need_a_new_version(tmp_path, case):
     for tokenizer in (tiny.byte_tokenizer(template), merging_tokenizer(template)):
         for entry in cache.cached_entries(tmp_path, sources, Settings.of(config, tokenizer, len(tokenizer)), 0):
             assert entry.examples
-            *counts, _first_problem = astuple(entry.tally)  # a message may be reworded
+            *counts, _first_problem = astuple(entry.stats)  # a message may be reworded
             digest.update(entry.map_tokens().tobytes() + entry.table().tobytes() + json.dumps(counts).encode())
     assert digest.hexdigest()[:10] == DIGESTS[cache.CACHE_VERSION][case]

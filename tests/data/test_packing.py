@@ -91,33 +91,33 @@ def test_equal_random_keys_keep_their_order(monkeypatch):
     assert packing.permutation(999, 0, "").tolist() == sorted(range(999), key=lambda index: index % 3)
 
 
-def test_a_kept_plan_gives_the_same_rows_and_is_used_for_nothing_else(tmp_path, monkeypatch):
+def test_a_cached_packing_gives_the_same_rows_and_is_used_for_nothing_else(tmp_path, monkeypatch):
     lengths = [2 + number**3 % 29 for number in range(200)]
     cases = [(lengths, 40, 1), (lengths, 41, 1), (lengths, 40, 2), (lengths, 40, None), (lengths[::-1], 40, 1)]
     expected = [rows_of(lengths, capacity, seed=seed) for lengths, capacity, seed in cases]
-    plan, planned = packing._plan, []
-    monkeypatch.setattr(packing, "_plan", lambda *arguments: planned.append(1) or plan(*arguments))
-    monkeypatch.setattr(packing, "MIN_EXAMPLES_OF_A_KEPT_PLAN", 200)
+    pack, packed = packing._pack_lengths, []
+    monkeypatch.setattr(packing, "_pack_lengths", lambda *arguments: packed.append(1) or pack(*arguments))
+    monkeypatch.setattr(packing, "MIN_CACHED_EXAMPLES", 200)
 
-    def plans_made(folder=tmp_path):
-        planned.clear()
+    def packings_made(folder=tmp_path):
+        packed.clear()
         for (lengths, capacity, seed), rows in zip(cases, expected, strict=True):
             assert list(Packing(np.array(lengths), capacity, pack=True, seed=seed, folder=folder).rows(0)) == rows
-        return len(planned)
+        return len(packed)
 
-    assert (plans_made(), plans_made()) == (5, 0)
+    assert (packings_made(), packings_made()) == (5, 0)
     emptied, cut, flipped, *_ = tmp_path.iterdir()
     emptied.write_bytes(b"")
     cut.write_bytes(cut.read_bytes()[:-30])
     content = bytearray(flipped.read_bytes())
     content[400] ^= 1
     flipped.write_bytes(content)
-    assert (plans_made(), plans_made()) == (3, 0)
-    assert plans_made(folder=emptied / "cannot be made") == 5
+    assert (packings_made(), packings_made()) == (3, 0)
+    assert packings_made(folder=emptied / "cannot be made") == 5
 
 
 def test_other_cached_arrays_need_a_new_version(tmp_path, monkeypatch):
-    lengths = np.array([2 + number**3 % 199 for number in range(packing.MIN_EXAMPLES_OF_A_KEPT_PLAN)])
+    lengths = np.array([2 + number**3 % 199 for number in range(packing.MIN_CACHED_EXAMPLES)])
     Packing(lengths, 200, pack=True, seed=42, folder=tmp_path)
     [path] = tmp_path.iterdir()
     with np.load(path) as arrays:

@@ -1,16 +1,16 @@
-"""Other tools' ways to say that a message, a token or a whole row is not to be learned."""
+"""Loss flags: the fields with which other tools exclude a message or a whole row from training."""
 
 import json
 import re
 from typing import Any
 
-from pipetune.data.formats.rows import BadRow, Unskippable
+from pipetune.data.formats.rows import QUOTED_CHARACTERS, BadRow, Unskippable
 
 from .fields import Fields
 from .reasoning import CLOSE
 
 # OpenAI, axolotl, ms-swift, LLaMA-Factory, slime and others. torchtune's `masked` says the opposite.
-MESSAGE_SWITCHES = (
+MESSAGE_LOSS_FLAGS = (
     *("weight", "train", "training", "trainable", "loss", "loss_weight", "loss_scale", "loss_mask", "step_loss_mask"),
     "kto_tag",
 )
@@ -27,23 +27,24 @@ _FLAGS = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "tru
 
 
 def as_flag(value: Any) -> bool | None:
-    """True or false however a file spells it, or None for any other value."""
+    """The value as True or False, however a file spells those, or None for any other value."""
     return _FLAGS.get(str(value).strip().lower()) if isinstance(value, str | int | float) else None
 
 
 def holds_something(value: Any) -> bool:
-    """A table writes an empty list as text, and an absent picture as an object of nulls."""
+    """Whether the value has any content. Tables write an empty list as "[]", and no image as an object of nulls."""
     if isinstance(value, dict | list):
         return any(map(holds_something, value.values() if isinstance(value, dict) else value))
     return value is not None and (not isinstance(value, str) or value.strip() not in ("", "[]", "{}"))
 
 
 def to_ignore(name: str) -> str:
+    """The sentence that tells the user how to ignore this field."""
     return f"If the field means nothing here, set 'columns.ignore=[{name}]'."
 
 
-def message_switch(fields: Fields, place: str) -> tuple[str, bool] | None:
-    """The field that says whether the message takes the loss, and what it says. Of several, a no wins."""
+def message_loss_flag(fields: Fields, place: str) -> tuple[str, bool] | None:
+    """The name of the field that says whether the message takes the loss, and its value. Of several, False wins."""
     for name in UNCLEAR_IN_MESSAGES:
         if name in fields and holds_something(fields.take(name)):
             raise BadRow(
@@ -51,7 +52,7 @@ def message_switch(fields: Fields, place: str) -> tuple[str, bool] | None:
                 f"input_ids with labels. {to_ignore(f'messages.{name}')}"
             )
     said = []
-    for name in (*MESSAGE_SWITCHES, "masked"):
+    for name in (*MESSAGE_LOSS_FLAGS, "masked"):
         if fields.filled(name):
             if (flag := as_flag(value := fields.take(name))) is None:
                 raise BadRow(f"{place} has the {name} {value!r}. Use 0 or 1. {to_ignore(f'messages.{name}')}")
@@ -72,8 +73,8 @@ def is_marked_bad(fields: Fields, reply: str | None, own_columns: bool = False) 
     for name in filter(fields.is_unused, ROW_WEIGHTS):
         if (flag := as_flag(value := fields.take(name))) is None:
             raise BadRow(
-                f"it has the {name} {json.dumps(value)[:60]}, but a row counts fully (1) or not at all (0). Weigh "
-                f"whole files with train_weights. {to_ignore(name)}"
+                f"it has the {name} {json.dumps(value)[:QUOTED_CHARACTERS]}, but a row counts fully (1) or not at all "
+                f"(0). Weigh whole files with train_weights. {to_ignore(name)}"
             )
         bad |= not flag
     for name in filter(fields.is_unused, VERDICTS):
@@ -97,6 +98,6 @@ def is_marked_bad(fields: Fields, reply: str | None, own_columns: bool = False) 
 
 
 def _begins_with(reply: str, *words: str) -> bool:
-    """Reasoning, quotes and emphasis may come before the first word."""
+    """Whether the reply's first word, after any reasoning, quotes or emphasis, is one of these."""
     answer = re.sub(r"^[^\w-]+", "", reply.rpartition(CLOSE)[2].lower())
     return any(answer.startswith(word) and not re.match(r"[.-]?\w", answer[len(word) :]) for word in words)
