@@ -14,6 +14,8 @@ Receiver = Callable[[Message], object]
 
 LOST_SECONDS = 30
 """A host that has not answered for this long is taken for dead."""
+BACKLOG = 4096
+"""The connections that may wait at a listening socket, since all ranks arrive at once."""
 
 
 def encode(kind: str, **fields: Any) -> bytes:
@@ -60,8 +62,8 @@ def deliver(read: Callable[[int], bytes], receive: Receiver) -> None:
 
 def listen_everywhere(port: int) -> socket.socket:
     if socket.has_dualstack_ipv6():
-        return socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True, backlog=4096)
-    return socket.create_server(("", port), backlog=4096)
+        return socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True, backlog=BACKLOG)
+    return socket.create_server(("", port), backlog=BACKLOG)
 
 
 class Connection:

@@ -52,7 +52,7 @@ class Agent:
         self._events: queue.SimpleQueue[tuple[_Rank | None, Message]] = queue.SimpleQueue()
         self._outbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()  # so that a cut link never blocks the clean-up
         self._job: Message = {}
-        self._gpus = self._slots = 0
+        self._gpus = self._slots = self._first_rank = 0
         self._beacon: preflight.Beacon | None = None
         self._ranks: list[_Rank] = []
         self._children: list[subprocess.Popen[bytes]] = []
@@ -160,38 +160,42 @@ class Agent:
         address = f"pipetune-{secrets.token_hex(16)}"
         listener = socket.socket(socket.AF_UNIX)
         listener.bind("\0" + address)
-        listener.listen(4096)
+        listener.listen(messages.BACKLOG)
         in_background(self._accept, listener, {"settings": order["settings"], "task": order["task"]})
         os.environ.update(order["environment"] | {AGENT_VARIABLE: address, HOST_VARIABLE: self._job["name"]})
         os.environ["DS_ACCELERATOR"] = "cuda" if self._gpus else "cpu"
         # -P keeps the user's folder, which may hold a `data` or a `pipetune`, from hiding installed modules.
         command = [sys.executable, "-P", "-u", "-m", order["module"]]
-        if self._job["beacon"]:
-            self._start_launcher(command, order["slots"], order["master"])
-        else:
-            self._start_ranks(command, self._slots)
+        self._start_ranks(command, order["slots"], order["master"])
 
-    def _start_launcher(self, command: list[str], slots: list[int], master: str) -> None:
-        if self._beacon:
-            self._beacon.close()
-        hostfile = self._scratch / "hostfile"  # without ssh the launcher only counts the hosts
-        hostfile.write_text("".join(f"host-{index} slots={count}\n" for index, count in enumerate(slots)))
-        options = [f"--hostfile={hostfile}", f"--node_rank={self._job['index']}", f"--master_addr={master}"]
-        options += [f"--master_port={self._job['beacon'][0]}", "--no_ssh", "--no_python", "--no_local_rank", "--quiet"]
-        if visible := os.environ.get("CUDA_VISIBLE_DEVICES"):  # the launcher overwrites it
-            command = ["env", f"CUDA_VISIBLE_DEVICES={visible}", *command]
-        elif not self._gpus:
-            command = ["env", "CUDA_VISIBLE_DEVICES=", *command]
-        self._spawn([sys.executable, "-P", "-m", "deepspeed.launcher.runner", *options, *command], {})
-
-    def _start_ranks(self, command: list[str], count: int) -> None:
-        with socket.create_server(("127.0.0.1", 0), backlog=4096) as listener:
-            shared = {"WORLD_SIZE": count, "LOCAL_SIZE": count, "MASTER_ADDR": "127.0.0.1"}
-            shared["MASTER_PORT"] = listener.getsockname()[1]
-            first = {"RANK": 0, "LOCAL_RANK": 0, LISTENER_VARIABLE: listener.fileno()}
-            self._spawn(command, shared | first, listener.fileno())
-        for rank in range(1, count):
-            self._spawn(command, shared | {"RANK": rank, "LOCAL_RANK": rank})
+    def _start_ranks(self, command: list[str], slots: list[int], master: str) -> None:
+        """Starts this host's ranks with the variables that DeepSpeed's launcher sets. `slots` has each host's count."""
+        node = self._job["index"]
+        self._first_rank = sum(slots[:node])
+        with contextlib.ExitStack() as cleanup:
+            listener = None
+            if self._job["beacon"]:
+                port = self._job["beacon"][0]
+                if self._beacon:  # Rank 0 takes the port over.
+                    self._beacon.close()
+            else:
+                # Without a hostfile any free port will do. Rank 0 inherits it open, so that no other job can take it.
+                listener = cleanup.enter_context(socket.create_server(("127.0.0.1", 0), backlog=messages.BACKLOG))
+                port = listener.getsockname()[1]
+            shared = {
+                "WORLD_SIZE": sum(slots),
+                "LOCAL_SIZE": slots[node],
+                "CROSS_RANK": node,
+                "CROSS_SIZE": len(slots),
+                "MASTER_ADDR": master,
+                "MASTER_PORT": port,
+            }
+            for local_rank in range(slots[node]):
+                variables = shared | {"RANK": self._first_rank + local_rank, "LOCAL_RANK": local_rank}
+                if listener and local_rank == 0:
+                    self._spawn(command, variables | {LISTENER_VARIABLE: listener.fileno()}, listener.fileno())
+                else:
+                    self._spawn(command, variables)
 
     def _spawn(self, command: list[str], variables: dict[str, Any], *descriptors: int) -> None:
         environment = os.environ | {name: str(value) for name, value in variables.items()}
@@ -223,7 +227,7 @@ class Agent:
             if user != os.getuid():
                 connection.close()
                 continue
-            with contextlib.suppress(OSError):  # only ranks reach the user's screen, not the launcher
+            with contextlib.suppress(OSError):  # From here on, the rank's output reaches the user.
                 socket.send_fds(connection, [b"\n"], self._streams)
             rank = _Rank(Connection(connection))
             rank.connection.send("settings", logs=self._task_logs, **orders)
@@ -251,10 +255,9 @@ class Agent:
         if not failed or (len(self._ranks) == self._slots and all(rank.gave_result for rank in self._ranks)):
             return None
         index, status = min(failed.items(), key=lambda item: item[1])
-        who = "DeepSpeed's launcher" if self._job["beacon"] else f"rank {index}"
         how = f"was killed by {describe_signal(-status)}" if status < 0 else f"exited with status {status}"
         tail = (self._scratch / "start-up").read_bytes()[-_TAIL_BYTES:].decode(errors="replace").strip()
-        return f"{who} on {self._job['name']} {how}." + (f"\n{tail}" if tail else "")
+        return f"rank {self._first_rank + index} on {self._job['name']} {how}." + (f"\n{tail}" if tail else "")
 
     def _post(self, rank: _Rank | None, kind: str, **fields: Any) -> None:
         self._events.put((rank, {"kind": kind, **fields}))

@@ -184,7 +184,7 @@ class _Ending:
         if self._agreed:
             return self._agreed
         by_status = {result.status: result for result in reversed(self._own)}
-        # When a rank dies, DeepSpeed's launcher sends SIGTERM to the others, which take it for a request.
+        # Ranks take any SIGTERM for a stop request. If nobody asked and another rank has died, its death is the cause.
         if EXIT_STOPPED in by_status and (asked_to_stop or not self._troubles):
             return by_status[EXIT_STOPPED]
         if EXIT_USER_ERROR in by_status:

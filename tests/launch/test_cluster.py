@@ -140,7 +140,7 @@ def test_a_job_whose_host_is_killed_and_wiped_comes_back_from_s3_on_another_layo
     job = train(cluster, "--max-restarts", 1, hold_at=3, env=env, **mirrored)
     job.wait_until((bucket / "run" / "checkpoint-2" / "manifest.json" / "xl.meta").exists)
     public = [line for machine in cluster.machines.values() for line in machine.command_lines()]
-    assert any("--no_ssh" in line for line in public)
+    assert any("pipetune.trainer_pipe" in line for line in public)
 
     cluster.kill(cluster.alpha)
     public += [path.read_text() for path in (cluster.alpha.disk / "run" / "logs").iterdir()]
