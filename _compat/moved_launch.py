@@ -14,6 +14,8 @@ MOVED = {
     "checkpoint.patience": "general_util.remote.retry",
     "checkpoint.patience:persist": "_compat.checkpoint_retry:persist",
     "checkpoint.records:CONFIG": "checkpoint.format.file_names:TRAINING_CONFIG",
+    "checkpoint.staging:Staging": "AtomicFolder",
+    "checkpoint.staging:staging": "atomic_folder",
     "checkpoint.survey:Survey": "Inventory",
     "checkpoint.survey:look_at_disk": "scan_disk",
     "checkpoint.survey:look_at_folder": "scan_folder",
@@ -29,11 +31,13 @@ MOVED = {
     "launch.figures:format_figure": "format_metric",
     "launch.report_run:CONFIG": "checkpoint.format.file_names:TRAINING_CONFIG",
     # Members
+    "checkpoint.atomic_folder:AtomicFolder.spare": "protect",
     "checkpoint.format.lineage:History.lines": "branches",
     "checkpoint.store.disks:Disks.is_keeper": "is_owner",
     "checkpoint.store.disks:Disks.keeper": "owner",
     "checkpoint.store.disks:Disks.keepers": "owners",
     "checkpoint.store.inventory:FolderCopy.keeper": "owner",
+    "launch.supervisor.agent_client:AgentClient.complaint": "stderr_tail",
     # Keywords
     "checkpoint.format.lineage:History(lines)": "branches",
     "checkpoint.format.run_layout:publish(staged)": "partial",

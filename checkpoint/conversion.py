@@ -21,13 +21,14 @@ from pipetune.models.io.weights import TensorLocation, Weights
 from pipetune.models.lora.peft_format import ADAPTER_WEIGHTS, base_record, under_pefts_names
 from pipetune.models.source import ModelSource
 
-from .atomic_folder import Staging, staging
+from .atomic_folder import AtomicFolder, atomic_folder
 from .open_model import VerifiedFiles, find_weights, open_with_base
 
 Format = Literal["pipetune", "deepspeed"]
-Plan = dict[str, dict[str, str]]
+FileContents = dict[str, dict[str, str]]
 """For each file to write, its keys and the parameters that they hold."""
 
+_GB = 1e9
 DTYPES = {
     **dict.fromkeys(["fp32", "float32"], torch.float32),
     **dict.fromkeys(["bf16", "bfloat16"], torch.bfloat16),
@@ -49,10 +50,10 @@ def convert(
     if format not in get_args(Format):
         raise UserError(f"--format must be pipetune or deepspeed, not {format!r}.")
     cast = _parse_dtype(dtype)
-    with staging(os.fspath(dst), overwrite) as stage:
-        entries = _rewrite(_open(os.fspath(src), stage, extended_vocab, eos_token=eos_token), stage, format, cast)
-        _write_verified(stage.result / MANIFEST, Manifest("shards", entries).to_bytes())
-        stage.publish()
+    with atomic_folder(os.fspath(dst), overwrite) as output:
+        entries = _rewrite(_open(os.fspath(src), output, extended_vocab, eos_token=eos_token), output, format, cast)
+        _write_verified(output.result / MANIFEST, Manifest("shards", entries).to_bytes())
+        output.publish()
 
 
 def export(
@@ -69,13 +70,13 @@ def export(
     An adapter is merged into its base, or into `base`. With `adapter` it stays one, in peft's layout.
     """
     cast = _parse_dtype(dtype)
-    with staging(os.fspath(dst), overwrite) as stage:
-        source = _open(os.fspath(src), stage, None, base)
+    with atomic_folder(os.fspath(dst), overwrite) as output:
+        source = _open(os.fspath(src), output, None, base)
         if adapter:
-            _write_adapter(source, stage, cast)
+            _write_adapter(source, output, cast)
         else:
-            _rewrite(source, stage, "pipetune", cast)
-        stage.publish()
+            _rewrite(source, output, "pipetune", cast)
+        output.publish()
 
 
 def _parse_dtype(name: str | None) -> torch.dtype | None:
@@ -86,48 +87,48 @@ def _parse_dtype(name: str | None) -> torch.dtype | None:
 
 def _open(
     src: str,
-    stage: Staging,
+    output: AtomicFolder,
     extended_vocab: list[str] | str | None,
     base: str | None = None,
     eos_token: str | None = None,
 ) -> ModelSource:
     if os.path.exists(local := os.path.expanduser(src)):
-        stage.spare([Path(local), *Path(local).glob("*")])
-    stage.check_destination()
-    files, adapter_files = open_with_base(src, stage.scratch, base)
+        output.protect([Path(local), *Path(local).glob("*")])
+    output.check_destination()
+    files, adapter_files = open_with_base(src, output.scratch, base)
     if base and not adapter_files:
         raise UserError(f"--base is for an adapter, and {src} is a whole model.")
     if isinstance(files.origin, LocalFiles):
-        stage.spare([files.origin.folder, *files.origin.folder.glob("*")])
+        output.protect([files.origin.folder, *files.origin.folder.glob("*")])
     source = ModelSource(
         files, find_weights(files), extended_vocab=extended_vocab, adapter_files=adapter_files, eos_token=eos_token
     )
-    source.check_base(layers={})  # each other layer is checked in its turn, while its file is at hand
+    source.check_base(layers={})  # The layers are checked one by one, while their files are at hand.
     if source.adapter and source.adapter.stored and _has_optimizer(source.adapter.stored.files):
         _use_masters(source.adapter.stored)
     return source
 
 
 def _has_optimizer(files: ModelFiles) -> bool:
-    """A copy of a checkpoint may have left it behind. Its weights are then all that there is."""
+    """Whether the optimiser's files are there. A copy of a checkpoint may have left them out."""
     present = files.present if isinstance(files, VerifiedFiles) else files.names
     return any(map(file_names.is_optimizer_file, present))
 
 
-def _write_adapter(source: ModelSource, stage: Staging, cast: torch.dtype | None) -> None:
+def _write_adapter(source: ModelSource, output: AtomicFolder, cast: torch.dtype | None) -> None:
     if not source.adapter:
         raise UserError(f"--adapter needs an adapter or a checkpoint of one, and {source.name} is a whole model.")
     tensors = {name: _cast(source.read(name), cast, source.describe(name)) for name in source.adapter.names}
-    _write_verified(stage.result / ADAPTER_WEIGHTS, under_pefts_names(tensors, source.tied))
+    _write_verified(output.result / ADAPTER_WEIGHTS, under_pefts_names(tensors, source.tied))
     assert source.weights
-    plan, checksums = _plan(source, "pipetune"), []
-    downloads = _Downloads(source, source.weights, plan, stage.scratch)
-    for layer, file in enumerate(plan):
+    contents, checksums = _file_contents(source, "pipetune"), []
+    downloads = _Downloads(source, source.weights, contents, output.scratch)
+    for layer, file in enumerate(contents):
         _check_base_layer(source, layer)
         checksums.append(source.layer_checksum(layer))
         downloads.drop_after(file)
     for file, content in source.adapter_side_files(source.base_checksum(), False, checksums).items():
-        _write_verified(stage.result / file, content)
+        _write_verified(output.result / file, content)
 
 
 def _check_base_layer(source: ModelSource, layer: int) -> None:
@@ -135,23 +136,25 @@ def _check_base_layer(source: ModelSource, layer: int) -> None:
         source.check_base(layers={layer: source.layer_checksum(layer)})
 
 
-def _rewrite(source: ModelSource, stage: Staging, format: Format, cast: torch.dtype | None) -> dict[str, FileEntry]:
+def _rewrite(
+    source: ModelSource, output: AtomicFolder, format: Format, cast: torch.dtype | None
+) -> dict[str, FileEntry]:
     weights = source.weights
     assert weights
-    if cast not in (None, source.dtype) and not source.adapter:  # an adapter was trained on the rounded weights
+    if cast not in (None, source.dtype) and not source.adapter:  # An adapter was trained on the rounded weights.
         _use_masters(weights)
-    plan = _plan(source, format)
-    _check_room(source, plan, cast or source.dtype, stage)
+    contents = _file_contents(source, format)
+    _check_room(source, contents, cast or source.dtype, output)
 
     entries, total_size = {}, 0
-    kept = source.dtype if source.adapter else None  # merging widens
-    downloads = _Downloads(source, weights, plan, stage.scratch)
-    for layer, (file, keys) in enumerate(plan.items()):
-        _check_base_layer(source, min(layer, source.layer_count - 1))  # DeepSpeed's format has the last in two files
+    kept = source.dtype if source.adapter else None  # Merging gives fp32, which is cast back.
+    downloads = _Downloads(source, weights, contents, output.scratch)
+    for layer, (file, keys) in enumerate(contents.items()):
+        _check_base_layer(source, min(layer, source.layer_count - 1))  # DeepSpeed splits the last layer in two.
         tensors = {key: _merged(source, name, cast or kept) for key, name in keys.items()}
         total_size += sum(tensor.nbytes for tensor in tensors.values())
-        entries[file] = _write_verified(stage.result / file, tensors)
-        del tensors  # before the next layer is read
+        entries[file] = _write_verified(output.result / file, tensors)
+        del tensors  # This frees the layer before the next is read.
         downloads.drop_after(file)
 
     side_files: dict[str, Any] = source.side_files(cast or source.dtype, total_size)
@@ -159,31 +162,31 @@ def _rewrite(source: ModelSource, stage: Staging, format: Format, cast: torch.dt
         del side_files[INDEX]
         side_files[deepspeed_layers.ENGINE_FILE] = deepspeed_layers.ENGINE_STATE
         side_files[file_names.LATEST] = deepspeed_layers.TAG.encode()
-    return entries | {file: _write_verified(stage.result / file, content) for file, content in side_files.items()}
+    return entries | {file: _write_verified(output.result / file, content) for file, content in side_files.items()}
 
 
 def _use_masters(weights: Weights) -> None:
-    """A 16-bit checkpoint also holds the fp32 values of which its weights are the rounding."""
+    """Points `weights` at the fp32 master weights, where a 16-bit checkpoint has them."""
     for name, (file, _) in list(weights.places.items()):
         master = TensorLocation(file_names.optimizer_file(file), file_names.master_key(name))
         if master.file in weights.files.names and master.key in weights.contents(master.file):
             weights.places[name] = master
 
 
-def _plan(source: ModelSource, format: Format) -> Plan:
+def _file_contents(source: ModelSource, format: Format) -> FileContents:
     if format == "deepspeed":
         layers = deepspeed_layers.layer_keys(source.config)
         return {deepspeed_layers.layer_file(layer): keys for layer, keys in enumerate(layers)}
     return {source.layer_file(n): {name: name for name in source.shapes(n)} for n in range(source.layer_count)}
 
 
-def _check_room(source: ModelSource, plan: Plan, dtype: torch.dtype, stage: Staging) -> None:
+def _check_room(source: ModelSource, contents: FileContents, dtype: torch.dtype, output: AtomicFolder) -> None:
     shapes = source.all_shapes()
     shapes.setdefault(HEAD, shapes[EMBEDDING])
-    needed = dtype.itemsize * sum(math.prod(shapes[name]) for keys in plan.values() for name in keys.values())
-    if needed > (free := shutil.disk_usage(stage.result).free):
+    needed = dtype.itemsize * sum(math.prod(shapes[name]) for keys in contents.values() for name in keys.values())
+    if needed > (free := shutil.disk_usage(output.result).free):
         raise UserError(
-            f"{stage.destination} needs {needed / 1e9:.1f} GB, and its disk has {free / 1e9:.1f} GB free. "
+            f"{output.destination} needs {needed / _GB:.1f} GB, and its disk has {free / _GB:.1f} GB free. "
             "Free some space, or give a folder on another disk."
         )
 
@@ -203,10 +206,10 @@ def _cast(tensor: torch.Tensor, dtype: torch.dtype | None, what: str) -> torch.T
 class _Downloads:
     """Deletes each weight file that was fetched from S3 after its last use, so that the disk holds one model."""
 
-    def __init__(self, source: ModelSource, weights: Weights, plan: Plan, scratch: Path) -> None:
+    def __init__(self, source: ModelSource, weights: Weights, contents: FileContents, scratch: Path) -> None:
         self._scratch = scratch
         self._last_use: dict[str, str] = {}
-        for file, keys in plan.items():
+        for file, keys in contents.items():
             for name in keys.values():
                 stored = weights.places[EMBEDDING if source.tied and name == HEAD else name].file
                 self._last_use[stored] = file
@@ -218,17 +221,18 @@ class _Downloads:
 
 
 def _write_verified(path: Path, content: bytes | dict[str, Any]) -> FileEntry:
+    """Writes a file, and reads it back to compare its checksum."""
     pickled = path.suffix == ".pt" and not isinstance(content, bytes)
     entry = _torch_save(path, content) if pickled else write_file(path, content)
     with writing(path), path.open("rb") as file:
-        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)  # so that the disk is read, not the page cache
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)  # The check must read the disk, not the cache.
     if fault := entry.fault(path):
         raise PipetuneError(f"{path} {fault} right after it was written. Check the disk.")
     return entry
 
 
 class _Checksummed:
-    """A file to write to, which notes what went through it."""
+    """A file for torch.save that computes the SHA-256 of what is written to it."""
 
     def __init__(self, file: BinaryIO) -> None:
         self.file, self.digest, self.flush = file, hashlib.sha256(), file.flush
@@ -251,7 +255,7 @@ def _torch_save(path: Path, content: Any) -> FileEntry:
             try:
                 torch.save(content, sink)  # type: ignore[arg-type]
             finally:
-                if sink.failure:  # torch turns a full disk into "unexpected pos"
+                if sink.failure:  # torch reports a full disk as "unexpected pos".
                     raise sink.failure
             file.flush()
             os.fsync(file.fileno())

@@ -1,4 +1,17 @@
-"""Everything that a run stores, from the training loop's side: output_dir on each host, and its mirror on S3."""
+"""The training loop's one interface to what a run stores: output_dir on each host, and its mirror on S3.
+
+A run goes through it in this order. Entering locks output_dir and lists what is stored. `candidates` and `fetch` find
+the checkpoint to resume from, and `begin` records that choice. `save` is called as training goes on, and `save_final`
+and `finish` at its end.
+
+A save has up to three parts, each on its own thread and gloo group. The main thread copies this rank's tensors to
+pinned host memory, and training pauses only for that. A writer thread puts the copy on disk. An uploader thread then
+sends the folder to S3. The price is a second copy of the state in host memory, which `save_blocking` avoids, and errors
+that show late: the next call from the main thread raises them.
+
+Old checkpoints are pruned last, once the new one is complete wherever the run is stored. The newest sound checkpoint,
+whose weights a later step has shown not to have diverged, is always kept, so that a run can go back to it.
+"""
 
 import math
 import os
@@ -16,8 +29,8 @@ from pipetune.checkpoint.format.manifest import Damaged, Manifest
 from pipetune.checkpoint.format.safetensors_writer import writing
 from pipetune.checkpoint.load.fetch import Fetcher
 from pipetune.checkpoint.load.resume import ResumePoint, Resumer
-from pipetune.checkpoint.save.retention import Ledger, Pruner
-from pipetune.checkpoint.save.snapshot import Snapshot
+from pipetune.checkpoint.save.background_writer import BackgroundWriter
+from pipetune.checkpoint.save.retention import Ledger, Pruner, PruningHold
 from pipetune.checkpoint.save.uploader import Upload, Uploader
 from pipetune.checkpoint.save.writer import Files, Written, write
 from pipetune.checkpoint.store import run_logs
@@ -32,14 +45,18 @@ from pipetune.general_util.errors import PipetuneError, UserError
 from pipetune.general_util.files import write_atomically
 from pipetune.general_util.remote.retry import patience, with_retries
 from pipetune.general_util.remote.s3 import S3Folder
+from pipetune.general_util.text import some_of
 
 __all__ = ["CheckpointManager", "ResumePoint"]
 
-LAST_WRITE_SECONDS = 10.0  # what a failing job spares for the save under way
+LAST_WRITE_SECONDS = 10.0  # how long a failing job waits for a save that is under way
 
 
 class CheckpointManager:
-    """Methods are collective, and for the main thread, unless they say otherwise."""
+    """Saves, uploads, prunes and finds a run's checkpoints.
+
+    Methods are collective, and for the main thread, unless they say otherwise.
+    """
 
     def __init__(self, config: Config, world: World, console: Console) -> None:
         self.folder = Path(os.path.abspath(os.path.expanduser(config.require("output_dir"))))
@@ -47,22 +64,19 @@ class CheckpointManager:
         self._s3 = S3Folder(config.aws_output_bucket) if config.aws_output_bucket else None
         self._lock = Lock(self.folder)
         self._ledger = Ledger(config.save_total_limit, mirrored=self._s3 is not None)
-        self._snapshot = Snapshot(world.heartbeat)
+        self._writer = BackgroundWriter(world.heartbeat)
         self._history: History | None = None  # set once the run has a starting point
         self._saved_step: int | None = None
-        self._writer: threading.Thread | None = None
-        self._write_failure: BaseException | None = None
         self._completed: deque[tuple[int, Path]] = deque()
         self._uploader: Uploader | None = None
         self._not_uploaded: list[Upload] = []
         self._origin: str | None = None  # another run's checkpoint that this run started from
-        self._verdict = threading.Condition()
-        self._on_trial: int | None = None  # the save whose pruning waits for the next step
+        self._hold = PruningHold()
         self._pruning_owed = False
         self._main_thread = threading.current_thread()
 
     def __enter__(self) -> Self:
-        """Locks output_dir on every disk, tries S3 from every host, and takes stock."""
+        """Locks output_dir on every disk, tests access to S3 from every host, and lists what the run has stored."""
         world, channel = self._world, self._world.channel
         self._disks = disks = Disks(self.folder, channel, world.hosts)
         self._mirror = mirror = S3Mirror(self._s3, disks.token, self._console) if self._s3 else None
@@ -95,17 +109,16 @@ class CheckpointManager:
         return self
 
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
-        """Not collective, since the other ranks may be gone. `finish` is what waits for the uploads."""
-        self._end_trial()
-        if self._writer:
-            self._writer.join(None if error is None else LAST_WRITE_SECONDS)
+        """Stops the threads and unlocks. It is not collective, since ranks may be gone; `finish` waits for uploads."""
+        self._hold.release()
+        self._writer.join(None if error is None else LAST_WRITE_SECONDS)
         if self._uploader:
             self._uploader.close()
-        if not (self._writer and self._writer.is_alive()):  # else the lock ends with the process
+        if not self._writer.is_pending:  # Otherwise the lock is held until the process ends.
             self._lock.release()
 
     def candidates(self) -> Iterator[ResumePoint]:
-        """What `resume` allows, newest first. Stop at the first that `fetch` accepts."""
+        """The checkpoints that `resume` allows, newest first. Stop at the first that `fetch` accepts."""
         return self._resumer.candidates(self._config.resume)
 
     def fetch(self, saved: ResumePoint, names: Iterable[str]) -> Path | None:
@@ -118,12 +131,17 @@ class CheckpointManager:
             return None
 
     def begin(self, saved: ResumePoint | None) -> None:
-        """Training starts from here. Checkpoints that do not lead here stay as they are, but no longer count."""
+        """Records that training starts from `saved`, or from step 0.
+
+        Checkpoints that do not lead there stay as they are, but are neither resumed from nor pruned.
+        """
         if self._history is not None:
             return
         inventory, step = self._inventory, saved.step if saved else 0
         chosen = self._config.resume != "auto"
-        past = inventory.history if not chosen else saved.manifest.history if saved else History()
+        past = inventory.history
+        if chosen:
+            past = saved.manifest.history if saved else History()
         self._history = history = self._world.channel.gather(past.continued(step, chosen, inventory.history.started))[0]
         if saved and not saved.source.own:
             self._origin = saved.where
@@ -136,7 +154,7 @@ class CheckpointManager:
                     self._world.channel, lambda: with_retries(mirror.claim, self._console.alert), self._world.rank == 0
                 )
             if chosen:
-                self._record(Choice(history, self._origin), step if saved and saved.own else 0)
+                self._record_choice(Choice(history, self._origin), step if saved and saved.own else 0)
             if saved and saved.own:
                 here = file_names.STATE in saved.source.stored.on_disks.get(0, ())
                 run_logs.restore_metrics(step, here, mirror, self._disks, self._world.channel, self._console)
@@ -144,56 +162,48 @@ class CheckpointManager:
         ours = inventory.leading_to(history)
         left = [one.where for one in inventory.checkpoints if one not in ours]
         if left and (chosen or not saved):
-            more = f" and {len(left) - 1} more" if left[1:] else ""
-            self._alert(f"Leaving behind {left[0]}{more}. They are kept, but resume=auto will not pick them.")
+            self._alert(f"Leaving behind {some_of(left, 1)}. They are kept, but resume=auto will not pick them.")
         for one in ours:
             self._ledger.add(one.name, inventory.best_known_manifest(one), one.whole_on_s3)
         self._upload_leftovers(ours)
 
     def reserve(self, files: Files) -> None:
-        """Takes the memory for the copies now: the first save is then as short as the rest, and a lack shows early."""
+        """Allocates the snapshot now, so that the first save is no slower and a lack of memory shows early."""
         if not self._config.save_blocking:
-            self._snapshot.take(files)
+            self._writer.snapshot.take(files)
 
     def save(
         self, step: int, files: Files, best_step: int | None = None, last: bool = False, is_sound: bool = True
     ) -> None:
-        """Returns once the tensors may change again. A step is saved once. The `last` save needs no copy.
+        """Saves a checkpoint, and returns once the tensors may change again. A step is saved only once.
 
-        Unless it `is_sound`, it does not replace the last sound checkpoint until `judge` says so.
+        The `last` save is written without a snapshot. With `is_sound=False`, the newest sound checkpoint is kept until
+        `judge` declares this one sound.
         """
-        self.wait_written()  # its buffers are needed
+        self.wait_written()  # The snapshot's buffers are reused.
         if step == self._saved_step:
             return
         self._saved_step = step
         if is_sound:
             self._ledger.sound_before = math.inf
         else:
-            self._on_trial = step
-        draft = Manifest("checkpoint", {}, step, best_step=best_step, history=self._begun())
+            self._hold.begin(step)
+        draft = Manifest("checkpoint", {}, step, best_step=best_step, history=self._require_history())
         if self._config.save_blocking or last:
             self._write_checkpoint(files, draft)
-            return
-        copies = self._snapshot.take(files)
-
-        def in_background() -> None:
-            try:
-                self._write_checkpoint(copies, draft)
-            except BaseException as error:
-                self._write_failure = error
-
-        self._writer = threading.Thread(target=in_background, name="writer", daemon=True)
-        self._writer.start()
+        else:
+            self._writer.start(files, lambda copies: self._write_checkpoint(copies, draft))
 
     def judge(self, sound_before: int) -> None:
-        """Before `begin`, and after each step: the checkpoints before step `sound_before` are sound."""
+        """Declares the checkpoints before step `sound_before` sound. Call it before `begin`, and after each step."""
         self._ledger.sound_before = sound_before
-        self._end_trial()
+        self._hold.release()
         if self._pruning_owed and sound_before > (self._saved_step or 0):
             self._pruning_owed = False
             self._pruner.prune(self._world.channel)
 
     def has_checkpoint(self, before: int) -> bool:
+        """Whether the run has a checkpoint of a step less than `before`."""
         return self._world.channel.gather(self._ledger.newest_before(before) is not None)[0]
 
     def go_back(self, before: int) -> Path | str | None:
@@ -201,29 +211,32 @@ class CheckpointManager:
         self.finish()
         kept = self._ledger.newest_before(before)
         step = self._world.channel.gather(kept.step if kept else 0)[0]
-        history = self._begun()
+        history = self._require_history()
         self._history = history = self._world.channel.gather(history.continued(step, True, history.started))[0]
         with self._world.no_stall_timeout():
-            self._record(Choice(history, self._origin), step)
+            self._record_choice(Choice(history, self._origin), step)
         return self.folder / file_names.checkpoint_name(step) if step else self._origin
 
     def completed(self) -> list[tuple[int, Path]]:
-        """The checkpoints written since the last call. Local, and does not wait. Raises if a save has failed."""
-        self._check()
+        """Hands over the (step, folder) of each checkpoint written since the last call.
+
+        It is not collective, and does not wait. It raises if a save has failed.
+        """
+        self._raise_background_failure()
         return [self._completed.popleft() for _ in range(len(self._completed))]
 
     def wait_written(self) -> None:
-        if self._writer:
-            self._end_trial()
+        """Waits until the last save is on disk. It does not wait for uploads."""
+        if self._writer.is_pending:
+            self._hold.release()  # The writer may be waiting to prune.
             self._writer.join()
-            self._writer = None
-        self._check()
+        self._raise_background_failure()
 
     def save_final(self, step: int, files: Files) -> Path:
         """Writes final/ on the first host, and starts its upload."""
         self.wait_written()
-        self._snapshot.release()
-        history = self._begun()
+        self._writer.snapshot.release()
+        history = self._require_history()
         try:
             written = write(
                 file_names.FINAL,
@@ -235,38 +248,46 @@ class CheckpointManager:
                 replaces=lambda present: replaces(history, present),
                 on_first_disk=True,
             )
-        except UserError:  # on all ranks; the last checkpoint is then all that the run has
+        except UserError:  # All ranks raise it. The last checkpoint must still be uploaded.
             self.finish()
             raise
         self._after_write(file_names.FINAL, written, self._world.channel)
         return self.folder / file_names.FINAL
 
     def has_final(self, saved: ResumePoint) -> bool:
-        """Are this checkpoint and its model in final/ both sound? If so this also does `begin`, for `finish`."""
+        """Whether this checkpoint and the final/ made from it are both intact. S3's final/ is downloaded to tell."""
+        with self._world.no_stall_timeout():
+            found = self._resumer.final_of(saved) is not None
+        if found:
+            self.begin_finished(saved)
+        return found
+
+    def begin_finished(self, saved: ResumePoint) -> None:
+        """`begin` for a run that `has_final`. It also queues final/ if S3 lacks it, so that `finish` uploads it."""
         with self._world.no_stall_timeout():
             final = self._resumer.final_of(saved)
-        if final:
-            self.begin(saved)
-            self._upload_leftovers([final])
-        return final is not None
+        if final is None:
+            raise RuntimeError(f"{saved.where} has no final model")
+        self.begin(saved)
+        self._upload_leftovers([final])
 
     def finish(self) -> None:
         """Waits for the last save and for all uploads."""
-        self._end_trial()
+        self._hold.release()
         self.wait_written()
         if not (self._uploader and (mirror := self._mirror)) or self._history is None:
             return
         if waiting := self._uploader.waiting:
             self._console.say(f"Waiting for the upload of {', '.join(waiting)} to {mirror.root}")
 
-        def upload_records() -> None:
+        def upload_logs() -> None:
             mirror.check_claim()
             run_logs.upload(self.folder, mirror)
 
         with self._world.no_stall_timeout():
             self._uploader.drain()
             run_and_agree(
-                self._world.channel, lambda: with_retries(upload_records, self._console.alert), self._world.rank == 0
+                self._world.channel, lambda: with_retries(upload_logs, self._console.alert), self._world.rank == 0
             )
         for upload in self._not_uploaded:
             if upload.name == file_names.FINAL or upload.manifest.step == self._saved_step:
@@ -274,7 +295,9 @@ class CheckpointManager:
                     f"{self.folder / upload.name} was damaged before it could be uploaded. Run the same command again."
                 )
 
-    def _record(self, choice: Choice, kept_step: int) -> None:
+    def _record_choice(self, choice: Choice, kept_step: int) -> None:
+        """Stores a deliberate change of the starting point, and keeps a copy of S3's metrics beyond `kept_step`."""
+
         def record() -> None:
             if self._world.rank == 0 and (mirror := self._mirror):
                 with_retries(lambda: run_logs.keep_metrics(mirror, kept_step), self._console.alert)
@@ -285,7 +308,7 @@ class CheckpointManager:
         run_and_agree(self._world.channel, record, self._disks.is_owner)
 
     def _upload_leftovers(self, saves: list[SavedCheckpoint]) -> None:
-        """What an earlier job saved but did not get to upload."""
+        """Queues the uploads of those saves that an earlier job wrote but did not get to S3."""
         uploads = []
         for one in saves:
             if self._uploader and one.whole_on_disks and not one.whole_on_s3:
@@ -304,7 +327,7 @@ class CheckpointManager:
             written = write(name, files, draft, self._disks, channel, progress=self._world.heartbeat)
         except PipetuneError as error:
             raise type(error)(
-                f"{name} was not saved. {error} Earlier checkpoints are intact: once that is mended, resume=auto "
+                f"{name} was not saved. {error} Earlier checkpoints are intact: once that is fixed, resume=auto "
                 "goes on from the newest."
             ) from error
         self._ledger.add(name, written.manifest, uploaded=False)
@@ -315,7 +338,7 @@ class CheckpointManager:
         self._console.note(f"Wrote {self.folder / name}")
         if written.set_aside:
             self._alert(f"What was at {self.folder / name} is now at {written.set_aside[0]}.")
-        if self._disks.is_owner:  # another run's checkpoint, which was loaded long ago
+        if self._disks.is_owner:  # A downloaded copy of another run's checkpoint is no longer needed.
             run_layout.discard(run_layout.scratch(self.folder, id=self._disks.token))
         if self._uploader:
             senders = {file: self._disks.leaders[rank] for file, rank in written.holders.items()}
@@ -333,27 +356,24 @@ class CheckpointManager:
         self._prune(upload.manifest, self._uploader_channel)
 
     def _prune(self, newest: Manifest, channel: Channel) -> None:
-        """A background thread first waits for the step after `newest`. The main thread prunes again after that step."""
+        """Removes surplus checkpoints after the save `newest`.
+
+        Whether that save is sound shows only in the next step. A background thread waits for it. The main thread
+        cannot, so it prunes what it may now, and again in `judge`.
+        """
         if threading.current_thread() is self._main_thread:
-            self._pruning_owed = self._on_trial == newest.step
+            self._pruning_owed = self._hold.holds(newest.step)
         else:
-            with self._verdict:
-                self._verdict.wait_for(lambda: self._on_trial != newest.step)
+            self._hold.wait(newest.step)
         self._pruner.prune(channel)
 
-    def _end_trial(self) -> None:
-        with self._verdict:
-            self._on_trial = None
-            self._verdict.notify_all()
-
-    def _begun(self) -> History:
+    def _require_history(self) -> History:
         if self._history is None:
-            raise RuntimeError("Archive.begin must be called before anything is saved")
+            raise RuntimeError("CheckpointManager.begin must be called before anything is saved")
         return self._history
 
-    def _check(self) -> None:
-        if self._write_failure:
-            raise self._write_failure
+    def _raise_background_failure(self) -> None:
+        self._writer.check()
         if self._uploader:
             self._uploader.check()
 

@@ -112,21 +112,22 @@ def open_with_base(name: str, cache: Path, base: str | None = None) -> tuple[Mod
 
 def checkpoints_in(name: str, cache: Path) -> dict[int, str]:
     """Where the complete checkpoints of a run's folder are, by rising step. A model has none."""
-    files = _reach(name, cache)
+    files = _list_files(name, cache)
     if CONFIG in files.names or is_adapter(files):
         return {}
     return {step: files.describe(file_names.checkpoint_name(step)) for step in _steps(files)}
 
 
 def open_files(name: str, cache: Path, or_adapter: bool = False) -> ModelFiles:
-    files = _reach(name, cache)
+    """A model's files, verified if they have one of our manifests. Refuses a folder that is no whole model."""
+    files = _list_files(name, cache)
     if is_adapter(files) and not or_adapter:
         raise UserError(f"{files.where} is an adapter, not a model. Merge it with `pipetune export` first.")
     manifest = files.path(MANIFEST).read_bytes() if MANIFEST in files.names else None
     if manifest is not None and is_ours(manifest):
         try:
             return VerifiedFiles(files, Manifest.parse(manifest, files.where))
-        except Damaged as error:  # trying again would not help
+        except Damaged as error:  # A restart would not help.
             raise UserError(f"{error} Use another copy or checkpoint.") from error
     if _is_our_checkpoint(files):
         raise UserError(
@@ -139,6 +140,7 @@ def open_files(name: str, cache: Path, or_adapter: bool = False) -> ModelFiles:
 
 
 def find_weights(files: ModelFiles, hint: str = "") -> Weights:
+    """Where each weight is stored, in Hugging Face's layout or DeepSpeed's. `hint` ends the message if none is."""
     # The config comes first: a model of another kind is refused for that, and before any download.
     config = parse_config(files.json(CONFIG), files.describe(CONFIG))
     if weights := hugging_face_weights(files):
@@ -164,7 +166,7 @@ class VerifiedFiles(ModelFiles):
         self.manifest = manifest
         self._files = files
         self._unchecked = set(manifest.files)
-        # The weights stand without the optimiser's and the generators' states.
+        # The weights are usable without the optimiser's and the random generators' states.
         needed = {
             name
             for name in manifest.files
@@ -201,7 +203,7 @@ class VerifiedFiles(ModelFiles):
         return f"It was changed or damaged. If you changed it on purpose, delete {self.describe(MANIFEST)}."
 
 
-def _reach(name: str, cache: Path) -> ModelFiles:
+def _list_files(name: str, cache: Path) -> ModelFiles:
     if name.startswith("s3://"):
         return S3Files(name, cache / "s3")
     folder = Path(os.path.expanduser(name))
@@ -217,7 +219,10 @@ def _reach(name: str, cache: Path) -> ModelFiles:
 
 
 def _is_our_checkpoint(files: ModelFiles) -> bool:
-    """transformers' Trainer calls its folders checkpoint-N too, and those are models like any other."""
+    """Whether a folder without a manifest is one of our checkpoints.
+
+    transformers' Trainer calls its folders checkpoint-N too, and those are models like any other.
+    """
     only_ours = (*map(file_names.optimizer_file, _LAYER_FILE_PREFIXES), file_names.RANDOM_FILE_PREFIX)
     if any(name.startswith(only_ours) for name in files.names):
         return True

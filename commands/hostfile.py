@@ -16,12 +16,13 @@ from pipetune.general_util.remote.instance_metadata import require_credentials
 from pipetune.general_util.remote.retry import with_retries
 
 PAGE_SIZE = 1000  # the most that EC2 allows
+_CONNECT_SECONDS = 10
 
 Instance = dict[str, Any]
 
 
 def write_hostfile(tags: Sequence[str], slots: int | None, region: str | None, output: str | None) -> None:
-    """To stdout or, in one step, to `output`: a job that restarts may be reading it."""
+    """Prints the hostfile, or replaces `output` atomically, since a job that restarts may be reading it."""
     text = build_hostfile(tags, slots, region)
     if output is None:
         print(text, end="")
@@ -67,7 +68,7 @@ def build_hostfile(tags: Sequence[str], slots: int | None, region: str | None) -
 
 
 def _filters(tags: Sequence[str]) -> list[dict[str, Any]]:
-    """An instance needs every key, with any one of that key's values."""
+    """EC2's filters for running instances that have every tag's key, with any one of that key's values."""
     values: dict[str, list[str]] = {}
     for tag in tags:
         key, _, value = tag.partition("=")
@@ -79,17 +80,17 @@ def _filters(tags: Sequence[str]) -> list[dict[str, Any]]:
 
 
 def _client(region: str | None) -> Any:
-    session = boto3.Session(region_name=region or os.environ.get("AWS_REGION") or None)  # boto3 ignores AWS_REGION
-    if session.region_name:  # else the client names that mistake at once
+    session = boto3.Session(region_name=region or os.environ.get("AWS_REGION") or None)  # boto3 ignores AWS_REGION.
+    if session.region_name:  # Without one, making the client reports that at once.
         with_retries(lambda: require_credentials(session))
     try:
-        return session.client("ec2", config=Config(connect_timeout=10, retries={"mode": "standard"}))
+        return session.client("ec2", config=Config(connect_timeout=_CONNECT_SECONDS, retries={"mode": "standard"}))
     except ValueError as error:
         raise UserError(f"{error} Check --region and AWS_ENDPOINT_URL.") from error
 
 
 def _running_instances(client: Any, filters: list[dict[str, Any]]) -> list[Instance]:
-    """Oldest first, so that the first host stays the first when others are replaced."""
+    """The matching instances, oldest first, so that the first host stays the first when others are replaced."""
     pages = client.get_paginator("describe_instances").paginate(
         Filters=filters, PaginationConfig={"PageSize": PAGE_SIZE}
     )

@@ -53,7 +53,7 @@ def holds_layer_files(files: ModelFiles) -> bool:
 def deepspeed_weights(files: ModelFiles, config: PreTrainedConfig) -> Weights:
     found = _find_layer_files(files)
     layers = list(layer_keys(config))
-    needed = range(len(layers) - config.tie_word_embeddings)
+    needed = range(len(layers) - 1 if config.tie_word_embeddings else len(layers))  # A tied head needs no file.
     problems = {
         "lacks": [str(layer) for layer in needed if layer not in found],
         "also has": [str(layer) for layer in sorted(found) if layer >= len(layers)],
@@ -68,7 +68,7 @@ def deepspeed_weights(files: ModelFiles, config: PreTrainedConfig) -> Weights:
 
 
 class _LayerWeights(Weights):
-    """No index lists what these files hold, so a tensor that would be left behind shows only when one is opened."""
+    """Weights in layer files. No index lists their tensors, so an unexpected one shows only when its file is opened."""
 
     def __init__(self, files: ModelFiles, keys: dict[str, dict[str, str]]) -> None:
         super().__init__(files)

@@ -14,6 +14,8 @@ from typing import Any, Self
 
 @dataclass(frozen=True)
 class Branch:
+    """One start of training."""
+
     id: str
     from_step: int
     started: int  # milliseconds since 1970, and later than every branch that was in sight
@@ -22,6 +24,8 @@ class Branch:
 
 @dataclass(frozen=True)
 class History:
+    """The starts that led to a save, oldest first."""
+
     branches: tuple[Branch, ...] = ()
 
     @property
@@ -29,19 +33,20 @@ class History:
         return self.branches[-1].started if self.branches else 0
 
     def includes(self, writer: "History", step: int) -> bool:
-        """Does this history lead through what the last branch of `writer` saved at `step`?"""
+        """Whether this history leads through what the last branch of `writer` saved at `step`."""
         ids = [branch.id for branch in self.branches]
         if not writer.branches or writer.branches[-1].id not in ids:
             return False
         return all(step <= later.from_step for later in self.branches[ids.index(writer.branches[-1].id) + 1 :])
 
     def rivals(self, other: "History") -> bool:
-        """Is `other` a separate run, which nobody chose to give up for this one?"""
+        """Whether `other` is an unrelated run, which the user did not choose to give up for this one."""
         if {branch.id for branch in self.branches} & {branch.id for branch in other.branches}:
             return False
         return not any(branch.chosen and branch.started > other.started for branch in self.branches)
 
     def continued(self, from_step: int, chosen: bool, after: int) -> "History":
+        """This history with a new branch, dated after its own branches and after the time `after`, in milliseconds."""
         started = max(time.time_ns() // 1_000_000, self.started + 1, after + 1)
         return History((*self.branches, Branch(uuid.uuid4().hex, from_step, started, chosen)))
 

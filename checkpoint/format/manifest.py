@@ -42,7 +42,7 @@ class FileEntry:
                 digest = hashlib.file_digest(file, "sha256").hexdigest()
         except (FileNotFoundError, NotADirectoryError):
             return "is missing"
-        except PermissionError as error:  # the file may be sound, so it must not be passed over
+        except PermissionError as error:  # The file may be intact, so its checkpoint must not be skipped.
             raise UserError(f"Cannot read {path}: {error.strerror}. Check its owner and permissions.") from error
         except OSError as error:
             return f"cannot be read ({error.strerror})"
@@ -73,12 +73,12 @@ class Manifest:
 
     @classmethod
     def parse(cls, data: bytes, where: str) -> Self:
-        """`where` names the folder, for messages."""
+        """Reads and validates a manifest, or raises Damaged. `where` names its folder in messages."""
         try:
             fields = json.loads(data)
             if fields["format"] != FORMAT or type(fields["version"]) is not int or fields["version"] < 1:
                 raise ValueError("unknown format")
-            if fields.pop("sha256") != _checksum(fields):  # first, or a flipped bit could pass for a later version
+            if fields.pop("sha256") != _checksum(fields):  # First, or a flipped bit could look like a later version.
                 raise ValueError("it does not match its checksum")
             if fields["version"] > FORMAT_VERSION:
                 raise UserError(
@@ -105,7 +105,7 @@ class Manifest:
             raise ValueError(f"unknown kind {self.kind!r}")
         if any(step is not None and (type(step) is not int or step < 0) for step in (self.step, self.best_step)):
             raise ValueError("a step is not a whole number")
-        if self.id is not None and not re.fullmatch("[0-9a-f]{32}", self.id):  # it becomes part of folder names
+        if self.id is not None and not re.fullmatch("[0-9a-f]{32}", self.id):  # It becomes part of folder names.
             raise ValueError("its id is not 32 hexadecimal digits")
         for name, entry in self.files.items():
             if not stays_inside(name):
@@ -121,7 +121,7 @@ class Manifest:
 
 
 def is_ours(data: bytes) -> bool:
-    """Tells our manifest, even a damaged one, from another tool's file of the same name."""
+    """Whether this is our manifest, even a damaged one, and not another tool's file of the same name."""
     return re.search(rb'"format"\s*:\s*"%s"' % FORMAT.encode(), data) is not None
 
 

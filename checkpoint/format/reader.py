@@ -14,7 +14,10 @@ from .manifest import MANIFEST, Damaged, Manifest
 
 
 class StoredFolder:
-    """With a manifest, each file is checked when it is first used. Without one, the caller has checked them."""
+    """A folder of safetensors files.
+
+    With a manifest, each file is verified when it is first used. Without one, the caller has verified them.
+    """
 
     def __init__(self, folder: Path, names: set[str], manifest: Manifest | None = None) -> None:
         self.folder = folder
@@ -24,7 +27,7 @@ class StoredFolder:
 
     @classmethod
     def open(cls, folder: Path, channel: Channel) -> "StoredFolder":
-        """Collective, since each host may hold only a part."""
+        """Opens a folder by the manifest that any rank finds. Collective, since each host may hold only a part."""
         path = folder / MANIFEST
         content = next(filter(None, channel.gather(path.read_bytes() if path.is_file() else None)), None)
         if content is None:
@@ -33,7 +36,7 @@ class StoredFolder:
         return cls(folder, set(manifest.files), manifest)
 
     def json(self, name: str, channel: Channel) -> Any:
-        """Collective."""
+        """The content of a JSON file, from any rank that has it. Collective."""
         own = self._path(name).read_bytes() if (self.folder / name).is_file() else None
         content = next(filter(None, channel.gather(own)), None)
         if content is None:

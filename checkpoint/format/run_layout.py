@@ -17,19 +17,22 @@ from .file_names import MANIFEST, SUPERSEDED, is_run_folder
 from .manifest import Damaged, Manifest, is_ours
 from .safetensors_writer import writing
 
-CHECKS_AT_ONCE = 8
+CHECKS_AT_ONCE = 8  # files whose checksums are computed in parallel
 
 _PARTIAL = re.compile(r"\.(.+)\.([0-9a-f]{32})\.partial")
-_LITTER = re.compile(r"\.probe-[0-9a-f]{32}-[0-9]+|\..+\.[0-9a-f]{8}\.partial")  # of Disks and of write_atomically
+_TEMPORARY_FILE = re.compile(
+    r"\.probe-[0-9a-f]{32}-[0-9]+|\..+\.[0-9a-f]{8}\.partial"
+)  # left by Disks and write_atomically
 _SCRATCH = re.compile(r"\.(fetched|removing)-[0-9a-f]{32}")
 
 
 def partial_path(folder: Path, id: str | None) -> Path:
+    """The hidden name under which the save `id` of a folder is written."""
     return folder.with_name(f".{folder.name}.{id}.partial")
 
 
 def scratch(parent: Path, purpose: str = "fetched", id: str | None = None) -> Path:
-    """A name that the next start clears away."""
+    """A hidden path in `parent`, which the next start clears away."""
     return parent / f".{purpose}-{id or uuid.uuid4().hex}"
 
 
@@ -43,7 +46,7 @@ def read_manifest(folder: Path) -> bytes | None:
 
 
 def intact_manifest(data: bytes | None, where: str) -> Manifest | None:
-    """None for a missing, foreign or damaged one."""
+    """The parsed manifest, or None if it is missing, damaged or another program's."""
     try:
         return Manifest.parse(data, where) if data is not None and is_ours(data) else None
     except Damaged:
@@ -55,41 +58,47 @@ def manifest_of(folder: Path) -> Manifest | None:
 
 
 def holds(folder: Path, manifest: Manifest) -> bool:
+    """Whether the folder is of the same save as this manifest."""
     found = manifest_of(folder)
     return found is not None and found.id == manifest.id
 
 
 def has_additions(folder: Path, manifest: Manifest) -> bool:
-    """Did somebody put files of their own in it, or edit one of ours?"""
+    """Whether the user has added files to the folder, or edited one of its text files."""
     names = {path.relative_to(folder).as_posix() for path in folder.rglob("*") if not path.is_dir()} - {MANIFEST}
     return not names <= manifest.files.keys() or any(faults(folder, manifest, filter(is_editable, names)).values())
 
 
 def is_editable(name: str) -> bool:
-    """A config or a chat template that differs from the manifest may be somebody's work, and not damage."""
+    """Whether users edit such files. A changed config or chat template may be their work, and not damage."""
     return not name.endswith(".safetensors")
 
 
 def faults(folder: Path, manifest: Manifest, names: Iterable[str]) -> dict[str, str | None]:
-    """What is wrong with each file, if anything."""
+    """What is wrong with each of the named files, or None for one that matches the manifest."""
     names = sorted(names)
     with ThreadPoolExecutor(CHECKS_AT_ONCE) as pool:
         return dict(zip(names, pool.map(lambda name: manifest.files[name].fault(folder / name), names), strict=True))
 
 
 def sync_entries(folder: Path, names: Iterable[str]) -> None:
+    """Syncs the folders that hold these files, so that their names survive a power cut."""
     for parent in {parent for name in names for parent in Path(name).parents}:
         sync_folder(folder / parent)
 
 
 def seal(folder: Path, manifest: Manifest) -> None:
+    """Writes the manifest, which marks the folder as complete."""
     with writing(folder / MANIFEST):
         folder.mkdir(exist_ok=True)
         write_atomically(folder / MANIFEST, manifest.to_bytes())
 
 
 def publish(partial: Path, folder: Path, replace: bool = False) -> Path | None:
-    """Gives `partial` its name. What had the name is deleted only with `replace`; else its new path is returned."""
+    """Renames `partial` to `folder`.
+
+    An existing folder is deleted with `replace`. Otherwise it moves to superseded/, and its new path is returned.
+    """
     aside = None
     with writing(folder):
         if os.path.lexists(folder):
@@ -105,7 +114,7 @@ def publish(partial: Path, folder: Path, replace: bool = False) -> Path | None:
 
 
 def free_name(parent: Path, name: str) -> Path:
-    """Where to keep something that loses its name: superseded/1/NAME, or the first number that is free."""
+    """The first free superseded/K/NAME, for something that loses its name."""
     paths = (parent / SUPERSEDED / str(number) / name for number in itertools.count(1))
     path = next(path for path in paths if not os.path.lexists(path))
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -113,13 +122,14 @@ def free_name(parent: Path, name: str) -> Path:
 
 
 def remove(folder: Path) -> None:
+    """Deletes a folder. It is renamed first, so that a half-deleted one never has a checkpoint's name."""
     doomed = scratch(folder.parent, "removing")
     folder.rename(doomed)
     discard(doomed)
 
 
 def discard(folder: Path) -> None:
-    """For our own hidden folders: what stays is cleared at the next start."""
+    """Deletes one of our hidden folders as far as it can. The next start clears what is left."""
     if folder.is_symlink():
         folder.unlink()
     else:
@@ -127,11 +137,11 @@ def discard(folder: Path) -> None:
 
 
 def tidy(parent: Path, placed: set[str | None]) -> None:
-    """Clears away what a killed job left, and completes a save that some other disk had already put in place."""
+    """Clears away what a killed job left, and completes the saves `placed`, which another disk has published."""
     for path in sorted(parent.iterdir()):
         if _SCRATCH.fullmatch(path.name):
             discard(path)
-        elif _LITTER.fullmatch(path.name) and not path.is_dir():
+        elif _TEMPORARY_FILE.fullmatch(path.name) and not path.is_dir():
             path.unlink(missing_ok=True)
         elif (match := _PARTIAL.fullmatch(path.name)) and is_run_folder(match[1]):
             manifest, present = manifest_of(path), manifest_of(parent / match[1])

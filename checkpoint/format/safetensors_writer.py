@@ -19,6 +19,8 @@ from .manifest import FileEntry
 
 Content = bytes | dict[str, torch.Tensor]
 
+_LENGTH_BYTES = 8  # of the integer before the header, which gives the header's length
+_ALIGNMENT_BYTES = 8
 _DTYPES = {
     torch.float64: "F64",
     torch.float32: "F32",
@@ -47,9 +49,9 @@ def write_file(path: Path, content: Content) -> FileEntry:
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("wb") as file:
-            for piece in [content] if isinstance(content, bytes) else _safetensors(content):
-                size += file.write(piece)
-                digest.update(piece)
+            for data in [content] if isinstance(content, bytes) else _safetensors(content):
+                size += file.write(data)
+                digest.update(data)
             file.flush()
             os.fsync(file.fileno())
     return FileEntry(size, digest.hexdigest())
@@ -66,10 +68,10 @@ def _safetensors(tensors: dict[str, torch.Tensor]) -> Iterator[bytes | memoryvie
         header[name] = {"dtype": _DTYPES[tensor.dtype], "shape": list(tensor.shape), "data_offsets": [offset, end]}
         offset = end
     encoded = json.dumps(header, separators=(",", ":")).encode()
-    encoded += b" " * (-len(encoded) % 8)
-    yield len(encoded).to_bytes(8, "little") + encoded
+    encoded += b" " * (-len(encoded) % _ALIGNMENT_BYTES)
+    yield len(encoded).to_bytes(_LENGTH_BYTES, "little") + encoded
     for name in names:
         if count := tensors[name].numel():
-            # as_strided, because a contiguous tensor of one element may keep any stride
+            # A contiguous tensor of one element may have any stride, so as_strided sets it.
             flat = tensors[name].detach().cpu().contiguous().as_strided((count,), (1,))
             yield flat.view(torch.uint8).numpy().data

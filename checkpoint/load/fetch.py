@@ -19,6 +19,8 @@ MISSING = "is missing"
 
 @dataclass
 class FetchSource:
+    """A save, with its folder on this host and on S3, where it has them."""
+
     stored: SavedCheckpoint
     own: bool  # one of this run's folders, which may be repaired and added to
     local: Path | None
@@ -26,13 +28,13 @@ class FetchSource:
 
 
 class Fetcher:
-    """All methods are collective, and raise on all ranks or on none."""
+    """Verifies and fetches a save's files. All methods are collective, and raise on all ranks or on none."""
 
     def __init__(self, world: World, disks: Disks, console: Console) -> None:
         self._world, self._channel, self._disks, self._console = world, world.channel, disks, console
 
     def read(self, source: FetchSource, name: str) -> bytes:
-        """The content of one small file."""
+        """The verified content of one small file, from any disk or from S3."""
         manifest = source.stored.manifest
         if name not in manifest.files:
             raise Damaged(f"{source.stored.where} has no {name}.")
@@ -58,30 +60,30 @@ class Fetcher:
         raise Damaged(f"{source.stored.where}/{name} {fault}.")
 
     def fetch(self, source: FetchSource, names: Iterable[str]) -> Path:
-        """A folder with this rank's `names`. Raises Damaged unless every file of the manifest is sound somewhere."""
+        """A local folder with this rank's `names`. Raises Damaged unless every file is intact somewhere."""
         disks, stored, manifest = self._disks, source.stored, source.stored.manifest
         needs = self._channel.gather(set(names))
         if unknown := sorted(set().union(*needs) - manifest.files.keys()):
             raise Damaged(f"{stored.where} has no {unknown[0]} in its {MANIFEST}.")
-        views = disks.owners if source.own else disks.leaders  # ranks with the same view see the same local files
-        sound, bad = self._check(source, views)
-        for name in sorted(manifest.files.keys() - set().union(*sound.values()) - stored.on_s3):
-            self._give_up(source, name, next((found[name] for found in bad.values() if name in found), None))
+        views = disks.owners if source.own else disks.leaders  # Ranks with the same view see the same local files.
+        intact, bad = self._check(source, views)
+        for name in sorted(manifest.files.keys() - set().union(*intact.values()) - stored.on_s3):
+            self._raise_damaged(source, name, next((found[name] for found in bad.values() if name in found), None))
 
-        # A rank that has all it needs reads another run's folder as it lies. That folder is never written to.
-        served = [source.local is not None and need <= sound[view] for need, view in zip(needs, views, strict=True)]
+        # A rank that has all it needs reads another run's folder in place. That folder is never written to.
+        served = [source.local is not None and need <= intact[view] for need, view in zip(needs, views, strict=True)]
         wanted: dict[int, set[str]] = {owner: set() for owner in disks.owners}
         for rank, owner in enumerate(disks.owners):
             if source.own:
-                wanted[owner] |= (needs[rank] | bad[owner].keys()) - sound[owner]
+                wanted[owner] |= (needs[rank] | bad[owner].keys()) - intact[owner]
             elif not served[rank]:
                 wanted[owner] |= needs[rank]
-        if source.own:  # the few small files that no rank loads, so that the disks together hold all of it
-            wanted[0] |= manifest.files.keys() - set().union(*wanted.values(), *sound.values())
+        if source.own:  # The first disk also takes the small files that no rank loads, so that none is missing.
+            wanted[0] |= manifest.files.keys() - set().union(*wanted.values(), *intact.values())
         scratch = run_layout.scratch(disks.folder, id=disks.token)
         if any(wanted.values()):
             try:
-                self._bring(source, wanted, sound, scratch)
+                self._collect(source, wanted, intact, scratch)
             except Damaged:
                 run_and_agree(self._channel, lambda: run_layout.discard(scratch), disks.is_owner)
                 raise
@@ -93,11 +95,11 @@ class Fetcher:
         )
         if disks.is_owner:
             for name, fault in bad[disks.owner].items():
-                self._console.alert(f"{folder / name} {fault}. A sound copy has taken its place.")
+                self._console.alert(f"{folder / name} {fault}. An intact copy has taken its place.")
         return folder
 
     def _check(self, source: FetchSource, views: list[int]) -> tuple[dict[int, set[str]], dict[int, dict[str, str]]]:
-        """For each view, the files that are sound, and the faults of those that are there but not sound."""
+        """Verifies the local files. Returns, for each view, the intact ones, and the faults of the damaged ones."""
         disks, manifest = self._disks, source.stored.manifest
 
         def check() -> tuple[int, dict[str, str | None]]:
@@ -108,23 +110,24 @@ class Fetcher:
                 return views[disks.rank], {}
             return views[disks.rank], run_layout.faults(source.local, manifest, names)
 
-        sound: dict[int, set[str]] = {view: set() for view in views}
+        intact: dict[int, set[str]] = {view: set() for view in views}
         bad: dict[int, dict[str, str]] = {view: {} for view in views}
         for view, found in run_and_agree(self._channel, check, disks.is_leader):
-            sound[view].update(name for name, fault in found.items() if fault is None)
+            intact[view].update(name for name, fault in found.items() if fault is None)
             bad[view].update({name: fault for name, fault in found.items() if fault and fault != MISSING})
-        return sound, bad
+        return intact, bad
 
-    def _give_up(self, source: FetchSource, name: str, fault: str | None) -> None:
+    def _raise_damaged(self, source: FetchSource, name: str, fault: str | None) -> None:
         if fault is None and len(set(self._disks.leaders)) > 1 and source.stored.on_disks:
             fault = "is on none of the hosts"
         elif fault is None:
             fault = MISSING if source.stored.on_disks else "is missing or cut short"
         raise Damaged(f"{source.stored.where}/{name} {fault}.")
 
-    def _bring(
-        self, source: FetchSource, wanted: dict[int, set[str]], sound: dict[int, set[str]], scratch: Path
+    def _collect(
+        self, source: FetchSource, wanted: dict[int, set[str]], intact: dict[int, set[str]], scratch: Path
     ) -> None:
+        """Brings each disk's `wanted` files into `scratch`: from S3 if it has them, or else from another disk."""
         disks, manifest, remote = self._disks, source.stored.manifest, source.remote
         tasks = [task for owner, names in wanted.items() for task in disks.divide(names, owner).items()]
 
@@ -142,7 +145,7 @@ class Fetcher:
         done = {task for tasks in run_and_agree(self._channel, download, disks.is_leader) for task in tasks}
         moves = []
         for name, rank in sorted(set(tasks) - done):
-            holders = [holder for holder, names in sound.items() if name in names]
+            holders = [holder for holder, names in intact.items() if name in names]
             if not holders:
                 raise Damaged(f"{remote}/{name} does not match its checksum.")
             moves.append(Move(name, rank if rank in holders else holders[0], rank))
@@ -152,6 +155,7 @@ class Fetcher:
         )
 
     def _install(self, scratch: Path, folder: Path, manifest: Manifest, names: set[str]) -> None:
+        """Moves fetched files into the run's own folder, which is made or repaired by that."""
         if not run_layout.holds(folder, manifest):
             run_layout.seal(scratch, manifest)
             if aside := run_layout.publish(scratch, folder):

@@ -26,14 +26,14 @@ class Kept:
 
 
 class Ledger:
-    """The checkpoints that lead up to the present, which are the only ones ever removed. For any thread."""
+    """The checkpoints of the run's present history, which are the only ones ever pruned. It is thread-safe."""
 
     def __init__(self, limit: int | None, mirrored: bool) -> None:
         self._limit, self._mirrored = limit, mirrored
         self._lock = threading.Lock()
         self._kept: dict[str, Kept] = {}
         self.sound_before: float = math.inf
-        """Checkpoints before this step are sound. The newest of them outlasts the limit."""
+        """Checkpoints before this step are sound. The newest of them is kept beyond the limit."""
 
     def add(self, name: str, manifest: Manifest, uploaded: bool) -> None:
         with self._lock:
@@ -45,14 +45,14 @@ class Ledger:
                 self._kept.pop(name, None)
 
     def surplus(self) -> list[Kept]:
-        """Oldest first."""
+        """The checkpoints to remove, oldest first: all but the newest `limit`, the best and the newest sound one."""
         with self._lock:
             kept = sorted(self._kept.values(), key=lambda one: one.step)
         # The disks may vanish at any moment, so with a mirror only what has reached it counts.
         safe = [one for one in kept if one.uploaded or not self._mirrored]
         if self._limit is None or not safe:
             return []
-        # A new best takes the old one's place only once it is safe itself, and newer saves are uploaded before it.
+        # The old best is kept until the new best is safe too, which may be late: newer saves are uploaded first.
         steps = {one.step for one in safe}
         bests = (one.manifest.best_step for one in reversed(safe))
         best = {kept[-1].manifest.best_step, next((step for step in bests if step is None or step in steps), None)}
@@ -64,7 +64,33 @@ class Ledger:
             return max((one for one in self._kept.values() if one.step < step), key=lambda one: one.step, default=None)
 
 
+class PruningHold:
+    """Makes a background thread's pruning wait until the step after a save has shown whether that save is sound."""
+
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._step: int | None = None
+
+    def begin(self, step: int) -> None:
+        with self._changed:
+            self._step = step
+
+    def release(self) -> None:
+        with self._changed:
+            self._step = None
+            self._changed.notify_all()
+
+    def holds(self, step: int | None) -> bool:
+        return self._step == step
+
+    def wait(self, step: int | None) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: not self.holds(step))
+
+
 class Pruner:
+    """Removes the ledger's surplus checkpoints from every disk and from S3."""
+
     def __init__(
         self, ledger: Ledger, disks: Disks, mirror: S3Mirror | None, remains: list[str], console: Console
     ) -> None:
@@ -72,12 +98,12 @@ class Pruner:
         self._ledger, self._disks, self._mirror, self._remains, self._console = ledger, disks, mirror, remains, console
 
     def prune(self, channel: Channel) -> None:
-        """Collective, and never while an upload is under way. A failure is only a warning."""
+        """Removes the surplus, with only a warning if that fails. Collective; no upload may be under way."""
         own = self._ledger.surplus() if channel.rank == 0 else []
         # Only S3 needs the lists of files, and rank 0 deals with that.
         surplus = channel.gather([replace(one, manifest=_identity(one.manifest)) for one in own])[0]
         try:
-            # The disks first: a checkpoint that is only on a disk would be taken for one that awaits its upload.
+            # The disks go first, because a checkpoint that is only on a disk would be uploaded again.
             run_and_agree(channel, lambda: self._from_disk(surplus), self._disks.is_owner)
             if mirror := self._mirror:
                 run_and_agree(channel, lambda: self._from_s3(own, mirror), channel.rank == 0)
@@ -103,4 +129,5 @@ class Pruner:
 
 
 def _identity(manifest: Manifest) -> Manifest:
+    """The manifest without its file list and history, which is small enough to send to every rank."""
     return Manifest(manifest.kind, {}, manifest.step, manifest.id)

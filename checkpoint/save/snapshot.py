@@ -1,4 +1,4 @@
-"""A copy of a rank's share in host memory, so that training can go on while it is written."""
+"""A copy of a rank's part of a checkpoint in host memory, so that training can go on while it is written."""
 
 from collections.abc import Callable
 
@@ -17,7 +17,7 @@ class Snapshot:
         self._buffers: dict[tuple[str, str], torch.Tensor] = {}
 
     def take(self, files: Files) -> list[tuple[str, Content]]:
-        """Overwrites the previous copy."""
+        """Copies every tensor to host memory, over the previous copy, and returns the files with those copies."""
         spare, self._buffers = self._buffers, {}
         copies: list[tuple[str, Content]] = []
         gpus: set[torch.device] = set()

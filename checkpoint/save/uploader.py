@@ -1,4 +1,4 @@
-"""The thread that uploads complete folders while training goes on. Every rank runs one, and they move in step."""
+"""The thread that uploads complete folders while training goes on. Every rank runs one, and they work in lockstep."""
 
 import math
 import threading
@@ -17,8 +17,8 @@ from pipetune.general_util.errors import PipetuneError, UserError
 from pipetune.general_util.remote.retry import Progress
 
 
-class _Overtaken(PipetuneError):
-    """An upload has made way for a more urgent one."""
+class _Interrupted(PipetuneError):
+    """An upload has been interrupted for a more urgent one."""
 
 
 @dataclass
@@ -29,7 +29,7 @@ class Upload:
 
     @property
     def urgency(self) -> tuple[bool, int]:
-        """The newest checkpoint first: it is the one that a lost host would cost."""
+        """The sort key of the queue. The newest checkpoint is highest, since a lost host would cost that one."""
         return self.name != file_names.FINAL, self.manifest.step or 0
 
 
@@ -56,11 +56,12 @@ class Uploader:
 
     @property
     def waiting(self) -> list[str]:
+        """The names of the folders that are not uploaded yet, most urgent first."""
         with self._changed:
             return sorted(self._waiting, key=lambda name: self._waiting[name].urgency, reverse=True)
 
     def add(self, *uploads: Upload) -> None:
-        """All ranks add the same uploads, each in its own time."""
+        """Queues uploads. All ranks must add the same ones, but need not do so at the same time."""
         with self._changed:
             self._waiting.update({upload.name: upload for upload in uploads})
             self._changed.notify_all()
@@ -73,7 +74,7 @@ class Uploader:
         """Waits for every upload.
 
         The hosts may be about to go, so an upload under way makes room for a newer checkpoint, and goes on after it.
-        From now on an outage is sat out only for a while.
+        An outage is now retried only for PIPETUNE_S3_PATIENCE seconds, and no longer without end.
         """
         with self._changed:
             self._awaited_since = time.monotonic()
@@ -87,7 +88,7 @@ class Uploader:
             self._closed = True
             self._changed.notify_all()
             idle = not self._waiting or self._failure
-        if idle:  # else it may be waiting for a rank that is gone
+        if idle:  # A busy thread may be waiting for a rank that is gone.
             self._thread.join()
 
     def _run(self) -> None:
@@ -104,6 +105,7 @@ class Uploader:
                 self._changed.notify_all()
 
     def _until_one_is_done(self) -> None:
+        """Tries the most urgent upload that all ranks know of, and retries until one has arrived or is damaged."""
         progresses: dict[str, Progress] = defaultdict(Progress)
         failing = False
         while not self._closed:
@@ -120,17 +122,17 @@ class Uploader:
             except Damaged as error:
                 self._alert(f"{error} {upload.name} is not uploaded.")
                 return self._done(upload, arrived=False)
-            except _Overtaken:
+            except _Interrupted:
                 self._console.note(f"The upload of {upload.name} waits for that of a newer checkpoint.")
             except PipetuneError as error:
                 first, failing = not failing, True
                 left = math.inf
-                if awaited_since:  # the attempt began after the wait did
+                if awaited_since:  # Only attempts that began during `drain` count towards giving up.
                     left = 0 if isinstance(error, UserError) else progress.note_failure()
-                if (left := max(self._channel.gather(left))) <= 0:  # one host's progress counts for all
+                if (left := max(self._channel.gather(left))) <= 0:  # One host's progress counts for all.
                     raise type(error)(
                         f"{error}\nNot uploaded: {', '.join(self.waiting)}. Everything is saved in "
-                        f"{self._disks.folder}. Once that is mended, the same command with resume=auto completes "
+                        f"{self._disks.folder}. Once that is fixed, the same command with resume=auto completes "
                         "the upload."
                     ) from error
                 (self._alert if first else self._console.note)(f"{error} {upload.name} will be uploaded later.")
@@ -145,13 +147,13 @@ class Uploader:
         folder, first = self._disks.folder / name, channel.rank == 0
         mine = [file for file, rank in upload.senders.items() if rank == channel.rank]
 
-        def make_way() -> None:
+        def yield_to_newer() -> None:
             if self._awaited_since and self.waiting[0] != name:
-                raise _Overtaken(name)
+                raise _Interrupted(name)
 
         def check() -> None:
             for start in range(0, len(mine), run_layout.CHECKS_AT_ONCE):
-                make_way()
+                yield_to_newer()
                 files = mine[start : start + run_layout.CHECKS_AT_ONCE]
                 for file, fault in run_layout.faults(folder, manifest, files).items():
                     if fault:
@@ -160,16 +162,16 @@ class Uploader:
 
         def send() -> None:
             try:
-                (self._mirror.root / name).upload(rest, folder, progress, make_way)
+                (self._mirror.root / name).upload(rest, folder, progress, yield_to_newer)
             except PipetuneError:
-                make_way()  # boto3 wraps what a callback raises
+                yield_to_newer()  # boto3 wraps the error that this raised as a callback.
                 raise
 
         def close() -> None:
             self._before_manifest()
             self._mirror.close(name, manifest)
 
-        run_and_agree(channel, self._mirror.check_claim, first)  # during an outage, spare the disks the check
+        run_and_agree(channel, self._mirror.check_claim, first)  # This fails early in an outage, before any checksums.
         run_and_agree(channel, check)
         (arrived,) = run_and_agree(channel, lambda: self._mirror.open(name, manifest), first)
         rest = [file for file in mine if file not in arrived]

@@ -16,7 +16,7 @@ from pipetune.general_util.errors import PipetuneError, UserError
 from pipetune.general_util.remote.s3 import stays_inside
 
 Files = Iterable[tuple[str, Content]]
-"""A rank's share of a folder. Iterating may run collectives."""
+"""One rank's files of a folder, as (name, content). Iterating may run collectives."""
 
 
 @dataclass
@@ -27,7 +27,10 @@ class Written:
 
 
 def write_folder(folder: Path, files: Files, channel: Channel, step: int) -> Manifest:
-    """Collective and blocking. Replaces an earlier save of that name, and nothing else."""
+    """Writes a checkpoint outside any run's history. Collective and blocking.
+
+    It replaces an earlier save of that name, and refuses any other folder that is not empty.
+    """
     folder = Path(os.path.abspath(folder))
     disks = Disks(folder.parent, channel)
 
@@ -51,7 +54,11 @@ def write(
     replaces: Callable[[Manifest], bool] = lambda _: False,
     on_first_disk: bool = False,
 ) -> Written:
-    """Collective. `draft` is the manifest without id and files. A folder of that name is kept unless it `replaces`."""
+    """Writes the folder `name` from all ranks' files. Collective.
+
+    `draft` is the manifest without id and files. An existing folder of that name moves to superseded/, unless
+    `replaces` accepts its manifest. With `on_first_disk`, all files are gathered on rank 0's disk.
+    """
     folder = disks.folder / name
     draft = replace(draft, id=channel.gather(uuid.uuid4().hex)[0])
     partial = run_layout.partial_path(folder, draft.id)
@@ -69,21 +76,21 @@ def write(
         run_and_agree(channel, lambda: run_layout.seal(partial, manifest), keeps_it)
     except PipetuneError:
         if disks.is_owner:
-            run_layout.discard(partial)  # the disk may be full
+            run_layout.discard(partial)  # The disk may be full, so the room is freed at once.
         raise
 
-    def place() -> Path | None:
+    def publish() -> Path | None:
         present = run_layout.manifest_of(folder)
-        spent = present is not None and replaces(present) and not run_layout.has_additions(folder, present)
+        replaced = present is not None and replaces(present) and not run_layout.has_additions(folder, present)
         if keeps_it:
-            return run_layout.publish(partial, folder, replace=spent)
+            return run_layout.publish(partial, folder, replace=replaced)
         run_layout.discard(partial)
-        if spent:  # this host used to be the first, and its folder would pass for the new one
+        if replaced:  # This host used to be the first, and its old folder would be taken for the new one.
             run_layout.remove(folder)
         return None
 
-    # Every disk is sealed by now, so a restart can finish the renames if one of them happened.
-    set_aside = run_and_agree(channel, place, disks.is_owner)
+    # Every disk has the manifest by now, so a restart can finish the renames if one of them happened.
+    set_aside = run_and_agree(channel, publish, disks.is_owner)
     return Written(manifest, holders, sorted({path for path in set_aside if path}))
 
 
@@ -93,7 +100,7 @@ def _write_share(partial: Path, files: Files, progress: Callable[[], None]) -> d
     for name, content in files:
         if not stays_inside(name) or name == MANIFEST or name in entries:
             raise ValueError(f"{name!r} cannot be a file of a checkpoint")
-        if failure is None:  # else go on all the same: other ranks wait in the generator's collectives
+        if failure is None:  # After a failure the loop goes on, as other ranks wait in the generator's collectives.
             try:
                 entries[name] = write_file(partial / name, content)
             except PipetuneError as error:

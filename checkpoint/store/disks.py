@@ -17,7 +17,9 @@ from pipetune.general_util.errors import PipetuneError, UserError
 T = TypeVar("T")
 
 LOCK = ".lock"
-LOCK_SECONDS = 3.0  # a killed job takes a moment to die
+LOCK_SECONDS = 3.0  # how long to wait for the lock, since a killed job takes a moment to die
+_POLL_SECONDS = 0.1
+_HOLDER_BYTES = 200  # the most that is read of the lock file
 
 
 def run_and_agree(channel: Channel, action: Callable[[], T], here: bool = True) -> list[T]:
@@ -39,10 +41,11 @@ def run_and_agree(channel: Channel, action: Callable[[], T], here: bool = True) 
 
 
 class Disks:
-    """Hosts may share the folder or each have their own; the ranks find out by looking for each other's files.
+    """Which ranks share the disk that holds a folder.
 
-    A disk's first rank is its owner, and alone renames and removes folders there. The first rank of each host on a
-    disk is a leader, and moves and checks that host's files. Making this is a collective.
+    Hosts may share the folder or each have their own; the ranks find out by looking for each other's probe files. A
+    disk's first rank is its owner, and alone renames and removes folders there. The first rank of each host on a disk
+    is a leader, and moves and verifies that host's files. The constructor is collective.
     """
 
     def __init__(self, folder: Path, channel: Channel, hosts: Sequence[str] | None = None) -> None:
@@ -69,7 +72,7 @@ class Disks:
         self.is_owner, self.is_leader = self.owner == self.rank, self.leader == self.rank
 
     def divide(self, names: Iterable[str], owner: int) -> dict[str, int]:
-        """Deals work on files of one disk out among its leaders."""
+        """Assigns each file on the disk of `owner` to one of that disk's leaders, in turn."""
         leaders = sorted({leader for leader in self.leaders if self.owners[leader] == owner})
         return {name: leaders[number % len(leaders)] for number, name in enumerate(sorted(names))}
 
@@ -82,7 +85,7 @@ class Lock:
         self._descriptor: int | None = None
 
     def acquire(self) -> bool:
-        """False means that the file system has no locks."""
+        """Takes the lock, or refuses the job. Returns False if the file system has no locks."""
         self._descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666)
         deadline = time.monotonic() + LOCK_SECONDS
         while True:
@@ -95,13 +98,15 @@ class Lock:
                 if error.errno not in (errno.EACCES, errno.EAGAIN):
                     raise
             if time.monotonic() > deadline:
-                holder = os.pread(self._descriptor, 200, 0).decode(errors="replace").strip() or "unknown process"
+                holder = (
+                    os.pread(self._descriptor, _HOLDER_BYTES, 0).decode(errors="replace").strip() or "unknown process"
+                )
                 raise UserError(
                     f"output_dir {self._path.parent} is in use by another job ({holder}). "
                     "Wait for it, stop it, or choose another output_dir."
                 )
-            time.sleep(0.1)
-        with suppress(OSError):  # only for the message above, and the disk may be full
+            time.sleep(_POLL_SECONDS)
+        with suppress(OSError):  # This only serves the message above, and the disk may be full.
             os.ftruncate(self._descriptor, 0)
             os.write(self._descriptor, f"process {os.getpid()} on {os.uname().nodename}\n".encode())
         return True

@@ -28,23 +28,26 @@ def transfer(
     channel: Channel,
     progress: Callable[[], None],
 ) -> None:
-    """All ranks pass the same moves, whose common order rules out a deadlock. A failure is raised after the last."""
+    """Copies files from `source` on their senders to `target` on their receivers, and verifies them.
+
+    All ranks pass the same moves, whose common order rules out a deadlock. A failure is raised after the last move.
+    """
     failures: list[PipetuneError] = []
 
-    def pieces(name: str) -> Iterator[bytes]:
+    def read_buffers(name: str) -> Iterator[bytes]:
         try:
             with (source / name).open("rb") as file:
                 yield from iter(lambda: file.read(BUFFER_BYTES), b"")
         except OSError as error:
             failures.append(PipetuneError(f"Cannot read {source / name}: {error.strerror}."))
 
-    def arriving(sender: int) -> Iterator[bytearray]:
-        while piece := channel.receive(sender):
-            yield piece
+    def receive_buffers(sender: int) -> Iterator[bytearray]:
+        while buffer := channel.receive(sender):
+            yield buffer
 
     for name, sender, receiver in moves:
         if channel.rank == receiver:
-            stream = pieces(name) if sender == receiver else arriving(sender)
+            stream = read_buffers(name) if sender == receiver else receive_buffers(sender)
             try:
                 _store(target / name, stream, progress)
                 run_layout.sync_entries(target, [name])
@@ -52,11 +55,11 @@ def transfer(
                     raise PipetuneError(f"The copy {target / name} from rank {sender} {fault}.")
             except PipetuneError as error:
                 failures.append(error)
-                for _ in stream:  # the sender is still sending
+                for _ in stream:  # The sender is still sending.
                     progress()
         elif channel.rank == sender:
-            for piece in pieces(name):
-                channel.send(piece, receiver)
+            for buffer in read_buffers(name):
+                channel.send(buffer, receiver)
             channel.send(b"", receiver)
     if failures:
         raise failures[0]
@@ -66,8 +69,8 @@ def _store(path: Path, stream: Iterator[bytes] | Iterator[bytearray], progress: 
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("wb") as file:
-            for piece in stream:
-                file.write(piece)
+            for buffer in stream:
+                file.write(buffer)
                 progress()
             file.flush()
             os.fsync(file.fileno())

@@ -25,7 +25,7 @@ def upload(folder: Path, mirror: S3Mirror) -> None:
 
 
 def keep_metrics(mirror: S3Mirror, step: int) -> None:
-    """The run goes back to `step` on purpose, and S3's rows after it are about to be overwritten."""
+    """Copies S3's logs to superseded/ if they go beyond `step`, to which the run is going back on purpose."""
     for name in (METRICS, SAMPLES):
         if _last_step(content := mirror.root.read(name) or b"") > step:
             mirror.free_name(name).write(name, content)
@@ -34,7 +34,7 @@ def keep_metrics(mirror: S3Mirror, step: int) -> None:
 def restore_metrics(
     step: int, first_host_saved_it: bool, mirror: S3Mirror | None, disks: Disks, channel: Channel, console: Console
 ) -> None:
-    """Collective. Gives rank 0 the rows up to `step`, from S3 or from the host that used to be the first."""
+    """Gives rank 0 the logs up to `step`, from S3 or from the host that used to be the first. Collective."""
     owners = sorted(set(disks.owners))
     reached = run_and_agree(channel, lambda: _last_step(_read(disks.folder / METRICS)), disks.is_owner)
     if reached[0] >= step and first_host_saved_it:

@@ -40,7 +40,11 @@ class S3Mirror:
             self._console.alert(warning)
 
     def claim(self) -> None:
-        """S3 has no lock that ends with its holder. The job that started last writes, and the other one notices."""
+        """Names this job as the prefix's writer.
+
+        S3 has no lock that ends with its holder, so the job that started last writes, and the other fails
+        `check_claim`.
+        """
         self.root.write(WRITER, self._token.encode())
 
     def check_claim(self) -> None:
@@ -54,7 +58,7 @@ class S3Mirror:
         present = folder.list()
         complete = self._manifest(folder, MANIFEST) if MANIFEST in present else None
         if complete and complete.id == manifest.id:
-            return set()  # a repair, or a retry after the manifest got through: the same bytes go over it
+            return set()  # This is a repair or a retry, which writes the same bytes again.
         arrived: set[str] = set()
         if complete and replaces(manifest.history, complete):
             self.remove(name, complete)
@@ -79,6 +83,7 @@ class S3Mirror:
         folder.delete([MARKER])
 
     def remove(self, name: str, manifest: Manifest) -> None:
+        """Deletes a save, manifest first, so that it is never listed as complete with files missing."""
         folder = self.root / name
         present = self._manifest(folder, MANIFEST)
         if present and present.id == manifest.id:
@@ -95,14 +100,14 @@ class S3Mirror:
         unfinished = self._manifest(folder, MARKER)
         if unfinished is None or folder.read(MANIFEST) is not None:
             return
-        with suppress(UserError):  # the policy may not allow it; a lifecycle rule does the same
+        with suppress(UserError):  # The policy may not allow it, and a lifecycle rule does the same.
             folder.abort_uploads(unfinished.files)
         if keep is None or keep.id != unfinished.id:
             folder.delete(unfinished.files)
             folder.delete([MARKER])
 
     def free_name(self, name: str) -> S3Folder:
-        """The superseded/N that has nothing of this name."""
+        """The first superseded/K that holds nothing of this name."""
         places = (self.root / f"{file_names.SUPERSEDED}/{number}" for number in itertools.count(1))
         return next(place for place in places if not any(key.split("/")[0] == name for key in place.list()))
 
@@ -121,5 +126,5 @@ class S3Mirror:
 
 
 def replaces(history: History, present: Manifest) -> bool:
-    """A run that trains on replaces its own final model. Anything else that is in the way is kept."""
+    """Whether a new save may delete the folder that has its name: only the run's own earlier final model."""
     return present.kind == "model" and history.includes(present.history, present.step or 0)

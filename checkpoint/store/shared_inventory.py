@@ -1,4 +1,4 @@
-"""A inventory that every rank can hold, however many checkpoints and hosts a run has.
+"""An inventory that every rank can hold, however many checkpoints and hosts a run has.
 
 A manifest lists every file of a checkpoint, and each host has a copy of it. So the lists stay where they were read.
 Hosts tell rank 0 only which files they have, as a bit mask, and rank 0 tells all ranks which checkpoints are whole. The
@@ -47,32 +47,35 @@ class Outline(SavedCheckpoint):
 
 
 class _Summary(NamedTuple):
-    seen: FolderCopy  # without the lists of files
+    copy: FolderCopy  # without the lists of files
     files: int
     present: int  # a bit for each file, in the order of their names
 
 
 class SharedInventory(Inventory):
-    """Making one is collective. `reports` are what this rank has seen: its disk's, S3's, both or neither."""
+    """The inventory of all disks and S3, with each save as an Outline. The constructor is collective.
+
+    `reports` are this rank's scans: of its disk, of S3, of both or of neither.
+    """
 
     def __init__(self, reports: list[Report], channel: Channel) -> None:
         self._channel = channel
         self._own: dict[Key, list[FolderCopy]] = {}
-        for seen in (seen for copies, _ in reports for seen in copies if seen.manifest):
-            self._own.setdefault(_key(seen), []).append(seen)
-        merged = _merge(_collect(_summarise(reports), channel))
-        saves, self.unusable, choices = _hand_out(merged, channel)
+        for copy in (copy for copies, _ in reports for copy in copies if copy.manifest):
+            self._own.setdefault(_key(copy), []).append(copy)
+        merged = _merge(_gather_on_first(_summarise(reports), channel))
+        saves, self.unusable, choices = _broadcast(merged, channel)
         self._arrange(saves, choices)
 
     def detailed(self, save: SavedCheckpoint) -> SavedCheckpoint:
-        """Collective. The save with its files, and those of them that each disk and S3 have."""
+        """The save with its file list, and the files that each disk and S3 have. Collective."""
         if not isinstance(save, Outline):
             return save
         own = self._own.get(_key(save), [])
         manifest = self._channel.gather(own[0].manifest if self._channel.rank == save.holder else None)[save.holder]
         assert manifest is not None
         names, stored = sorted(manifest.files), SavedCheckpoint(save.name, save.where, manifest)
-        for masks in self._channel.gather([(seen.owner, _mask(seen)) for seen in own]):
+        for masks in self._channel.gather([(copy.owner, _mask(copy)) for copy in own]):
             for owner, mask in masks:
                 present = frozenset(name for bit, name in enumerate(names) if mask >> bit & 1)
                 if owner is None:
@@ -82,13 +85,13 @@ class SharedInventory(Inventory):
         return stored
 
     def best_known_manifest(self, save: SavedCheckpoint) -> Manifest:
-        """With its files if this rank has read it, as rank 0 has all of S3's."""
+        """The save's manifest, with its file list if this rank has read it. Rank 0 has read all on S3."""
         own = self._own.get(_key(save))
         return (own and own[0].manifest) or save.manifest
 
 
 def take_inventory(disks: Disks, s3: S3Folder | None, channel: Channel) -> Inventory:
-    """Collective, and under the lock: it first clears up after a job that was killed."""
+    """Clears up after a job that was killed, and lists what the run has stored. Collective; needs the lock."""
 
     def scan(s3: S3Folder | None) -> Inventory:
         reports: list[Report] = []
@@ -107,20 +110,20 @@ def _key(save: FolderCopy | SavedCheckpoint) -> Key:
     return save.name, save.manifest.id
 
 
-def _mask(seen: FolderCopy) -> int:
-    assert seen.manifest is not None
-    return sum(1 << bit for bit, name in enumerate(sorted(seen.manifest.files)) if name in seen.present)
+def _mask(copy: FolderCopy) -> int:
+    assert copy.manifest is not None
+    return sum(1 << bit for bit, name in enumerate(sorted(copy.manifest.files)) if name in copy.present)
 
 
 def _summarise(reports: list[Report]) -> tuple[list[_Summary], list[Choice]]:
-    histories: dict[History, History] = {}  # equal ones become one object, which is then sent once
+    histories: dict[History, History] = {}  # Equal ones become one object, which pickle sends once.
     summaries = []
-    for seen in (seen for copies, _ in reports for seen in copies):
-        if (manifest := seen.manifest) is None:
-            summaries.append(_Summary(seen, 0, 0))
+    for copy in (copy for copies, _ in reports for copy in copies):
+        if (manifest := copy.manifest) is None:
+            summaries.append(_Summary(copy, 0, 0))
             continue
         bare = replace(manifest, files={}, history=histories.setdefault(manifest.history, manifest.history))
-        summaries.append(_Summary(replace(seen, manifest=bare, present=frozenset()), len(manifest.files), _mask(seen)))
+        summaries.append(_Summary(replace(copy, manifest=bare, present=frozenset()), len(manifest.files), _mask(copy)))
     return summaries, [choice for _, choice in reports if choice]
 
 
@@ -132,23 +135,23 @@ def _merge(
     unusable, choices = [], []
     for rank, (summaries, own_choices) in enumerate(by_rank):
         choices += own_choices
-        for seen, files, present in summaries:
-            if seen.manifest is None:
-                unusable.append(seen)
+        for copy, files, present in summaries:
+            if copy.manifest is None:
+                unusable.append(copy)
                 continue
-            key, whole = _key(seen), (1 << files) - 1
-            save = saves.setdefault(key, Outline(seen.name, seen.where, seen.manifest, holder=rank))
-            if seen.owner is None:
+            key, whole = _key(copy), (1 << files) - 1
+            save = saves.setdefault(key, Outline(copy.name, copy.where, copy.manifest, holder=rank))
+            if copy.owner is None:
                 save.is_on_s3, save.is_whole_on_s3 = bool(present), 0 < present == whole
                 continue
-            if key not in on_disks:  # a disk's path comes before S3's address in messages
-                save.where = seen.where
+            if key not in on_disks:  # Messages name a disk's path rather than S3's address.
+                save.where = copy.where
             on_disks[key] = on_disks.get(key, 0) | present
             save.is_whole_on_disks = on_disks[key] == whole
     return list(saves.values()), unusable, choices
 
 
-def _collect(own: T, channel: Channel) -> Iterator[T]:
+def _gather_on_first(own: T, channel: Channel) -> Iterator[T]:
     """Every rank's value on rank 0, one at a time, and nothing on the others."""
     if channel.rank:
         channel.send(pickle.dumps(own), 0)
@@ -158,8 +161,8 @@ def _collect(own: T, channel: Channel) -> Iterator[T]:
         yield pickle.loads(channel.receive(rank))
 
 
-def _hand_out(value: T, channel: Channel) -> T:
-    """Rank 0's value. A gather would give every rank a buffer of that size for each rank."""
+def _broadcast(value: T, channel: Channel) -> T:
+    """Rank 0's value on every rank. An all-gather would give every rank a buffer of that size for each rank."""
     if channel.rank:
         return pickle.loads(channel.receive(0))
     message = pickle.dumps(value)

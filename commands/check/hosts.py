@@ -22,8 +22,10 @@ from pipetune.general_util.remote.s3_probe import probe_file
 from pipetune.launch.supervisor import preflight
 
 MEGABYTE = 10**6
-LINK_MEGABYTES = {"cpu": (4, 32), "cuda": (16, 512)}
-ENOUGH_SECONDS = 0.2  # a slow link is spared the larger message
+_GIGA = 1e9
+_BITS_PER_BYTE = 8
+LINK_MEGABYTES = {"cpu": (4, 32), "cuda": (16, 512)}  # the small and the large message
+ENOUGH_SECONDS = 0.2  # If the small message takes this long, the large one is not sent.
 S3_BYTES = 64 * MEGABYTE  # several parts, for boto3 and for s5cmd
 
 Exchange = Callable[[torch.Tensor], bool]
@@ -31,11 +33,12 @@ Exchange = Callable[[torch.Tensor], bool]
 
 
 def first_ranks(world: World) -> dict[str, int]:
+    """Each host's lowest rank."""
     return {host: world.hosts.index(host) for host in world.hosts}
 
 
 def describe_versions(world: World) -> Iterator[str]:
-    """The supervisor has already refused hosts whose packages differ."""
+    """The packages' versions. The supervisor has already refused hosts on which they differ."""
     versions = preflight.versions()
     if world.device.type == "cuda":
         versions |= {"CUDA": str(torch.version.cuda), "NCCL": ".".join(map(str, torch.cuda.nccl.version()))}
@@ -46,42 +49,42 @@ def describe_devices(world: World) -> Iterator[str]:
     device, free = "CPU", None
     if world.device.type == "cuda":
         free, total = torch.cuda.mem_get_info(world.device)
-        device = f"{torch.cuda.get_device_name(world.device)} ({total / 1e9:.0f} GB)"
-    memory = f"{len(os.sched_getaffinity(0))} cores, {psutil.virtual_memory().total / 1e9:.0f} GB of memory"
+        device = f"{torch.cuda.get_device_name(world.device)} ({total / _GIGA:.0f} GB)"
+    memory = f"{len(os.sched_getaffinity(0))} cores, {psutil.virtual_memory().total / _GIGA:.0f} GB of memory"
     reports = world.channel.gather((device, free, memory))
     for host in first_ranks(world):
         devices, frees, memories = zip(
             *(r for r, at in zip(reports, world.hosts, strict=True) if at == host), strict=True
         )
         ranks = ", ".join(f"{count} rank(s) on {name}" for name, count in Counter(devices).items())
-        room = "" if None in frees else f", each with {min(frees) / 1e9:.0f} GB free or more"
+        room = "" if None in frees else f", each with {min(frees) / _GIGA:.0f} GB free or more"
         yield f"{host}: {ranks}{room}; {memories[0]}"
 
 
 def measure_links(world: World) -> Iterator[str]:
-    """On the back end that training uses: from each host to the next, then among all ranks."""
+    """The bandwidth of an all-reduce, and from each host to the next, on the back end that training uses."""
     if world.size == 1:
         yield "none to measure with one rank"
         return
-    # First, because NCCL wants every rank in a group's first call.
-    rate = _bits_per_second(partial(_add_up, world), "an all-reduce", world)
+    # The all-reduce comes first, because NCCL wants every rank in a group's first call.
+    rate = _bits_per_second(partial(_all_reduce, world), "an all-reduce", world)
     # Each rank sends this share of the message; nccl-tests calls the result bus bandwidth.
     rate *= 2 * (world.size - 1) / world.size
-    yield f"all-reduce of {world.size} ranks over {dist.get_backend()}: {rate / 1e9:.2f} Gbit/s"
+    yield f"all-reduce of {world.size} ranks over {dist.get_backend()}: {rate / _GIGA:.2f} Gbit/s"
     ranks = list(first_ranks(world).values())
     for sender, receiver in zip(ranks, ranks[1:] + ranks[:1], strict=True):
         if sender != receiver:
             name = f"{world.hosts[sender]} -> {world.hosts[receiver]}"
-            rate = _bits_per_second(partial(_pass_on, sender, receiver, world), name, world)
-            yield f"{name}: {rate / 1e9:.2f} Gbit/s between two ranks"
+            rate = _bits_per_second(partial(_send_and_receive, sender, receiver, world), name, world)
+            yield f"{name}: {rate / _GIGA:.2f} Gbit/s between two ranks"
 
 
-def _add_up(world: World, tensor: torch.Tensor) -> bool:
+def _all_reduce(world: World, tensor: torch.Tensor) -> bool:
     dist.all_reduce(tensor)
     return _is_all(tensor, sum(range(world.size)))
 
 
-def _pass_on(sender: int, receiver: int, world: World, tensor: torch.Tensor) -> bool:
+def _send_and_receive(sender: int, receiver: int, world: World, tensor: torch.Tensor) -> bool:
     if world.rank == sender:
         dist.send(tensor, receiver)
     elif world.rank == receiver:
@@ -90,7 +93,7 @@ def _pass_on(sender: int, receiver: int, world: World, tensor: torch.Tensor) -> 
 
 
 def _is_all(tensor: torch.Tensor, value: int) -> bool:
-    """Reading the result also waits for the device."""
+    """Whether every element equals `value`. Reading the result also waits for the device."""
     return tensor.min().item() == tensor.max().item() == value
 
 
@@ -98,7 +101,9 @@ def _bits_per_second(exchange: Exchange, name: str, world: World) -> float:
     small, large = LINK_MEGABYTES[world.device.type]
 
     def timed(megabytes: int) -> float:
-        tensor = torch.full((megabytes * MEGABYTE // 4,), world.rank, dtype=torch.float32, device=world.device)
+        tensor = torch.full(
+            (megabytes * MEGABYTE // torch.float32.itemsize,), world.rank, dtype=torch.float32, device=world.device
+        )
         _is_all(tensor, world.rank)
         world.channel.barrier()
         start = time.perf_counter()
@@ -109,10 +114,10 @@ def _bits_per_second(exchange: Exchange, name: str, world: World) -> float:
             raise PipetuneError(f"{name} gave wrong numbers to rank {rank} on {world.hosts[rank]}.")
         return max(seconds)
 
-    timed(small)  # makes the connections
+    timed(small)  # This makes the connections.
     if (seconds := timed(small)) >= ENOUGH_SECONDS:
-        return 8 * small * MEGABYTE / seconds
-    return 8 * large * MEGABYTE / timed(large)
+        return _BITS_PER_BYTE * small * MEGABYTE / seconds
+    return _BITS_PER_BYTE * large * MEGABYTE / timed(large)
 
 
 def try_s3(address: str | None, folder: Path, world: World) -> Iterator[str]:
@@ -134,7 +139,7 @@ def try_s3(address: str | None, folder: Path, world: World) -> Iterator[str]:
 def _round_trip(remote: S3Folder, folder: Path) -> tuple[str, str | None]:
     """Returns the speeds in words, and a warning about the bucket or None."""
     name = "probe"
-    with_retries(lambda: remote.read(name))  # the role's credentials may take more than one try
+    with_retries(lambda: remote.read(name))  # The role's credentials may take more than one try.
     with probe_file(remote, name) as warning:
         folder.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(os.urandom(S3_BYTES))

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 def check(config: Config, world: "World", console: Console) -> None:
-    """Raises at the first failure, so the lines before it show what works."""
+    """Runs the checks in turn. It raises at the first failure, so the lines before it show what works."""
     # DeepSpeed may be imported only once the rank has its device.
     from .hosts import describe_devices, describe_versions, measure_links, try_s3
     from .parity import compare_training
@@ -36,7 +36,7 @@ def check(config: Config, world: "World", console: Console) -> None:
         console.say(f"  {line}")
     world.channel.barrier()
     if world.local_rank == 0:
-        shutil.rmtree(folder, ignore_errors=True)  # hosts may share it
+        shutil.rmtree(folder, ignore_errors=True)  # Hosts may share it.
     console.say("All checks passed.")
 
 

@@ -59,7 +59,7 @@ class PromptEncoder:
         if prompt.needs_template:
             remedy = "Remove --raw." if self._raw else "The tokenizer has none: set chat_template."
             raise BadRow(f"a conversation needs a chat template. {remedy}")
-        return self._plain("".join(message["content"] for message in prompt.messages))  # as training joins them
+        return self._plain("".join(message["content"] for message in prompt.messages))  # Training joins them so too.
 
     def _rendered(self, prompt: Prompt) -> str:
         renderer = self._renderer(bool(prompt.tools), json.dumps(prompt.switches or {}))
@@ -73,7 +73,7 @@ class PromptEncoder:
         return Renderer(template, dict(self._tokenizer.special_tokens_map) | json.loads(switches))
 
     def _plain(self, text: str) -> list[int]:
-        """With the tokenizer's start token, once, and without the end token that some add."""
+        """The tokens of plain text: with the tokenizer's start token once, and without the end token that some add."""
         probe = self._tokenizer("a", return_special_tokens_mask=True)
         start = probe["input_ids"][: len(list(itertools.takewhile(bool, probe["special_tokens_mask"])))]
         input_ids = self._tokenizer.encode(text, add_special_tokens=False, verbose=False)

@@ -21,13 +21,14 @@ from pipetune.general_util.config.schema import Columns, Config
 from pipetune.general_util.errors import UserError
 
 STDIN = "-"
+_MOST_FIELDS_SHOWN = 20
 _PAIRS = EXCHANGES + LATER_EXCHANGES
 _WHOLE_ROWS = ("input_ids", "messages", *SHAREGPT_FIELDS, "instances")
 
 
 @dataclass(frozen=True)
 class Prompt:
-    """Has messages, or a text to continue, or token ids. It travels to the ranks as JSON."""
+    """One prompt: messages, a text to continue, or token ids. It travels to the ranks as JSON."""
 
     place: str
     messages: list[dict[str, Any]] | None = None
@@ -45,7 +46,7 @@ class Prompt:
 
     @property
     def shown(self) -> str | list[int] | None:
-        """The last message stands for a conversation."""
+        """The prompt as it is printed with its answer. Of a conversation, that is the last message."""
         return self.messages[-1]["content"] if self.messages else self.text or self.input_ids
 
 
@@ -80,7 +81,7 @@ def _stdin(folder: Path) -> Source:
     with path.open("wb") as copy:
         shutil.copyfileobj(sys.stdin.buffer, copy)
     try:
-        found, _ = formats.detect(path, "stdin.txt")  # by that name, what is in no other format is plain text
+        found, _ = formats.detect(path, "stdin.txt")  # With this name, the fallback format is plain text.
     except UserError as error:
         raise UserError(str(error).replace("stdin.txt", "stdin")) from error
     return Source(path, "stdin", found.unit, found)
@@ -94,7 +95,7 @@ def _of_source(source: Source, config: Config, warn: Callable[[str], None]) -> I
     for number, row in read_rows(source):
         try:
             values = parse_row(row)
-            if is_text:  # read as documents, but here each line is a prompt
+            if is_text:  # The reader gives documents, but here each line is a prompt.
                 lines = enumerate(values["text"].split("\n"), number)
                 yield from (typed_prompt(line, source.place(at)) for at, line in lines if line.strip())
                 continue
@@ -108,15 +109,17 @@ def _of_source(source: Source, config: Config, warn: Callable[[str], None]) -> I
     if skipped:
         warn(f"{len(skipped):,} row(s) were skipped. The first is {skipped[0]}")
     if unused:
-        warn(f"these fields of {source.name} are in no prompt: {', '.join(map(repr, list(unused)[:20]))}")
+        warn(
+            f"these fields of {source.name} are in no prompt: {', '.join(map(repr, list(unused)[:_MOST_FIELDS_SHOWN]))}"
+        )
 
 
 def _normalise(values: dict[str, Any], columns: Columns) -> tuple[Fields, Reading]:
-    """A row is read as for training. One without a reply is given an empty one for that."""
+    """Reads a row as training does. A row without a reply is given an empty one for that."""
     fields = Fields(values)
     prompt, reply = columns.prompt, columns.completion
     if not reply and (sides := side_names(fields)) and fields.filled(sides[1]):
-        if prompt or any(map(fields.filled, PROMPTS)):  # as DPO reads it, so that the prompt is the trained one
+        if prompt or any(map(fields.filled, PROMPTS)):  # It is read as DPO reads it, to get the same prompt.
             pair = read_row(fields, prompt, None, pairs=True)
             return fields, pair._replace(parts=pair.parts[:1])
         reply = sides[0]
@@ -125,7 +128,7 @@ def _normalise(values: dict[str, Any], columns: Columns) -> tuple[Fields, Readin
         if not any(name in fields for name in replies):
             values = values | {replies[0]: ""}
     elif not any(map(fields.filled, _WHOLE_ROWS)) and not any(fields.filled(a) and b in fields for a, b in _PAIRS):
-        # Of the pairs with one prompt field, the last takes the most: Dolly's context and Orca's system_prompt too.
+        # Of the shapes that share a prompt field, the last reads most, such as Dolly's context or Orca's system_prompt.
         if reply_names := [name for asked, name in dict(_PAIRS).items() if fields.filled(asked)]:
             values = {name: value for name, value in values.items() if name.strip().lower() != "text"}
             values[reply_names[0]] = ""
@@ -155,7 +158,7 @@ def _prompt(shape: Conversation | Text | Tokens, place: str) -> Prompt:
 
 
 def _before_the_reply(row: Tokens) -> list[int]:
-    """The reply is the last stretch of labels, if something comes before it."""
+    """The tokens before the last span of supervised labels, or all if there is no such span after the start."""
     trained = [label != IGNORE for label in row.labels]
     starts = [index for index in range(1, len(trained)) if trained[index] and not trained[index - 1]]
     if not row.input_ids:

@@ -1,4 +1,4 @@
-"""Figures over a run's steps, drawn as SVG."""
+"""Charts of metrics over a run's steps, drawn as SVG."""
 
 import io
 import textwrap
@@ -19,6 +19,8 @@ MOST_DOTS = 40
 MOST_IN_LEGEND = 10
 LEGEND_WIDTH = 16  # characters; a longer name would squeeze the curves
 LOG_SCALE_RATIO = 20  # of the highest value to the median
+_FINE_LOG_TICKS_RATIO = 1000  # a log axis that spans less also has ticks at 2 and 5
+_HEADROOM = 1.15  # the top of an axis that starts at zero, relative to the highest value
 SMALL = 0.005  # an axis that stays below this has exponents on all its ticks
 COLOURS = {"checkpoint": "#6b7280", "best": "#b45309", "restart": "#7c3aed", "skipped": "#dc2626"}
 STYLE: dict[Any, Any] = {
@@ -55,7 +57,7 @@ def draw(chart: Chart, record: RunRecord) -> Markup:
 
 
 def as_svg(figure: Figure) -> Markup:
-    """To stand inside a page. Matplotlib escapes the text in it."""
+    """The figure as an <svg> element for a page. Matplotlib escapes the text in it."""
     buffer = io.StringIO()
     figure.savefig(buffer, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
     document = buffer.getvalue()
@@ -97,11 +99,11 @@ def _plot_lines(axes: Axes, chart: Chart) -> None:
 def _scale_values(axes: Axes, chart: Chart) -> None:
     values = np.concatenate([series.values for series in chart.lines.values()])
     if chart.from_zero and values.min() >= 0:
-        axes.set_ylim(0, values.max() * 1.15 or 1)
+        axes.set_ylim(0, values.max() * _HEADROOM or 1)
     elif values.min() > 0 and values.max() > LOG_SCALE_RATIO * np.median(values):
         axes.set_yscale("log")
         axes.set_ylabel("log scale")
-        if values.max() < 1000 * values.min():
+        if values.max() < _FINE_LOG_TICKS_RATIO * values.min():
             axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
         axes.yaxis.set_minor_formatter(NullFormatter())
     else:
@@ -118,7 +120,7 @@ def _tick(value: float, small: bool) -> str:
 
 
 def _scale_steps(axes: Axes, record: RunRecord) -> None:
-    """Every chart has the same steps."""
+    """Sets the x axis, which spans the same steps in every chart."""
     first = min([record.first_step, *record.restarts])
     margin = max(0.5, (record.last_step - first) * 0.02)
     axes.set_xlim(first - margin, record.last_step + margin)
@@ -131,7 +133,7 @@ def _mark_events(axes: Axes, record: RunRecord) -> None:
     left, right = axes.get_xlim()
 
     def visible(steps: set[int]) -> list[int]:
-        """One for each spot that the eye can tell apart."""
+        """The steps within the axis, thinned out to one for each spot that the eye can tell apart."""
         spots = {round((step - left) / (right - left) * MOST_POINTS): step for step in sorted(steps)}
         return [step for step in spots.values() if left <= step <= right]
 

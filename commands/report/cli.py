@@ -16,7 +16,7 @@ def run(arguments: argparse.Namespace) -> None:
     from .page import render_page
     from .run_data import read_run
 
-    if not arguments.output_dir or arguments.output == "":  # as from a shell variable that is not set
+    if not arguments.output_dir or arguments.output == "":  # An unset shell variable gives this.
         raise UserError("OUTPUT_DIR and --output cannot be empty.")
     if "://" in arguments.output_dir:
         raise UserError("OUTPUT_DIR is a local folder. Copy the run's metrics.jsonl into one, and name that.")

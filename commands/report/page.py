@@ -45,13 +45,13 @@ class Table:
     title: str
     header: list[str]
     rows: list[list[str]]
-    prose: bool = False  # its cells hold long text, not figures
+    prose: bool = False  # its cells hold long text, not numbers
     folded: bool = False
 
 
 @dataclass(frozen=True)
 class Section:
-    """One with neither pictures nor tables is left out."""
+    """A part of the page. One with neither pictures nor tables is left out."""
 
     title: str
     pictures: list[Picture] = field(default_factory=list)
@@ -95,9 +95,9 @@ def _evaluation(record: RunRecord) -> Section:
     for name in dict.fromkeys(name for lines in by_metric.values() for name in lines):
         own = [lines.get(name) for lines in by_metric.values()]
         step = max(series.steps[-1] for series in own if series)
-        figures = [format_metric(series.values[-1]) if series and series.steps[-1] == step else "" for series in own]
-        rows.append([name, f"{step:,.0f}", *figures])
-    tables = [Table("Latest figures", ["Set", "Step", *titles.values()], rows)] if rows else []
+        latest = [format_metric(series.values[-1]) if series and series.steps[-1] == step else "" for series in own]
+        rows.append([name, f"{step:,.0f}", *latest])
+    tables = [Table("Latest metrics", ["Set", "Step", *titles.values()], rows)] if rows else []
     return Section("Evaluation", _pictures(record, charts), tables)
 
 
@@ -107,7 +107,7 @@ def _throughput(record: RunRecord) -> Section:
         for key in sorted(record.series, key=lambda key: (len(key), key))
         if key.startswith(MEMORY_PREFIX)
     }
-    # One is a multiple of the other.
+    # MFU is a multiple of TFLOP/s, so one chart is enough.
     if "mfu" in record.series:
         work = Chart("Model FLOPs utilisation (MFU)", _lines(record, mfu="mfu"), from_zero=True, percent=True)
     else:
@@ -136,7 +136,7 @@ def _time(record: RunRecord) -> Section:
         record.notes.append(f"{TIMELINE} is left out: {error}")
         return Section("Where the time goes", tables=tables)
     picture = Picture(f"Step {timeline.step:,}, {timeline.schedule}", draw_timeline(timeline), wide=True)
-    note = "Numbers are micro-batches, and gaps are waits. Pale passes belong to the layers on the way back."
+    note = "Numbers are micro-batches, and gaps are waits. Pale passes belong to a stage's second model chunk."
     return Section("Where the time goes", [picture], tables, note)
 
 

@@ -21,12 +21,14 @@ from pipetune.general_util.text import encoding_of
 from pipetune.general_util.tracking.metrics_file import METRICS, SAMPLES, Row
 from pipetune.general_util.tracking.sink import SAMPLE_FIELDS
 
-LARGEST = 1e100  # beyond this, a figure is as good as infinite, and the arithmetic of an axis overflows
+LARGEST = 1e100  # beyond this, a metric is as good as infinite, and the arithmetic of an axis overflows
+_STEP_LIMIT = 2**40  # No run has so many steps, so such a row is damaged.
+_MOST_KEYS_SHOWN = 10
 
 
 @dataclass(frozen=True)
 class Series:
-    """The finite values of one figure, by rising step."""
+    """The finite values of one metric, by rising step."""
 
     steps: np.ndarray
     values: np.ndarray
@@ -85,7 +87,7 @@ def _read_metrics(record: RunRecord) -> None:
             record.saves.add(step)
         if _is_step(resumed_from := row.pop("resumed_from", None)):
             record.restarts.add(resumed_from)
-        if "tokens_per_second" not in row and _number(row.get("step_seconds")) > 0:  # as earlier releases wrote it
+        if "tokens_per_second" not in row and _number(row.get("step_seconds")) > 0:  # Earlier releases wrote no rate.
             row["tokens_per_second"] = _number(row.get("tokens")) / row["step_seconds"]
         for key, value in row.items():
             columns[key].extend((step, _number(value)))
@@ -96,7 +98,9 @@ def _read_metrics(record: RunRecord) -> None:
             f"{record.folder / METRICS} has no row of a run. Each line must be a JSON object with an integer step."
         )
     if not_numbers:
-        record.notes.append(f"{METRICS}: values that are not numbers are left out of {sorted(not_numbers)[:10]!a}.")
+        record.notes.append(
+            f"{METRICS}: values that are not numbers are left out of {sorted(not_numbers)[:_MOST_KEYS_SHOWN]!a}."
+        )
     record.first_step, record.last_step = min(steps, default=0), max(steps, default=0)
     for key, column in columns.items():
         latest_first = np.asarray(column).reshape(-1, 2)[::-1]
@@ -113,14 +117,14 @@ def _read_samples(record: RunRecord) -> None:
 
 
 def _read_checkpoints(record: RunRecord) -> None:
-    """Manifests also know the restarts that no row tells of, as in a run of an earlier release."""
+    """Adds the saves and restarts that the manifests record. Earlier releases wrote no rows for restarts."""
     manifests = {}
     for path in sorted(record.folder.glob(f"*/{MANIFEST}")):
         if step_of(path.parent.name) is None:
             continue
         try:
             manifest = Manifest.parse(path.read_bytes(), str(path.parent))
-        except FileNotFoundError:  # the job has just pruned it
+        except FileNotFoundError:  # The job has just pruned it.
             continue
         except (PipetuneError, OSError) as error:
             record.notes.append(f"A checkpoint is left out. {error}")
@@ -143,7 +147,7 @@ def _read_best_metric(record: RunRecord) -> None:
 
 
 def _restarts(history: History) -> Iterator[int]:
-    """Without those that a later start went back behind."""
+    """The steps that training resumed from, less those that a later start from an earlier step has undone."""
     limit = math.inf
     for branch in reversed(history.branches):
         if 0 < branch.from_step <= limit:
@@ -172,7 +176,7 @@ def _rows(record: RunRecord, name: str) -> Iterator[Row]:
 
 
 def _is_step(value: Any) -> bool:
-    return type(value) is int and 0 <= value < 2**40
+    return type(value) is int and 0 <= value < _STEP_LIMIT
 
 
 def _number(value: Any) -> float:

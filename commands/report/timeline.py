@@ -12,7 +12,7 @@ from matplotlib.patches import Patch
 
 from .charts import STYLE, as_svg
 
-ACTIVITIES = {  # label, and a colour on the way out and on the way back
+ACTIVITIES = {  # the label, and the colours of a stage's first and second model chunk
     "forward": ("forward", "#2563eb", "#93c5fd"),
     "backward": ("backward", "#059669", "#6ee7b7"),
     "weights": ("weight gradients", "#d97706", "#fcd34d"),
@@ -26,7 +26,7 @@ MOST_OUTLINED = 200  # passes of a stage; the outlines of more would hide them
 @dataclass(frozen=True)
 class Bar:
     activity: str
-    returning: bool
+    returning: bool  # in the second model chunk of a V schedule
     batch: int | None
     start: float
     end: float
@@ -40,7 +40,7 @@ class Timeline:
 
     @classmethod
     def read(cls, path: Path) -> "Timeline":
-        """Raises ValueError for a file that is not one."""
+        """Reads a run's timeline file. Raises ValueError if it is malformed."""
         try:
             content = json.loads(path.read_bytes())
             stages = [[_bar(len(content["stages"]), *each) for each in stage] for stage in content["stages"]]
@@ -52,10 +52,15 @@ class Timeline:
         return timeline
 
 
-def _bar(stages: int, activity: str, piece: int | None, batch: int | None, start: float, end: float) -> Bar:
+def _bar(stages: int, activity: str, chunk: int | None, batch: int | None, start: float, end: float) -> Bar:
     if activity not in ACTIVITIES or not (0 <= start <= end and math.isfinite(end)):
         raise ValueError(f"it has {activity!a} from {start} to {end}")
-    return Bar(activity, (piece or 0) >= stages, None if batch is None else int(batch), start, end)
+    return Bar(activity, (chunk or 0) >= stages, None if batch is None else int(batch), start, end)
+
+
+def _colour(bar: Bar) -> str:
+    _, first_chunk, second_chunk = ACTIVITIES[bar.activity]
+    return second_chunk if bar.returning else first_chunk
 
 
 def draw_timeline(timeline: Timeline) -> Markup:
@@ -68,9 +73,9 @@ def draw_timeline(timeline: Timeline) -> Markup:
             axes.broken_barh(
                 [(bar.start, bar.end - bar.start) for bar in own],
                 (stage - 0.4, 0.8),
-                facecolors=[ACTIVITIES[bar.activity][1 + bar.returning] for bar in own],
+                facecolors=[_colour(bar) for bar in own],
                 edgecolors="white",
-                linewidths=0.3 * (len(own) <= MOST_OUTLINED),
+                linewidths=0.3 if len(own) <= MOST_OUTLINED else 0,
                 gid=f"stage-{stage}",
             )
             for bar in own:

@@ -9,6 +9,8 @@ from pipetune.general_util.errors import EXIT_FAILED, EXIT_STOPPED, PipetuneErro
 
 @dataclass(frozen=True)
 class JobResult:
+    """An exit status, with the message that explains it."""
+
     status: int
     message: str = ""
     preempted: bool = False
@@ -34,10 +36,11 @@ INTERRUPTED = JobResult(
 
 
 def result_of(error: BaseException) -> JobResult:
+    """The result of a job that ends with this error. Only an unexpected one gets a traceback."""
     if isinstance(error, PipetuneError):
         return JobResult(error.exit_status, str(error))
     return JobResult(EXIT_FAILED, "".join(traceback.format_exception(error)).rstrip())
 
 
 def name_ranks(ranks: list[int]) -> str:
-    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, sorted(ranks)))}"
+    return f"{'ranks' if len(ranks) > 1 else 'rank'} {', '.join(map(str, sorted(ranks)))}"

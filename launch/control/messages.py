@@ -9,11 +9,13 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 Message = dict[str, Any]
-"""Has a `kind`. The last that a link delivers is of the kind "closed"."""
+"""A JSON object with a `kind`. The last that a connection delivers is of the kind "closed"."""
 Receiver = Callable[[Message], object]
 
 LOST_SECONDS = 30
 """A host that has not answered for this long is taken for dead."""
+READ_BYTES = 2**16
+_KEEPALIVE_SECONDS = 2
 BACKLOG = 4096
 """The connections that may wait at a listening socket, since all ranks arrive at once."""
 
@@ -34,10 +36,10 @@ def in_background(function: Callable[..., object], *arguments: Any) -> threading
 
 
 def lines_of(read: Callable[[int], bytes]) -> Iterable[bytes]:
-    # Not a buffered file, whose lock a background thread would still hold when the interpreter exits.
-    begun: list[bytes] = []  # joined only once, as a line may be long
-    while chunk := read(2**16):
-        *ends, rest = chunk.split(b"\n")
+    # A buffered file would not do: a background thread would still hold its lock when the interpreter exits.
+    begun: list[bytes] = []  # A line may be long, so its parts are joined only once.
+    while data := read(READ_BYTES):
+        *ends, rest = data.split(b"\n")
         for end in ends:
             yield b"".join([*begun, end])
             begun.clear()
@@ -61,25 +63,28 @@ def deliver(read: Callable[[int], bytes], receive: Receiver) -> None:
 
 
 def listen_everywhere(port: int) -> socket.socket:
+    """A socket that listens on all of this host's IPv4 and IPv6 addresses."""
     if socket.has_dualstack_ipv6():
         return socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True, backlog=BACKLOG)
     return socket.create_server(("", port), backlog=BACKLOG)
 
 
 class Connection:
+    """A socket that carries messages. Any thread may send."""
+
     def __init__(self, connection: socket.socket) -> None:
         self.socket = connection
         self._sending = threading.Lock()
         connection.settimeout(None)
         if connection.family != socket.AF_UNIX:
             _keep_alive(connection)
-        os.register_at_fork(after_in_child=connection.close)  # a forked worker would hide this process's death
+        os.register_at_fork(after_in_child=connection.close)  # A forked worker would hide this process's death.
 
     def listen(self, receive: Receiver) -> None:
         in_background(deliver, self.socket.recv, receive)
 
     def send(self, kind: str, **fields: Any) -> None:
-        """Never raises: whoever listens hears that the link has closed."""
+        """Sends a message, and never raises: the listener gets "closed" if the connection has ended."""
         with self._sending, contextlib.suppress(OSError):
             self.socket.sendall(encode(kind, **fields))
 
@@ -90,13 +95,13 @@ class Connection:
 
 
 def _keep_alive(connection: socket.socket) -> None:
-    """The kernels exchange the heartbeats, so a process that is merely busy is never taken for dead."""
+    """Turns on TCP keep-alive. The kernels exchange these probes, so a busy process is never taken for dead."""
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     for option, value in (
         (socket.TCP_NODELAY, 1),
-        (socket.TCP_KEEPIDLE, 2),
-        (socket.TCP_KEEPINTVL, 2),
-        (socket.TCP_KEEPCNT, LOST_SECONDS // 2),
-        (socket.TCP_USER_TIMEOUT, LOST_SECONDS * 1000),
+        (socket.TCP_KEEPIDLE, _KEEPALIVE_SECONDS),
+        (socket.TCP_KEEPINTVL, _KEEPALIVE_SECONDS),
+        (socket.TCP_KEEPCNT, LOST_SECONDS // _KEEPALIVE_SECONDS),
+        (socket.TCP_USER_TIMEOUT, LOST_SECONDS * 1000),  # milliseconds
     ):
         connection.setsockopt(socket.IPPROTO_TCP, option, value)

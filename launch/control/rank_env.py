@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from pipetune.general_util.errors import UserError
 
 HOST_VARIABLE = "PIPETUNE_HOST"
-"""This host's name in messages, where it should not be the system's."""
+"""This host's name in messages, in place of the system's."""
 LISTENER_VARIABLE = "PIPETUNE_LISTENER"
 """An inherited socket that already listens on MASTER_PORT, so that nobody else can take the port first."""
 AGENT_VARIABLE = "PIPETUNE_AGENT"
-"""The socket of the process that looks after this host for `pipetune train`."""
+"""The Unix socket of this host's agent. It is set only under a `pipetune` command."""
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class RankEnv:
 
 
 def read_rank_env() -> RankEnv:
-    """As set by DeepSpeed's launcher or torchrun. Without a launcher, this is the only rank."""
+    """The rank's place, as an agent, DeepSpeed's launcher or torchrun sets it. Without one, this is the only rank."""
     environment = os.environ
     host = environment.get(HOST_VARIABLE) or socket.gethostname()
     if "RANK" not in environment:

@@ -14,7 +14,7 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 def stop_signals() -> list[signal.Signals]:
-    """A hang-up stays ignored under nohup."""
+    """The signals that ask a job to stop. SIGHUP stays ignored under nohup."""
     return [one for one in STOP_SIGNALS if one != signal.SIGHUP or signal.getsignal(one) != signal.SIG_IGN]
 
 
@@ -25,7 +25,7 @@ def describe_signal(number: int) -> str:
 
 
 class Interrupts:
-    """Tells a second Ctrl-C from the echo of the first, which a wrapper such as `timeout` passes on once more."""
+    """Tells a second Ctrl-C from a copy of the first, which a wrapper such as `timeout` passes on."""
 
     ECHO_SECONDS = 0.05
 
@@ -40,7 +40,10 @@ class Interrupts:
 
 
 def hear_signals(in_thread: Callable[[int], object], in_main_thread: Callable[[int], object]) -> None:
-    """Python runs handlers on the main thread only, which may sit in a collective. A pipe wakes another thread."""
+    """Calls `in_thread` at once on each stop signal, and `in_main_thread` when the main thread next runs Python.
+
+    Python runs handlers only on the main thread, which may sit in a collective. So a pipe wakes another thread.
+    """
     numbers = stop_signals()
     reader, writer = os.pipe()
     os.set_blocking(writer, False)
@@ -49,7 +52,7 @@ def hear_signals(in_thread: Callable[[int], object], in_main_thread: Callable[[i
         signal.signal(number, lambda number, frame: in_main_thread(number))
 
     def restore_defaults() -> None:
-        signal.set_wakeup_fd(-1)  # or a signal to a forked worker would stop the job
+        signal.set_wakeup_fd(-1)  # Otherwise a signal to a forked worker would stop the job.
         for number in numbers:
             signal.signal(number, signal.SIG_DFL)
 

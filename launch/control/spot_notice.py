@@ -12,6 +12,7 @@ _FAILURES_BEFORE_WARNING = 3
 
 
 def watch_for_notice(on_notice: Callable[[], object], warn: Callable[[str], object]) -> None:
+    """Polls until the notice comes, and then calls `on_notice` once."""
     if (endpoint := instance_metadata.endpoint()) is None:
         warn("spot_notice=true has no effect, because AWS_EC2_METADATA_DISABLED is set.")
         return
@@ -30,7 +31,7 @@ def watch_for_notice(on_notice: Callable[[], object], warn: Callable[[str], obje
 
 
 def notice_stands() -> bool:
-    """One look. Metadata that cannot be read is for the watching rank to report."""
+    """Whether this instance has had its notice. Unreadable metadata gives False; `watch_for_notice` reports it."""
     try:
         return (endpoint := instance_metadata.endpoint()) is not None and _notice_given(endpoint)
     except instance_metadata.FAULTS:
@@ -41,5 +42,5 @@ def _notice_given(endpoint: str) -> bool:
     return instance_metadata.has(endpoint, "spot/instance-action")
 
 
-if __name__ == "__main__":  # train.sbatch asks each node why the job has stopped
+if __name__ == "__main__":  # train.sbatch runs this on each node, to learn why the job has stopped.
     sys.exit(EXIT_STOPPED if instance_metadata.is_expected() and notice_stands() else 0)

@@ -1,4 +1,4 @@
-"""`pipetune stop`: a file that a running job holds a shared lock on, and that a request makes longer."""
+"""`pipetune stop`: a running job holds a shared lock on a file, and a request appends a line to that file."""
 
 import contextlib
 import fcntl
@@ -14,7 +14,7 @@ def _path(output_dir: str) -> Path:
 
 
 class StopFile:
-    """The job's side. Requests made of an earlier run do not count."""
+    """The job's side of the file. Requests that were made before it opened the file do not count."""
 
     REASON = "`pipetune stop`"
 
@@ -26,14 +26,14 @@ class StopFile:
         except OSError as error:
             raise UserError(f"output_dir: cannot write {path}: {error.strerror}. Choose another folder.") from error
         self._size = os.fstat(self._file.fileno()).st_size
-        with contextlib.suppress(OSError):  # a file system without locks
+        with contextlib.suppress(OSError):  # The file system may have no locks.
             fcntl.flock(self._file, fcntl.LOCK_SH)
         os.register_at_fork(after_in_child=self._file.close)
 
     def requested(self) -> bool:
         try:
             return os.fstat(self._file.fileno()).st_size > self._size
-        except OSError:  # deleted, on a network file system
+        except OSError:  # It was deleted, on a network file system.
             return False
 
     def close(self) -> None:
@@ -45,7 +45,7 @@ def request_stop(output_dir: str, wait: bool) -> None:
     no_job = UserError(f"No job on this host is writing to {output_dir}. Give the output_dir of a running job.")
     try:
         with open(os.open(path, os.O_WRONLY | os.O_APPEND), "ab", buffering=0) as file:
-            with contextlib.suppress(OSError):  # held by a job, or no way to tell
+            with contextlib.suppress(OSError):  # A job holds the lock, or the file system has no locks.
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 raise no_job
             file.write(time.strftime("%Y-%m-%d %H:%M:%S\n").encode())

@@ -1,4 +1,15 @@
-"""A thread of rank 0 that hears from every rank's watchdog, and decides how the job ends."""
+"""A thread of rank 0 that hears from every rank's watchdog, and decides how the job ends.
+
+When one rank fails, the collectives of its neighbours raise too, and a launcher may signal the rest. If each rank
+reported for itself, the cause would be lost among its effects, and the exit statuses would differ. So every watchdog
+reports here, over a TCP connection of its own that works when gloo and NCCL no longer do. After the first bad news the
+coordinator waits briefly for more, and picks the cause: a rank that vanished outranks the crashes that follow from it.
+It then sends all ranks the same result. It also passes on stop requests, and declares a stall when no rank has made
+progress for `stall_seconds`.
+
+The price of one message and one status is that wait: half a second, or ten after an error that looks like the effect of
+a lost peer. Rank 0 is also a single point of failure, so the watchdogs end their ranks themselves when it is lost.
+"""
 
 import contextlib
 import ipaddress
@@ -18,7 +29,10 @@ from pipetune.launch.control.rank_env import RankEnv
 JOIN_SECONDS = 300
 """How long ranks wait for each other at the start."""
 LEAVE_SECONDS = 5
-_TICK = 0.25
+"""How long the coordinator waits for the ranks to acknowledge the result."""
+_TICK_SECONDS = 0.25
+_LONGEST_TICK_SECONDS = 1.0  # A longer tick means that the process was suspended, which is no stall.
+_HEARTBEAT_SECONDS = 1.0
 # When a rank dies, its neighbours' collectives raise at the same moment. Wait a little to hear of the cause.
 _SETTLE_SECONDS = 0.5
 _SETTLE_SECONDS_AFTER_NETWORK_ERROR = 10
@@ -31,7 +45,7 @@ class _Member:
     host: str
     node: str
     working: bool = False
-    patient: bool = False
+    stall_exempt: bool = False
     connected: bool = True
     finished: JobResult | None = None
 
@@ -49,14 +63,14 @@ class Coordinator:
         self._ranks: dict[Connection, int] = {}
         self._stop: Message | None = None
         self._failures: dict[int, Message] = {}
-        self._lost: dict[int, bool] = {}
-        self._idle = 0.0
+        self._lost: dict[int, bool] = {}  # by rank: whether it fell silent, instead of closing its connection
+        self._idle = 0.0  # seconds since any rank made progress
         self._decide_at: float | None = None
         in_background(self._accept)
         in_background(self._run)
 
     def _accept(self) -> None:
-        with contextlib.suppress(OSError):  # shut down once all have joined
+        with contextlib.suppress(OSError):  # The listener is shut down once all have joined.
             while True:
                 self._admit(Connection(self._listener.accept()[0]))
 
@@ -67,23 +81,23 @@ class Coordinator:
         result, next_beat = None, 0.0
         while result is None:
             before = time.monotonic()
-            if before >= next_beat:  # rank 0 cannot be the one to notice that it has frozen
-                next_beat = before + 1
-                self._tell_all("alive")
+            if before >= next_beat:  # If rank 0 freezes, the others notice by this message's absence.
+                next_beat = before + _HEARTBEAT_SECONDS
+                self._broadcast("alive")
             with contextlib.suppress(queue.Empty):
-                self._hear(*self._events.get(timeout=_TICK))
-            self._idle += min(time.monotonic() - before, 4 * _TICK)  # time spent suspended is no stall
+                self._handle(*self._events.get(timeout=_TICK_SECONDS))
+            self._idle += min(time.monotonic() - before, _LONGEST_TICK_SECONDS)
             result = self._failure() or self._success()
             if result is None and (result := self._stall()):
-                self._tell_all("stalled")
-        self._tell_all("end", result=asdict(result))
-        self._see_off()
+                self._broadcast("stalled")
+        self._broadcast("end", result=asdict(result))
+        self._await_departures()
 
-    def _tell_all(self, kind: str, **fields: object) -> None:
+    def _broadcast(self, kind: str, **fields: object) -> None:
         for member in self._members.values():
             member.connection.send(kind, **fields)
 
-    def _hear(self, peer: Connection, message: Message) -> None:
+    def _handle(self, peer: Connection, message: Message) -> None:
         kind = message["kind"]
         if peer not in self._ranks:
             if kind == "hello" and message.get("token") == self.token and message["rank"] not in self._members:
@@ -94,16 +108,16 @@ class Coordinator:
         rank = self._ranks[peer]
         member = self._members[rank]
         if kind == "progress":
-            member.working, member.patient, self._idle = message["working"], message["patient"], 0.0
+            member.working, member.stall_exempt, self._idle = message["working"], message["stall_exempt"], 0.0
         elif kind == "stop" and self._stop is None and self._decide_at is None:
             self._stop = message
-            self._tell_all("stop", reason=message["reason"])
+            self._broadcast("stop", reason=message["reason"])
         elif kind == "finished":
-            member.finished, member.patient, self._idle = JobResult(**message["result"]), False, 0.0
+            member.finished, member.stall_exempt, self._idle = JobResult(**message["result"]), False, 0.0
         elif kind == "failed":
-            echo = message["crashed"] and any(sign in message["result"]["message"] for sign in _NETWORK_ERRORS)
+            secondary = message["crashed"] and any(sign in message["result"]["message"] for sign in _NETWORK_ERRORS)
             self._failures.setdefault(rank, message)
-            self._decide_within(_SETTLE_SECONDS_AFTER_NETWORK_ERROR if echo else _SETTLE_SECONDS)
+            self._decide_within(_SETTLE_SECONDS_AFTER_NETWORK_ERROR if secondary else _SETTLE_SECONDS)
         elif kind == "closed":
             member.connected, self._lost[rank] = False, message["silent"]
             self._decide_within(_SETTLE_SECONDS)
@@ -112,6 +126,7 @@ class Coordinator:
         self._decide_at = min(time.monotonic() + seconds, self._decide_at or float("inf"))
 
     def _welcome(self, peer: Connection, hello: Message) -> None:
+        """Admits a rank. Once all have joined, tells each the hosts' names, and an address that others can reach."""
         self._ranks[peer] = hello["rank"]
         self._members[hello["rank"]] = _Member(peer, hello["host"], hello["node"])
         if len(self._members) < self._size:
@@ -125,13 +140,14 @@ class Coordinator:
             member.host += f"#{member.node}" if member.host in namesakes else ""
         addresses = [member.connection.socket.getsockname()[0].removeprefix("::ffff:") for member in members]
         outer = next((address for address in addresses if not ipaddress.ip_address(address).is_loopback), None)
-        self._tell_all("welcome", hosts=[member.host for member in members], address=outer)
+        self._broadcast("welcome", hosts=[member.host for member in members], address=outer)
 
     def _failure(self) -> JobResult | None:
+        """The job's result if a rank has failed and the wait for further reports is over, or else None."""
         if self._decide_at is None:
             return None
         if len(self._members) < self._size and self._idle < JOIN_SECONDS:
-            return None  # a rank that has yet to join would find nobody to tell it that the job is over
+            return None  # A rank that has yet to join would find nobody to tell it that the job is over.
         if len(self._failures.keys() | self._lost.keys()) < self._size and time.monotonic() < self._decide_at:
             return None
         rank, first = next(iter(self._failures.items()), (0, None))
@@ -155,6 +171,7 @@ class Coordinator:
         return "\n".join(describe_loss(ranks, host, self._lost[ranks[0]]) for host, ranks in by_host.items())
 
     def _success(self) -> JobResult | None:
+        """The job's result if every rank has finished or stopped in an orderly way, or else None."""
         results = [member.finished for _, member in sorted(self._members.items()) if member.finished]
         if len(results) < self._size:
             return None
@@ -164,12 +181,13 @@ class Coordinator:
         return replace(result, preempted=self._stop["preempted"]) if result.status and self._stop else result
 
     def _stall(self) -> JobResult | None:
+        """The job's result if the start-up or the work has exceeded its time limit, or else None."""
         members = self._members.values()
         if self._decide_at is not None:
             return None
         if len(members) < self._size or not all(member.working for member in members):
             return JobResult(EXIT_FAILED, self._describe_late_start()) if self._idle > JOIN_SECONDS else None
-        if any(member.patient for member in members):
+        if any(member.stall_exempt for member in members):
             self._idle = 0.0
         if not 0 < self._stall_seconds < self._idle:
             return None
@@ -186,8 +204,8 @@ class Coordinator:
             "hosts, or name their network interface in GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME."
         )
 
-    def _see_off(self) -> None:
-        """No rank leaves before all know the result, so none mistakes another's exit for a new failure."""
+    def _await_departures(self) -> None:
+        """Holds every rank until all know the result, so that none mistakes another's exit for a new failure."""
         waiting = {member.connection for member in self._members.values() if member.connected}
         deadline = time.monotonic() + LEAVE_SECONDS
         with contextlib.suppress(queue.Empty):
@@ -200,6 +218,7 @@ class Coordinator:
 
 
 def stalled(sign: str) -> JobResult:
+    """The result of a stalled job. `sign` says how the stall showed."""
     return JobResult(
         EXIT_FAILED,
         f"The job has stalled: {sign}. Each rank's stack is in its log, under output_dir/logs. "

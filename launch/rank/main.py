@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 Work = Callable[[Config, "World", Console], object]
 _EXIT_SECONDS = 60
-# Paths, whatever can hold one, and what concerns one host. The ranks compare the data itself later.
+# Hosts may differ in paths, in settings that can hold one, and in per-host settings. The data is compared later.
 _MAY_DIFFER = {
     *("model_name_or_path", "extended_vocab", "chat_template", "train_file", "eval_file", "ds_cfg", "output_dir"),
     *("resume", "cache_dir", "get_layers", "pp_loss_fn", "read_tensor_train", "collator", "callbacks"),
@@ -49,7 +49,7 @@ def run_rank(work: Work, argv: Sequence[str] | Config) -> NoReturn:
     failure: BaseException | None = None
     try:
         _join_and_work(work, argv, env, watchdog, console)
-    except BaseException as error:  # a hook's sys.exit too: the other ranks would wait for ever
+    except BaseException as error:  # This includes a hook's sys.exit, or the other ranks would wait for ever.
         failure = error
     _exit(watchdog.finish(failure).status)
 
@@ -83,7 +83,7 @@ def _join_and_work(
     except UserError as error:
         if env.size == 1:
             raise
-        mistake = error  # it may be this host's alone, so the other ranks must hear of it
+        mistake = error  # Only this host may have it, so it is raised after the rendezvous.
     faulthandler.enable(2)
     console.note(f"rank {env.rank} of {env.size} on {env.host}, process {os.getpid()}")
 
@@ -102,7 +102,10 @@ def _join_and_work(
 
 
 def _check_same_settings(config: Config, world: "World") -> None:
-    """Under other launchers each host reads its own copy of --config, and ranks that disagree hang or drift apart."""
+    """Refuses ranks whose settings differ, which would hang or drift apart.
+
+    Under other launchers, each host reads its own copy of --config.
+    """
     first, *others = world.channel.gather(config.model_dump(exclude=_MAY_DIFFER))
     for rank, settings in enumerate(others, 1):
         for key, value in settings.items():
@@ -117,8 +120,8 @@ def _exit(status: int) -> NoReturn:
     import torch.distributed as dist
 
     for number in STOP_SIGNALS:
-        signal.signal(number, signal.SIG_IGN)  # a launcher signals the other ranks as soon as one has left
-    deadline = threading.Timer(_EXIT_SECONDS, os._exit, [status])  # in case some library's thread never ends
+        signal.signal(number, signal.SIG_IGN)  # A launcher signals the other ranks as soon as one has left.
+    deadline = threading.Timer(_EXIT_SECONDS, os._exit, [status])  # A library's thread may never end.
     deadline.daemon = True
     deadline.start()
     if dist.is_initialized():

@@ -1,4 +1,4 @@
-"""Meeting the other ranks: first at the coordinator, then in torch's and DeepSpeed's process groups."""
+"""The ranks' rendezvous: first at the coordinator, then in torch's and DeepSpeed's process groups."""
 
 import ipaddress
 import os
@@ -21,7 +21,7 @@ from .watchdog import Watchdog
 
 
 def rendezvous(env: RankEnv, watchdog: Watchdog, stall_seconds: float) -> tuple[dist.Store, list[str]]:
-    """From here on, one rank's failure reaches all. Returns the job's store, and each rank's host."""
+    """Joins the coordinator, after which one rank's failure reaches all. Returns the store, and each rank's host."""
     try:
         store = _open_store(env)
         if env.rank == 0:
@@ -57,16 +57,17 @@ def _open_store(env: RankEnv) -> dist.Store:
         env.master_port,
         is_master=env.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True",
         timeout=timedelta(seconds=coordinator.JOIN_SECONDS),
-        wait_for_workers=False,  # the coordinator waits instead, and can say who is missing
+        wait_for_workers=False,  # The coordinator waits instead, and can say who is missing.
         master_listen_fd=int(listener) if listener else None,
     )
-    # torchrun's store outlives a restart.
+    # torchrun's store outlives a restart, so each attempt has its own keys.
     return dist.PrefixStore(f"pipetune-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
 
 
 def init_distributed(
     env: RankEnv, watchdog: Watchdog, store: dist.Store, hosts: list[str], device_setting: str = "auto"
 ) -> World:
+    """Takes this rank's device, and sets up torch's and DeepSpeed's default process groups. Collective."""
     device = _take_device(env, device_setting)
     share_cores(env.local_size)
     os.environ.update(
@@ -89,7 +90,7 @@ def init_distributed(
     # Shown no usable op, DeepSpeed neither tries out compilers nor spends a minute building its shared-memory one.
     deepspeed.ops.__compatible_ops__ = {}
     deepspeed.init_distributed(backend, auto_mpi_discovery=False, timeout=COLLECTIVE_TIMEOUT)
-    del deepspeed.ops.__compatible_ops__  # it is worked out when it is next asked for
+    del deepspeed.ops.__compatible_ops__  # DeepSpeed works it out again when it needs it.
     return World(env.local_rank, device, hosts, watchdog.vitals)
 
 
@@ -99,7 +100,7 @@ def _take_device(env: RankEnv, setting: str) -> torch.device:
         return torch.device("cpu")
     if env.local_size > count:
         raise UserError(
-            f"{env.local_size} ranks were started on {env.host}, which shows {count} GPU{'s' * (count > 1)}. "
+            f"{env.local_size} ranks were started on {env.host}, which shows {count} {'GPUs' if count > 1 else 'GPU'}. "
             f"Start one rank for each GPU. {CPU_ADVICE}"
         )
     return take_gpu(env.local_rank, env.host)

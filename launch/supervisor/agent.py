@@ -1,6 +1,6 @@
-"""Looks after one host for `pipetune train`: checks it, starts its ranks, relays their output, and cleans up.
+"""The agent, one on each host: it checks the host, starts its ranks, relays their output, and cleans up.
 
-The supervisor speaks to it on stdin and stdout, directly or through ssh. When stdin ends, so does the job.
+The supervisor talks to it on stdin and stdout, directly or through ssh. When stdin ends, so does the job.
 """
 
 import contextlib
@@ -37,6 +37,8 @@ from . import preflight
 _PR_SET_CHILD_SUBREAPER = 36
 _TAIL_BYTES = 3000
 _DRAIN_SECONDS = 10
+_SILENCE_SECONDS = messages.LOST_SECONDS + 10  # without a ping, after which the supervisor counts as gone
+_PEER_CREDENTIALS = struct.Struct("iII")  # pid, uid, gid
 
 
 @dataclass
@@ -50,7 +52,7 @@ class Agent:
     def __init__(self, scratch: Path) -> None:
         self._scratch = scratch
         self._events: queue.SimpleQueue[tuple[_Rank | None, Message]] = queue.SimpleQueue()
-        self._outbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()  # so that a cut link never blocks the clean-up
+        self._outbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()  # A cut link must not block the clean-up.
         self._job: Message = {}
         self._gpus = self._slots = self._first_rank = 0
         self._beacon: preflight.Beacon | None = None
@@ -65,7 +67,7 @@ class Agent:
 
     def run(self) -> None:
         writer = in_background(self._write, os.dup(1))
-        os.dup2(2, 1)  # nothing that a library prints may mix with the messages
+        os.dup2(2, 1)  # Nothing that a library prints may mix with the messages.
         for number in stop_signals():
             signal.signal(number, lambda number, frame: self._post(None, "stop", reason=describe_signal(number)))
         # The children of a rank that is killed become this process's, so that they can be found.
@@ -76,7 +78,7 @@ class Agent:
         finally:
             while descendants := kill_descendants():
                 if psutil.wait_procs(descendants, _DRAIN_SECONDS)[1]:
-                    break  # stuck in the kernel, and already doomed
+                    break  # They are stuck in the kernel, and die when they leave it.
         self._drain()
         trouble = self._describe_trouble()
         if self._task_logs and not (trouble or self._failed):
@@ -89,14 +91,12 @@ class Agent:
     def _serve(self) -> None:
         while not self._children or len(self._statuses) < len(self._children):
             try:
-                rank, message = self._events.get(
-                    timeout=messages.LOST_SECONDS + 10 if self._job.get("remote") else None
-                )
-            except queue.Empty:  # not even a ping: the supervisor's host is gone
+                rank, message = self._events.get(timeout=_SILENCE_SECONDS if self._job.get("remote") else None)
+            except queue.Empty:  # Not even a ping came, so the supervisor's host is gone.
                 return
             kind = message["kind"]
             if rank:
-                self._hear_rank(rank, message)
+                self._handle_rank(rank, message)
             elif kind == "closed":
                 return
             elif kind == "check":
@@ -114,7 +114,7 @@ class Agent:
                 self._statuses[message["index"]] = message["status"]
                 self._send("ending")
 
-    def _hear_rank(self, rank: _Rank, message: Message) -> None:
+    def _handle_rank(self, rank: _Rank, message: Message) -> None:
         if message["kind"] == "connected":
             self._ranks.append(rank)
             if self._stop_reason:
@@ -128,7 +128,7 @@ class Agent:
 
     def _check(self) -> None:
         job, problems = self._job, []
-        for name in ("PATH", "LD_LIBRARY_PATH"):  # these add to the host's own
+        for name in ("PATH", "LD_LIBRARY_PATH"):  # These add to the host's own.
             if name in job["environment"] and os.environ.get(name):
                 job["environment"][name] += os.pathsep + os.environ[name]
         os.environ.update(job["environment"])
@@ -148,14 +148,14 @@ class Agent:
         try:
             self._gpus = usable_gpus(job.get("device", "auto"), job["name"])
         except UserError as error:
-            problems.append(str(error).removeprefix(f"{job['name']} "))  # the supervisor names the host
+            problems.append(str(error).removeprefix(f"{job['name']} "))  # The supervisor names the host.
         addresses = preflight.own_addresses() if self._beacon else []
         self._send("report", problems=problems, gpus=self._gpus, versions=preflight.versions(), addresses=addresses)
 
     def _start(self, order: Message) -> None:
         self._slots = order["slots"][self._job["index"]]
         self._streams = list(map(self._open_stream, order["streams"], order["terminals"]))
-        if order["task"] is not None:  # output_dir may belong to a run that is training
+        if order["task"] is not None:  # output_dir may belong to a run that is training.
             self._task_logs = tempfile.mkdtemp(prefix="pipetune-job-")
         address = f"pipetune-{secrets.token_hex(16)}"
         listener = socket.socket(socket.AF_UNIX)
@@ -208,13 +208,14 @@ class Agent:
         in_background(lambda: self._post(None, "child", index=index, status=child.wait()))
 
     def _open_stream(self, number: int, terminal: bool) -> int:
+        """A pipe or pseudo-terminal for the ranks to write to, whose data goes to the supervisor's stream `number`."""
         reader, writer = pty.openpty() if terminal else os.pipe()
         if terminal:
             tty.setraw(writer)
 
         def relay() -> None:
-            with contextlib.suppress(OSError):  # how a terminal ends
-                while data := os.read(reader, 2**16):
+            with contextlib.suppress(OSError):  # Reading a pseudo-terminal raises at its end.
+                while data := os.read(reader, messages.READ_BYTES):
                     self._send("output", stream=number, data=data.decode("latin-1"))
 
         self._relays.append(in_background(relay))
@@ -223,7 +224,8 @@ class Agent:
     def _accept(self, listener: socket.socket, orders: Message) -> None:
         while True:
             connection = listener.accept()[0]
-            _, user, _ = struct.unpack("iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+            credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _PEER_CREDENTIALS.size)
+            _, user, _ = _PEER_CREDENTIALS.unpack(credentials)
             if user != os.getuid():
                 connection.close()
                 continue
@@ -235,13 +237,13 @@ class Agent:
             rank.connection.listen(functools.partial(lambda rank, message: self._events.put((rank, message)), rank))
 
     def _drain(self) -> None:
-        """Every process has ended, but its last words may still be on their way."""
+        """Passes on the messages and output that are still on their way after every process has ended."""
         with contextlib.suppress(queue.Empty):
             while True:
                 waiting = any(rank.connected for rank in self._ranks)
                 rank, message = self._events.get(timeout=_DRAIN_SECONDS if waiting else 0)
                 if rank:
-                    self._hear_rank(rank, message)
+                    self._handle_rank(rank, message)
                 if not waiting and not rank:
                     break
         for stream in self._streams:
@@ -250,7 +252,7 @@ class Agent:
             relay.join(_DRAIN_SECONDS)
 
     def _describe_trouble(self) -> str | None:
-        """How processes ended that did so by themselves and without a result."""
+        """A message on the rank that failed without reporting a result, or None if there is none."""
         failed = {index: status for index, status in self._statuses.items() if status}
         if not failed or (len(self._ranks) == self._slots and all(rank.gave_result for rank in self._ranks)):
             return None
@@ -267,7 +269,7 @@ class Agent:
 
     def _write(self, descriptor: int) -> None:
         with contextlib.suppress(OSError):
-            messages.write_all(descriptor, b"\n")  # ends whatever a login script has printed
+            messages.write_all(descriptor, b"\n")  # This ends whatever a login script has printed.
             while line := self._outbox.get():
                 messages.write_all(descriptor, line)
 

@@ -22,9 +22,12 @@ FORWARDED_PREFIXES = (
 )
 FORWARDED_NAMES = ("PATH", "LD_LIBRARY_PATH", "PYTHONPATH", "OMP_NUM_THREADS")
 _PING_SECONDS = 2
+_SSH_ALIVE_SECONDS = 5
+_TAIL_BYTES = 2000
 
 
 def forwarded_environment(further: Sequence[str]) -> dict[str, str]:
+    """The variables to pass on to the hosts: the usual ones, and those named in `further`."""
     for name in further:
         if name not in os.environ:
             raise UserError(f"--env {name.partition('=')[0]}: give the name of a variable that is exported here.")
@@ -48,42 +51,42 @@ class AgentClient:
                 stdout=subprocess.PIPE,
                 stderr=self._errors,
                 bufsize=0,
-                start_new_session=True,  # Ctrl-C is for the supervisor alone
+                start_new_session=True,  # Ctrl-C is for the supervisor alone.
             )
         except FileNotFoundError as error:
             raise UserError("--hostfile needs ssh, which is not on PATH. Install OpenSSH's client.") from error
         assert self._process.stdin and self._process.stdout
         self._input = self._process.stdin
-        in_background(deliver, self._process.stdout.read, self._hear)
+        in_background(deliver, self._process.stdout.read, self._handle)
         if self.over_ssh:
             in_background(self._ping)
 
     def send(self, kind: str, **fields: Any) -> None:
-        with self._sending, contextlib.suppress(OSError, ValueError):  # "closed" will be heard
+        with self._sending, contextlib.suppress(OSError, ValueError):  # The receiver gets "closed".
             messages.write_all(self._input.fileno(), encode(kind, **fields))
 
     def end_job(self) -> None:
-        """The agent kills whatever is left, and exits."""
+        """Closes the agent's stdin, on which it kills whatever is left and exits."""
         with self._sending:
             self._input.close()
 
-    def complaint(self) -> str:
-        """What ssh or the agent wrote to stderr."""
+    def stderr_tail(self) -> str:
+        """The end of what ssh or the agent wrote to stderr."""
         size = os.fstat(self._errors.fileno()).st_size
-        return os.pread(self._errors.fileno(), 2000, max(size - 2000, 0)).decode(errors="replace").strip()
+        return os.pread(self._errors.fileno(), _TAIL_BYTES, max(size - _TAIL_BYTES, 0)).decode(errors="replace").strip()
 
     def close(self, deadline: float) -> None:
         try:
             self._process.wait(max(deadline - time.monotonic(), 0))
         except subprocess.TimeoutExpired:
-            if self.over_ssh:  # an agent here finishes by itself, and a killed one could not
+            if self.over_ssh:  # A local agent is left to finish its clean-up.
                 self._process.kill()
                 self._process.wait()
         self._errors.close()
 
-    def _hear(self, message: Message) -> None:
+    def _handle(self, message: Message) -> None:
         if message["kind"] == "output":
-            with contextlib.suppress(OSError):  # a closed terminal must not end the run
+            with contextlib.suppress(OSError):  # A closed terminal must not end the run.
                 messages.write_all(message["stream"], message["data"].encode("latin-1"))
         else:
             self._receive(self, message)
@@ -95,13 +98,13 @@ class AgentClient:
 
 
 def _over_ssh(host: str, command: list[str]) -> list[str]:
-    """Settings and secrets go through stdin, so neither a shell nor the process list sees them."""
+    """The ssh command line. Settings and secrets go through stdin, so no shell or process list sees them."""
     if path := os.environ.get("PYTHONPATH"):
         command = ["env", f"PYTHONPATH={os.pathsep.join(map(os.path.abspath, path.split(os.pathsep)))}", *command]
     options = {
         "BatchMode": "yes",
         "ConnectTimeout": messages.LOST_SECONDS,
-        "ServerAliveInterval": 5,
-        "ServerAliveCountMax": messages.LOST_SECONDS // 5,
+        "ServerAliveInterval": _SSH_ALIVE_SECONDS,
+        "ServerAliveCountMax": messages.LOST_SECONDS // _SSH_ALIVE_SECONDS,
     }
     return ["ssh", "-T", *(f"-o{name}={value}" for name, value in options.items()), host, f"exec {shlex.join(command)}"]

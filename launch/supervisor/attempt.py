@@ -1,4 +1,4 @@
-"""One start of a job: an agent on each host, the checks, and the result on how it ended."""
+"""One start of a job: an agent on each host, the checks of the hosts, and how the job ended."""
 
 import contextlib
 import os
@@ -25,7 +25,7 @@ CHECK_SECONDS = 180
 _GRACE_SECONDS = 15  # for the ranks of a failed job to leave by themselves
 _ORDERLY_GRACE_SECONDS = 90
 _CLOSE_SECONDS = 5
-_TICK = 0.2
+_TICK_SECONDS = 0.2
 
 
 class Attempt:
@@ -86,12 +86,13 @@ class Attempt:
         )
 
     def _answers(self, agents: list[AgentClient], kind: str) -> list[Message]:
+        """Each agent's next message of this kind. Raises a UserError that names those which give none."""
         answers: dict[AgentClient, Message] = {}
         deadline = time.monotonic() + CHECK_SECONDS
         while not answers.keys() >= set(agents) and time.monotonic() < deadline:
             self._requests.raise_if_stopped()
             with contextlib.suppress(queue.Empty):
-                agent, message = self._events.get(timeout=_TICK)
+                agent, message = self._events.get(timeout=_TICK_SECONDS)
                 if message["kind"] in (kind, "closed"):
                     answers[agent] = message
         problems = [f"{one.name} did not answer in {CHECK_SECONDS} seconds." for one in agents if one not in answers]
@@ -99,6 +100,7 @@ class Attempt:
         return [answers[agent] for agent in agents]
 
     def run(self, module: str, task: Any = None, receive: Callable[[Any], object] = print) -> JobResult:
+        """Starts `module` as every rank, passes on stop requests, and returns when the job has ended."""
         streams = [1, 2] if task is None else [2, 2]  # where the ranks' stdout and stderr lead
         terminals = [os.isatty(number) for number in streams]
         screen = {"COLUMNS": str(shutil.get_terminal_size().columns), "TERM": os.environ.get("TERM", "dumb")}
@@ -124,7 +126,7 @@ class Attempt:
                 for agent in self._agents:
                     agent.send("stop", reason=reason)
             with contextlib.suppress(queue.Empty):
-                agent, message = self._events.get(timeout=_TICK)
+                agent, message = self._events.get(timeout=_TICK_SECONDS)
                 self.began |= message["kind"] == "began"
                 if message["kind"] == "delivery":
                     receive(message["value"])
@@ -160,7 +162,7 @@ class _Ending:
         elif kind == "closed":
             self.open.discard(agent)
             if agent not in self._exited:
-                self._troubles.append(f"Lost contact with {agent.name}. {agent.complaint()}".strip())
+                self._troubles.append(f"Lost contact with {agent.name}. {agent.stderr_tail()}".strip())
         if kind != "began":
             self._since = self._since or time.monotonic()
 
@@ -195,7 +197,7 @@ class _Ending:
 
 
 def compare(host: Host, report: Message, first: Host, first_report: Message, own_version: str) -> list[str]:
-    """What speaks against a host. The supervisor needs no torch, so only its pipetune has to match."""
+    """The reasons why a host is unfit. The supervisor needs no torch, so only its pipetune has to match."""
     problems, gpus = list(report["problems"]), report["gpus"]
     for package, expected in (first_report["versions"] | {"pipetune": own_version}).items():
         if (version := report["versions"].get(package)) != expected:
@@ -210,9 +212,9 @@ def compare(host: Host, report: Message, first: Host, first_report: Message, own
 
 def _cannot_start(agent: AgentClient) -> str:
     if not agent.over_ssh:
-        return f"Cannot start pipetune on {agent.name}: {agent.complaint()}"
+        return f"Cannot start pipetune on {agent.name}: {agent.stderr_tail()}"
     return (
-        f"Cannot start pipetune on {agent.name} over ssh: {agent.complaint()}\nCheck that `ssh {agent.name}` works "
+        f"Cannot start pipetune on {agent.name} over ssh: {agent.stderr_tail()}\nCheck that `ssh {agent.name}` works "
         "without a password, and that pipetune is installed there at the same path as here."
     )
 

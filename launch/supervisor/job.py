@@ -38,32 +38,41 @@ def launch(
     with StopRequests(config.output_dir if task is None else None) as requests, forgiving_stream(2) as errors:
 
         def tell(text: str) -> None:
-            errors.write("\r\x1b[K" * errors.isatty() + text + "\n")  # over what is left of a progress bar
+            clear_line = "\r\x1b[K" if errors.isatty() else ""  # A progress bar may be left there.
+            errors.write(f"{clear_line}{text}\n")
 
         restarts = 0
         while True:
-            patience = options.restart_wait if restarts else None
-            with closing(_checked_attempt(config, options, requests, patience, tell)) as attempt:
-                result = attempt.run(module, task, receive or _print_line)
+            wait_seconds = options.restart_wait if restarts else None
+            with closing(_checked_attempt(config, options, requests, wait_seconds, tell)) as attempt:
+                result = attempt.run(module, task, receive or _print_json)
             if result.message:
                 tell(result.text)
             if not result.worth_retrying or restarts == options.max_restarts or requests.stop_reason():
                 return result.status
-            if attempt.began:  # resume=null or a named checkpoint has been honoured, and must not undo the work since
+            if attempt.began:  # resume=null or a named checkpoint has been applied, and must not undo later work.
                 config = config.with_settings(resume="auto")
             restarts += 1
             tell(f"Restart {restarts} of {options.max_restarts}.")
             requests.pause(_PAUSE_SECONDS)
 
 
-def _print_line(result: Any) -> None:
+def _print_json(result: Any) -> None:
     print(json.dumps(result), flush=True)
 
 
 def _checked_attempt(
-    config: Config, options: LaunchOptions, requests: StopRequests, patience: float | None, tell: Callable[[str], None]
+    config: Config,
+    options: LaunchOptions,
+    requests: StopRequests,
+    wait_seconds: float | None,
+    tell: Callable[[str], None],
 ) -> Attempt:
-    """At the first start an unfit host is a mistake. At a restart, it or the hostfile may yet be mended."""
+    """An Attempt whose hosts are fit.
+
+    At the first start an unfit host is the user's mistake. A restart retries for `wait_seconds`, since the host may
+    come back or the hostfile may change.
+    """
     started, shown = time.monotonic(), None
     while True:
         with ExitStack() as cleanup:
@@ -71,14 +80,15 @@ def _checked_attempt(
             try:
                 attempt.check()
             except UserError as error:
-                if patience is None:
+                if wait_seconds is None:
                     raise
-                if time.monotonic() - started >= patience:
+                if time.monotonic() - started >= wait_seconds:
                     raise PipetuneError(
-                        f"The hosts were not ready within --restart-wait {patience:g}.\n{error}"
+                        f"The hosts were not ready within --restart-wait {wait_seconds:g}.\n{error}"
                     ) from None
                 if str(error) != shown:
-                    tell(f"{error}\nWaiting up to {patience:g} seconds for the hosts, or for a change to the hostfile.")
+                    tell(str(error))
+                    tell(f"Waiting up to {wait_seconds:g} seconds for the hosts, or for a change to the hostfile.")
                 shown = str(error)
             else:
                 cleanup.pop_all()

@@ -28,7 +28,7 @@ _CONNECT_SECONDS = 10
 
 
 def versions() -> dict[str, str]:
-    """The software that must be the same on every host. Two checkouts can differ under one version number."""
+    """The versions that must be the same on every host. pipetune's has a digest, since two checkouts may differ."""
     digest = hashlib.sha256()
     for path in source_files():
         digest.update(path.read_bytes())
@@ -55,7 +55,7 @@ def own_addresses() -> list[str]:
 
 
 class Beacon:
-    """Holds the master port until the job starts, and answers with a word by which the other hosts know this one."""
+    """Holds the master port until the job starts, and answers with a token by which other hosts recognise this one."""
 
     def __init__(self, port: int, word: str) -> None:
         self._listener = listen_everywhere(port)
@@ -74,6 +74,7 @@ class Beacon:
 
 
 def find_beacon(addresses: list[str], port: int, word: str) -> str | None:
+    """The first of the addresses at which the first host's Beacon answers, or None."""
     for address in addresses:
         with contextlib.suppress(OSError), socket.create_connection((address, port), _CONNECT_SECONDS) as connection:
             if connection.recv(len(word)) == word.encode():

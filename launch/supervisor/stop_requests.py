@@ -10,6 +10,8 @@ from pipetune.general_util.errors import Stopped, UserError
 from pipetune.launch.control.signals import Interrupts, describe_signal, stop_signals
 from pipetune.launch.control.stop_file import StopFile
 
+_POLL_SECONDS = 0.1
+
 
 class StopRequests:
     def __init__(self, output_dir: str | None) -> None:
@@ -22,7 +24,7 @@ class StopRequests:
     def __enter__(self) -> Self:
         self._handlers = {number: signal.signal(number, self._note) for number in stop_signals()}
         if self._output_dir:
-            with contextlib.suppress(UserError):  # this host may run no rank; where one runs, it reports the fault
+            with contextlib.suppress(UserError):  # This host may run no rank. A rank reports the fault itself.
                 self._file = StopFile(self._output_dir)
         return self
 
@@ -49,4 +51,4 @@ class StopRequests:
         deadline = time.monotonic() + seconds
         while time.monotonic() < deadline:
             self.raise_if_stopped()
-            time.sleep(0.1)
+            time.sleep(_POLL_SECONDS)

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from transformers import AutoTokenizer, GenerationConfig
 
 from pipetune.checkpoint import conversion
-from pipetune.checkpoint.atomic_folder import staging
+from pipetune.checkpoint.atomic_folder import atomic_folder
 from pipetune.checkpoint.conversion import convert, export
 from pipetune.general_util.errors import PipetuneError, UserError
 from pipetune.models.arch.param_names import EMBEDDING, FINAL_NORM, HEAD
@@ -251,7 +251,7 @@ def test_the_next_command_clears_up_after_one_killed_between_its_two_renames(tie
 
 
 def test_two_commands_cannot_write_one_folder(untied, tmp_path):
-    with staging(str(tmp_path / "shards"), overwrite=False) as first:
+    with atomic_folder(str(tmp_path / "shards"), overwrite=False) as first:
         with pytest.raises(UserError, match="Another command"):
             convert(untied, tmp_path / "shards")
         assert first.result.is_dir()

@@ -99,7 +99,7 @@ def test_each_set_and_stage_has_a_named_curve(whole):
             np.testing.assert_allclose(page.charts[title].curve(number), pairs(rows, key), rtol=1e-4)
     for title, key in {"BLEU": "eval_bleu", "Exact match": "eval_exact_match"}.items():
         np.testing.assert_allclose(page.charts[title].curve(), pairs(rows, key), rtol=1e-4)
-    header, together, *_ = page.tables["Latest figures"]
+    header, together, *_ = page.tables["Latest metrics"]
     assert dict(zip(header, together, strict=True))["Evaluation loss"] == "1.5000"
 
 

@@ -117,7 +117,9 @@ class Cluster:
         (root / "bin").mkdir()
         (root / "bin" / "ssh").write_text(f'#!/bin/sh\nexec {shutil.which("ssh")} -F {root}/ssh-config "$@"\n')
         (root / "bin" / "ssh").chmod(0o755)
-        self.env = {"PATH": f"{root / 'bin'}:{os.environ['PATH']}", "PYTHONPATH": TESTS, "HOME": self.disk}
+        # The hosts must import the same pipetune as the tests, also if PYTHONPATH selects it.
+        modules = os.pathsep.join(filter(None, [str(TESTS), os.environ.get("PYTHONPATH")]))
+        self.env = {"PATH": f"{root / 'bin'}:{os.environ['PATH']}", "PYTHONPATH": modules, "HOME": self.disk}
         self.head = self.machines["head"] = Machine("head", root)
         self.head.shell(
             f"ip link add name lan type bridge; ip addr add {ADDRESSES['head']}/24 dev lan; ip link set lan up"
