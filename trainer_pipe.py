@@ -30,28 +30,31 @@ def train(config: Config, world: "World", console: Console) -> None:
             callbacks = Callbacks(config)
             with world.no_stall_timeout():
                 source = open_model(config)
-            archive = cleanup.enter_context(CheckpointManager(config, world, console))
-            plan = set_up_run(config, ds_cfg, source, archive, world)
+            checkpoints = cleanup.enter_context(CheckpointManager(config, world, console))
+            setup = set_up_run(config, ds_cfg, source, checkpoints, world)
 
-            if plan.saved and not plan.stored:
-                archive.finish()
-                finished = f"This run has finished, at step {plan.state.step}. Raise max_steps or the epochs to go on."
-                console.say("\n".join([finished, *plan.resume_notes]))
+            if setup.saved and not setup.stored:
+                checkpoints.finish()
+                finished = f"This run has finished, at step {setup.state.step}. Raise max_steps or the epochs to go on."
+                console.say("\n".join([finished, *setup.resume_notes]))
                 return
 
-            console.say(plan.describe())
-            reporter = cleanup.enter_context(Reporter(config, plan, archive.folder, console))
-            engine = build_engine(config, source, plan, world, console)
+            console.say(setup.describe())
+            grid, total_steps = setup.layout.grid, setup.lr_schedule.total_steps
+            reporter = Reporter(config, setup.state, total_steps, grid, setup.saved, checkpoints.folder, console)
+            cleanup.enter_context(reporter)
+            engine = build_engine(config, source, setup, world, console)
 
-        archive.judge(sound_before=plan.state.sound_step)
-        archive.begin(plan.saved)
+        checkpoints.judge(sound_before=setup.state.sound_step)
+        checkpoints.begin(setup.saved)
         world.begin()
         reporter.begin()
-        Loop(config, plan, engine, archive, reporter, callbacks, ThroughputMeter(config, source, plan, world)).run()
+        meter = ThroughputMeter(config, source, grid, setup.numerics.precision, world)
+        Loop(config, setup, engine, checkpoints, reporter, callbacks, meter).run()
 
-        archive.save_final(plan.state.step, engine.stage_state.final_files())
-        archive.finish()
-        console.say(f"Done. The {'adapter' if source.adapter else 'model'} is in {archive.folder / 'final'}")
+        checkpoints.save_final(setup.state.step, engine.stage_state.final_files())
+        checkpoints.finish()
+        console.say(f"Done. The {'adapter' if source.adapter else 'model'} is in {checkpoints.folder / 'final'}")
 
 
 if __name__ == "__main__":

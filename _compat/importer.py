@@ -24,12 +24,15 @@ PREFIX = "pipetune."
 _names: defaultdict[str, dict[str, str]] = defaultdict(dict)  # by old module
 _members: defaultdict[str, list[tuple[str, str, str]]] = defaultdict(list)  # by today's module
 _keywords: defaultdict[str, dict[str, dict[str, str]]] = defaultdict(dict)  # by today's module and callable
+_decorators: defaultdict[str, dict[str, str]] = defaultdict(dict)  # likewise
 
 
 def install() -> None:
     for old, new in MOVED.items():
         module, _, path = old.partition(":")
-        if call := re.fullmatch(r"(.+)\((.+)\)", path):
+        if path.endswith("(...)"):
+            _decorators[module][path.removesuffix("(...)")] = new
+        elif call := re.fullmatch(r"(.+)\((.+)\)", path):
             _keywords[module][call[1]] = dict(zip(call[2].split(", "), new.split(", "), strict=True))
         elif "." in path:
             owner, member = path.split(".")
@@ -47,7 +50,7 @@ def _load(target: str) -> Any:
 class _Finder:
     def find_spec(self, fullname: str, path: Sequence[str] | None, target: Any = None) -> ModuleSpec | None:
         name = fullname.removeprefix(PREFIX)
-        if name == fullname or not any(name in table for table in (MOVED, _names, _members, _keywords)):
+        if name == fullname or not any(name in table for table in (MOVED, _names, _members, _keywords, _decorators)):
             return None
         spec = PathFinder.find_spec(fullname, path)
         if spec is None or spec.origin is None:  # a folder that an upgrade has left behind has no origin
@@ -119,7 +122,9 @@ class _PresentLoader(SourceFileLoader):
         super().exec_module(module)
         name = module.__name__.removeprefix(PREFIX)
         for path, keywords in _keywords.get(name, {}).items():
-            _accept_old_keywords(module, path, keywords)
+            _decorate(module, path, functools.partial(_with_old_keywords, keywords=keywords))
+        for path, decorator in _decorators.get(name, {}).items():
+            _decorate(module, path, _load(decorator))
         for owner, old, new in _members.get(name, ()):
             setattr(getattr(module, owner), old, _OldMember(new))
 
@@ -145,19 +150,22 @@ class _OldMember:
             setattr(operator.attrgetter(path)(instance) if path else instance, name, value)
 
 
-def _accept_old_keywords(module: ModuleType, path: str, keywords: dict[str, str]) -> None:
+def _decorate(module: ModuleType, path: str, decorator: Callable[..., Any]) -> None:
+    """Replaces a function, a method or a class's constructor by its decorated self."""
     owner_name, _, name = path.rpartition(".")
     owner = getattr(module, owner_name) if owner_name else module
-    names = [name]
     if inspect.isclass(getattr(owner, name)):
         owner = getattr(owner, name)
-        names = ["__new__", "_replace"] if issubclass(owner, tuple) else ["__init__"]
-    for name in names:
-        found = inspect.getattr_static(owner, name)
-        if isinstance(found, staticmethod | classmethod):
-            setattr(owner, name, type(found)(_with_old_keywords(found.__func__, keywords)))
-        else:
-            setattr(owner, name, _with_old_keywords(found, keywords))
+        name = "__new__" if issubclass(owner, tuple) else "__init__"
+        if name == "__new__" and isinstance(
+            decorator, functools.partial
+        ):  # a named tuple's fields are keywords there too
+            owner._replace = decorator(owner._replace)
+    found = inspect.getattr_static(owner, name)
+    if isinstance(found, staticmethod | classmethod):
+        setattr(owner, name, type(found)(decorator(found.__func__)))
+    else:
+        setattr(owner, name, decorator(found))
 
 
 def _with_old_keywords(function: Callable[..., Any], keywords: dict[str, str]) -> Callable[..., Any]:

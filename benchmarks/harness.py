@@ -26,7 +26,7 @@ from pipetune.general_util.config.loading import load_config
 from pipetune.general_util.config.yaml_file import settings_as_yaml
 from pipetune.general_util.errors import EXIT_STOPPED, PipetuneError
 from pipetune.models.footprint import Footprint
-from pipetune.models.kernels.matmul import suits_onednn
+from pipetune.models.kernels.cpu import suits_onednn
 
 HERE = Path(__file__).resolve().parent
 # pip's --user and --target put the command elsewhere than the interpreter's own.

@@ -15,16 +15,17 @@ from torch.distributed import pipelining
 from pipetune.checkpoint.open_model import open_model
 from pipetune.data.batches.loader import Position, Share, StepLoader
 from pipetune.data.dataset import open_dataset
-from pipetune.engine.parallel.layout import plan_grid, plan_layout
+from pipetune.engine.planner.auto import balanced_layout
+from pipetune.engine.planner.grids import possible_grids
 from pipetune.general_util.config.loading import load_config
 from pipetune.models.arch.param_names import EMBEDDING, HEAD
-from pipetune.models.attention.packed import choose_kernel
+from pipetune.models.attention.choice import choose_attention
 from pipetune.models.builder import ModelLayers
 from pipetune.models.chunked_head import IGNORED, HeadLoss, Targets
 from pipetune.models.kernels.deferred_wgrad import WeightGradients
 
 
-class Piece(nn.Module):
+class Chunk(nn.Module):
     def __init__(self, layers: list[nn.Module]) -> None:
         super().__init__()
         self.layers = nn.Sequential(*layers)
@@ -37,10 +38,10 @@ class Piece(nn.Module):
 
 def main(task: dict) -> None:
     device, dtype = take_device()
-    torch.backends.mkldnn.enabled = False  # it cannot split the backward pass of our oneDNN product
+    torch.backends.mkldnn.enabled = False  # it cannot split the backward pass of our oneDNN matmul
     dist.init_process_group("gloo" if device.type == "cpu" else "nccl")
-    rank, ranks, folded = dist.get_rank(), dist.get_world_size(), task["schedule"] != "1F1B"
-    config = load_config([*task["set"], f"schedule={'dualpipev' if folded else '1f1b'}"], task["config"])
+    rank, ranks, v_shaped = dist.get_rank(), dist.get_world_size(), task["schedule"] != "1F1B"
+    config = load_config([*task["set"], f"schedule={'dualpipev' if v_shaped else '1f1b'}"], task["config"])
     source = open_model(config)
     dataset = open_dataset("train_file", config, source.tokenizer, source.config.vocab_size)
     rows, targets = dataset.summary.rows, dataset.summary.supervised_tokens
@@ -50,22 +51,20 @@ def main(task: dict) -> None:
         for name, filling in [("input_ids", 0), ("positions", -1), ("labels", IGNORED)]
     )
 
-    layout = plan_layout(config, source, plan_grid(config, source, [""] * ranks), dataset.summary)
-    kernel = choose_kernel(config.attention, source.config, device, dtype)
+    layout = balanced_layout(config, source, possible_grids(config, source, [""] * ranks)[0], dataset.summary)
+    kernel, _ = choose_attention(config.attention, source.config, device, dtype)
     layers = ModelLayers(source, config, kernel, device, lambda name: source.read(name).to(dtype))
     stages = []
-    for index in [rank, 2 * ranks - 1 - rank][: 1 + folded]:
-        built = [layers.specs[layer].build() for layer in layout.pieces[index]]
-        for layer in built:
-            layers.fuse(layer)
-        stages.append(pipelining.PipelineStage(Piece(built), index, len(layout.pieces), device))
+    for index in layout.grid.route.chunks_of(rank):
+        built = [layers.specs[layer].build() for layer in layout.chunk_layers[index]]
+        stages.append(pipelining.PipelineStage(Chunk(built), index, len(layout.chunk_layers), device))
 
-    def sum_of(parameter: Tensor) -> Tensor:
+    def main_gradient(parameter: Tensor) -> Tensor:
         parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
         return parameter.grad
 
     parameters, head_loss = layers.parameters, HeadLoss()
-    gradients = WeightGradients(parameters.values(), sum_of)
+    gradients = WeightGradients(parameters.values(), main_gradient)
     head_loss.factor = head_loss.gradient_scale = 1 / targets
 
     def loss(hidden: Tensor, labels: Tensor) -> Tensor:
@@ -73,9 +72,9 @@ def main(task: dict) -> None:
         return head_loss.on((hidden[0], weight.view_as(weight)), Targets.of(labels[0]), gradients)
 
     kind = getattr(pipelining, f"Schedule{task['schedule']}")
-    schedule = kind(stages if folded else stages[0], rows, loss, scale_grads=False)
+    schedule = kind(stages if v_shaped else stages[0], rows, loss, scale_grads=False)
     optimizer = torch.optim.AdamW(parameters.values(), lr=2e-5, weight_decay=0, fused=True)
-    has_copy = source.tied and not folded and ranks > 1
+    has_copy = source.tied and not v_shaped and ranks > 1
     ends = dist.new_group([0, ranks - 1]) if has_copy else None
     counted = [parameter for name, parameter in parameters.items() if not (has_copy and rank and name == EMBEDDING)]
     recorder = Recorder(task["stem"])

@@ -26,12 +26,12 @@ def with_own_instructions(engine_class: Any) -> Any:
     stock = engine_class.__bases__[-1]._INSTRUCTION_MAP  # DeepSpeed's class is the last base
 
     def reduce_gradients(engine: Any) -> None:
-        with engine.stopwatch.timing("exchange") if engine.is_data_parallel else nullcontext():
+        with engine.timer.timing("exchange") if engine.is_data_parallel else nullcontext():
             stock[schedule.ReduceGrads](engine)
 
     def optimizer_step(engine: Any) -> None:
         engine.await_other_stages()
-        with engine.stopwatch.timing("optimizer"):
+        with engine.timer.timing("optimizer"):
             engine.before_update()
             stock[schedule.OptimizerStep](engine)
 
@@ -53,7 +53,7 @@ def next_batch(engine: Any) -> Any:
 
 
 def main_gradient(optimizer: Any, parameter: Any) -> Tensor:
-    """The fp32 sum over the micro-batches so far, at first zeros. Each optimiser keeps it in another place."""
+    """The fp32 gradient that accumulates over a step, at first zeros. Each optimiser keeps it in another place."""
     if isinstance(optimizer, BF16_Optimizer):
         index = parameter._index_in_param_group
         for group, members in enumerate(optimizer.bf16_groups):

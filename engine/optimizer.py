@@ -1,41 +1,54 @@
-"""The torch optimiser that DeepSpeed wraps, and its learning rate at each step."""
+"""The torch optimisers that DeepSpeed wraps, and their state."""
 
-import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import nn
 
 from pipetune.general_util.config.schema import Config
 
-MOMENTS = ("exp_avg", "exp_avg_sq")
+ADAM_MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 @dataclass(frozen=True)
-class LRSchedule:
-    """transformers' schedules as a function of the step alone, so that there is no state to restore."""
+class OptimizerSpec:
+    """All that the engine, the checkpoints and the planner know of an optimiser."""
 
-    shape: str
-    peak: float
-    warmup_steps: int
-    total_steps: int
+    torch_class: type
+    options: Callable[[Config], dict[str, Any]]  # its keyword arguments, beside the learning rate
+    moments: tuple[str, ...] = ()  # its state for each parameter: tensors of that shape, saved under these names
+    moment_dtype: torch.dtype = torch.float32
 
-    @classmethod
-    def of(cls, config: Config, total_steps: int) -> "LRSchedule":
-        warmup_steps = config.warmup_steps or math.ceil(round(config.warmup_proportion * total_steps, 9))
-        return cls(config.lr_scheduler, config.learning_rate, warmup_steps, total_steps)
+    @property
+    def state_bytes(self) -> int:
+        """The bytes of its moments, for each parameter."""
+        return len(self.moments) * self.moment_dtype.itemsize
 
-    def rate(self, steps_done: int) -> float:
-        if steps_done < self.warmup_steps:
-            return self.peak * (steps_done / self.warmup_steps)
-        if self.shape == "constant":
-            return self.peak
-        progress = min(1, (steps_done - self.warmup_steps) / max(1, self.total_steps - self.warmup_steps))
-        return self.peak * (1 - progress if self.shape == "linear" else (1 + math.cos(math.pi * progress)) / 2)
+    def build(self, config: Config, groups: list[dict]) -> torch.optim.Optimizer:
+        return self.torch_class(groups, lr=config.learning_rate, **self.options(config))
+
+
+def _adam_options(config: Config) -> dict[str, Any]:
+    return {"betas": tuple(config.adam_betas), "eps": config.adam_epsilon, "fused": True}
+
+
+OPTIMIZERS = {
+    "adamw": OptimizerSpec(torch.optim.AdamW, _adam_options, ADAM_MOMENTS),
+    "adam": OptimizerSpec(torch.optim.Adam, _adam_options, ADAM_MOMENTS),
+    "sgd": OptimizerSpec(torch.optim.SGD, lambda config: {}),
+}
+"""By the value of the `optimizer` setting, which a checkpoint records."""
+
+
+def name_of(optimizer: torch.optim.Optimizer) -> str:
+    """The optimiser's key in `OPTIMIZERS`. A class of the caller's own has to keep Adam's state."""
+    return next((name for name, spec in OPTIMIZERS.items() if isinstance(optimizer, spec.torch_class)), "adam")
 
 
 def group_parameters(parameters: list[nn.Parameter], weight_decay: float) -> list[dict]:
-    """Every stage gets the same groups, though some may be empty."""
+    """Matrices get weight decay, and norms and biases do not. Every stage has the same groups, even empty ones."""
     trained = [parameter for parameter in parameters if parameter.requires_grad]
     if not weight_decay:
         return [{"params": trained, "weight_decay": 0.0}]
@@ -45,32 +58,25 @@ def group_parameters(parameters: list[nn.Parameter], weight_decay: float) -> lis
     ]
 
 
-def build_optimizer(config: Config, groups: list[dict]) -> torch.optim.Optimizer:
-    if config.optimizer == "sgd":
-        return torch.optim.SGD(groups, lr=config.learning_rate)
-    kind = torch.optim.AdamW if config.optimizer == "adamw" else torch.optim.Adam
-    betas = (config.adam_betas[0], config.adam_betas[1])
-    return kind(groups, lr=config.learning_rate, betas=betas, eps=config.adam_epsilon, fused=True)
-
-
 def moment_names(optimizer: torch.optim.Optimizer) -> tuple[str, ...]:
-    return () if isinstance(optimizer, torch.optim.SGD) else MOMENTS
+    return OPTIMIZERS[name_of(optimizer)].moments
 
 
 def create_moments(optimizer: torch.optim.Optimizer) -> None:
-    """Adam would wait for its first step, but a checkpoint is loaded, and may be saved, before that."""
-    if not moment_names(optimizer):
+    """Creates the state as zeros. torch would wait for the first step, but a checkpoint is loaded before that."""
+    spec = OPTIMIZERS[name_of(optimizer)]
+    if not spec.moments:
         return
     for group in optimizer.param_groups:
         for parameter in group["params"]:
             optimizer.state[parameter] = {
                 "step": torch.zeros((), dtype=torch.float32, device=parameter.device),
-                **{name: torch.zeros_like(parameter) for name in MOMENTS},
+                **{name: torch.zeros_like(parameter, dtype=spec.moment_dtype) for name in spec.moments},
             }
 
 
 def updates_made(optimizer: torch.optim.Optimizer) -> int:
-    """Adam's own count, which its bias correction uses."""
+    """Adam's step count, which its bias correction uses."""
     return max((int(state["step"]) for state in optimizer.state.values() if "step" in state), default=0)
 
 

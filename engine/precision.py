@@ -1,7 +1,7 @@
 """The settings that depend on the device: number format, ZeRO stage and kernels."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from deepspeed.accelerator import get_accelerator
@@ -26,9 +26,9 @@ class Numerics:
     precision: str
     zero_stage: int
     kernel: Kernel
-    elementwise: Kernels | None = None  # on a GPU, those that passed their trial
-    devices: str = ""  # in words
-    notes: tuple[str, ...] = ()  # on the kernels that were passed over
+    elementwise: Kernels | None = None  # on a GPU, the kernels that passed their trial
+    devices: str = ""  # described for the start-up lines
+    notes: tuple[str, ...] = ()  # why each faster kernel was passed over
 
     @property
     def dtype(self) -> torch.dtype:
@@ -49,7 +49,13 @@ class Numerics:
 
 
 def choose_numerics(config: Config, source: ModelSource, world: World, replicas: int) -> Numerics:
-    """Collective: with mixed devices, all ranks take what the least able one can run."""
+    """Collective. The numerics for training."""
+    numerics = choose_inference_numerics(config, source, world)
+    return replace(numerics, zero_stage=_zero_stage(config, numerics.precision, replicas))
+
+
+def choose_inference_numerics(config: Config, source: ModelSource, world: World) -> Numerics:
+    """Collective. The precision and kernels, with no ZeRO. With mixed devices, all take what the least able can run."""
     on_gpu = world.device.type == "cuda"
     has_bf16 = all(world.channel.gather(not on_gpu or torch.cuda.is_bf16_supported(including_emulation=False)))
     precision = _precision(config, on_gpu, has_bf16, get_accelerator().is_fp16_supported())
@@ -73,11 +79,11 @@ def choose_numerics(config: Config, source: ModelSource, world: World, replicas:
                 notes.append(f"Passing over the matmul that adds weight gradients in fp32: {problem}")
     counts = Counter(world.channel.gather(device_name(device)))
     devices = ", ".join(f"{count} x {name}" if on_gpu else "the CPU" for name, count in counts.items())
-    return Numerics(precision, _zero_stage(config, precision, replicas), kernel, elementwise, devices, tuple(notes))
+    return Numerics(precision, 0, kernel, elementwise, devices, tuple(notes))
 
 
 def expected_numerics(config: Config, gpu: Gpu | None, replicas: int) -> Numerics:
-    """On a device that need not be here."""
+    """What `choose_numerics` would give on this GPU, which need not be here, or on a CPU."""
     is_recent = gpu is not None and gpu.tf32 is not None
     precision = _precision(config, gpu is not None, is_recent or gpu is None, has_fp16=gpu is not None)
     kernel = torch_varlen if is_recent and precision != "fp32" else per_example_sdpa
@@ -92,14 +98,16 @@ def _precision(config: Config, on_gpu: bool, has_bf16: bool, has_fp16: bool) -> 
         raise UserError("precision=bf16 needs Ampere GPUs or newer ones. Use precision=fp16.")
     if precision == "fp16" and not has_fp16:
         raise UserError("precision=fp16 is not supported on this device. Use precision=fp32 or bf16.")
+    return precision
+
+
+def _zero_stage(config: Config, precision: str, replicas: int) -> int:
     if precision != "fp32" and config.zero_stage == 0:
         raise UserError(
             f"zero_stage=0 cannot train in {precision}: DeepSpeed adds up gradients in fp32 only with ZeRO. "
             "Remove zero_stage=0, or set precision=fp32."
         )
-    return precision
-
-
-def _zero_stage(config: Config, precision: str, replicas: int) -> int:
     wants_zero = precision != "fp32" or config.offload_optimizer or replicas > 1
-    return int(wants_zero) if config.zero_stage == "auto" else config.zero_stage
+    if config.zero_stage == "auto":
+        return 1 if wants_zero else 0
+    return config.zero_stage

@@ -6,7 +6,10 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, Self
 
 from pipetune.data.batches.loader import Position
+from pipetune.engine.lr_schedule import steps_for
 from pipetune.general_util.config.schema import Config
+
+STORED_METRICS = "figures"  # the key of `Best.metrics` in state.json
 
 
 @dataclass(frozen=True)
@@ -28,7 +31,7 @@ class Batch:
 class Best:
     step: int
     eval_loss: float
-    figures: dict[str, float] = field(default_factory=dict)  # all of that evaluation, for any `best_metric`
+    metrics: dict[str, float] = field(default_factory=dict)  # all of that evaluation, for any `best_metric`
     basis: str | None = None  # a digest of what it was measured on
 
 
@@ -55,10 +58,14 @@ class RunState:
         return self.step - self.skipped_in_a_row
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self)
+        stored = asdict(self)
+        if stored["best"]:
+            stored["best"][STORED_METRICS] = stored["best"].pop("metrics")
+        return stored
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Self:
+        best = stored["best"]
         return cls(
             model=stored["model"],
             data=stored["data"],
@@ -68,7 +75,7 @@ class RunState:
             position=Position(**stored["position"]),
             skipped_in_a_row=stored["skipped_in_a_row"],
             evaluated_step=stored["evaluated_step"],
-            best=stored["best"] and Best(**stored["best"]),
+            best=best and Best(best["step"], best["eval_loss"], best.get(STORED_METRICS, {}), best.get("basis")),
             evaluation_owed=stored.get("evaluation_owed", False),
             settings=stored.get("settings", {}),
             sound_step=stored.get("sound_step", stored["step"] - stored["skipped_in_a_row"]),
@@ -80,11 +87,14 @@ class RunState:
         return config.max_steps or max(self.step, self.wanted_steps(config, rows))
 
     def wanted_steps(self, config: Config, rows: int) -> int:
-        """Counted from the position, so that it holds when the batch has changed on the way. It may lie behind."""
+        """The step at which the settings end the run. It may lie before the present step.
+
+        It is counted from the data position, so it holds when the batch size has changed on the way.
+        """
         if config.max_steps:
             return config.max_steps
         batch = self.batch.global_batch_size
         per_epoch = math.ceil(rows / batch)
         behind = (self.position.epoch + 1) * per_epoch - math.ceil((rows - self.position.row) / batch)
-        wanted = max(1, math.ceil(round(config.num_train_epochs * per_epoch, 9)))
+        wanted = max(1, steps_for(config.num_train_epochs * per_epoch))
         return self.step + wanted - behind

@@ -13,8 +13,8 @@ from .heartbeat import Vitals
 T = TypeVar("T")
 
 COLLECTIVE_TIMEOUT = timedelta(days=7)
-"""No collective gives up by itself: one stage may load or save for hours. Each rank's watcher notices real faults."""
-_CHUNK_BYTES = 64 * 2**20
+"""No collective gives up by itself: one stage may load or save for hours. Each rank's watchdog notices real faults."""
+_PART_BYTES = 64 * 2**20
 
 
 class Channel:
@@ -32,9 +32,14 @@ class Channel:
         return values
 
     def sum(self, values: Sequence[float]) -> list[float]:
+        """The sums over all ranks, in fp64. For counts of tokens or losses, `Mesh.sum` names the axes."""
         totals = torch.tensor(list(values), dtype=torch.float64, device="cpu")
         dist.all_reduce(totals, group=self._group)
         return totals.tolist()
+
+    def any(self, condition: bool) -> bool:
+        """Whether it holds on some rank."""
+        return self.sum([1.0 if condition else 0.0])[0] > 0
 
     def barrier(self) -> None:
         self.sum([0.0])  # dist.barrier would also touch the current GPU
@@ -42,17 +47,17 @@ class Channel:
     def send(self, data: bytes | bytearray | memoryview, to: int) -> None:
         view = memoryview(data)
         dist.send(torch.tensor([view.nbytes], device="cpu"), to, group=self._group)
-        for start in range(0, view.nbytes, _CHUNK_BYTES):
-            chunk = bytearray(view.cast("B")[start : start + _CHUNK_BYTES])  # torch wants a writable buffer
-            dist.send(torch.frombuffer(chunk, dtype=torch.uint8), to, group=self._group)
+        for start in range(0, view.nbytes, _PART_BYTES):
+            part = bytearray(view.cast("B")[start : start + _PART_BYTES])  # torch wants a writable buffer
+            dist.send(torch.frombuffer(part, dtype=torch.uint8), to, group=self._group)
 
     def receive(self, source: int) -> bytearray:
         size = torch.zeros(1, dtype=torch.int64, device="cpu")
         dist.recv(size, source, group=self._group)
         data = bytearray(int(size))
-        for start in range(0, len(data), _CHUNK_BYTES):
-            chunk = memoryview(data)[start : start + _CHUNK_BYTES]
-            dist.recv(torch.frombuffer(chunk, dtype=torch.uint8), source, group=self._group)
+        for start in range(0, len(data), _PART_BYTES):
+            part = memoryview(data)[start : start + _PART_BYTES]
+            dist.recv(torch.frombuffer(part, dtype=torch.uint8), source, group=self._group)
         return data
 
 
@@ -75,7 +80,7 @@ class World:
         return Channel()
 
     def heartbeat(self) -> None:
-        """This rank is getting somewhere, so the job has not stalled. Cheap, from any thread."""
+        """Tells the watchdog that this rank makes progress. It is cheap, and safe from any thread."""
         self._vitals.progress += 1
 
     def no_stall_timeout(self) -> AbstractContextManager[None]:

@@ -1,7 +1,7 @@
 """A model as a list of `LayerSpec`s, each of which reads only its own tensors when a stage builds it."""
 
 import copy
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import torch
@@ -11,27 +11,33 @@ from torch import Tensor, nn
 from pipetune.general_util.config.schema import Config
 from pipetune.general_util.errors import UserError
 from pipetune.general_util.hooks import load_hook
-from pipetune.models.arch.param_names import EMBEDDING, HEAD
 from pipetune.models.attention.packed import IMPLEMENTATION, Kernel
+from pipetune.models.kernels.compiled_linear import redirect_compiled_gradients
+from pipetune.models.kernels.deferred_wgrad import WeightGradients
 from pipetune.models.kernels.elementwise import Kernels, choose_kernels
-from pipetune.models.kernels.matmul import speed_up_linears
+from pipetune.models.kernels.linear import redirect_gradients
 from pipetune.models.kernels.patching import fuse
-from pipetune.models.lora.linear import add_lora
+from pipetune.models.lora.linear import with_lora
 
 from .layers import Block, BlockArguments, Embedding, Head
 from .source import ModelSource
 
+Change = Callable[[nn.Module], nn.Module | None]
+
 
 class ModelLayerSpec(LayerSpec):
-    """Layer number `layer` of the model: 0 is the embedding, the last is the head."""
+    """The spec of layer number `layer`: 0 is the embedding, and the last is the head."""
 
-    def __init__(self, layer: int, fill: Callable[[Any], None], typename: type[nn.Module], *arguments: Any) -> None:
+    def __init__(
+        self, layer: int, complete: Callable[..., nn.Module], typename: type[nn.Module], *arguments: Any
+    ) -> None:
+        """`complete` takes the empty module and the user's changes, and returns the layer."""
         super().__init__(typename, *arguments)
         self.layer = layer
-        self.fill = fill
-        self.changes: tuple[Callable[[nn.Module], nn.Module | None], ...] = ()
+        self.complete = complete
+        self.changes: tuple[Change, ...] = ()
 
-    def adapt(self, change: Callable[[nn.Module], nn.Module | None]) -> "ModelLayerSpec":
+    def adapt(self, change: Change) -> "ModelLayerSpec":
         """A spec whose module, once loaded, is passed to `change`, which alters it or returns one around it."""
         adapted = copy.copy(self)
         adapted.changes = (*self.changes, change)
@@ -40,11 +46,7 @@ class ModelLayerSpec(LayerSpec):
     def build(self, log: bool = False) -> nn.Module:
         with torch.device("meta"):
             module = super().build(log)
-        self.fill(module)
-        for change in self.changes:
-            changed = change(module)
-            module = module if changed is None else changed
-        return module
+        return self.complete(module, self.changes)
 
 
 class ModelLayers:
@@ -58,21 +60,24 @@ class ModelLayers:
         device: torch.device,
         read: Callable[[str], Tensor],
         recomputed: Container[int] = (),
-        split: bool = False,
+        defers_wgrad: bool = False,
         elementwise: Kernels | None = None,
     ) -> None:
-        """`recomputed` names layers to recompute where activation_checkpointing does not say all.
+        """`read` returns a stored tensor by its name, in the run's dtype.
 
-        With `split`, weight gradients are to wait, which they cannot do inside a compiled block. `elementwise` are
-        kernels that have passed their trial.
+        `recomputed` names the layers with activation checkpointing, unless the config says all. With `defers_wgrad`,
+        blocks are not compiled whole, since compiled code cannot defer. `elementwise` are kernels that have passed
+        their trial.
         """
         self.parameters: dict[str, nn.Parameter] = {}
         self.model_config = source.config
         self.width: int = source.config.hidden_size
-        self._tied, self._adapter = source.tied, source.adapter
+        self.gradients = WeightGradients()
+        """The engine makes it track the parameters, once the optimiser has their main gradients."""
+        self._source = source
         self._read = read
         self._device = device
-        self._compile_whole = config.compile and not (split or config.liger)
+        self._compile_whole = config.compile and not (defers_wgrad or config.liger)
         self._kernels = (
             None if self._compile_whole else elementwise or choose_kernels(config.liger, config.compile, device)
         )
@@ -85,49 +90,69 @@ class ModelLayers:
         recompute_all = config.activation_checkpointing is True
         last = source.layer_count - 1
         self.specs: list[Any] = [
-            ModelLayerSpec(0, self._fill, Embedding, model_config),
+            ModelLayerSpec(0, self.build_layer, Embedding, model_config),
             *(
                 ModelLayerSpec(
-                    layer, self._fill, Block, model_config, layer - 1, shared, recompute_all or layer in recomputed
+                    layer,
+                    self.build_layer,
+                    Block,
+                    model_config,
+                    layer - 1,
+                    shared,
+                    recompute_all or layer in recomputed,
                 )
                 for layer in range(1, last)
             ),
-            ModelLayerSpec(last, self._fill, Head, model_config),
+            ModelLayerSpec(last, self.build_layer, Head, model_config),
         ]
         self.has_users_code = bool(config.get_layers)
         if config.get_layers:
             self.specs = _checked(load_hook("get_layers", config.get_layers)(list(self.specs)), source.layer_count)
 
-    def fuse(self, layer: Any) -> None:
-        """Once it is built. Inside a user's wrapper, autograd may be used in ways that the kernels do not allow."""
-        if self._kernels and type(layer) in (Block, Head):
-            fuse(layer, self._kernels)
+    def build_layer(self, module: Any, changes: Sequence[Change] = ()) -> nn.Module:
+        """All that happens to a layer, in order. `module` is an `Embedding`, `Block` or `Head` on the meta device."""
+        self._add_lora(module)
+        self._load(module)
+        compiled = module.decoder if self._compile_whole and isinstance(module, Block) else None
+        for change in changes:
+            changed = change(module)
+            module = module if changed is None else changed
+        # Inside a user's wrapper, autograd may be used in ways that our kernels do not allow.
+        if type(module) in (Embedding, Block, Head):
+            if self._kernels:
+                fuse(module, self._kernels)
+            self._redirect_gradients(module)
+        if compiled is not None:
+            compiled.compile(dynamic=True)
+        return module
 
     def spec_edges(self, layer_edges: list[int]) -> list[int]:
         """Cuts between layers as cuts in `specs`, where a user's extra layer stays with the one before it."""
         places = {spec.layer: place for place, spec in enumerate(self.specs) if isinstance(spec, ModelLayerSpec)}
         return [0, *(places[layer] for layer in layer_edges[1:-1]), len(self.specs)]
 
-    def _fill(self, module: Embedding | Block | Head) -> None:
-        adapter = self._adapter
+    def _add_lora(self, module: Embedding | Block | Head) -> None:
+        adapter = self._source.adapter
         for path, child in list(module.named_modules()):
             if adapter and isinstance(child, nn.Linear) and module.stored_name(path) in adapter.targets:
-                add_lora(child, adapter)
+                module.set_submodule(path, with_lora(child, adapter))
+
+    def _load(self, module: Embedding | Block | Head) -> None:
         for path, _ in list(module.named_parameters()):
-            name = module.stored_name(path)
-            if self._tied and name == HEAD:
-                name = EMBEDDING
-            if name not in self.parameters:
-                self.parameters[name] = nn.Parameter(
-                    self._read(name).to(self._device), not adapter or name in adapter.names
-                )
+            spec = self._source.spec(module.stored_name(path))
+            if spec.name not in self.parameters:  # a tied head may share its stage with the embedding
+                self.parameters[spec.name] = spec.to_parameter(self._read(spec.name), self._device)
             owner, _, attribute = path.rpartition(".")
-            module.get_submodule(owner).register_parameter(attribute, self.parameters[name])
-        if self._compile_whole and isinstance(module, Block):
-            module.decoder.compile(dynamic=True)
-            module.compiled = True
+            module.get_submodule(owner).register_parameter(attribute, self.parameters[spec.name])
+
+    def _redirect_gradients(self, module: nn.Module) -> None:
+        """The head is left out: the chunked loss adds its weight's gradient."""
+        if isinstance(module, Block) and self._compile_whole:
+            redirect_compiled_gradients(module, self.gradients)
         elif isinstance(module, Block):
-            speed_up_linears(module)
+            redirect_gradients(module, self.gradients, may_defer=not module.recompute)
+        elif isinstance(module, Embedding):
+            redirect_gradients(module, self.gradients, may_defer=False)
 
 
 def _checked(specs: Any, layer_count: int) -> list[Any]:

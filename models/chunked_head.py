@@ -1,6 +1,16 @@
-"""The head and the loss, in chunks and on supervised tokens only. The full logits never exist."""
+"""The head and its loss, computed for supervised tokens only, and a chunk of them at a time.
 
-from collections.abc import Callable, Iterator
+A micro-batch's logits, [tokens, vocabulary] in fp32, can outweigh all of a stage's other activations, and most rows
+belong to prompts. So the hidden states of the supervised tokens are selected first. For each chunk of those, one
+forward pass computes the logits, the loss, the logits' gradient in their place, and from that the gradients of the
+hidden states and the head's weight. No logits are kept or computed twice, and the backward pass only hands on the
+result.
+
+The price is that the forward pass must know the factor that the backward pass will apply: see `HeadLoss`.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import torch
@@ -18,19 +28,19 @@ TokenLoss = Callable[[Tensor, Tensor], Tensor]
 
 
 class Targets(NamedTuple):
-    """The supervised tokens of a micro-batch. Finding them on a GPU would make the host wait."""
+    """The supervised tokens of a micro-batch. They are found on the CPU, as on a GPU the host would have to wait."""
 
-    places: Tensor
+    places: Tensor  # their indices among the tokens
     labels: Tensor
-    sequences: Tensor | None = None  # for pairs: to which of the micro-batch's sequences each belongs
-    reference: Tensor | None = None  # and the reference's two log-probabilities of each pair
+    extras: Mapping[str, Tensor] = MappingProxyType({})  # what else the objective's loss needs, by name
 
     @classmethod
-    def of(cls, labels: Tensor, positions: Tensor | None = None, reference: Tensor | None = None) -> "Targets":
+    def of(cls, labels: Tensor) -> "Targets":
         places = (labels != IGNORED).nonzero().flatten()
-        if positions is None or reference is None:
-            return cls(places, labels[places])
-        return cls(places, labels[places], (positions == 0).cumsum(0)[places] - 1, reference)
+        return cls(places, labels[places])
+
+    def map(self, move: Callable[[Tensor], Tensor]) -> "Targets":
+        return Targets(move(self.places), move(self.labels), {name: move(each) for name, each in self.extras.items()})
 
 
 class HeadLoss:
@@ -40,16 +50,22 @@ class HeadLoss:
     by, loss scale included. Gradients are made at that size, so that fp16 neither loses nor overflows them.
     """
 
-    figures: tuple[str, ...] = ("loss", "accuracy")  # what `score` sums
+    metric_names: tuple[str, ...] = ("loss", "accuracy")  # what `score` sums
+    logs_step_metrics = False  # whether `on` appends those sums to `step_sums`, for the row of the step
 
     def __init__(self, token_loss: TokenLoss | None = None, cap: float | None = None) -> None:
         self.token_loss, self.cap = token_loss, cap
         self._workspace = Workspace()
         self.factor = 1.0
         self.gradient_scale = 1.0
+        self.step_sums: list[Tensor] = []
+
+    def targets(self, labels: Tensor, positions: Tensor, extras: Mapping[str, Tensor]) -> Targets:
+        """What `on` and `score` need of a micro-batch, from its tensors on the CPU."""
+        return Targets.of(labels)
 
     def logits(self, hidden: Tensor, weight: Tensor) -> Tensor:
-        """In fp32, outside autograd, and valid until the next call."""
+        """[tokens, vocabulary] in fp32, outside autograd, and valid until the next call."""
         if self.token_loss and hidden.is_cpu:  # the user's loss may keep what it is given
             logits = matmul(hidden, weight.T).float()
         else:
@@ -60,7 +76,7 @@ class HeadLoss:
         return self.on(outputs, Targets.of(labels))
 
     def on(self, outputs: tuple[Tensor, Tensor], targets: Targets, gradients: WeightGradients | None = None) -> Tensor:
-        """With `gradients`, the head's own is added to its sum at once, so `gradient_scale` must be exact."""
+        """The loss to train on. With `gradients`, the head's is added at once: `gradient_scale` must be exact."""
         return self.weighted(outputs, targets, gradients, None) * self.factor
 
     def weighted(
@@ -70,15 +86,15 @@ class HeadLoss:
         gradients: WeightGradients | None,
         weights: Tensor | None,
     ) -> Tensor:
-        """The summed loss. In its gradient, each target counts by its weight."""
+        """The summed loss. Its gradient weighs each target by `weights`, if given."""
         hidden, weight = outputs
-        weight_sum = None
+        main_gradient = None
         if gradients and (parameter := _viewed_whole(weight)) is not None and gradients.takes(parameter):
-            weight, weight_sum = weight.detach(), gradients.sum_of(parameter)
+            weight, main_gradient = weight.detach(), gradients.main_gradient(parameter)
         if not torch.is_grad_enabled():
             hidden, weight = hidden.detach(), weight.detach()
         hidden = hidden.index_select(0, targets.places)
-        return _ChunkedHead.apply(hidden, weight, targets.labels, self, weights, weight_sum)
+        return _ChunkedHead.apply(hidden, weight, targets.labels, self, weights, main_gradient)
 
     def chunks_of_logits(self, outputs: tuple[Tensor, Tensor], targets: Targets) -> Iterator[tuple[slice, Tensor]]:
         hidden, weight = outputs
@@ -107,12 +123,12 @@ class _ChunkedHead(torch.autograd.Function):
         labels: Tensor,
         head: HeadLoss,
         weights: Tensor | None,
-        weight_sum: Tensor | None,
+        main_gradient: Tensor | None,
     ) -> Tensor:
         hidden_gradient = torch.zeros_like(hidden) if ctx.needs_input_grad[0] else None
         weight_gradient = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
-        weight_sum = weight_gradient if weight_sum is None else weight_sum
-        training = hidden_gradient is not None or weight_sum is not None
+        main_gradient = weight_gradient if main_gradient is None else main_gradient
+        training = hidden_gradient is not None or main_gradient is not None
         total, scale = hidden.new_zeros((), dtype=torch.float32), head.gradient_scale
         for chunk in _chunks(len(labels), weight):
             logits = head.logits(hidden[chunk], weight)
@@ -127,8 +143,8 @@ class _ChunkedHead(torch.autograd.Function):
                 rounded = gradient[:, part].to(weight.dtype).contiguous()
                 if hidden_gradient is not None:
                     hidden_gradient[chunk] += matmul(rounded, weight[part])
-                if weight_sum is not None:
-                    add_matmul(weight_sum[part], rounded.T, hidden[chunk])
+                if main_gradient is not None:
+                    add_matmul(main_gradient[part], rounded.T, hidden[chunk])
         ctx.gradients = [part if part is None else part.to(weight.dtype) for part in (hidden_gradient, weight_gradient)]
         ctx.scale = scale
         return total
@@ -154,7 +170,7 @@ def _chunks(tokens: int, weight: Tensor) -> list[slice]:
 def _loss(
     token_loss: TokenLoss | None, logits: Tensor, labels: Tensor, scale: Tensor | float | None
 ) -> tuple[Tensor, Tensor | None]:
-    """The sum and, given a scale, its gradient."""
+    """The summed loss and, given a scale, its gradient with respect to the logits."""
     return _own_loss(token_loss, logits, labels, scale) if token_loss else _cross_entropy(logits, labels, scale)
 
 

@@ -1,105 +1,99 @@
-"""Cutting the layers into stages of equal arithmetic cost."""
+"""What each layer's forward and backward pass costs on some data, in floating-point operations or in seconds."""
 
-import functools
-import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
+from statistics import fmean
+from typing import NamedTuple
 
-from pipetune.models.arch.param_names import EMBEDDING, HEAD, Shape
+from pipetune.models.arch.param_names import HEAD
 
 from .source import ModelSource
 
-Load = Callable[[int, int], tuple[float, ...]]
-"""(stage, its number of blocks) -> what the cut keeps as low as it can on the worst stage."""
+FLOPS_PER_WEIGHT = 2  # a multiplication and an addition, for each token in each matmul
+
+
+class BlockCost(NamedTuple):
+    matmuls: float  # with the weights, in the forward pass; the input gradient costs as much
+    attention: float  # in the forward pass; its backward pass costs twice as much
+    wgrad: float  # the gradients of those weights that train
+
+    @property
+    def forward(self) -> float:
+        return self.matmuls + self.attention
+
+    @property
+    def input_gradient(self) -> float:
+        return self.matmuls + 2 * self.attention
 
 
 @dataclass(frozen=True)
 class Costs:
-    """Of a forward and backward pass over some data: operations, or seconds. The embedding is a look-up, and free."""
+    """The cost of every layer. The embedding is a look-up, and counts as free."""
 
-    block: float
-    head: float
-    blocks: int
-    recomputes: bool = False  # `block` has a second forward pass in it
-    matrix_share: float = 1.0  # of a block's forward pass, the products with its weights
-    frozen_share: float = 0.0  # and those of them whose weights get no gradient
+    by_block: tuple[BlockCost, ...]
+    head: float  # with its gradients, which the chunked head computes in the forward pass
+    recomputes: bool = False  # every block's total includes a second forward pass
 
     @classmethod
     def of(
         cls, source: ModelSource, tokens: float, supervised: float, squared_lengths: float, recompute: bool
     ) -> "Costs":
+        """In operations. `squared_lengths` is the sum of the examples' squared lengths."""
         model = source.config
-        blocks, trained = source.layer_count - 2, source.trained_shapes
-        # An adapter may differ from block to block, but hardly in cost.
-        some = range(1, blocks + 1) if source.adapter else [1]
-        matrices = sum(_matrices(source.shapes(layer) | trained(layer)) for layer in some) / len(some)
-        frozen = matrices - sum(_matrices(trained(layer)) for layer in some) / len(some)
-        head_trains = not source.adapter or (EMBEDDING if source.tied else HEAD) in source.adapter.full
-        # Causal attention makes two products over half of each example's square.
-        forward = 2 * matrices * tokens + 2 * model.num_attention_heads * model.head_dim * squared_lengths
+        # Causal attention is two matmuls over half of each example's square.
+        attention = FLOPS_PER_WEIGHT * model.num_attention_heads * model.head_dim * squared_lengths
+
+        def of_block(layer: int) -> BlockCost:
+            matrices = [spec for spec in source.layer_specs[layer] if spec.is_matrix]
+            weights, trained = sum(spec.size for spec in matrices), sum(spec.size for spec in matrices if spec.trains)
+            return BlockCost(FLOPS_PER_WEIGHT * weights * tokens, attention, FLOPS_PER_WEIGHT * trained * tokens)
+
+        head = source.spec(HEAD)
+        head_matmuls = 3 if head.trains else 2  # the logits, the input gradient and the weight gradient
         return cls(
-            block=forward * (4 if recompute else 3) - 2 * frozen * tokens,
-            head=(6 if head_trains else 4) * model.vocab_size * model.hidden_size * supervised,
-            blocks=blocks,
-            recomputes=recompute,
-            matrix_share=2 * matrices * tokens / forward if forward else 1.0,
-            frozen_share=2 * frozen * tokens / forward if forward else 0.0,
+            tuple(map(of_block, range(1, source.layer_count - 1))),
+            head_matmuls * FLOPS_PER_WEIGHT * head.size * supervised,
+            recompute,
         )
 
     @property
+    def blocks(self) -> int:
+        return len(self.by_block)
+
+    @cached_property
+    def block(self) -> float:
+        """The mean cost of a block, forward and backward."""
+        return fmean(self.of_layers([layer]) for layer in range(1, self.blocks + 1))
+
+    @cached_property
     def forward(self) -> float:
-        """Of a block."""
-        return self.block / (3 + self.recomputes - self.frozen_share)
+        """The mean cost of a block's forward pass."""
+        return fmean(block.forward for block in self.by_block)
+
+    @property
+    def matmul_share(self) -> float:
+        """The share of the blocks' forward pass that is not attention."""
+        return fmean(block.matmuls for block in self.by_block) / self.forward if self.forward else 1.0
+
+    def scaled(self, blocks: float, head: float) -> "Costs":
+        """These costs times a factor for the blocks and one for the head, such as seconds per operation."""
+        by_block = tuple(BlockCost(*(part * blocks for part in block)) for block in self.by_block)
+        return replace(self, by_block=by_block, head=self.head * head)
 
     def of_passes(self, layer: int, recomputed: bool) -> tuple[float, float, float]:
-        """Forward, backward, and the weight gradients that may wait."""
+        """A layer's forward pass, its backward pass, and the weight gradients that can be deferred."""
         if layer == 0:
             return 0.0, 0.0, 0.0
-        if layer > self.blocks:  # the loss takes its gradients as it goes
+        if layer > self.blocks:
             return self.head, 0.0, 0.0
-        forward = self.forward
-        if recomputed:  # waiting would keep the activations that recomputing is meant to spare
-            return forward, (3 - self.frozen_share) * forward, 0.0
-        return forward, (2 - self.matrix_share) * forward, (self.matrix_share - self.frozen_share) * forward
+        block = self.by_block[layer - 1]
+        if recomputed:  # deferring would keep the activations that recomputation is meant to spare
+            return block.forward, block.forward + block.input_gradient + block.wgrad, 0.0
+        return block.forward, block.input_gradient, block.wgrad
 
     def of_layers(self, layers: list[int]) -> float:
-        return sum(self.head if layer > self.blocks else self.block for layer in layers if layer > 0)
+        return sum(sum(self.of_passes(layer, self.recomputes)) for layer in layers)
 
-
-def _matrices(shapes: dict[str, Shape]) -> int:
-    return sum(math.prod(shape) for shape in shapes.values() if len(shape) == 2)
-
-
-def straight_partition(costs: Costs, stages: int, load: Load | None = None) -> list[int]:
-    """The number of layers on each stage."""
-    ends = [(stage == 0) + (stage == stages - 1) for stage in range(stages)]
-    blocks = _deal_blocks(costs, least=[0 if end else 1 for end in ends], head_stage=stages - 1, load=load)
-    return [count + end for count, end in zip(blocks, ends, strict=True)]
-
-
-def v_partition(costs: Costs, stages: int, load: Load | None = None) -> list[int]:
-    """The number of layers in each of 2 x stages chunks. A stage has one on the way out and one on the way back."""
-    blocks = _deal_blocks(costs, least=[0] + [2] * (stages - 1), head_stage=0, load=load)
-    return v_chunks(blocks, min(blocks[0], round((blocks[0] + costs.head / costs.block) / 2)))
-
-
-def v_chunks(blocks: list[int], first: int, odd_ones_out: bool = True) -> list[int]:
-    """The chunks of stages with so many blocks. Stage 0 has `first` on the way out, and the others half."""
-    outward = [first, *((count + odd_ones_out) // 2 for count in blocks[1:])]
-    back = [count - out for count, out in zip(blocks, outward, strict=True)]
-    outward[0] += 1
-    back[0] += 1
-    return outward + back[::-1]
-
-
-def _deal_blocks(costs: Costs, least: list[int], head_stage: int, load: Load | None) -> list[int]:
-    """Loads only grow, so giving each block to the stage that is then lightest minimises the heaviest."""
-
-    def arithmetic(stage: int, count: int) -> tuple[float, ...]:
-        return (count * costs.block + (costs.head if stage == head_stage else 0),)
-
-    blocks, weigh = list(least), functools.cache(load or arithmetic)
-    for _ in range(costs.blocks - sum(least)):
-        # On a tie the later stage takes it: it holds fewer micro-batches at a time.
-        blocks[min(reversed(range(len(blocks))), key=lambda stage: weigh(stage, blocks[stage] + 1))] += 1
-    return blocks
+    @property
+    def total(self) -> float:
+        return self.of_layers(list(range(self.blocks + 2)))

@@ -75,7 +75,6 @@ class Block(nn.Module):
         self.index = index
         self.arguments = arguments
         self.recompute = recompute
-        self.compiled = False
 
     def stored_name(self, name: str) -> str:
         return f"model.layers.{self.index}.{name.removeprefix('decoder.')}"

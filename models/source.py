@@ -12,10 +12,11 @@ import torch
 from pipetune.general_util.config.schema import Lora
 from pipetune.general_util.errors import UserError
 from pipetune.general_util.text import some_of
-from pipetune.models.arch import param_names as naming
+from pipetune.models.arch import param_names
 from pipetune.models.arch.families import family_of
 from pipetune.models.arch.hf_config import describe_architecture, parse_config, portable
 from pipetune.models.arch.param_names import CONFIG, EMBEDDING, GENERATION_CONFIG, HEAD, INDEX, Shape
+from pipetune.models.arch.param_spec import ParamSpec
 from pipetune.models.arch.rope_spelling import with_older_rope_keys
 from pipetune.models.io.checksums import differing_layers, exact_checksum, rounded_checksum
 from pipetune.models.io.files import ModelFiles
@@ -37,7 +38,7 @@ from pipetune.models.tokenizer.growth import ROWS_AT_ONCE as ROWS_AT_ONCE
 from pipetune.models.tokenizer.growth import Growth
 from pipetune.models.tokenizer.vocabulary import VOCABULARIES, open_vocabulary
 
-TYPICAL_WEIGHT = naming.block_prefix(1) + "self_attn.o_proj.weight"  # norms and embeddings are at times kept wider
+TYPICAL_WEIGHT = param_names.block_prefix(1) + "self_attn.o_proj.weight"  # norms and embeddings are at times kept wider
 
 
 class ModelSource:
@@ -114,7 +115,7 @@ class ModelSource:
 
     def shapes(self, layer: int) -> dict[str, Shape]:
         """The parameters stored in this layer's file."""
-        return naming.layer_shapes(self.config, layer)
+        return param_names.layer_shapes(self.config, layer)
 
     def all_shapes(self) -> dict[str, Shape]:
         return {name: shape for layer in range(self.layer_count) for name, shape in self.shapes(layer).items()}
@@ -123,8 +124,26 @@ class ModelSource:
         """The parameters of this layer that a checkpoint holds: all, or an adapter's."""
         return self.adapter.shapes(self.shapes(layer)) if self.adapter else self.shapes(layer)
 
+    @cached_property
+    def layer_specs(self) -> list[list[ParamSpec]]:
+        """For each layer, the parameters that it stores, an adapter's included. A tied head is the embedding's."""
+
+        def of_layer(layer: int) -> list[ParamSpec]:
+            trained = self.trained_shapes(layer)
+            return [ParamSpec(name, shape, name in trained) for name, shape in (self.shapes(layer) | trained).items()]
+
+        return [of_layer(layer) for layer in range(self.layer_count)]
+
+    def spec(self, name: str) -> ParamSpec:
+        """The spec behind a module's parameter, which for a tied head is the embedding's."""
+        return self._specs_by_name[EMBEDDING if self.tied and name == HEAD else name]
+
+    @cached_property
+    def _specs_by_name(self) -> dict[str, ParamSpec]:
+        return {spec.name: spec for specs in self.layer_specs for spec in specs}
+
     def checkpoint_file(self, layer: int) -> str:
-        return naming.layer_file(layer, self.layer_count, "adapter" if self.adapter else "model")
+        return param_names.layer_file(layer, self.layer_count, "adapter" if self.adapter else "model")
 
     @property
     def checkpoint_index(self) -> str:
@@ -135,7 +154,7 @@ class ModelSource:
         return {name: self.checkpoint_file(n) for n in range(self.layer_count) for name in self.trained_shapes(n)}
 
     def layer_file(self, layer: int) -> str:
-        return naming.layer_file(layer, self.layer_count)
+        return param_names.layer_file(layer, self.layer_count)
 
     def read(self, name: str) -> torch.Tensor:
         """A parameter in CPU memory of its own and in its stored dtype, the same on every rank."""

@@ -13,7 +13,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 from pipetune.checkpoint.open_model import open_model
 from pipetune.engine.backend.ds_config import adopt_ds_cfg, read_ds_cfg
-from pipetune.engine.parallel.layout import plan_grid
+from pipetune.engine.planner.grids import possible_grids
 from pipetune.engine.precision import choose_numerics
 from pipetune.general_util.config.schema import Config
 from pipetune.general_util.console import Console
@@ -38,27 +38,28 @@ Metrics = list[dict[str, Any]]
 def compare_training(config: Config, folder: Path, world: World) -> Iterator[str]:
     """Collective. SGD, because Adam would hide an error of scale."""
     config = adopt_ds_cfg(config, read_ds_cfg(config.ds_cfg))
-    per_stage = 1 if config.schedule == "1f1b" else 2  # a fold needs two blocks and two micro-batches
+    per_stage = 1 if config.schedule == "1f1b" else 2  # a V needs two blocks and two micro-batches
     rows = max(4, per_stage * world.size)
     model, examples = _make_model(max(4, per_stage * (config.num_stages or world.size))), _make_examples(rows)
     inputs = folder / f"inputs-{world.rank}"
     model.config.save_pretrained(inputs)
     save_file(model.state_dict(), inputs / "model.safetensors", {"format": "pt"})
     (inputs / "train.jsonl").write_text("".join(json.dumps(example) + "\n" for example in examples))
-    config = config.model_copy(update=_settings(inputs, folder / "run", rows))
+    config = config.with_settings(**_settings(inputs, folder / "run", rows))
 
     source = open_model(config)
-    grid = plan_grid(config, source, world.hosts)
-    config = config.model_copy(update={"schedule": grid.schedule})  # so small a model's speed should not decide
-    arithmetic = choose_numerics(config, source, world, grid.replicas)
-    yield f"{grid.stages} stage(s) x {grid.replicas} replica(s), {grid.schedule}, {arithmetic.describe()}"
+    # So small a model's speed should not decide. Where both are possible, the V tries more of the code than 1F1B.
+    grid = possible_grids(config, source, world.hosts)[-1]
+    config = config.with_settings(schedule=grid.schedule)
+    numerics = choose_numerics(config, source, world, grid.replicas)
+    yield f"{grid.stages} stage(s) x {grid.replicas} replica(s), {grid.schedule}, {numerics.describe()}"
     train(config, world, Console(world.rank))  # this console writes to stdout, which is the rank's log by now
     if world.rank:
         return
 
     with world.no_stall_timeout():
         errors = _errors(model, examples, folder / "run")
-    tolerance = TOLERANCES[arithmetic.precision]
+    tolerance = TOLERANCES[numerics.precision]
     listed = ", ".join(f"{name} {error:.1e}" for name, error in errors.items())
     yield f"relative error against transformers in fp32: {listed} (limit {tolerance:.0e})"
     if not all(error <= tolerance for error in errors.values()):

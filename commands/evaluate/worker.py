@@ -11,21 +11,22 @@ from typing import TYPE_CHECKING
 
 from pipetune.general_util.config.schema import Config
 from pipetune.general_util.console import Console
-from pipetune.general_util.errors import Stopped, UserError
+from pipetune.general_util.errors import Stopped
 from pipetune.general_util.files import cache_root
 from pipetune.launch.rank.main import run_rank
 
 if TYPE_CHECKING:
-    from pipetune.engine.evaluation.evaluator import Evaluator
     from pipetune.general_util.distributed import World
-    from pipetune.models.source import ModelSource
 
 
 def evaluate_models(config: Config, world: "World", console: Console) -> None:
     # DeepSpeed may be imported only once the rank has its device.
     from pipetune.checkpoint.open_model import checkpoints_in, open_model
     from pipetune.engine.evaluation.evaluator import Evaluator
-    from pipetune.engine.inference import load_for_inference, plan_inference_grid
+    from pipetune.engine.inference import load_for_inference
+    from pipetune.engine.objectives.base import Preparation
+    from pipetune.engine.objectives.registry import objective_of
+    from pipetune.engine.planner.auto import inference_grid
 
     name, downloads = config.require("model_name_or_path"), cache_root(config.cache_dir) / "models"
 
@@ -39,52 +40,22 @@ def evaluate_models(config: Config, world: "World", console: Console) -> None:
             if number and step not in listed():
                 console.say(f"{where} was removed before its turn, as by save_total_limit in a run that is going on.")
                 continue
-            own = config.model_copy(update={"model_name_or_path": where})
+            own = config.with_settings(model_name_or_path=where)
             with _folder_for_downloads(downloads, world, keep=not checkpoints) as folder:
                 with world.no_stall_timeout():
                     source = open_model(own, folder)
                 if number == 0:
-                    evaluation = Evaluator(own, source, plan_inference_grid(own, source, world), world)
-                    for note in evaluation.notes:
+                    evaluator = Evaluator(own, source, inference_grid(own, source, world), world)
+                    for note in evaluator.notes:
                         console.say(note)
-                    if config.objective == "dpo":
-                        _attach_references(own, source, evaluation, world, console)
-                largest = max((feed.summary for feed in evaluation.feeds.values()), key=lambda data: data.tokens)
-                scores = evaluation.run(*load_for_inference(own, source, world, largest, None if number else console))
+                    objective_of(own).prepare_evaluation(Preparation(source, evaluator.feeds.values(), world, console))
+                largest = max((feed.summary for feed in evaluator.feeds.values()), key=lambda data: data.tokens)
+                scores = evaluator.run(*load_for_inference(own, source, world, largest, None if number else console))
             if scores is None:
                 raise Stopped(f"Stopped before {where} was scored.")
             samples = {"samples": scores.samples} if scores.samples else {}
-            world.deliver({"model": where, "step": step, **scores.figures, **samples})
+            world.deliver({"model": where, "step": step, **scores.metrics, **samples})
             gc.collect()  # the layers refer to each other, and two models may not fit
-
-
-def _attach_references(
-    config: Config, source: "ModelSource", evaluation: "Evaluator", world: "World", console: Console
-) -> None:
-    """Unless dpo.reference names one, a checkpoint is held against its run's reference."""
-    from safetensors.torch import load_file
-
-    from pipetune.checkpoint.format.file_names import REFERENCE, STATE
-    from pipetune.checkpoint.open_model import open_reference_model
-    from pipetune.engine.objectives.reference import attach_references, check_same_tokens
-
-    name, known, start = config.dpo.reference, {}, None
-    files = source.adapter.stored.files if source.adapter and source.adapter.stored else source.files
-    if not name and REFERENCE in files.names:
-        with world.no_stall_timeout():
-            state, known = files.json(STATE), load_file(files.path(REFERENCE))
-        named = state["data"].get("dpo.reference")
-        start = state["model"].get("reference", {"name": named}) if named else state["model"]
-        name = start.get("location", start["name"])
-    if not name:
-        raise UserError(
-            f"{source.name} is no checkpoint of a DPO run, so its reference is not known. Set dpo.reference."
-        )
-
-    def open_reference() -> "ModelSource":
-        return check_same_tokens(open_reference_model(config, name, keep_rows=source.has_surplus_tokens), source)
-
-    attach_references(config, evaluation.feeds.values(), known, open_reference, world, console, start)
 
 
 @contextmanager

@@ -34,12 +34,12 @@ def answer(config: Config, world: "World", console: Console) -> None:
     with world.no_stall_timeout():
         source = open_model(config)
         context = context_length(source.config)
-        wording = PromptEncoder(source.tokenizer, source.config.vocab_size, context, world.task["raw"])
-        encoded = [wording.encode(prompt) for prompt in prompts] if world.rank == 0 else []
+        encoder = PromptEncoder(source.tokenizer, source.config.vocab_size, context, world.task["raw"])
+        encoded = [encoder.encode(prompt) for prompt in prompts] if world.rank == 0 else []
     world.channel.barrier()  # a bad prompt is refused before any weights load
     stage, layout = load_for_inference(config, source, world, console=console)
     console.say(
-        f"Answering {len(prompts):,} prompt(s) with {source.name}, {'with' if wording.chats else 'without'} a chat "
+        f"Answering {len(prompts):,} prompt(s) with {source.name}, {'with' if encoder.chats else 'without'} a chat "
         f"template, on {layout.grid.stages} stage(s) x {layout.grid.replicas} replica(s)."
     )
     for note in note_unapplied_settings(source):
@@ -60,7 +60,9 @@ def answer(config: Config, world: "World", console: Console) -> None:
             ending = "stop" if stopped else "max_new_tokens" if len(new_ids) == settings.max_new_tokens else "context"
             result: dict[str, Any] = {}
             if source.tokenizer is not None:
-                result["answer"] = wording.decode(prompts[number], encoded[number], new_ids[: len(new_ids) - stopped])
+                result["answer"] = encoder.decode(
+                    prompts[number], encoded[number], new_ids[:-1] if stopped else new_ids
+                )
             if prompts[number].input_ids:
                 result["answer_ids"] = new_ids
             world.deliver(result | {"ended_by": ending, "prompt_tokens": len(encoded[number]), "tokens": len(new_ids)})

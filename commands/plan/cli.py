@@ -1,4 +1,4 @@
-"""`pipetune plan`: its options, and the machine that they describe."""
+"""`pipetune plan`: its options, and the cluster that they describe."""
 
 import argparse
 import difflib
@@ -40,7 +40,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     from .table import show_plan
 
-    return show_plan(config, _machine(arguments, gpu) if gpu else None, arguments)
+    return show_plan(config, _cluster(arguments, gpu) if gpu else None, arguments)
 
 
 def _find_gpu(arguments: argparse.Namespace) -> Gpu | None:
@@ -62,7 +62,7 @@ def _unknown(option: str, given: str, known: list[str]) -> str:
     )
 
 
-def _machine(arguments: argparse.Namespace, gpu: Gpu) -> "Cluster":
+def _cluster(arguments: argparse.Namespace, gpu: Gpu) -> "Cluster":
     from pipetune.engine.planner.cluster import GIB, USUAL_NETWORK, Cluster
 
     ranks, per_host = arguments.count or 1, arguments.per_host or GPUS_PER_HOST
@@ -76,7 +76,7 @@ def _machine(arguments: argparse.Namespace, gpu: Gpu) -> "Cluster":
 
 
 def _gigabits(text: str) -> float:
-    """As bytes a second."""
+    """A rate in Gbit/s, as bytes a second."""
     if not 0 < float(text) < math.inf:
         raise argparse.ArgumentTypeError(f"needs a number above 0, not {text!r}")
     return float(text) * 1e9 / 8

@@ -36,14 +36,14 @@ def show_plan(config: Config, described: Cluster | None, arguments: argparse.Nam
     config = adopt_ds_cfg(config, read_ds_cfg(config.ds_cfg))
     source = open_model(config.model_copy(update={"from_scratch": True}))  # the weights are not needed
     workload = _workload(config, source)
-    machine, pace = (described, None) if described else _this_machine(config, source, workload, arguments.count)
-    machine = machine.within(config)
-    options = list_options(config, source, machine, workload, pace)
+    cluster, speed = (described, None) if described else _this_machine(config, source, workload, arguments.count)
+    cluster = cluster.within(config)
+    options = list_options(config, source, cluster, workload, speed)
     if arguments.jsonl:
         for option in options:
-            print(json.dumps(_figures(option, config) | {"command": _command(option, config, arguments)}))
+            print(json.dumps(_metrics(option, config) | {"command": _command(option, config, arguments)}))
     else:
-        print(_heading(config, source, options[0], _basis(described, pace)))
+        print(_heading(config, source, options[0], _basis(described, speed)))
         for option in options:
             print(_describe(option, config))
     if not options[0].forecast.fits:
@@ -70,50 +70,50 @@ def _this_machine(
     gpus = usable_gpus(config.device, "This host")
     device = take_gpu(0, "This host") if gpus else torch.device("cpu")
     ranks = count or gpus or config.num_stages or 1
-    machine = local_cluster(device, ranks)
-    if trial_bytes(source) > machine.within(config).device_bytes / 2:  # the other half is for activations
-        return machine, None
+    cluster = local_cluster(device, ranks)
+    if trial_bytes(source) > cluster.within(config).device_bytes / 2:  # the other half is for activations
+        return cluster, None
     share_cores(ranks)
     if config.tf32:
         torch.backends.cuda.matmul.fp32_precision = "tf32"
     keep_freed_memory()
-    return machine, measured_speed(config, source, expected_numerics(config, machine.gpu, 1), workload, device, ranks)
+    return cluster, measured_speed(config, source, expected_numerics(config, cluster.gpu, 1), workload, device, ranks)
 
 
-def _basis(described: Cluster | None, pace: DeviceSpeed | None) -> str:
+def _basis(described: Cluster | None, speed: DeviceSpeed | None) -> str:
     if described:
         return "All figures are estimates from the data sheet: pipetune has not run on this hardware."
-    if pace:
+    if speed:
         return "Speeds are estimates, from timing some blocks, the head and the optimiser here."
     return "The model is too large to be timed here, so the speeds only rank the layouts."
 
 
 def _heading(config: Config, source: ModelSource, best: Option, basis: str) -> str:
     forecast = best.forecast
-    machine, precision = forecast.machine, expected_numerics(config, forecast.machine.gpu, 1).precision
+    cluster, precision = forecast.cluster, expected_numerics(config, forecast.cluster.gpu, 1).precision
     parameters = sum(
         torch.Size(shape).numel() for n in range(source.layer_count) for shape in source.shapes(n).values()
     )
-    device = machine.gpu.name if machine.gpu and machine.hosts[0] else "this machine's device"
+    device = cluster.gpu.name if cluster.gpu and cluster.hosts[0] else "this machine's device"
     rows = "the rows of train_file" if config.train_file else "one example in each, every token trained on"
     return (
         f"{source.name}: {parameters / 1e9:,.2f}B parameters in {precision}; "
         f"a checkpoint takes {forecast.checkpoint_bytes / GIB:,.1f} GiB\n"
-        f"{len(machine.hosts)} x {device} with {machine.device_bytes / GIB:,.1f} GiB, "
-        f"on {len(set(machine.hosts))} host(s)\n"
+        f"{len(cluster.hosts)} x {device} with {cluster.device_bytes / GIB:,.1f} GiB, "
+        f"on {len(set(cluster.hosts))} host(s)\n"
         f"Rows of {config.max_seq_length:,} tokens ({rows})\n{basis}"
     )
 
 
-def _figures(option: Option, config: Config) -> dict[str, Any]:
+def _metrics(option: Option, config: Config) -> dict[str, Any]:
     forecast, layout = option.forecast, option.forecast.layout
-    grid, gpu, stages = layout.grid, forecast.machine.gpu, range(layout.grid.stages)
-    figures = {
+    grid, gpu, stages = layout.grid, forecast.cluster.gpu, range(layout.grid.stages)
+    metrics = {
         "settings": option.settings,
         "replicas": grid.replicas,
-        "global_batch_size": grid.global_batch_size,
+        "global_batch_size": grid.batch.global_batch_size,
         "fits": forecast.fits,
-        "partition": layout.chunks,
+        "partition": layout.partition,
         "layers": [len(layout.layers(stage)) for stage in stages],
         "recomputed": [len(layout.recomputed.intersection(layout.layers(stage))) for stage in stages],
         "memory_gib": [size / GIB for size in forecast.device_bytes],
@@ -125,24 +125,24 @@ def _figures(option: Option, config: Config) -> dict[str, Any]:
     }
     if gpu:
         peak = gpu.peak_tflops(expected_numerics(config, gpu, 1).precision, config.tf32) * 1e12
-        figures["mfu"] = forecast.flops / forecast.seconds / len(forecast.machine.hosts) / peak
-    return figures
+        metrics["mfu"] = forecast.flops / forecast.seconds / len(forecast.cluster.hosts) / peak
+    return metrics
 
 
 def _describe(option: Option, config: Config) -> str:
-    figures, grid = _figures(option, config), option.forecast.layout.grid
+    metrics, grid = _metrics(option, config), option.forecast.layout.grid
     extras = [f"{key}=true" for key, value in option.settings.items() if value is True]
     title = ", ".join([f"\n{grid.stages} stage(s) x {grid.replicas} replica(s)", grid.schedule, *extras])
     if not option.forecast.fits:
         return f"{title}: does not fit; {option.forecast.shortage()}"
-    mfu = f" (MFU {figures['mfu']:.0%})" if "mfu" in figures else ""
+    mfu = f" (MFU {metrics['mfu']:.0%})" if "mfu" in metrics else ""
     lines = [
         f"{title}: {option.tokens_per_second:,.0f} tokens/s{mfu}",
-        f"  {figures['step_seconds']:,.2f} s a step of {grid.global_batch_size} rows, {figures['idle']:.0%} idle; "
-        f"{figures['host_gib']:,.1f} GiB on a host",
-        _by_stage("layers", figures["layers"]),
-        *([_by_stage("recomputed", figures["recomputed"])] if any(figures["recomputed"]) else []),
-        _by_stage("peak GiB", [f"{size:.1f}" for size in figures["memory_gib"]]),
+        f"  {metrics['step_seconds']:,.2f} s a step of {metrics['global_batch_size']} rows, "
+        f"{metrics['idle']:.0%} idle; {metrics['host_gib']:,.1f} GiB on a host",
+        _by_stage("layers", metrics["layers"]),
+        *([_by_stage("recomputed", metrics["recomputed"])] if any(metrics["recomputed"]) else []),
+        _by_stage("peak GiB", [f"{size:.1f}" for size in metrics["memory_gib"]]),
     ]
     return "\n".join(lines)
 
@@ -155,8 +155,8 @@ def _by_stage(name: str, values: Sequence[Any]) -> str:
 
 
 def _command(option: Option, config: Config, arguments: argparse.Namespace) -> str:
-    machine = option.forecast.machine
-    where = ["--hostfile", "HOSTFILE"] if len(set(machine.hosts)) > 1 else ["--nproc", str(len(machine.hosts))]
+    cluster = option.forecast.cluster
+    where = ["--hostfile", "HOSTFILE"] if len(set(cluster.hosts)) > 1 else ["--nproc", str(len(cluster.hosts))]
     chosen = [f"{key}={str(value).lower()}" for key, value in option.settings.items()]
     given = [each for each in arguments.settings if each.partition("=")[0].lstrip("+") not in option.settings]
     needed = [f"{key}={word}" for key, word in NEEDED.items() if getattr(config, key) is None]

@@ -10,4 +10,4 @@ class DummyLoader:
         self._share = share
 
     def step(self, position: Position) -> list[MicroBatch]:
-        return [MicroBatch.weightless() for _ in range(self._share.micro_batches)]
+        return [MicroBatch.empty() for _ in range(self._share.micro_batches)]

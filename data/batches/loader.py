@@ -1,7 +1,7 @@
 """From a position in the data to one replica's micro-batches for that step."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -43,20 +43,21 @@ class MicroBatch:
     labels: torch.Tensor
     tokens: int
     supervised: int
-    pairs: Sequence[int] = ()  # for DPO: their indices in the data set
-    reference: torch.Tensor | None = None  # and their two log-probabilities under the reference
+    pairs: Sequence[int] = ()  # where the examples are pairs of sequences: their indices in the data set
+    extras: dict[str, torch.Tensor] = field(default_factory=dict)  # by name, each with a row for each example
 
     @classmethod
     def of(cls, examples: Sequence[Example]) -> "MicroBatch":
         if not examples:
-            return cls.weightless()
+            return cls.empty()
         input_ids = torch.tensor([token for example in examples for token in example["input_ids"]])
         positions = torch.cat([torch.arange(len(example["input_ids"])) for example in examples])
         labels = torch.tensor([label for example in examples for label in (*example["labels"][1:], IGNORE)])
         return cls(input_ids, positions, labels, tokens=len(input_ids), supervised=int((labels != IGNORE).sum()))
 
     @classmethod
-    def weightless(cls) -> "MicroBatch":
+    def empty(cls) -> "MicroBatch":
+        """A filler with no target, for DeepSpeed's fixed count of micro-batches. It is never run."""
         return cls(torch.zeros(2, dtype=torch.int64), torch.arange(2), torch.full((2,), IGNORE), tokens=0, supervised=0)
 
 
@@ -87,10 +88,11 @@ class StepLoader:
         """With `row_cost` the replicas get equal work; without, they take the rows in turn."""
         self._dataset, self._share, self._collator, self._seed = dataset, share, collator, seed
         self._row_cost = row_cost
-        self.reference: torch.Tensor | None = None
+        self.extras: dict[str, torch.Tensor] = {}
+        """Tensors with a row for each example of the data set. A micro-batch gets the rows of its own examples."""
 
     def step(self, position: Position) -> list[MicroBatch]:
-        """Exactly `share.micro_batches`, weightless where the rows run out."""
+        """Exactly `share.micro_batches` micro-batches, which are empty where the rows run out."""
         share, rows = self._share, self._dataset.rows(position.epoch)
         own = self._own_rows(rows, range(position.row, min(position.row + share.global_batch_size, len(rows))))
         batches = []
@@ -103,10 +105,10 @@ class StepLoader:
                 with seeded(self._seed, f"collator/{position.epoch}/{group[0]}"):
                     examples = self._checked(self._collator(examples))
             batches.append(batch := MicroBatch.of(examples))
+            batch.extras = {name: table[indices] for name, table in self.extras.items()}
             if self._dataset.seams is not None:
-                zeros = torch.zeros(len(indices), 2, dtype=torch.float64)  # while the reference itself is scored
-                batch.pairs, batch.reference = indices, zeros if self.reference is None else self.reference[indices]
-        return batches + [MicroBatch.weightless() for _ in range(share.micro_batches - len(batches))]
+                batch.pairs = indices
+        return batches + [MicroBatch.empty() for _ in range(share.micro_batches - len(batches))]
 
     def _own_rows(self, rows: Sequence[Sequence[int]], of_step: range) -> Sequence[int]:
         share, dataset = self._share, self._dataset
@@ -119,8 +121,8 @@ class StepLoader:
             )
             for row in examples
         ]
-        hands = deal_evenly(costs, share.replicas, share.micro_batches * share.rows_per_micro_batch)
-        return [of_step[index] for index in hands[share.replica]]
+        dealt = deal_evenly(costs, share.replicas, share.micro_batches * share.rows_per_micro_batch)
+        return [of_step[index] for index in dealt[share.replica]]
 
     def _checked(self, collated: Any) -> list[Example]:
         if not isinstance(collated, list | tuple):
@@ -151,15 +153,15 @@ class StepLoader:
         return {"input_ids": input_ids, "labels": labels}
 
 
-def deal_evenly(costs: Sequence[float], hands: int, most: int) -> list[list[int]]:
-    """The indices that each hand gets, `most` at most. The dearest item goes first, to the lightest hand with room."""
-    dealt: list[list[int]] = [[] for _ in range(hands)]
-    loads = [0.0] * hands
+def deal_evenly(costs: Sequence[float], replicas: int, max_rows: int) -> list[list[int]]:
+    """The indices of each replica's rows. The costliest row goes first, to the least loaded replica with room."""
+    dealt: list[list[int]] = [[] for _ in range(replicas)]
+    loads = [0.0] * replicas
     for index in sorted(range(len(costs)), key=lambda index: -costs[index]):
-        hand = min((hand for hand in range(hands) if len(dealt[hand]) < most), key=loads.__getitem__)
-        dealt[hand].append(index)
-        loads[hand] += costs[index]
-    return [sorted(hand) for hand in dealt]
+        replica = min((each for each in range(replicas) if len(dealt[each]) < max_rows), key=loads.__getitem__)
+        dealt[replica].append(index)
+        loads[replica] += costs[index]
+    return [sorted(rows) for rows in dealt]
 
 
 def _whole_numbers(values: Any, name: str) -> list[int]:

@@ -7,13 +7,12 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from pipetune.checkpoint.format.file_names import LATEST, MASTER, REFERENCE, STATE, optimizer_file, random_file
+from pipetune.checkpoint.format.file_names import LATEST, MASTER, STATE, optimizer_file, random_file
 from pipetune.checkpoint.format.manifest import MANIFEST, Damaged
 from pipetune.checkpoint.format.reader import StoredFolder
 from pipetune.checkpoint.format.safetensors_writer import Content
 from pipetune.checkpoint.save.writer import write_folder
-from pipetune.engine.objectives.reference import References
-from pipetune.engine.optimizer import set_updates_made, updates_made
+from pipetune.engine.optimizer import name_of, set_updates_made, updates_made
 from pipetune.engine.resume.compatibility import check_data
 from pipetune.engine.run_state import RunState
 from pipetune.general_util.console import Console
@@ -44,7 +43,8 @@ class CheckpointMethods:
     run_state: RunState
     client_state: dict[str, Any]
     """JSON values of the user's, which every checkpoint keeps and a resume restores. Rank 0's are saved."""
-    references: References
+    objective_files: dict[str, Content]
+    """The objective's saved state, by file name."""
     skipped_on_load: list[str]
     optimizer: Any
     basic_optimizer: Any
@@ -109,8 +109,7 @@ class CheckpointMethods:
         yield random_file(self.world.rank), generator_states(self.world.device)
         if self.world.rank == 0:
             yield from self.stage_state.side_files().items()
-            if self.references:
-                yield REFERENCE, self.references
+            yield from self.objective_files.items()
             yield STATE, state
 
     def load_tensors(
@@ -118,12 +117,12 @@ class CheckpointMethods:
     ) -> None:
         """`files` names each parameter's file. With `state`, the optimiser is loaded too.
 
-        Nothing changes before all ranks have found their files sound.
+        Nothing changes before all ranks have found their files intact.
         """
         problems: list[str] = []
         damage = None
         try:
-            copies = list(self._plan_copies(stored, files, state is not None, problems))
+            copies = list(self._list_copies(stored, files, state is not None, problems))
         except Damaged as error:
             damage = str(error)
         reports = self.world.channel.gather((damage, problems, list(self.stage_state.saved)))
@@ -157,7 +156,7 @@ class CheckpointMethods:
             file = random_file(self.world.rank)
             restore_generators({key: stored.tensor(file, key) for key in stored.shapes(file)}, self.world.device)
 
-    def _plan_copies(
+    def _list_copies(
         self, stored: StoredFolder, files: dict[str, str], with_optimizer: bool, problems: list[str]
     ) -> Iterator[tuple[Callable[[Any], None], str, str]]:
         stage, shapes = self.stage_state, functools.cache(stored.shapes)
@@ -183,7 +182,7 @@ class CheckpointMethods:
             "skipped_steps": self.skipped_steps,
             "ranks": self.world.size,
             "optimizer": {
-                "name": type(self.basic_optimizer).__name__.lower(),
+                "name": name_of(self.basic_optimizer),
                 # A rank that has nothing to train never steps.
                 "updates": max(self.world.channel.gather(updates_made(self.basic_optimizer))),
                 "updates_of_all_ranks": True,

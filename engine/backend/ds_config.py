@@ -10,11 +10,12 @@ import hjson
 from deepspeed.runtime.config import DeepSpeedConfig
 from pydantic import ValidationError
 
-from pipetune.engine.optimizer import LRSchedule
+from pipetune.engine.lr_schedule import LRSchedule
 from pipetune.engine.parallel.layout import Grid
 from pipetune.engine.precision import Numerics
 from pipetune.general_util.config.schema import Config
 from pipetune.general_util.errors import UserError
+from pipetune.general_util.text import decode_text
 
 SCHEDULERS = {"constant": "WarmupLR", "linear": "WarmupDecayLR", "cosine": "WarmupCosineLR"}
 
@@ -50,9 +51,9 @@ def read_ds_cfg(setting: dict[str, Any] | str | None) -> dict[str, Any]:
     """The user's values under dotted keys, without those that say "auto"."""
     if isinstance(setting, str):
         try:
-            content = Path(setting).expanduser().read_bytes()
-            encoding = "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-            values = hjson.loads(content.decode(encoding), object_pairs_hook=_without_repeats)
+            values = hjson.loads(
+                decode_text(Path(setting).expanduser().read_bytes()), object_pairs_hook=_without_repeats
+            )
         except (OSError, ValueError) as error:
             raise UserError(f"ds_cfg: cannot read {setting} as JSON: {error}") from error
         if not isinstance(values, dict) or not values:
@@ -65,22 +66,22 @@ def read_ds_cfg(setting: dict[str, Any] | str | None) -> dict[str, Any]:
     }
 
 
-def adopt_ds_cfg(config: Config, own: dict[str, Any]) -> Config:
+def adopt_ds_cfg(config: Config, user_keys: dict[str, Any]) -> Config:
     """Let `ds_cfg` decide those of our keys that are left open."""
     changes: dict[str, Any] = {}
-    stage = own.get("zero_optimization.stage")
+    stage = user_keys.get("zero_optimization.stage")
     if stage not in (None, 0, 1):
         raise UserError(f"ds_cfg has zero_optimization.stage={stage}, but a pipeline takes only zero_stage 0 or 1.")
     if config.zero_stage == "auto" and stage is not None:
         changes["zero_stage"] = stage
-    enabled = [name for name in ("bf16", "fp16") if own.get(f"{name}.enabled")]
+    enabled = [name for name in ("bf16", "fp16") if user_keys.get(f"{name}.enabled")]
     if config.precision == "auto" and enabled:
         changes["precision"] = enabled[0]
     if not (config.global_batch_size or config.gradient_accumulation_steps):
-        if "train_batch_size" in own:
-            changes["global_batch_size"] = own["train_batch_size"]
-        elif "gradient_accumulation_steps" in own:
-            changes["gradient_accumulation_steps"] = own["gradient_accumulation_steps"]
+        if "train_batch_size" in user_keys:
+            changes["global_batch_size"] = user_keys["train_batch_size"]
+        elif "gradient_accumulation_steps" in user_keys:
+            changes["gradient_accumulation_steps"] = user_keys["gradient_accumulation_steps"]
     try:
         return Config.model_validate(config.model_dump() | changes)
     except ValidationError as error:
@@ -88,29 +89,29 @@ def adopt_ds_cfg(config: Config, own: dict[str, Any]) -> Config:
 
 
 def build_ds_config(
-    config: Config, own: dict[str, Any], grid: Grid, arithmetic: Numerics, rates: LRSchedule, hidden_size: int
+    config: Config, user_keys: dict[str, Any], grid: Grid, numerics: Numerics, lr_schedule: LRSchedule, hidden_size: int
 ) -> dict[str, Any]:
-    _check_agreement(own, _mirrored_keys(config, grid, arithmetic, rates))
+    _check_agreement(user_keys, _mirrored_keys(config, grid, numerics, lr_schedule))
     values = {
-        "train_micro_batch_size_per_gpu": grid.rows_per_micro_batch,
-        "gradient_accumulation_steps": grid.micro_batches,
+        "train_micro_batch_size_per_gpu": grid.batch.rows_per_micro_batch,
+        "gradient_accumulation_steps": grid.batch.micro_batches,
         "gradient_clipping": config.max_grad_norm,
         "communication_data_type": "fp32",
         "data_types.grad_accum_dtype": "fp32",
-        "fp16.enabled": arithmetic.precision == "fp16",
-        "bf16.enabled": arithmetic.precision == "bf16",
+        "fp16.enabled": numerics.precision == "fp16",
+        "bf16.enabled": numerics.precision == "bf16",
         "bf16.immediate_grad_update": True,  # frees each 16-bit gradient at once
         "bf16.check_grad_overflow": True,
         "zero_allow_untested_optimizer": True,
         "zero_force_ds_cpu_optimizer": False,
-        "zero_optimization.stage": arithmetic.zero_stage,
+        "zero_optimization.stage": numerics.zero_stage,
         "zero_optimization.reduce_bucket_size": hidden_size**2,
     }
     if config.offload_optimizer:
         values["zero_optimization.offload_optimizer.device"] = "cpu"
         values["zero_optimization.offload_optimizer.pin_memory"] = True
     absent = ("optimizer.",) if config.offload_optimizer else ("optimizer.", "zero_optimization.offload_optimizer.")
-    values |= {key: value for key, value in own.items() if key in FREE_KEYS and not key.startswith(absent)}
+    values |= {key: value for key, value in user_keys.items() if key in FREE_KEYS and not key.startswith(absent)}
     nested: dict[str, Any] = {}
     for key, value in values.items():
         *path, name = key.split(".")
@@ -125,24 +126,26 @@ def build_ds_config(
     return nested
 
 
-def _mirrored_keys(config: Config, grid: Grid, arithmetic: Numerics, rates: LRSchedule) -> dict[str, tuple[str, Any]]:
+def _mirrored_keys(
+    config: Config, grid: Grid, numerics: Numerics, lr_schedule: LRSchedule
+) -> dict[str, tuple[str, Any]]:
     """For each DeepSpeed key that one of ours decides: our setting, and the value that it implies."""
 
     def ours(key: str, value: Any = None) -> tuple[str, Any]:
         return f"{key}={getattr(config, key)}", getattr(config, key) if value is None else value
 
-    batch = f"global_batch_size={grid.global_batch_size} on {grid.replicas} replica(s)"
-    micro_batches = math.ceil(grid.global_batch_size / (grid.replicas * grid.rows_per_micro_batch))
-    precision = f"precision={arithmetic.precision}"
+    batch = f"global_batch_size={grid.batch.global_batch_size} on {grid.replicas} replica(s)"
+    micro_batches = math.ceil(grid.batch.global_batch_size / (grid.replicas * grid.batch.rows_per_micro_batch))
+    precision = f"precision={numerics.precision}"
     return {
-        "train_batch_size": (batch, grid.global_batch_size),
+        "train_batch_size": (batch, grid.batch.global_batch_size),
         "gradient_accumulation_steps": (batch, config.gradient_accumulation_steps or micro_batches),
         "train_micro_batch_size_per_gpu": ours("per_gpu_train_batch_size"),
         "gradient_clipping": ours("max_grad_norm"),
-        "fp16.enabled": (precision, arithmetic.precision == "fp16"),
-        "bf16.enabled": (precision, arithmetic.precision == "bf16"),
+        "fp16.enabled": (precision, numerics.precision == "fp16"),
+        "bf16.enabled": (precision, numerics.precision == "bf16"),
         "data_types.grad_accum_dtype": (precision, "fp32"),
-        "zero_optimization.stage": (f"zero_stage={arithmetic.zero_stage}", arithmetic.zero_stage),
+        "zero_optimization.stage": (f"zero_stage={numerics.zero_stage}", numerics.zero_stage),
         "zero_optimization.offload_optimizer.device": ours(
             "offload_optimizer", "cpu" if config.offload_optimizer else "none"
         ),
@@ -153,13 +156,13 @@ def _mirrored_keys(config: Config, grid: Grid, arithmetic: Numerics, rates: LRSc
         "optimizer.params.weight_decay": ours("weight_decay"),
         "scheduler.type": ours("lr_scheduler", SCHEDULERS[config.lr_scheduler]),
         "scheduler.params.warmup_max_lr": ours("learning_rate"),
-        "scheduler.params.warmup_num_steps": (f"warmup_steps={rates.warmup_steps}", rates.warmup_steps),
-        "scheduler.params.total_num_steps": (f"max_steps={rates.total_steps}", rates.total_steps),
+        "scheduler.params.warmup_num_steps": (f"warmup_steps={lr_schedule.warmup_steps}", lr_schedule.warmup_steps),
+        "scheduler.params.total_num_steps": (f"max_steps={lr_schedule.total_steps}", lr_schedule.total_steps),
     }
 
 
-def _check_agreement(own: dict[str, Any], mirrored: dict[str, tuple[str, Any]]) -> None:
-    for key, value in own.items():
+def _check_agreement(user_keys: dict[str, Any], mirrored: dict[str, tuple[str, Any]]) -> None:
+    for key, value in user_keys.items():
         if key in mirrored:
             setting, expected = mirrored[key]
             if not _same(value, expected):

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from pipetune.checkpoint.format.file_names import MASTER, optimizer_file
 from pipetune.checkpoint.format.safetensors_writer import Content
-from pipetune.engine import ds_internals as internals
+from pipetune.engine import ds_internals
 from pipetune.engine.optimizer import moment_names
 from pipetune.engine.parallel.layout import Layout
 from pipetune.general_util.distributed import Channel
@@ -38,7 +38,7 @@ def layers_to_read(source: ModelSource, layout: Layout, rank: int) -> list[int]:
 
 
 class StageState:
-    """What reads masters or moments is collective among the replicas of a stage."""
+    """A method that reads masters or moments is collective among the replicas of a stage."""
 
     def __init__(
         self,
@@ -95,7 +95,7 @@ class StageState:
                     yield optimizer_file(file), state
 
     def side_files(self) -> dict[str, bytes]:
-        """Of a checkpoint."""
+        """A checkpoint's files beside its tensors: config, index and tokenizer."""
         if self.source.adapter:
             return self.source.adapter_side_files(self._base_checksum, by_layer=True, base_layers=self._base_layers)
         return self.source.side_files(self.dtype)
@@ -142,12 +142,12 @@ class StageState:
         return layer % self._grid.replicas == self._grid.replica_of(self._rank)
 
     def _whole(self, layer: int, name: str, kind: str) -> Tensor:
-        """What had to be gathered leaves the device at once, and is empty where another replica writes it."""
+        """A master or moment, gathered from ZeRO's shards to the CPU. It is empty where another replica writes it."""
         parameter = self.parameters[name]
         if not self._partitioned:
             return self._optimizer.state[parameter][kind]
         if self._grid.replicas == 1:
-            return internals.own_fragment(parameter, None if kind == MASTER else kind).view_as(parameter)
+            return ds_internals.own_fragment(parameter, None if kind == MASTER else kind).view_as(parameter)
         if kind == MASTER:
             gathered = safe_get_full_fp32_param(parameter)
         else:

@@ -20,15 +20,18 @@ class Question:
 
 
 def spread(items: Sequence[T], count: int | None) -> list[T]:
-    """Evenly over all of them, since files are often sorted by topic or by length."""
+    """`count` items at even distances, since files are often sorted by topic or by length."""
     count = len(items) if count is None else min(count, len(items))
     return [items[place * len(items) // count] for place in range(count)]
 
 
+def without_end(ids: Sequence[int], stop_ids: Collection[int]) -> Sequence[int]:
+    return ids[:-1] if ids and ids[-1] in stop_ids else ids
+
+
 def as_text(ids: Sequence[int], tokenizer: Any, stop_ids: Collection[int]) -> str:
-    """Without the end token. Other special tokens stay, as they are a part of a tool call."""
-    end = len(ids) - (bool(ids) and ids[-1] in stop_ids)
-    return tokenizer.decode(ids[:end], clean_up_tokenization_spaces=False).strip()
+    """The text without its end token. Other special tokens stay, as they are a part of a tool call."""
+    return tokenizer.decode(without_end(ids, stop_ids), clean_up_tokenization_spaces=False).strip()
 
 
 def choose_questions(
@@ -46,7 +49,7 @@ def choose_questions(
                 f"answer_pattern={config.answer_pattern} finds nothing in this reference of {label}, so no answer "
                 f"could match it: {reference[-200:]!r}"
             )
-        questions.append(Question(answer[0], reference, len(answer[1]) - (answer[1][-1] in stop_ids)))
+        questions.append(Question(answer[0], reference, len(without_end(answer[1], stop_ids))))
     return questions, dataset.summary.examples - len(answerable)
 
 

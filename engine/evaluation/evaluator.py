@@ -2,20 +2,20 @@
 
 import hashlib
 import json
-import math
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from pipetune.data.batches.loader import Position
 from pipetune.data.dataset import set_label
-from pipetune.engine.backend.engine import Engine
 from pipetune.engine.generation.decode import generate
 from pipetune.engine.generation.sampling import note_unapplied_settings
+from pipetune.engine.objectives.registry import objective_of
 from pipetune.engine.parallel.layout import Grid, Layout
-from pipetune.engine.pipeline.data_feed import DataFeed
+from pipetune.engine.pipeline.data_feed import DataFeed, StepData
 from pipetune.engine.pipeline.eval_mode import eval_mode
-from pipetune.engine.pipeline.forward_only import score
+from pipetune.engine.pipeline.forward_only import over_replicas, score
 from pipetune.engine.pipeline.stage import Stage
 from pipetune.general_util.config.schema import Config
 from pipetune.general_util.distributed import World
@@ -26,17 +26,25 @@ from pipetune.models.source import ModelSource
 from .answer_metrics import Question, as_text, choose_questions, score_answers, spread
 
 
+@dataclass(frozen=True)
+class Totals:
+    """The head loss's metrics, summed over an evaluation set, and the objective's denominator for it."""
+
+    sums: dict[str, float]
+    denominator: int
+
+
 @dataclass
 class Scores:
-    figures: dict[str, float] = field(default_factory=dict)  # on every rank
+    metrics: dict[str, float] = field(default_factory=dict)  # on every rank
     samples: list[Row] = field(default_factory=list)  # on rank 0
 
 
 class Evaluator:
-    """Making one, and each run, is collective."""
+    """The constructor and `run` are collective."""
 
     def __init__(self, config: Config, source: ModelSource, grid: Grid, world: World) -> None:
-        self._config, self._world = config, world
+        self._config, self._world, self._objective = config, world, objective_of(config)
         self._tokenizer: Any = source.tokenizer  # None only where nothing is generated
         self.feeds = {name: DataFeed("eval_file", config, source, grid, world, name) for name in config.eval_sets}
         self.notes = [note for feed in self.feeds.values() for note in feed.summary.notes]
@@ -64,24 +72,24 @@ class Evaluator:
         return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]
 
     def run(self, stage: Stage, layout: Layout) -> Scores | None:
-        """None if a stop request cut it short."""
-        sums: dict[str, dict[str, float]] = {}
+        """The scores of all sets, or None if a stop request cut the evaluation short."""
+        totals: dict[str, Totals] = {}
         answers: dict[str, list[str]] = {}
         with eval_mode(stage, self._world.device):
             for name, feed in self.feeds.items():
-                if (total := _sum_over(feed, stage, self._world)) is None:
+                if (total := sum_over(feed, stage, self._objective.denominator, self._world)) is None:
                     return None
-                sums[name] = total
+                totals[name] = total
                 if (texts := self._answer(name, stage, layout)) is None:
                     return None
                 answers[name] = texts
         scores = Scores()
         if self._world.rank == 0:
-            scores.figures = self._figures("", list(self.feeds), sums, answers)
+            scores.metrics = self._metrics("", list(self.feeds), totals, answers)
             for name in filter(None, self.feeds):
-                scores.figures |= self._figures(f"{name}_", [name], sums, answers)
+                scores.metrics |= self._metrics(f"{name}_", [name], totals, answers)
             scores.samples = self._samples(answers)
-        scores.figures = self._world.channel.gather(scores.figures)[0]
+        scores.metrics = self._world.channel.gather(scores.metrics)[0]
         return scores
 
     def _choose_questions(self) -> None:
@@ -121,18 +129,18 @@ class Evaluator:
             return None
         return [as_text(ids, self._tokenizer, self._stop_ids) for ids in new_tokens] if prompts else []
 
-    def _figures(
-        self, prefix: str, names: list[str], sums: dict[str, dict[str, float]], answers: dict[str, list[str]]
+    def _metrics(
+        self, prefix: str, names: list[str], totals: dict[str, Totals], answers: dict[str, list[str]]
     ) -> dict[str, float]:
-        terms = sum(self.feeds[name].terms for name in names)
-        means = {key: sum(sums[name][key] for name in names) / terms for key in sums[names[0]]}
-        means["ppl"] = perplexity(means["loss"])
-        figures = {key: means[key] for key in self._config.loss_metrics} | score_answers(
+        denominator = sum(totals[name].denominator for name in names)
+        means = {key: sum(totals[name].sums[key] for name in names) / denominator for key in totals[names[0]].sums}
+        means |= self._objective.derived_metrics(means["loss"])
+        metrics = {key: means[key] for key in self._config.loss_metrics} | score_answers(
             [answer for name in names for answer in answers[name]],
             [question.reference for name in names for question in self._questions[name]],
             self._config,
         )
-        return {f"eval_{prefix}{key}": value for key, value in figures.items()}
+        return {f"eval_{prefix}{key}": value for key, value in metrics.items()}
 
     def _samples(self, answers: dict[str, list[str]]) -> list[Row]:
         return [
@@ -142,24 +150,15 @@ class Evaluator:
         ]
 
 
-def evaluate(engine: Engine, feed: DataFeed, world: World) -> float | None:
-    """The mean loss over all supervised tokens, or None if a stop request cut it short. Collective."""
-    with eval_mode(engine.module, world.device):
-        total = _sum_over(feed, engine.module, world)
-    return None if total is None else total["loss"] / feed.terms
-
-
-def perplexity(loss: float) -> float:
-    return math.inf if loss > 700 else math.exp(loss)
-
-
-def _sum_over(feed: DataFeed, stage: Stage, world: World) -> dict[str, float] | None:
-    totals, position = dict.fromkeys(stage.loss_fn.figures, 0.0), Position()
+def sum_over(feed: DataFeed, stage: Stage, denominator_of: Callable[[StepData], int], world: World) -> Totals | None:
+    """Collective. The totals of one epoch, or None if a stop request cut it short."""
+    sums, denominator, position = dict.fromkeys(stage.loss_fn.metric_names, 0.0), 0, Position()
     while position.epoch == 0:
-        own = score(stage, feed.grid, world, feed.step(position).batches)
-        *sums, stopping = world.channel.sum([*own, bool(world.stop_request())])
-        if stopping:
+        data = feed.step(position)
+        parts = over_replicas(score(stage, feed.grid, world, data.batches), feed.grid, world)
+        if world.channel.any(bool(world.stop_request())):
             return None
-        totals = {key: total + part for (key, total), part in zip(totals.items(), sums, strict=True)}
+        sums = {name: total + part for (name, total), part in zip(sums.items(), parts, strict=True)}
+        denominator += denominator_of(data)
         position = feed.after(position)
-    return totals
+    return Totals(sums, denominator)

@@ -21,7 +21,7 @@ class _Sequence:
 
 class Batcher:
     def __init__(
-        self, prompts: dict[int, list[int]], lanes: int, settings: Generation, stop_ids: Collection[int], limit: int
+        self, prompts: dict[int, list[int]], slots: int, settings: Generation, stop_ids: Collection[int], limit: int
     ) -> None:
         """`prompts` are by number. A prompt and its answer together have at most `limit` tokens."""
         self.answers: dict[int, list[int]] = {}
@@ -30,17 +30,17 @@ class Batcher:
             _Sequence(number, prompt, min(settings.max_new_tokens, limit - len(prompt)))
             for number, prompt in prompts.items()
         )
-        self._lanes: list[list[_Sequence]] = [[] for _ in range(lanes)]
-        self._size = min(settings.batch_size, -(-len(prompts) // lanes))  # few prompts are spread over all lanes
+        self._slots: list[list[_Sequence]] = [[] for _ in range(slots)]
+        self._size = min(settings.batch_size, -(-len(prompts) // slots))  # few prompts are spread over all slots
         self._stop_ids = set(stop_ids)
 
     @property
     def finished(self) -> bool:
         return len(self.answers) == self._count
 
-    def extend(self, lane: int, tokens: list[int]) -> None:
-        """Take the tokens that the head chose for this lane's last pass."""
-        sequences = self._lanes[lane]
+    def extend(self, slot: int, tokens: list[int]) -> None:
+        """Take the tokens that the head chose for this slot's last pass."""
+        sequences = self._slots[slot]
         for row, (sequence, token) in reversed(list(enumerate(zip(sequences, tokens, strict=True)))):
             sequence.answer.append(token)
             if token in self._stop_ids or len(sequence.answer) == sequence.room:
@@ -48,9 +48,9 @@ class Batcher:
                 sequences[row] = sequences[-1]  # so that only one row of the cache moves
                 sequences.pop()
 
-    def next_pass(self, lane: int) -> tuple[list[TokenSpan], list[int]]:
+    def next_pass(self, slot: int) -> tuple[list[TokenSpan], list[int]]:
         """The spans, and their tokens in one flat run."""
-        sequences = self._lanes[lane]
+        sequences = self._slots[slot]
         ends = [len(sequence.prompt) + len(sequence.answer) for sequence in sequences]
         spans = [TokenSpan(sequence.number, end - 1, end) for sequence, end in zip(sequences, ends, strict=True)]
         prompt_tokens: list[int] = []

@@ -1,17 +1,19 @@
-"""Generating through the pipeline, with a micro-batch in flight for each stage and a cache for each piece."""
+"""Generating through the pipeline, with a micro-batch in flight for each stage and a cache for each chunk."""
 
 import itertools
 import json
 import sys
 from collections import defaultdict
 from collections.abc import Collection
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from pipetune.engine.parallel.layout import Grid, Layout
+from pipetune.engine.parallel.mesh import DATA
 from pipetune.engine.pipeline.eval_mode import eval_mode
+from pipetune.engine.pipeline.stage import Stage
 from pipetune.general_util.config.schema import Generation
 from pipetune.general_util.distributed import World
 from pipetune.general_util.errors import UserError
@@ -22,12 +24,9 @@ from .batcher import Batcher
 from .ring import Message, Ring
 from .sampling import choose_tokens
 
-if TYPE_CHECKING:
-    from pipetune.engine.pipeline.stage import Stage
-
 
 def generate(
-    stage: "Stage",
+    stage: Stage,
     layout: Layout,
     world: World,
     prompts: list[list[int]],
@@ -45,53 +44,53 @@ def generate(
     """
     grid = layout.grid
     limit = _agree_on_limit(stage, world, prompts, max_length)
-    batches = None
+    batcher = None
     if grid.stage_of(world.rank) == 0:
-        batches = Batcher(_share_out(prompts, first_number, grid, world), grid.stages, settings, stop_ids, limit)
+        batcher = Batcher(_share_out(prompts, first_number, grid, world), grid.stages, settings, stop_ids, limit)
     ring = Ring(grid, world)
     with eval_mode(stage, world.device):
-        ring.circulate(_Pieces(stage, ring, world, batches, settings, seed).work)
-    if not all(world.channel.gather(batches is None or batches.finished)):
+        ring.circulate(_Chunks(stage, ring, world, batcher, settings, seed).process)
+    if not all(world.channel.gather(batcher is None or batcher.finished)):
         return None
-    return _collect(batches.answers, grid, world) if batches else []
+    return _collect(batcher.answers, grid, world) if batcher else []
 
 
-class _Pieces:
+class _Chunks:
     """This rank's part in each pass."""
 
     def __init__(
-        self, stage: "Stage", ring: Ring, world: World, batches: Batcher | None, settings: Generation, seed: int
+        self, stage: Stage, ring: Ring, world: World, batcher: Batcher | None, settings: Generation, seed: int
     ) -> None:
-        self._layers = dict(zip(ring.own, stage.pieces(), strict=True))
+        self._layers = dict(zip(ring.own, stage.chunks(), strict=True))
         self._head, self._logits = ring.size - 1, stage.loss_fn.logits
-        self._world, self._batches, self._settings, self._seed = world, batches, settings, seed
+        self._world, self._batcher, self._settings, self._seed = world, batcher, settings, seed
         self._caches: defaultdict[tuple[int, int], KeyValueCache] = defaultdict(KeyValueCache)
 
-    def work(self, piece: int, parcel: Message) -> Message:
-        if piece == 0:
-            parcel = self._feed(parcel)
-        if not parcel.spans:
-            self._caches.pop((piece, parcel.lane), None)
-            return parcel
-        tensors: Any = parcel.tensors  # whatever one layer hands to the next
-        with self._caches[piece, parcel.lane].serving(parcel.spans, self._world.device):
-            for layer in self._layers[piece]:
+    def process(self, chunk: int, message: Message) -> Message:
+        if chunk == 0:
+            message = self._feed(message)
+        if not message.spans:
+            self._caches.pop((chunk, message.slot), None)
+            return message
+        tensors: Any = message.tensors  # whatever one layer hands to the next
+        with self._caches[chunk, message.slot].serving(message.spans, self._world.device):
+            for layer in self._layers[chunk]:
                 tensors = layer(tensors)
         self._world.heartbeat()
-        if piece == self._head:
-            return Message(parcel.lane, tokens=self._choose(parcel.spans, *tensors))
-        return Message(parcel.lane, parcel.spans, tuple(tensors))
+        if chunk == self._head:
+            return Message(message.slot, tokens=self._choose(message.spans, *tensors))
+        return Message(message.slot, message.spans, tuple(tensors))
 
     def _feed(self, returned: Message) -> Message:
-        assert self._batches
-        self._batches.extend(returned.lane, returned.tokens)
-        if self._batches.finished or self._world.stop_request():
-            return Message(returned.lane, last=True)
-        spans, tokens = self._batches.next_pass(returned.lane)
+        assert self._batcher
+        self._batcher.extend(returned.slot, returned.tokens)
+        if self._batcher.finished or self._world.stop_request():
+            return Message(returned.slot, last=True)
+        spans, tokens = self._batcher.next_pass(returned.slot)
         if not spans:
-            return Message(returned.lane)
+            return Message(returned.slot)
         positions = [position for span in spans for position in range(span.start, span.end)]
-        return Message(returned.lane, spans, torch.tensor([tokens, positions], device=self._world.device).unbind())
+        return Message(returned.slot, spans, torch.tensor([tokens, positions], device=self._world.device).unbind())
 
     def _choose(self, spans: list[TokenSpan], hidden: Tensor, weight: Tensor) -> list[int]:
         newest = [end - 1 for end in itertools.accumulate(span.end - span.start for span in spans)]
@@ -99,7 +98,7 @@ class _Pieces:
         return choose_tokens(logits, self._settings, [(self._seed, span.sequence, span.end) for span in spans])
 
 
-def _agree_on_limit(stage: "Stage", world: World, prompts: list[list[int]], max_length: int | None) -> int:
+def _agree_on_limit(stage: Stage, world: World, prompts: list[list[int]], max_length: int | None) -> int:
     """The most tokens in a sequence. Every rank raises if one of rank 0's prompts cannot be answered."""
     lengths = list(map(len, prompts)) if world.rank == 0 else []
     own = min(filter(None, [fixed_rope_length(stage.model_config), max_length, sys.maxsize]))
@@ -113,12 +112,12 @@ def _agree_on_limit(stage: "Stage", world: World, prompts: list[list[int]], max_
 
 
 def _share_out(prompts: list[list[int]], first_number: int, grid: Grid, world: World) -> dict[int, list[int]]:
-    """Among the first stages: this replica's prompts, by number."""
+    """Collective among the first stages. Returns this replica's prompts, by number."""
     if world.rank:
         return dict(_receive(world, 0))
     numbered = list(enumerate(prompts, first_number))
-    for replica in range(1, grid.replicas):
-        world.channel.send(json.dumps(numbered[replica :: grid.replicas]).encode(), grid.rank_of(0, replica))
+    for replica, rank in enumerate(grid.mesh.group(0, DATA)[1:], 1):
+        world.channel.send(json.dumps(numbered[replica :: grid.replicas]).encode(), rank)
     return dict(numbered[:: grid.replicas])
 
 
@@ -127,8 +126,8 @@ def _collect(answers: dict[int, list[int]], grid: Grid, world: World) -> list[li
     if world.rank:
         world.channel.send(json.dumps(numbered).encode(), 0)
         return []
-    for replica in range(1, grid.replicas):
-        numbered += _receive(world, grid.rank_of(0, replica))
+    for rank in grid.mesh.group(0, DATA)[1:]:
+        numbered += _receive(world, rank)
     return [answer for _, answer in sorted(numbered, key=lambda pair: pair[0])]
 
 

@@ -13,11 +13,13 @@ from pipetune.general_util.distributed import World
 
 @contextmanager
 def profiled(config: Config, step: int, world: World, console: Console) -> Iterator[None]:
-    """Collective."""
+    """Collective. Traces the block if `profile` names this step."""
     if step not in (config.profile if isinstance(config.profile, list) else [config.profile]):
         yield
         return
-    activities = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * (world.device.type == "cuda")]
+    activities = (
+        [ProfilerActivity.CPU, ProfilerActivity.CUDA] if world.device.type == "cuda" else [ProfilerActivity.CPU]
+    )
     with profile(activities=activities, record_shapes=True) as trace:
         world.channel.barrier()  # starting takes a while, which would look like waiting for a stage
         yield

@@ -1,13 +1,14 @@
 """One progress bar on a terminal, plain lines elsewhere, and the lines that follow an evaluation."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import timedelta
 
 import rich.console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from pipetune.general_util.console import Console
+from pipetune.general_util.text import printable
 from pipetune.general_util.tracking.metrics_file import Row
 from pipetune.general_util.tracking.sink import Sample
 
@@ -17,7 +18,11 @@ CHARACTERS_SHOWN = 240
 
 
 class ProgressDisplay:
-    def __init__(self, console: Console, steps_done: int, total_steps: int) -> None:
+    def __init__(
+        self, console: Console, steps_done: int, total_steps: int, formats: Mapping[str, str] | None = None
+    ) -> None:
+        """`formats` has the objective's metrics that are shown beside the loss."""
+        self._formats = formats or {}
         self._console = console
         self._total_steps = total_steps
         self._recent: deque[Row] = deque(maxlen=STEPS_AVERAGED)
@@ -43,15 +48,11 @@ class ProgressDisplay:
         speed = sum(recent["tokens"] for recent in self._recent) / seconds
         left = timedelta(seconds=round((self._total_steps - row["step"]) * seconds / len(self._recent)))
         mfu = f"  {row['mfu']:.1%} MFU" if "mfu" in row else ""
-        rewards = (
-            f"  margin {row['reward_margin']:.3f}  accuracy {row['reward_accuracy']:.0%}"
-            if "reward_margin" in row
-            else ""
-        )
-        figures = f"loss {row['loss']:.4f}{rewards}  {speed:,.0f} tokens/s{mfu}  {left} left"
-        line = f"step {row['step']}/{self._total_steps}  {figures}"
+        others = "".join(f"  {shown.format(row[key])}" for key, shown in self._formats.items())
+        metrics = f"loss {row['loss']:.4f}{others}  {speed:,.0f} tokens/s{mfu}  {left} left"
+        line = f"step {row['step']}/{self._total_steps}  {metrics}"
         if self._bar:
-            self._bar.update(self._task, completed=row["step"], description=figures, refresh=True)
+            self._bar.update(self._task, completed=row["step"], description=metrics, refresh=True)
         if as_line:
             (self._console.note if self._bar else self._console.say)(line)
 
@@ -66,14 +67,14 @@ class ProgressDisplay:
 
 
 def describe_evaluation(row: Row) -> str:
-    """A line for each set, whose figures begin with its loss. Its perplexity says no more than that."""
+    """A line for each set, whose metrics begin with its loss. Its perplexity says no more than that."""
     lines: list[list[str]] = [[]]
     for key, value in row.items():
         if key.endswith("_loss") and lines[-1]:
             lines.append([])
         if isinstance(value, float) and not key.endswith("_ppl"):
             lines[-1].append(f"{key} {value:.4f}")
-    return f"step {row['step']}: " + "\n  ".join("  ".join(figures) for figures in lines)
+    return f"step {row['step']}: " + "\n  ".join("  ".join(metrics) for metrics in lines)
 
 
 def describe_samples(samples: Sequence[Sample]) -> str:
@@ -90,4 +91,4 @@ def _one_line(text: str) -> str:
     """Control characters are spelt out, so that no text can steer the terminal."""
     if len(text) > CHARACTERS_SHOWN:  # the question and the result tend to come last
         text = f"{text[: CHARACTERS_SHOWN // 3]} [...] {text[-CHARACTERS_SHOWN * 2 // 3 :]}"
-    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+    return printable(text)

@@ -7,8 +7,11 @@ from types import TracebackType
 from typing import Self
 
 from pipetune.checkpoint.format.safetensors_writer import writing
+from pipetune.checkpoint.load.resume import ResumePoint
+from pipetune.engine.parallel.layout import Grid
+from pipetune.engine.parallel.mesh import PIPE
 from pipetune.engine.pipeline.timers import Interval
-from pipetune.engine.train.setup import RunSetup
+from pipetune.engine.run_state import RunState
 from pipetune.general_util.config.loading import config_as_yaml
 from pipetune.general_util.config.schema import Config
 from pipetune.general_util.console import Console
@@ -20,21 +23,33 @@ from pipetune.general_util.tracking.tensorboard_sink import TensorBoardLog, chec
 
 from .progress_bar import ProgressDisplay, describe_evaluation, describe_samples
 
+MICROSECONDS = 6  # decimals of a second
+
 
 class Reporter:
-    def __init__(self, config: Config, plan: RunSetup, folder: Path, console: Console) -> None:
+    def __init__(
+        self,
+        config: Config,
+        state: RunState,
+        total_steps: int,
+        grid: Grid,
+        saved: ResumePoint | None,
+        folder: Path,
+        console: Console,
+    ) -> None:
         """wandb starts here, before the weights load, so that a missing key shows early."""
-        self._config, self._plan, self._folder, self._console = config, plan, folder, console
+        self._config, self._folder, self._console = config, folder, console
+        self._state, self._total_steps, self._grid, self._saved = state, total_steps, grid, saved
         self._active = console.rank == 0
         self._metrics, self._samples = MetricsFile(folder), MetricsFile(folder, SAMPLES)
         self._failed_files: set[str] = set()
         self._display: ProgressDisplay | None = None
-        self._start_mark: Row = {"resumed_from": plan.state.step} if plan.saved else {}
+        self._start_mark: Row = {"resumed_from": state.step} if saved else {}
         self._sinks: list[Sink] = []
         if self._active and config.tensorboard:
             check_tensorboard_is_installed()
         if self._active and config.wandb.project:
-            self._sinks.append(WandbRun(config, plan.state.run_id, folder, console))
+            self._sinks.append(WandbRun(config, state.run_id, folder, console))
 
     def __enter__(self) -> Self:
         return self
@@ -47,7 +62,7 @@ class Reporter:
     def begin(self) -> None:
         if not self._active:
             return
-        state, saved = self._plan.state, self._plan.saved
+        state, saved = self._state, self._saved
 
         def holds(row: Row) -> bool:
             last = state.evaluated_step if "eval_loss" in row or "answer" in row else state.step
@@ -60,14 +75,16 @@ class Reporter:
                 self._samples.keep_only(holds)
         if self._config.tensorboard:  # only now: a start that fails must not withdraw any events
             self._sinks.append(TensorBoardLog(self._config, self._folder, self._metrics.rows(), self._console))
-        self._display = ProgressDisplay(self._console, state.step, self._plan.rates.total_steps)
+        self._display = ProgressDisplay(
+            self._console, state.step, self._total_steps, self._config.objective_rules.progress_metrics
+        )
 
     def step(self, row: Row) -> None:
         if not self._display:
             return
         self._write(self._metrics, lambda file: file.append(row | self._start_mark))
         self._start_mark = {}
-        logged = row["step"] % self._config.logging_steps == 0 or row["step"] == self._plan.rates.total_steps
+        logged = row["step"] % self._config.logging_steps == 0 or row["step"] == self._total_steps
         self._display.show(row, as_line=logged)
         if logged:
             for sink in self._sinks:
@@ -82,7 +99,7 @@ class Reporter:
             sink.log(row)
 
     def samples(self, step: int, samples: Sequence[Sample]) -> None:
-        """Each has set, prompt, reference and answer."""
+        """Each sample has a set, a prompt, a reference and an answer."""
         if not self._active or not samples:
             return
         self._write(self._samples, lambda file: file.append(*({"step": step, **sample} for sample in samples)))
@@ -91,13 +108,13 @@ class Reporter:
             sink.samples(step, samples)
 
     def timeline(self, step: int, by_rank: Sequence[Sequence[Interval]]) -> None:
-        """Replaces the one before. It shows the first replica."""
+        """Writes the first replica's timeline of a step, in place of the one before."""
         if not self._active:
             return
-        grid = self._plan.layout.grid
+        grid = self._grid
         stages = [
-            [(*each[:3], round(each.start, 6), round(each.end, 6)) for each in by_rank[grid.rank_of(stage, 0)]]
-            for stage in range(grid.stages)
+            [(*each[:3], round(each.start, MICROSECONDS), round(each.end, MICROSECONDS)) for each in by_rank[rank]]
+            for rank in grid.mesh.group(0, PIPE)
         ]
         content = json.dumps({"step": step, "schedule": grid.schedule, "stages": stages}).encode()
         self._try(TIMELINE, "is out of date", lambda: write_atomically(self._folder / TIMELINE, content))

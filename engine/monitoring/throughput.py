@@ -2,10 +2,13 @@
 
 import resource
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
 import torch
 
+from pipetune.engine.parallel.layout import Grid
+from pipetune.engine.parallel.mesh import DATA
+from pipetune.engine.pipeline.data_feed import StepData
 from pipetune.engine.pipeline.timers import Interval
 from pipetune.general_util.config.schema import Config
 from pipetune.general_util.distributed import World
@@ -14,45 +17,52 @@ from pipetune.general_util.tracking.metrics_file import USES_OF_TIME, Row, memor
 from pipetune.models.costs import Costs
 from pipetune.models.source import ModelSource
 
-if TYPE_CHECKING:
-    from pipetune.engine.pipeline.data_feed import StepData
-    from pipetune.engine.train.setup import RunSetup
+TERA, GIB, KIB = 1e12, 2**30, 1024
+
+
+class _RankReport(NamedTuple):
+    squared_lengths: int
+    peak_tflops: float | None
+    peak_bytes: int
+    seconds: list[float]  # for each of USES_OF_TIME
 
 
 class ThroughputMeter:
-    def __init__(self, config: Config, source: ModelSource, plan: "RunSetup", world: World) -> None:
-        self._world, self._grid = world, plan.layout.grid
-        self._peak_tflops = config.peak_tflops or _published_tflops(world.device, plan.arithmetic.precision)
+    def __init__(self, config: Config, source: ModelSource, grid: Grid, precision: str, world: World) -> None:
+        self._world, self._grid = world, grid
+        self._peak_tflops = config.peak_tflops or _published_tflops(world.device, precision)
         self._flops_per_token = _model_flops(source, tokens=1)
         self._flops_per_target = _model_flops(source, supervised=1)
-        self._flops_per_pair = _model_flops(source, squared_lengths=1)
-        self._seconds = [dict.fromkeys(USES_OF_TIME, 0.0) for _ in range(self._grid.stages)]
+        self._flops_per_square = _model_flops(source, squared_lengths=1)
+        self._seconds = [dict.fromkeys(USES_OF_TIME, 0.0) for _ in range(grid.stages)]
 
-    def after_step(self, data: "StepData", seconds: float, intervals: Sequence[Interval] = ()) -> Row:
-        """Collective, with two small messages."""
-        world, grid = self._world, self._grid
-        own_squares = _squared_lengths(data) if grid.stage_of(world.rank) == 0 else 0
-        own_memory = [0] * world.size
-        own_memory[world.rank] = _peak_bytes(world.device)
-        squares, peak_tflops, unknown_devices, *memory = world.channel.sum(
-            [own_squares, self._peak_tflops or 0, self._peak_tflops is None, *own_memory]
+    def after_step(self, data: StepData, seconds: float, intervals: Sequence[Interval] = ()) -> Row:
+        """Collective. The step's metrics of speed, memory and time."""
+        world, mesh = self._world, self._grid.mesh
+        reports = world.channel.gather(
+            _RankReport(_squared_lengths(data), self._peak_tflops, _peak_bytes(world.device), _uses(seconds, intervals))
         )
         flops = (
             self._flops_per_token * data.tokens
             + self._flops_per_target * data.supervised
-            + self._flops_per_pair * squares
+            + self._flops_per_square * sum(reports[rank].squared_lengths for rank in mesh.group(0, DATA))
         )
-        tflops = flops / seconds / 1e12
+        tflops = flops / seconds / TERA
         row: Row = {"tokens_per_second": data.tokens / seconds, "tflops_per_device": tflops / world.size}
-        if not unknown_devices:
-            row["mfu"] = tflops / peak_tflops
-        for stage in range(grid.stages):
-            fullest = max(memory[grid.rank_of(stage, replica)] for replica in range(grid.replicas))
-            row[memory_key(stage)] = round(fullest / 2**30, 3)
-        return row | self._shares(seconds, intervals)
+        if all(report.peak_tflops for report in reports):
+            row["mfu"] = tflops / sum(report.peak_tflops or 0 for report in reports)
+        by_stage = [[reports[rank] for rank in mesh.ranks_at(pipe=stage)] for stage in range(self._grid.stages)]
+        for stage, own in enumerate(by_stage):
+            row[memory_key(stage)] = round(max(report.peak_bytes for report in own) / GIB, 3)
+        for stage, own in enumerate(by_stage):
+            spent = {use: sum(report.seconds[place] for report in own) for place, use in enumerate(USES_OF_TIME)}
+            for use, part in spent.items():
+                self._seconds[stage][use] += part
+                row[share_key(use, stage)] = round(part / sum(spent.values()), 4)
+        return row
 
     def describe_shares(self) -> str:
-        """Over the steps so far, or nothing if there were none."""
+        """How each stage has spent its time in the steps so far. It is empty if there were none."""
         return "\n".join(
             f"stage {stage}: {spent['compute'] / total:.0%} of the time computing, {spent['waiting'] / total:.0%} "
             f"waiting, {spent['optimizer'] / total:.0%} in the optimiser"
@@ -60,31 +70,21 @@ class ThroughputMeter:
             if (total := sum(spent.values()))
         )
 
-    def _shares(self, seconds: float, intervals: Sequence[Interval]) -> Row:
-        """Summing gradients among ranks counts as waiting."""
-        grid = self._grid
-        updating, computing = (
-            sum(each.end - each.start for each in intervals if each.activity in activities)
-            for activities in (("optimizer",), ("forward", "backward", "weights"))
-        )
-        own = [computing, max(0.0, seconds - computing - updating), updating]
-        place = grid.stage_of(self._world.rank)
-        sums = iter(self._world.channel.sum([part * (stage == place) for stage in range(grid.stages) for part in own]))
-        row: Row = {}
-        for stage, so_far in enumerate(self._seconds):
-            spent = {use: next(sums) for use in USES_OF_TIME}
-            for use, part in spent.items():
-                so_far[use] += part
-                row[share_key(use, stage)] = round(part / sum(spent.values()), 4)
-        return row
+
+def _uses(seconds: float, intervals: Sequence[Interval]) -> list[float]:
+    """A step's seconds of computing, waiting and updating. Summing gradients among ranks counts as waiting."""
+    updating, computing = (
+        sum(each.end - each.start for each in intervals if each.activity in activities)
+        for activities in (("optimizer",), ("forward", "backward", "weights"))
+    )
+    return [computing, max(0.0, seconds - computing - updating), updating]
 
 
 def _model_flops(source: ModelSource, tokens: int = 0, supervised: int = 0, squared_lengths: int = 0) -> float:
-    costs = Costs.of(source, tokens, supervised, squared_lengths, recompute=False)
-    return costs.of_layers(list(range(source.layer_count)))
+    return Costs.of(source, tokens, supervised, squared_lengths, recompute=False).total
 
 
-def _squared_lengths(data: "StepData") -> int:
+def _squared_lengths(data: StepData) -> int:
     """An example's positions are 0 to n - 1, and the first n odd numbers add up to n squared."""
     return sum(2 * int(batch.positions.sum()) + batch.tokens for batch in data.batches if batch.tokens)
 
@@ -95,7 +95,7 @@ def _published_tflops(device: torch.device, precision: str) -> float | None:
 
 
 def _peak_bytes(device: torch.device) -> int:
-    """Since the rank started. Resetting the peak would falsify it for whoever else reads it."""
+    """The peak memory since the rank started. Resetting it would falsify it for whoever else reads it."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * KIB

@@ -10,7 +10,7 @@ from .simulator import Transfer
 
 
 class RunPass(PipeInstruction):
-    """Do `work`: a forward pass, a backward pass, or the weight gradients that one has left."""
+    """Run `action`: a forward pass, a backward pass, or deferred weight gradients."""
 
 
 class PostTransfer(PipeInstruction):
@@ -18,7 +18,7 @@ class PostTransfer(PipeInstruction):
 
 
 class EndPasses(PipeInstruction):
-    """Every gradient of this stage is in its sum."""
+    """All of this stage's gradients have been added to the main gradients."""
 
 
 class StepSchedule(PipeSchedule):
@@ -26,12 +26,12 @@ class StepSchedule(PipeSchedule):
 
     def __init__(self, layout: Layout, micro_batches: int, stage_id: int) -> None:
         super().__init__(micro_batches, layout.grid.stages, stage_id)
-        self.program = build_programs(layout.grid.schedule, self.stages, micro_batches, layout.piece_costs())[stage_id]
+        self.program = build_programs(layout.grid.schedule, self.stages, micro_batches, layout.chunk_costs())[stage_id]
 
     def steps(self) -> Iterator[list[PipeInstruction]]:
-        for action in self.program:
-            yield [PostTransfer(transfer=action) if isinstance(action, Transfer) else RunPass(work=action)]
+        for item in self.program:
+            yield [PostTransfer(transfer=item) if isinstance(item, Transfer) else RunPass(action=item)]
         yield [EndPasses(), ReduceTiedGrads(), ReduceGrads(), OptimizerStep()]
 
     def num_pipe_buffers(self) -> int:
-        return 0  # `Passes` keeps the tensors
+        return 0  # `StepExecutor` keeps the tensors

@@ -1,4 +1,14 @@
-"""The order of each stage's work under each schedule."""
+"""The order of each stage's actions under each schedule.
+
+`1f1b` gives a stage one model chunk. After a warm-up, the stage alternates a forward and a backward pass. `dualpipev`
+gives it two chunks, one on the way out and one on the way back, which shrinks the bubble and doubles the messages. Both
+orders are read from DeepSpeed's schedules.
+
+`zero_bubble` has the same V, and splits each backward pass in two (Qi et al., "Zero Bubble Pipeline Parallelism"). The
+input gradient is urgent, since the chunk before waits for it. Nothing waits for the weight gradients, so they fill the
+gaps, at the price of keeping their activations until then. Real chunks have unequal costs, for which no fixed order is
+best. So list scheduling builds an order under each of a few priority rules, and the simulator picks the shortest.
+"""
 
 import functools
 import math
@@ -12,9 +22,12 @@ from .simulator import Action, Duration, Kind, Order, Program, Route, simulate, 
 
 Schedule = Literal["1f1b", "dualpipev", "zero_bubble"]
 
+OPEN_SENDS = 4
+"""The sends that a stage may have in flight. Each keeps its tensors alive."""
+
 
 class ChunkCost(NamedTuple):
-    """Of one micro-batch, in any unit. `weights` is the part of the backward pass that may wait."""
+    """A chunk's cost for one micro-batch. `weights` is the part of the backward pass that can be deferred."""
 
     forward: float
     backward: float
@@ -25,14 +38,15 @@ ChunkCosts = tuple[ChunkCost, ...]
 
 
 def route_of(schedule: Schedule, stages: int) -> Route:
-    return Route(stages, folded=schedule != "1f1b")
+    return Route(stages, v_shaped=schedule != "1f1b")
 
 
 def duration_under(schedule: Schedule, costs: ChunkCosts) -> Duration:
-    def duration(work: Action) -> float:
-        cost = costs[work.piece]
-        unsplit = work.kind == "backward" and schedule != "zero_bubble"
-        return getattr(cost, work.kind) + cost.weights * unsplit
+    def duration(action: Action) -> float:
+        cost = costs[action.chunk]
+        if action.kind == "backward" and schedule != "zero_bubble":
+            return cost.backward + cost.weights
+        return getattr(cost, action.kind)
 
     return duration
 
@@ -44,7 +58,7 @@ def build_orders(schedule: Schedule, stages: int, batches: int, costs: ChunkCost
     dualpipev = [_dualpipev(stages, stage, batches) for stage in range(stages)]
     if schedule == "dualpipev":
         return list(dualpipev)
-    # No one rule is best for all costs, so the simulator picks. The first option wins where little can wait.
+    # The first option wins where little can be deferred, as under LoRA.
     route, duration = route_of(schedule, stages), duration_under(schedule, costs)
     options: list[list[Order]] = [[list(_with_weights_at_once(order)) for order in dualpipev]]
     options += [_Greedy(route, batches, duration, rule).orders() for rule in _RULES]
@@ -57,8 +71,8 @@ def build_programs(schedule: Schedule, stages: int, batches: int, costs: ChunkCo
     return with_transfers(route_of(schedule, stages), orders, duration_under(schedule, costs))
 
 
-def makespan(route: Route, orders: list[Order], duration: Duration, travel: float = 0.0) -> float:
-    return max((span.end for span in simulate(route, orders, duration, travel).values()), default=0.0)
+def makespan(route: Route, orders: list[Order], duration: Duration, latency: float = 0.0) -> float:
+    return max((span.end for span in simulate(route, orders, duration, latency).values()), default=0.0)
 
 
 def _one_forward_one_backward(stages: int, stage: int, batches: int) -> Order:
@@ -74,9 +88,9 @@ def _one_forward_one_backward(stages: int, stage: int, batches: int) -> Order:
 def _dualpipev(stages: int, stage: int, batches: int) -> Order:
     """DeepSpeed's order needs 2 x stages micro-batches. With fewer, the others' turns are left out."""
     kinds: dict[type, Kind] = {stock.ForwardPass: "forward", stock.BackwardPass: "backward"}
-    padded, pieces = max(batches, 2 * stages), Route(stages, folded=True).pieces_of(stage)
+    padded, chunks = max(batches, 2 * stages), Route(stages, v_shaped=True).chunks_of(stage)
     return [
-        Action(kinds[type(command)], pieces[command.phase], command.buffer_id % padded)
+        Action(kinds[type(command)], chunks[command.phase], command.buffer_id % padded)
         for step in stock.DualPipeVSchedule(padded, stages, stage)
         for command in step
         if type(command) in kinds and command.buffer_id % padded < batches
@@ -84,30 +98,32 @@ def _dualpipev(stages: int, stage: int, batches: int) -> Order:
 
 
 def _with_weights_at_once(order: Order) -> Iterator[Action]:
-    for work in order:
-        yield work
-        if work.kind == "backward":
-            yield work._replace(kind="weights")
+    for action in order:
+        yield action
+        if action.kind == "backward":
+            yield action._replace(kind="weights")
 
 
 class _Rule(NamedTuple):
-    ranking: tuple[tuple[Kind, int], ...]  # of a kind on the way out (0) or back (1); weights fill the gaps
-    patience: float  # a stage waits this share of some work's time for work that ranks higher
+    priorities: tuple[tuple[Kind, int], ...]  # highest first: a kind and a leg of the V; weight gradients come last
+    lookahead: float  # a stage waits this share of a ready action's time for one of higher priority
     tapered: bool  # later stages take in fewer micro-batches on the way out
 
 
+_OUT, _BACK = 0, 1
 _RULES = (
-    _Rule((("forward", 1), ("forward", 0), ("backward", 1), ("backward", 0)), 0.3, tapered=True),
-    _Rule((("backward", 1), ("forward", 1), ("forward", 0), ("backward", 0)), 0.3, tapered=True),
-    _Rule((("forward", 1), ("backward", 1), ("forward", 0), ("backward", 0)), 0.0, tapered=False),
+    _Rule((("forward", _BACK), ("forward", _OUT), ("backward", _BACK), ("backward", _OUT)), 0.3, tapered=True),
+    _Rule((("backward", _BACK), ("forward", _BACK), ("forward", _OUT), ("backward", _OUT)), 0.3, tapered=True),
+    _Rule((("forward", _BACK), ("backward", _BACK), ("forward", _OUT), ("backward", _OUT)), 0.0, tapered=False),
 )
 
 
 class _Greedy:
-    """A zero-bubble V (Qi et al., "Zero Bubble Pipeline Parallelism"), by list scheduling.
+    """List scheduling: the stage that can start first takes its action of highest priority.
 
-    A stage holds a micro-batch of a piece from its forward pass to its weight gradients, and at most 2 x stages of
-    them. One of those places is kept for the way back, which therefore always gets through.
+    A chunk keeps a micro-batch's activations from the forward pass to the weight gradients. A stage may keep 2 x stages
+    such sets, about the memory of 1F1B's first stage. One of them is reserved for the way back, which therefore never
+    blocks.
     """
 
     def __init__(self, route: Route, batches: int, duration: Duration, rule: _Rule) -> None:
@@ -122,36 +138,37 @@ class _Greedy:
         choices = [self._choose(stage) for stage in stages]
         while True:
             stage = min(stages, key=lambda stage: choices[stage][0])
-            start, work = choices[stage]
-            if work is None:
+            start, action = choices[stage]
+            if action is None:
                 return list(self._orders)
-            self._orders[stage].append(work)
-            self._ends[work] = self._free[stage] = start + self._duration(work)
-            self._done[work.kind, work.piece] += 1
+            self._orders[stage].append(action)
+            self._ends[action] = self._free[stage] = start + self._duration(action)
+            self._done[action.kind, action.chunk] += 1
             for near in stages[max(0, stage - 1) : stage + 2]:
                 choices[near] = self._choose(near)
 
     def _choose(self, stage: int) -> tuple[float, Action | None]:
-        pieces = self._route.pieces_of(stage)
-        ranked = [(kind, pieces[way]) for kind, way in self._rule.ranking] + [("weights", piece) for piece in pieces]
-        options = [option for kind, piece in ranked if (option := self._next(stage, kind, piece))]
+        chunks = self._route.chunks_of(stage)
+        ranked = [(kind, chunks[leg]) for kind, leg in self._rule.priorities] + [("weights", chunk) for chunk in chunks]
+        options = [option for kind, chunk in ranked if (option := self._next(stage, kind, chunk))]
         if instant := [option for option in options if option[1].kind == "weights" and not self._duration(option[1])]:
             return instant[0]
         if not options:
             return math.inf, None
         start, first = min(options, key=lambda option: option[0])
-        return next(option for option in options if option[0] <= start + self._rule.patience * self._duration(first))
+        return next(option for option in options if option[0] <= start + self._rule.lookahead * self._duration(first))
 
-    def _next(self, stage: int, kind: Kind, piece: int) -> tuple[float, Action] | None:
-        work = Action(kind, piece, self._done[kind, piece])
-        needed = self._route.before(work)
-        if work.batch == self._batches or (needed and needed not in self._ends):
+    def _next(self, stage: int, kind: Kind, chunk: int) -> tuple[float, Action] | None:
+        action = Action(kind, chunk, self._done[kind, chunk])
+        needed = self._route.before(action)
+        if action.batch == self._batches or (needed and needed not in self._ends):
             return None
-        if kind == "forward" and not self._has_room(stage, piece):
+        if kind == "forward" and not self._has_room(stage, chunk):
             return None
-        return max(self._free[stage], self._ends[needed] if needed else 0.0), work
+        return max(self._free[stage], self._ends[needed] if needed else 0.0), action
 
-    def _has_room(self, stage: int, piece: int) -> bool:
-        out, back = (self._done["forward", own] - self._done["weights", own] for own in self._route.pieces_of(stage))
-        places = self._route.pieces
-        return out + back < places and (piece != stage or out < places - 1 - stage * self._rule.tapered)
+    def _has_room(self, stage: int, chunk: int) -> bool:
+        out, back = (self._done["forward", own] - self._done["weights", own] for own in self._route.chunks_of(stage))
+        limit = self._route.chunks
+        outward_limit = limit - 1 - (stage if self._rule.tapered else 0)
+        return out + back < limit and (chunk != stage or out < outward_limit)

@@ -1,4 +1,13 @@
-"""When each stage does its work, and where its sends and receives go between the pieces of work."""
+"""The schedule simulator: when each stage runs its actions, and where its sends and receives go.
+
+A schedule gives each stage an order of actions. An action can start when its stage is free and the one action whose
+result it takes has ended, so playing all orders as early as possible gives every start and end time. The planner takes
+the last end as the time of a step. An order that cannot be played is a deadlock, and is refused here.
+
+The same times order the messages. All stages post their sends and receives by the simulated end of the action that a
+message carries. That is one total order, so links that block and carry one message at a time, as NCCL's do, cannot
+deadlock. If the real times differ from the simulated ones, the step is slower but still ends.
+"""
 
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -9,18 +18,18 @@ Kind = Literal["forward", "backward", "weights"]
 
 
 class Action(NamedTuple):
-    """One pass over one micro-batch. Pieces are the model's consecutive runs of layers."""
+    """One pass of one micro-batch through one model chunk. `weights` computes the deferred weight gradients."""
 
     kind: Kind
-    piece: int
+    chunk: int
     batch: int
 
 
 class Transfer(NamedTuple):
-    """One end of the message that carries the result of `work`."""
+    """One end of the message that carries the result of `action`."""
 
     kind: Literal["send", "receive"]
-    work: Action
+    action: Action
 
 
 class TimeSpan(NamedTuple):
@@ -35,83 +44,84 @@ Duration = Callable[[Action], float]
 
 @dataclass(frozen=True)
 class Route:
-    """The way of a micro-batch through the stages: straight, or out and back."""
+    """The way of a micro-batch through the stages: straight, or out and back in a V."""
 
     stages: int
-    folded: bool
+    v_shaped: bool
 
     @property
-    def pieces(self) -> int:
-        return self.stages * (2 if self.folded else 1)
+    def chunks_per_stage(self) -> int:
+        return 2 if self.v_shaped else 1
 
-    def stage_of(self, piece: int) -> int:
-        return min(piece, 2 * self.stages - 1 - piece)
+    @property
+    def chunks(self) -> int:
+        return self.stages * self.chunks_per_stage
 
-    def pieces_of(self, stage: int) -> list[int]:
-        return [stage, self.pieces - 1 - stage] if self.folded else [stage]
+    def stage_of(self, chunk: int) -> int:
+        return min(chunk, 2 * self.stages - 1 - chunk)
 
-    def before(self, work: Action) -> Action | None:
-        """The work whose result this one takes."""
-        if work.kind == "forward":
-            return work._replace(piece=work.piece - 1) if work.piece else None
-        if work.kind == "weights":
-            return work._replace(kind="backward")
-        is_last = work.piece == self.pieces - 1
-        return work._replace(kind="forward") if is_last else work._replace(piece=work.piece + 1)
+    def chunks_of(self, stage: int) -> list[int]:
+        return [stage, self.chunks - 1 - stage] if self.v_shaped else [stage]
 
-    def receiver(self, work: Action) -> int | None:
-        """The stage that needs the result, if that is another one."""
-        piece = work.piece + {"forward": 1, "backward": -1, "weights": 0}[work.kind]
-        if not 0 <= piece < self.pieces or self.stage_of(piece) == self.stage_of(work.piece):
+    def before(self, action: Action) -> Action | None:
+        """The action whose result this one takes."""
+        kind, chunk, batch = action
+        if kind == "forward":
+            return Action(kind, chunk - 1, batch) if chunk else None
+        if kind == "weights":
+            return Action("backward", chunk, batch)
+        return Action("forward", chunk, batch) if chunk == self.chunks - 1 else Action(kind, chunk + 1, batch)
+
+    def receiver(self, action: Action) -> int | None:
+        """The stage that needs the action's result, if that is another one."""
+        chunk = action.chunk + {"forward": 1, "backward": -1, "weights": 0}[action.kind]
+        if not 0 <= chunk < self.chunks or self.stage_of(chunk) == self.stage_of(action.chunk):
             return None
-        return self.stage_of(piece)
+        return self.stage_of(chunk)
 
 
-def simulate(route: Route, orders: Sequence[Order], duration: Duration, travel: float = 0.0) -> dict[Action, TimeSpan]:
-    """Each stage works through its order as early as it can. Keys come after all that they wait for."""
+def simulate(route: Route, orders: Sequence[Order], duration: Duration, latency: float = 0.0) -> dict[Action, TimeSpan]:
+    """Each action's start and end, in an order that respects the dependencies. A message takes `latency`."""
     spans: dict[Action, TimeSpan] = {}
     queues, free = [deque(order) for order in orders], [0.0] * route.stages
     while any(queues):
         done = len(spans)
         for stage, queue in enumerate(queues):
             while queue and ((needed := route.before(queue[0])) is None or needed in spans):
-                work, start = queue.popleft(), free[stage]
+                action, start = queue.popleft(), free[stage]
                 if needed:
-                    start = max(start, spans[needed].end + travel * (route.stage_of(needed.piece) != stage))
-                free[stage] = start + duration(work)
-                spans[work] = TimeSpan(start, free[stage])
+                    is_local = route.stage_of(needed.chunk) == stage
+                    start = max(start, spans[needed].end + (0.0 if is_local else latency))
+                free[stage] = start + duration(action)
+                spans[action] = TimeSpan(start, free[stage])
         if len(spans) == done:
             raise ValueError(f"the stages wait for each other at {[queue[0] for queue in queues if queue]}")
     return spans
 
 
 def with_transfers(route: Route, orders: Sequence[Order], duration: Duration) -> list[Program]:
-    """A send follows its work at once, and a receive is posted before the work during which the message is due.
-
-    All stages post their transfers in one common order, that of the simulated times. So even links that block and
-    take one message at a time, as NCCL's do, cannot deadlock, whatever the real times are.
-    """
+    """A send follows its action at once. A receive is posted before the action during which the message is due."""
     spans = simulate(route, orders, duration)
-    due = {work: place for place, work in enumerate(sorted(spans, key=lambda work: spans[work].end))}
+    due = {action: place for place, action in enumerate(sorted(spans, key=lambda action: spans[action].end))}
     incoming: list[deque[Action]] = [deque() for _ in orders]
-    for work in due:
-        if (receiver := route.receiver(work)) is not None:
-            incoming[receiver].append(work)
+    for action in due:
+        if (receiver := route.receiver(action)) is not None:
+            incoming[receiver].append(action)
     programs: list[Program] = []
     for order, expected in zip(orders, incoming, strict=True):
         program: Program = []
-        for work in order:
-            while expected and due[expected[0]] < due[work]:
+        for action in order:
+            while expected and due[expected[0]] < due[action]:
                 program.append(Transfer("receive", expected.popleft()))
-            program.append(work)
-            if route.receiver(work) is not None:
-                program.append(Transfer("send", work))
+            program.append(action)
+            if route.receiver(action) is not None:
+                program.append(Transfer("send", action))
         programs.append(program)
     return programs
 
 
 def forward_orders(route: Route, batches: int) -> list[Order]:
-    """Without a backward pass, micro-batches advance like a wave."""
-    wave = [Action("forward", piece, batch) for batch in range(batches) for piece in range(route.pieces)]
-    wave.sort(key=lambda work: (work.piece + work.batch * route.pieces // route.stages, work.batch))
-    return [[work for work in wave if route.stage_of(work.piece) == stage] for stage in range(route.stages)]
+    """The orders for scoring. With no backward pass, micro-batches advance like a wave."""
+    wave = [Action("forward", chunk, batch) for batch in range(batches) for chunk in range(route.chunks)]
+    wave.sort(key=lambda action: (action.chunk + action.batch * route.chunks_per_stage, action.batch))
+    return [[action for action in wave if route.stage_of(action.chunk) == stage] for stage in range(route.stages)]

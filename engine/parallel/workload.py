@@ -1,4 +1,4 @@
-"""What a step is made of, as far as its time and memory go."""
+"""The rows of a step, as far as its time and memory depend on them."""
 
 import math
 from dataclasses import dataclass
@@ -11,12 +11,12 @@ from .layout import Grid
 
 @dataclass(frozen=True)
 class Workload:
-    """Means over the rows."""
+    """An average row: its tokens, its supervised tokens, and the sum of its examples' squared lengths."""
 
     tokens: float
     supervised: float
     squared_lengths: float
-    longest: int  # of the rows
+    longest: int  # the tokens in the longest row
     rows: float = math.inf  # in an epoch
 
     @classmethod
@@ -27,16 +27,16 @@ class Workload:
 
     @classmethod
     def heaviest(cls, config: Config) -> "Workload":
-        """Each row is one example, full and all supervised."""
+        """The worst case: each row is one example of full length, all supervised."""
         length = config.max_seq_length
         return cls(length, length, length**2, length)
 
     def step_rows(self, grid: Grid) -> int:
-        return int(min(grid.global_batch_size, self.rows))
+        return int(min(grid.batch.global_batch_size, self.rows))
 
     def batches(self, grid: Grid) -> int:
-        """The micro-batches with rows in them, on the replica that has most."""
-        return math.ceil(self.step_rows(grid) / (grid.replicas * grid.rows_per_micro_batch))
+        """The number of micro-batches that hold rows, on the replica that has most."""
+        return math.ceil(self.step_rows(grid) / (grid.replicas * grid.batch.rows_per_micro_batch))
 
     def batch_rows(self, grid: Grid) -> float:
         return math.ceil(self.step_rows(grid) / grid.replicas) / self.batches(grid)

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from pipetune.engine.parallel.layout import Grid
+from pipetune.engine.parallel.mesh import PIPE
 from pipetune.general_util.distributed import World
 
 LARGE_MESSAGE = 2**22  # fp32 numbers; NCCL picks its algorithm by the size
@@ -20,14 +21,14 @@ def connect_links(grid: Grid, world: World) -> None:
     """Collective. Sends a number both ways between neighbouring stages."""
     number = torch.zeros(1, device=world.device)
     dist.all_reduce(number)  # a group's first use needs all of its ranks, and a link has only two
-    stage, replica = grid.stage_of(world.rank), grid.replica_of(world.rank)
+    stage, ranks = grid.stage_of(world.rank), grid.mesh.group(world.rank, PIPE)
     # Link i joins stages i and i + 1. With the even links first, half of all links connect at once.
     for link in sorted((link for link in (stage - 1, stage) if 0 <= link < grid.stages - 1), key=lambda link: link % 2):
         for sender, receiver in ((link, link + 1), (link + 1, link)):
             if stage == sender:
-                dist.send(number, grid.rank_of(receiver, replica))
+                dist.send(number, ranks[receiver])
             else:
-                dist.recv(number, grid.rank_of(sender, replica))
+                dist.recv(number, ranks[sender])
     world.heartbeat()
 
 

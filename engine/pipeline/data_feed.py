@@ -9,6 +9,7 @@ from pipetune.data.batches.dummy import DummyLoader
 from pipetune.data.batches.loader import MicroBatch, Position, RowCost, StepLoader
 from pipetune.data.dataset import Key, PackedDataset, Summary, open_dataset, set_label
 from pipetune.engine.parallel.layout import Grid
+from pipetune.engine.parallel.mesh import DATA, PIPE
 from pipetune.engine.parallel.workload import Workload
 from pipetune.general_util.config.schema import Config
 from pipetune.general_util.distributed import World
@@ -21,23 +22,20 @@ from pipetune.models.source import ModelSource
 
 @dataclass(frozen=True)
 class StepData:
-    batches: list[MicroBatch]  # this replica's
-    tokens: int  # of all replicas
-    supervised: int
-    pairs: int = 0
+    """This replica's micro-batches for a step, and the counts of all replicas together."""
 
-    @property
-    def terms(self) -> int:
-        """Over which the loss is the mean."""
-        return self.pairs or self.supervised
+    batches: list[MicroBatch]
+    tokens: int
+    supervised: int  # tokens with a label
+    pairs: int = 0  # where the examples are pairs of sequences
 
 
 class DataFeed:
-    """Making one, and each step, is collective."""
+    """One data set's steps. The constructor, `step` and `count` are collective."""
 
     def __init__(self, key: Key, config: Config, source: ModelSource, grid: Grid, world: World, name: str = "") -> None:
         """`name` picks one of several evaluation sets."""
-        self.grid, self._world, self._has_pairs = grid, world, config.objective == "dpo"
+        self.grid, self._world = grid, world
         self.dataset: PackedDataset | None = None
         self._loader: StepLoader | DummyLoader = DummyLoader(grid.share(world.rank))
         self._may_prefetch = not config.collator  # a collator may depend on what a callback does after this step
@@ -51,53 +49,55 @@ class DataFeed:
             self._loader = StepLoader(self.dataset, grid.share(world.rank), collator, config.seed, _row_cost(source))
             summary = self.dataset.summary
         self.summary = _agreed(set_label(key, config, name), world.channel.gather(summary), world.hosts)
+        self.pairs = self.summary.examples if config.objective_rules.paired else 0
         may_fill = config.packing or config.collator
         longest = config.max_seq_length if may_fill or not self.dataset else int(self.dataset.lengths.max())
         self.workload = Workload.of(self.summary, world.channel.gather(longest)[0])
 
-    @property
-    def terms(self) -> int:
-        """Over which a whole epoch's loss is the mean."""
-        return self.summary.examples if self._has_pairs else self.summary.supervised_tokens
-
-    def set_reference(self, log_probabilities: Tensor) -> None:
+    def set_extra(self, name: str, table: Tensor) -> None:
+        """Gives every micro-batch an extra tensor: its examples' rows of `table`."""
         if isinstance(self._loader, StepLoader):
-            self._loader.reference, self._prefetched = log_probabilities, None
+            self._loader.extras[name], self._prefetched = table, None
 
     def prefetch(self, position: Position) -> None:
-        """Not collective."""
+        """Prepares a step's micro-batches ahead of `step`, while the device is busy."""
         if self._may_prefetch:
             self._prefetched = position, self._loader.step(position)
 
     def step(self, position: Position) -> StepData:
         ready, self._prefetched = self._prefetched, None
         batches = ready[1] if ready and ready[0] == position else self._loader.step(position)
-        stage = self.grid.stage_of(self._world.rank)
-        counts = [sum(batch.tokens for batch in batches), sum(batch.supervised for batch in batches)]
-        counts.append(sum(len(batch.pairs) for batch in batches))
-        # The first stage adds its checksum and the head's stage takes it away.
-        sign = (stage == 0) - (stage == self.grid.head_stage)
-        difference = sign and sign * _checksum(batches)
-        tokens, supervised, pairs, difference_of_all = self._world.channel.sum(
-            [*(counts if stage == 0 else [0, 0, 0]), difference]
-        )
-        if difference_of_all:
+        if self.grid.head_stage != 0:
+            self._check_ends_agree(batches)
+        return self.count(batches)
+
+    def count(self, batches: list[MicroBatch]) -> StepData:
+        own = [
+            sum(batch.tokens for batch in batches),
+            sum(batch.supervised for batch in batches),
+            sum(len(batch.pairs) for batch in batches),
+        ]
+        return StepData(batches, *map(int, self.grid.mesh.sum(self._world.channel, own, over=[DATA], pipe=0)))
+
+    def after(self, position: Position) -> Position:
+        return position.after_step(self.summary.rows, self.grid.batch.global_batch_size)
+
+    def _check_ends_agree(self, batches: list[MicroBatch]) -> None:
+        """The first stage adds its checksum, and the head's stage subtracts its own."""
+        sign = {0: 1, self.grid.head_stage: -1}.get(self.grid.stage_of(self._world.rank))
+        own = sign * _checksum(batches) if sign else 0
+        if self.grid.mesh.sum(self._world.channel, [own], over=[PIPE, DATA]) != [0]:
             raise UserError(
                 "The first and the last stage got different micro-batches. A collator must give the same result for "
                 "the same examples; the random generators of Python, NumPy and torch are seeded for it."
             )
-        return StepData(batches, int(tokens), int(supervised), int(pairs))
-
-    def after(self, position: Position) -> Position:
-        return position.after_step(self.summary.rows, self.grid.global_batch_size)
 
 
 def _row_cost(source: ModelSource) -> RowCost:
-    layers = list(range(source.layer_count))
     units = (1, 0, 0), (0, 1, 0), (0, 0, 1)
-    token, target, pair = (int(Costs.of(source, *unit, recompute=False).of_layers(layers)) for unit in units)
+    token, target, square = (int(Costs.of(source, *unit, recompute=False).total) for unit in units)
     # Whole numbers, so that every host deals the rows alike.
-    return lambda tokens, targets, squares: token * tokens + target * targets + pair * squares
+    return lambda tokens, targets, squares: token * tokens + target * targets + square * squares
 
 
 def _agreed(key: str, summaries: list[Summary | None], hosts: list[str]) -> Summary:

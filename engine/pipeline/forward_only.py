@@ -1,4 +1,4 @@
-"""What the head makes of some micro-batches, through the pipeline with no backward pass."""
+"""Running micro-batches through the pipeline to the head, with no backward pass."""
 
 import math
 from collections.abc import Callable
@@ -8,6 +8,7 @@ from torch import Tensor
 
 from pipetune.data.batches.loader import MicroBatch
 from pipetune.engine.parallel.layout import Grid
+from pipetune.engine.parallel.mesh import DATA
 from pipetune.engine.parallel.simulator import Transfer, forward_orders, with_transfers
 from pipetune.general_util.distributed import World
 from pipetune.models.chunked_head import Targets
@@ -18,11 +19,17 @@ from .stage import Stage
 
 
 def score(stage: Stage, grid: Grid, world: World, batches: list[MicroBatch]) -> list[float]:
-    """Collective. This replica's sums of the loss's `figures` on the stage with the head, and zeros on the others."""
-    return add_up(head_results(stage, grid, world, batches, stage.loss_fn.score), len(stage.loss_fn.figures))
+    """Collective. The loss's metrics, summed over this replica's targets. Stages without the head get zeros."""
+    return add_up(head_results(stage, grid, world, batches, stage.loss_fn.score), len(stage.loss_fn.metric_names))
+
+
+def over_replicas(sums: list[float], grid: Grid, world: World) -> list[float]:
+    """Collective. Every rank gets the head stages' sums, added up."""
+    return grid.mesh.sum(world.channel, sums, over=[DATA], pipe=grid.head_stage)
 
 
 def add_up(sums: list[Tensor], count: int) -> list[float]:
+    """The element-wise total of some tensors of `count` numbers, without rounding on the way."""
     return list(map(math.fsum, torch.stack(sums).T.tolist())) if sums else [0.0] * count
 
 
@@ -30,14 +37,14 @@ def add_up(sums: list[Tensor], count: int) -> list[float]:
 def head_results(
     stage: Stage, grid: Grid, world: World, batches: list[MicroBatch], head: Callable[[LayerIO, Targets], Tensor]
 ) -> list[Tensor]:
-    """Collective. One for each micro-batch with a target, on the stage with the head."""
-    passes = StepExecutor(stage, grid, world, batches, head)
-    programs = with_transfers(passes.route, forward_orders(passes.route, len(passes)), lambda work: 1.0)
+    """Collective. On the head's stage, `head`'s result for each micro-batch that has a target."""
+    executor = StepExecutor(stage, grid, world, batches, head)
+    programs = with_transfers(executor.route, forward_orders(executor.route, len(executor)), lambda action: 1.0)
     for action in programs[grid.stage_of(world.rank)]:
         if isinstance(action, Transfer):
-            passes.transfer(action)
+            executor.transfer(action)
         else:
-            passes.await_input(action)
-            passes.forward(action)
-    passes.finish()
-    return passes.head_results
+            executor.await_input(action)
+            executor.forward(action)
+    executor.finish()
+    return executor.head_results

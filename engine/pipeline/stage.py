@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from deepspeed.pipe import DualPipeVModule, PipelineModule
-from deepspeed.runtime.pipe.topology import ProcessTopology
 from torch import Tensor, nn
 
 from pipetune.engine.ds_internals import GivenEdges
@@ -16,26 +15,25 @@ from pipetune.models.builder import ModelLayers
 from pipetune.models.chunked_head import HeadLoss
 from pipetune.models.layers import LayerIO
 
-PADDING = -1
+PADDING = -1  # the position of a token that only fills up a message
 
 
 class Stage(GivenEdges, PipelineModule):
     def __init__(self, layers: ModelLayers, layout: Layout, loss: HeadLoss, **options: Any) -> None:
         grid = layout.grid
         self.edges = layers.spec_edges(layout.edges)
-        sizes = {"pipe": grid.stages, "data": grid.replicas}
-        axes = ["data", "pipe"] if grid.whole_pipelines else ["pipe", "data"]
-        topology = ProcessTopology(axes, [sizes[axis] for axis in axes])
-        super().__init__(layers.specs, topology=topology, loss_fn=loss, dynamic_shape=not grid.folded, **options)
+        topology = grid.mesh.topology()
+        super().__init__(layers.specs, topology=topology, loss_fn=loss, dynamic_shape=not grid.v_shaped, **options)
         self.layout = layout
+        self.gradients = layers.gradients
         self.stand_ins = nn.ParameterList()
         self._block_arguments, self._has_users_code = layers.block_arguments, layers.has_users_code
         self.model_config = layers.model_config
         self.width: int = layers.width
         self.dtype = next(iter(layers.parameters.values())).dtype
 
-    def pieces(self) -> list[list[Callable[[LayerIO], LayerIO]]]:
-        """The built layers of each of this stage's pieces, in the order of `Layout.ranges`."""
+    def chunks(self) -> list[list[Callable[[LayerIO], LayerIO]]]:
+        """The built layers of each of this stage's chunks, in the order of `Layout.ranges`."""
         return [self.forward_funcs]
 
     def process_groups(self) -> list[torch.distributed.ProcessGroup]:
@@ -49,27 +47,27 @@ class Stage(GivenEdges, PipelineModule):
         self.stand_ins.append(parameter)
         return parameter
 
-    def message_forms(self, tokens: int) -> list[tuple[tuple[int, ...], torch.dtype]]:
-        """Of the hidden state, or its gradient, and of the positions."""
+    def message_specs(self, tokens: int) -> list[tuple[tuple[int, ...], torch.dtype]]:
+        """The shape and dtype of the hidden state, or its gradient, and of the positions."""
         return [((tokens, self.width), self.dtype), ((tokens,), torch.int64)]
 
     def check_message(self, parts: Sequence[Tensor], tokens: int) -> None:
-        """The receiver would read other bytes as its own numbers."""
-        forms, expected = [(tuple(part.shape), part.dtype) for part in parts], self.message_forms(tokens)
-        if forms != expected[: len(forms)]:
+        """Refuses other shapes or dtypes, whose bytes the receiver would misread."""
+        specs, expected = [(tuple(part.shape), part.dtype) for part in parts], self.message_specs(tokens)
+        if specs != expected[: len(specs)]:
             raise UserError(
-                f"A layer from get_layers returned tensors of {forms}, and the next stage takes {expected}."
+                f"A layer from get_layers returned tensors of {specs}, and the next stage takes {expected}."
             )
 
-    def forward(self, inputs: LayerIO, piece: int | None = None, boundaries: Boundaries | None = None) -> LayerIO:
-        """`piece` counts this stage's own. DeepSpeed's `eval_batch` gives none."""
-        if piece is None:
+    def forward(self, inputs: LayerIO, chunk: int | None = None, boundaries: Boundaries | None = None) -> LayerIO:
+        """Runs this stage's first or second `chunk`. DeepSpeed's `eval_batch` gives none."""
+        if chunk is None:
             return self._forward_for_deepspeed(inputs)
         if self._has_users_code:  # which may move the examples' boundaries, or work in place
             inputs = inputs[0].clone(), inputs[1].clone()
         elif boundaries:
             self._block_arguments.announce(inputs[1], boundaries)
-        for layer in self.pieces()[piece]:
+        for layer in self.chunks()[chunk]:
             inputs = layer(inputs)
         return inputs
 
@@ -79,11 +77,13 @@ class Stage(GivenEdges, PipelineModule):
 
 
 class VStage(DualPipeVModule, Stage):
+    """A stage with two model chunks, for the V schedules."""
+
     def __init__(self, layers: ModelLayers, layout: Layout, loss: HeadLoss, sent_length: int) -> None:
         super().__init__(layers, layout, loss)
         self.sent_length = sent_length
 
-    def pieces(self) -> list[list[Callable[[LayerIO], LayerIO]]]:
+    def chunks(self) -> list[list[Callable[[LayerIO], LayerIO]]]:
         return self.phase_funcs
 
     def _forward_for_deepspeed(self, inputs: LayerIO) -> LayerIO:

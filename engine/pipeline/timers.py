@@ -9,15 +9,17 @@ import torch
 
 from pipetune.engine.parallel.simulator import Kind
 
+MILLISECONDS = 1000  # in a second; CUDA's events count in them
+
 Activity = Kind | Literal["exchange", "optimizer"]
 """`exchange` is the summing of gradients among replicas and tied copies, with the wait for the others."""
 
 
 class Interval(NamedTuple):
-    """In seconds since the step began. Between intervals, a rank waits."""
+    """One activity, timed in seconds since the step began. Between intervals, a rank waits."""
 
     activity: Activity
-    piece: int | None
+    chunk: int | None
     batch: int | None
     start: float
     end: float
@@ -33,19 +35,19 @@ class StepTimer:
         self._origin, self._marks = self._mark(), []
 
     @contextmanager
-    def timing(self, activity: Activity, piece: int | None = None, batch: int | None = None) -> Iterator[None]:
+    def timing(self, activity: Activity, chunk: int | None = None, batch: int | None = None) -> Iterator[None]:
         start = self._mark()
-        with torch.profiler.record_function(activity if piece is None else f"{activity} piece {piece} batch {batch}"):
+        with torch.profiler.record_function(activity if chunk is None else f"{activity} chunk {chunk} batch {batch}"):
             yield
-        self._marks.append((activity, piece, batch, start, self._mark()))
+        self._marks.append((activity, chunk, batch, start, self._mark()))
 
     def intervals(self) -> list[Interval]:
-        """Of the last step, in order."""
+        """The last step's intervals, in order."""
         if self._on_gpu and self._marks:
             self._marks[-1][-1].synchronize()
         return [
-            Interval(activity, piece, batch, self._seconds(start), self._seconds(end))
-            for activity, piece, batch, start, end in self._marks
+            Interval(activity, chunk, batch, self._seconds(start), self._seconds(end))
+            for activity, chunk, batch, start, end in self._marks
         ]
 
     def _mark(self) -> Any:
@@ -56,4 +58,4 @@ class StepTimer:
         return event
 
     def _seconds(self, mark: Any) -> float:
-        return self._origin.elapsed_time(mark) / 1000 if self._on_gpu else mark - self._origin
+        return self._origin.elapsed_time(mark) / MILLISECONDS if self._on_gpu else mark - self._origin

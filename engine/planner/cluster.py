@@ -12,25 +12,27 @@ from pipetune.general_util.distributed import World
 from pipetune.general_util.hardware.gpus import Gpu, find_gpu, named_gpu
 
 GIB = 2**30
-USUAL_NETWORK = 100e9 / 8
-LOOPBACK = 1e9
+USUAL_NETWORK = 100e9 / 8  # bytes a second
+LOOPBACK = 1e9  # bytes a second between CPU ranks on one host
+BUDGET = 0.92  # of a device's memory; the rest is for the forecast's error
 TYPICAL_GPU = "A100 80GB"  # for one that is not listed: choosing a layout needs only the ratios of its rates
 
 
 @dataclass(frozen=True)
 class Cluster:
-    hosts: tuple[str, ...]  # of each rank
+    hosts: tuple[str, ...]  # each rank's host
     gpu: Gpu | None  # None is a CPU
-    device_bytes: float  # that a rank may use
+    device_bytes: float  # the memory that a rank may use
     host_bytes: float
     network: float = USUAL_NETWORK  # bytes a second, out of each host
 
     @property
-    def aim(self) -> float:
-        """The bytes that the auto settings fill at most. The rest is for the forecast's error."""
-        return 0.92 * self.device_bytes
+    def budget(self) -> float:
+        """The bytes of a device that the `auto` settings fill at most."""
+        return BUDGET * self.device_bytes
 
     def within(self, config: Config) -> "Cluster":
+        """The cluster with its devices limited to `device_memory_gb`."""
         return replace(self, device_bytes=config.device_memory_gb * GIB) if config.device_memory_gb else self
 
     def link(self, first: int, second: int, users: int = 1) -> float:
@@ -41,7 +43,7 @@ class Cluster:
 
 
 def local_cluster(device: torch.device, ranks: int) -> Cluster:
-    """Whole sizes and not what is free now, so that the same command makes the same plan."""
+    """This host. It counts whole memories and not what is free now, so the same command gets the same layout."""
     hosts, host_bytes = ("",) * ranks, _host_bytes()
     if device.type != "cuda":
         return Cluster(hosts, None, host_bytes / ranks, host_bytes)
@@ -50,11 +52,11 @@ def local_cluster(device: torch.device, ranks: int) -> Cluster:
 
 
 def cluster_of(world: World) -> Cluster:
-    """Collective. With mixed devices, all count as the smallest."""
+    """Collective. The job's cluster, in which mixed devices all count as the smallest."""
     own = local_cluster(world.device, world.hosts.count(world.hosts[world.rank]))
-    machines = world.channel.gather(own)
-    smallest = min(machines, key=lambda machine: machine.device_bytes)
-    return replace(smallest, hosts=tuple(world.hosts), host_bytes=min(machine.host_bytes for machine in machines))
+    clusters = world.channel.gather(own)
+    smallest = min(clusters, key=lambda cluster: cluster.device_bytes)
+    return replace(smallest, hosts=tuple(world.hosts), host_bytes=min(cluster.host_bytes for cluster in clusters))
 
 
 def _host_bytes() -> int:

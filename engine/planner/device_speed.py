@@ -9,7 +9,7 @@ from functools import partial
 
 import torch
 
-from pipetune.engine.optimizer import build_optimizer
+from pipetune.engine.optimizer import OPTIMIZERS
 from pipetune.engine.parallel.workload import Workload
 from pipetune.engine.precision import Numerics
 from pipetune.general_util.config.schema import Config
@@ -19,14 +19,18 @@ from pipetune.models.builder import ModelLayers
 from pipetune.models.chunked_head import HeadLoss, Targets
 from pipetune.models.costs import Costs
 from pipetune.models.footprint import Footprint
-from pipetune.models.kernels.deferred_wgrad import WeightGradients, redirect_gradients
 from pipetune.models.source import ModelSource
 
-# Shares of the data sheet's rates that large products, flash attention and element-wise kernels reach.
-PRODUCTS, ATTENTION, MEMORY = 0.65, 0.33, 0.8
+# Shares of the data sheet's rates that large matmuls, flash attention and element-wise kernels reach.
+MATMUL, ATTENTION, MEMORY = 0.65, 0.33, 0.8
 LAUNCHES = 1.2e-3  # seconds in which the host queues a block's passes, which a GPU cannot beat
 BEYOND_CACHES = 2e7  # parameters; fewer would be timed in the processor's cache
 OFFLOADED_UPDATE = 1.7e-9  # seconds a parameter: both ways over PCIe, and Adam on some cores
+UPDATE_BYTES = 60  # read and written for each parameter, by clipping, Adam and the copy to 16 bits
+ACCUMULATION_BYTES = 8  # a main gradient is read and written for each micro-batch
+LOGIT_BYTES = 40  # the loss passes over the fp32 logits ten times
+TRIAL_STATE_BYTES = 16  # for each trained parameter: main gradient, master and two moments
+TRIAL_SECONDS, TRIAL_CALLS = 4, 10  # a timing ends at whichever comes first
 
 
 @dataclass(frozen=True)
@@ -46,26 +50,24 @@ def costs_of(source: ModelSource, workload: Workload, rows: float) -> Costs:
 
 
 def published_speed(
-    gpu: Gpu, config: Config, source: ModelSource, arithmetic: Numerics, workload: Workload
+    gpu: Gpu, config: Config, source: ModelSource, numerics: Numerics, workload: Workload
 ) -> DeviceSpeed:
     model, rows = Footprint.of(source), config.per_gpu_train_batch_size
-    costs, size = costs_of(source, workload, rows), arithmetic.dtype.itemsize
-    rate, bandwidth = gpu.peak_tflops(arithmetic.precision, config.tf32) * 1e12, MEMORY * gpu.bandwidth_gb * 1e9
-    block = costs.block / rate * (costs.matrix_share / PRODUCTS + (1 - costs.matrix_share) / ATTENTION)
-    block += (rows * workload.tokens * model.traffic * size + 8 * model.trained[1]) / bandwidth
-    # The loss passes over the fp32 logits ten times, and the head's gradient is added to.
-    head = (
-        costs.head / rate / PRODUCTS
-        + model.vocabulary * (40 * rows * workload.supervised + 8 * model.width * model.head_trains) / bandwidth
-    )
-    update = OFFLOADED_UPDATE if config.offload_optimizer else 60 / bandwidth
+    costs, size = costs_of(source, workload, rows), numerics.dtype.itemsize
+    rate, bandwidth = gpu.peak_tflops(numerics.precision, config.tf32) * 1e12, MEMORY * gpu.bandwidth_gb * 1e9
+    block = costs.block / rate * (costs.matmul_share / MATMUL + (1 - costs.matmul_share) / ATTENTION)
+    block += (rows * workload.tokens * model.traffic * size + ACCUMULATION_BYTES * model.trained[1]) / bandwidth
+    accumulated = ACCUMULATION_BYTES * model.width if model.head_trains else 0
+    head_bytes = model.vocabulary * (LOGIT_BYTES * rows * workload.supervised + accumulated)
+    head = costs.head / rate / MATMUL + head_bytes / bandwidth
+    update = OFFLOADED_UPDATE if config.offload_optimizer else UPDATE_BYTES / bandwidth
     return DeviceSpeed(max(block, LAUNCHES) / costs.block, head / costs.head, update)
 
 
 def measured_speed(
     config: Config,
     source: ModelSource,
-    arithmetic: Numerics,
+    numerics: Numerics,
     workload: Workload,
     device: torch.device,
     ranks: int = 1,
@@ -74,7 +76,7 @@ def measured_speed(
 
     Ranks on a CPU share its memory and caches, so there all of them run at once.
     """
-    trials = [_Trial(config, source, arithmetic, workload, device) for _ in range(ranks if device.type == "cpu" else 1)]
+    trials = [_Trial(config, source, numerics, workload, device) for _ in range(ranks if device.type == "cpu" else 1)]
     costs = costs_of(source, workload, config.per_gpu_train_batch_size)
     with ThreadPoolExecutor(len(trials)) as pool:
 
@@ -84,58 +86,51 @@ def measured_speed(
         return DeviceSpeed(
             seconds(_Trial.run_blocks) / len(trials[0].blocks) / costs.block,
             seconds(_Trial.run_head) / costs.head,
-            seconds(_Trial.update) / sum(map(torch.numel, trials[0].sums)),
+            seconds(_Trial.update) / sum(map(torch.numel, trials[0].main_gradients)),
         )
 
 
 def trial_bytes(source: ModelSource) -> float:
-    """At most, for `measured_speed` on one rank: the weights of its layers, with sums, masters and moments."""
+    """The most memory that `measured_speed` needs on a rank for weights and their state."""
     model = Footprint.of(source)
     blocks = range(1, min(model.head, 1 + math.ceil(BEYOND_CACHES / model.parameters[1])))
     layers = [*blocks, model.head]
-    return 4 * model.stored(layers) + 16 * model.stored(layers, only_trained=True)
+    return torch.float32.itemsize * model.stored(layers) + TRIAL_STATE_BYTES * model.stored(layers, only_trained=True)
 
 
 class _Trial:
     def __init__(
-        self, config: Config, source: ModelSource, arithmetic: Numerics, workload: Workload, device: torch.device
+        self, config: Config, source: ModelSource, numerics: Numerics, workload: Workload, device: torch.device
     ) -> None:
         head = source.layer_count - 1
         count = min(head - 1, math.ceil(BEYOND_CACHES / Footprint.of(source).parameters[1]))
         numbers = sorted(range(1, head), key=lambda layer: -len(source.trained_shapes(layer)))[:count]
-        shapes = {
-            name: shape
-            for n in (0, *numbers, head)
-            for name, shape in (source.shapes(n) | source.trained_shapes(n)).items()
-        }
 
         def read(name: str) -> torch.Tensor:
-            return torch.empty(shapes[name], dtype=arithmetic.dtype, device=device).uniform_(-0.03, 0.03)
+            return torch.empty(source.spec(name).shape, dtype=numerics.dtype, device=device).uniform_(-0.03, 0.03)
 
-        plain = config.model_copy(update={"get_layers": None, "activation_checkpointing": False})
-        layers = ModelLayers(source, plain, arithmetic.kernel, device, read, split=True)
+        plain = config.with_settings(get_layers=None, activation_checkpointing=False)
+        layers = ModelLayers(source, plain, numerics.kernel, device, read, defers_wgrad=True)
         self.blocks = torch.nn.Sequential(*(layers.specs[number].build() for number in numbers))
         self._head, self._loss = layers.specs[head].build(), HeadLoss(cap=final_cap(source.config))
         trained = [parameter for parameter in layers.parameters.values() if parameter.requires_grad]
-        self.sums = {parameter: torch.zeros_like(parameter, dtype=torch.float32) for parameter in trained}
-        self._gradients = WeightGradients(trained, self.sums.__getitem__)
-        for layer in (*self.blocks, self._head):
-            layers.fuse(layer)
-        redirect_gradients(self.blocks, self._gradients, may_wait=True)
+        self.main_gradients = {parameter: torch.zeros_like(parameter, dtype=torch.float32) for parameter in trained}
+        self._gradients = layers.gradients
+        self._gradients.track(trained, self.main_gradients.__getitem__)
 
         rows = config.per_gpu_train_batch_size
         tokens, targets = round(rows * workload.tokens), max(1, round(rows * workload.supervised))
         positions = torch.arange(tokens, device=device) % round(workload.squared_lengths / workload.tokens)
-        hidden = torch.randn(tokens, layers.width, dtype=arithmetic.dtype, device=device, requires_grad=True)
+        hidden = torch.randn(tokens, layers.width, dtype=numerics.dtype, device=device, requires_grad=True)
         self._inputs, places = (hidden, positions), torch.arange(targets, device=device)
         self._targets = Targets(places, torch.zeros_like(places))
         masters = [torch.nn.Parameter(parameter.detach().float()) for parameter in trained]
-        for master, total in zip(masters, self.sums.values(), strict=True):
+        for master, total in zip(masters, self.main_gradients.values(), strict=True):
             master.grad = total
-        self._optimizer = build_optimizer(config, [{"params": masters}])
+        self._optimizer = OPTIMIZERS[config.optimizer].build(config, [{"params": masters}])
 
     def run_blocks(self) -> None:
-        with self._gradients.collecting(), self._gradients.holding() as jobs:
+        with self._gradients.collecting(), self._gradients.deferring() as jobs:
             self.blocks(self._inputs)[0].backward(self._inputs[0].detach())
         while jobs:
             jobs.pop()()
@@ -145,13 +140,13 @@ class _Trial:
             self._loss.on(self._head(self._inputs), self._targets, self._gradients).backward()
 
     def update(self) -> None:
-        for total in self.sums.values():
+        for total in self.main_gradients.values():
             total.mul_(1 / (1 + total.norm()))  # as clipping does
         self._optimizer.step()
 
 
 def _seconds(work: Callable[[], None], device: torch.device) -> float:
-    """The mean over four seconds or so, after one call to warm up."""
+    """The mean time of a call, after one to warm up."""
 
     def now() -> float:
         if device.type == "cuda":
@@ -160,7 +155,7 @@ def _seconds(work: Callable[[], None], device: torch.device) -> float:
 
     work()
     start, calls = now(), 0
-    while not calls or (now() - start < 4 and calls < 10):
+    while not calls or (now() - start < TRIAL_SECONDS and calls < TRIAL_CALLS):
         work()
         calls += 1
     return (now() - start) / calls

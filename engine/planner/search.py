@@ -1,25 +1,24 @@
-"""Every layout that a machine allows for a model, each with its forecast."""
+"""Every layout that a cluster allows for a model, each with its forecast."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from pipetune.engine.parallel.layout import plan_grid
 from pipetune.engine.parallel.workload import Workload
 from pipetune.engine.precision import expected_numerics
 from pipetune.general_util.config.schema import Config
 from pipetune.general_util.errors import UserError
 from pipetune.models.source import ModelSource
 
-from .auto import fit, rank
+from .auto import badness, fit
 from .cluster import Cluster
 from .device_speed import DeviceSpeed
 from .forecast import Forecast, Forecaster
+from .grids import possible_grids, possible_schedules
 
 
 @dataclass(frozen=True)
 class Option:
-    settings: dict[str, Any]  # that `pipetune train` needs for it
+    settings: dict[str, Any]  # what `pipetune train` needs to take this option
     forecast: Forecast
 
     @property
@@ -28,22 +27,22 @@ class Option:
 
 
 def list_options(
-    config: Config, source: ModelSource, machine: Cluster, workload: Workload, measured: DeviceSpeed | None = None
+    config: Config, source: ModelSource, cluster: Cluster, workload: Workload, measured: DeviceSpeed | None = None
 ) -> list[Option]:
-    """The fastest that fits with room to spare comes first. What the config sets is kept."""
-    ranks = len(machine.hosts)
+    """The options, first the fastest that fits within the budget. Settings that the config gives are kept."""
+    ranks = len(cluster.hosts)
 
     def option(**settings: Any) -> Option:
-        changed = config.model_copy(update=settings)
-        grid = plan_grid(changed, source, list(machine.hosts))
-        arithmetic = expected_numerics(changed, machine.gpu, grid.replicas)
-        return Option(settings, fit(Forecaster(changed, source, arithmetic, machine, workload, measured), grid))
+        changed = config.with_settings(**settings)
+        (grid,) = possible_grids(changed, source, list(cluster.hosts))
+        numerics = expected_numerics(changed, cluster.gpu, grid.replicas)
+        return Option(settings, fit(Forecaster(changed, source, numerics, cluster, workload, measured), grid))
 
     def with_remedies(plain: Option) -> Option:
         chosen = plain
-        if chosen.forecast.excess and machine.gpu and not config.offload_optimizer and config.zero_stage != 0:
+        if chosen.forecast.excess and cluster.gpu and not config.offload_optimizer and config.zero_stage != 0:
             chosen = option(**chosen.settings, offload_optimizer=True)
-        if not chosen.forecast.fits and not config.save_blocking and not (chosen.forecast.excess and machine.gpu):
+        if not chosen.forecast.fits and not config.save_blocking and not (chosen.forecast.excess and cluster.gpu):
             chosen = option(**chosen.settings, save_blocking=True)
         return chosen if chosen.forecast.fits else min(plain, chosen, key=lambda each: each.forecast.excess)
 
@@ -54,17 +53,18 @@ def list_options(
 
 
 def _per_token(option: Option) -> tuple[float, float]:
-    """gradient_accumulation_steps makes a step's size depend on the layout."""
-    shortage, seconds = rank(option.forecast)
+    """The sort key. It counts seconds per token, as gradient_accumulation_steps ties a step's size to the layout."""
+    shortage, seconds = badness(option.forecast)
     return shortage, seconds / option.forecast.tokens
 
 
-def _shapes(config: Config, layers: int, ranks: int) -> Iterator[dict[str, Any]]:
+def _shapes(config: Config, layers: int, ranks: int) -> list[dict[str, Any]]:
+    """The pairs of num_stages and schedule to try."""
+    if config.num_stages and config.schedule != "auto":  # tried even if it cannot work, so that the refusal says why
+        return [{"num_stages": config.num_stages, "schedule": config.schedule}]
     dividing = [stages for stages in range(1, min(ranks, layers) + 1) if ranks % stages == 0]
-    for stages in [config.num_stages] if config.num_stages else dividing:
-        for schedule in [config.schedule] if config.schedule != "auto" else ["1f1b", "zero_bubble"][:stages]:
-            pieces = stages * (1 if schedule == "1f1b" else 2)
-            possible = pieces <= layers if config.partition == "auto" else pieces == len(config.partition)
-            # With all of it given, the user should hear what is wrong.
-            if possible or (config.num_stages and config.schedule != "auto"):
-                yield {"num_stages": stages, "schedule": schedule}
+    return [
+        {"num_stages": stages, "schedule": schedule}
+        for stages in ([config.num_stages] if config.num_stages else dividing)
+        for schedule in possible_schedules(config, stages, layers)
+    ]

@@ -3,11 +3,10 @@
 from typing import Any
 
 from pipetune.data.dataset import Summary
+from pipetune.engine.objectives.registry import objective_of
+from pipetune.engine.optimizer import OPTIMIZERS
 from pipetune.general_util.config.schema import Config
 from pipetune.general_util.errors import UserError
-
-from .model_identity import check_model as check_model
-from .model_identity import describe_model as describe_model
 
 # The fingerprint covers their effect. They are stored, unless they have these values, so that a refusal can name them.
 SELECTING = {
@@ -24,7 +23,7 @@ def describe_data(config: Config, summary: Summary) -> dict[str, Any]:
     """All that decides the rows and their order."""
     settings = {key: getattr(config, key) for key in ("max_seq_length", "packing", "shuffle", "seed")}
     settings |= {key: getattr(config, key) for key, usual in SELECTING.items() if getattr(config, key) != usual}
-    settings |= {"dpo.reference": config.dpo.reference} if config.dpo.reference else {}
+    settings |= objective_of(config).data_settings()
     return settings | {"examples": summary.examples, "rows": summary.rows, "fingerprint": summary.fingerprint}
 
 
@@ -36,7 +35,7 @@ def check_data(stored: dict[str, Any], ours: dict[str, Any], where: str) -> None
 
 def data_change(stored: dict[str, Any], ours: dict[str, Any]) -> str | None:
     """How two descriptions of the data differ, in words."""
-    ours = {"dpo.reference": None} | ours
+    ours = {key: None for key in stored if key not in SELECTING} | ours
     changes = _changes(stored, {key: value for key, value in ours.items() if key not in (*SELECTING, "fingerprint")})
     if not changes and stored["fingerprint"] == ours["fingerprint"]:
         return None
@@ -48,7 +47,7 @@ def data_change(stored: dict[str, Any], ours: dict[str, Any]) -> str | None:
 
 
 def check_optimizer(stored: str, ours: str, where: str) -> None:
-    if (stored == "sgd") != (ours == "sgd"):
+    if OPTIMIZERS[stored].moments != OPTIMIZERS[ours].moments:
         raise _refusal(where, "has another optimiser's state", f"optimizer was {stored}, and is {ours}")
 
 

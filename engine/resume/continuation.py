@@ -4,9 +4,10 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-from pipetune.checkpoint.format import run_layout as folders
+from pipetune.checkpoint.format import run_layout
 from pipetune.checkpoint.load.resume import ResumePoint
 from pipetune.data.batches.loader import Position
+from pipetune.engine.objectives.registry import objective_of
 from pipetune.engine.run_state import RunState
 from pipetune.general_util.config.schema import Config
 from pipetune.general_util.errors import UserError
@@ -14,8 +15,6 @@ from pipetune.models.source import ModelSource
 
 from .compatibility import check_data, check_optimizer, data_change
 from .model_identity import check_model
-
-LOSS_SETTINGS = ("pp_loss_fn", "get_layers", "collator", "dpo.beta")  # under another, losses cannot be compared
 
 
 def continued_state(saved: ResumePoint, fresh: RunState, config: Config) -> tuple[RunState, list[str]]:
@@ -27,7 +26,9 @@ def continued_state(saved: ResumePoint, fresh: RunState, config: Config) -> tupl
     check_optimizer(saved.state["optimizer"]["name"], config.optimizer, saved.where)
     state = replace(before, model=fresh.model, batch=fresh.batch, settings=fresh.settings)
     state.end_tokens = list(dict.fromkeys([*before.end_tokens, *fresh.end_tokens]))
-    if any(before.settings.get(key) != fresh.settings[key] for key in LOSS_SETTINGS):
+    if any(
+        before.settings.get(key) != fresh.settings[key] for key in ("get_layers", *objective_of(config).loss_settings)
+    ):
         state.first_loss = None
     if change := data_change(before.data, fresh.data):
         state = replace(state, data=fresh.data, position=Position(), first_loss=None)
@@ -52,13 +53,13 @@ def check_inputs_stay(config: Config, source: ModelSource, is_under_way: bool) -
     """A run replaces its own final/ and checkpoints, so a new one may not depend on them. One under way is warned."""
     inputs = {
         "The adapter's base model": source.files.location if source.adapter else None,
-        "DPO's reference": (config.dpo.reference or source.location) if config.objective == "dpo" else None,
+        **objective_of(config).other_models(source),
         "model_name_or_path": source.location,
     }
     for role, address in inputs.items():
         name = address and _own_folder(address, config)
         # Weights that the run only starts from have been read for the last time when final/ is replaced.
-        if not address or not name or (name == folders.FINAL and role == "model_name_or_path"):
+        if not address or not name or (name == run_layout.FINAL and role == "model_name_or_path"):
             continue
         danger = f"{role}, {address}, is this run's own {name}, which a save may move or remove."
         if is_under_way:
@@ -75,4 +76,4 @@ def _own_folder(address: str, config: Config) -> str | None:
     else:
         path, root = (Path(os.path.expanduser(each)).resolve() for each in (address, config.require("output_dir")))
     parts = path.relative_to(root).parts if root and path.is_relative_to(root) else ()
-    return parts[0] if parts and folders.is_run_folder(parts[0]) else None
+    return parts[0] if parts and run_layout.is_run_folder(parts[0]) else None

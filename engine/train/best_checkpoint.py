@@ -2,6 +2,7 @@
 
 import math
 
+from pipetune.engine.objectives.sft import perplexity
 from pipetune.engine.run_state import Best
 from pipetune.general_util.config.schema import Config
 
@@ -14,22 +15,23 @@ class BestTracker:
         self._sign = -1 if direction == "min" or (direction == "auto" and lower_is_better) else 1
 
     def can_compare(self, best: Best) -> bool:
-        """A resumed run may have another metric, or other data to evaluate on."""
-        return best.basis in (None, self._basis) and self.metric in _figures_of(best)
+        """False if a resumed run has another metric, or other data to evaluate on."""
+        return best.basis in (None, self._basis) and self.metric in _metrics_of(best)
 
     def describe(self, best: Best) -> str:
-        return f"The best is checkpoint-{best.step}, with {self.metric} {_figures_of(best)[self.metric]:.4f}"
+        return f"The best is checkpoint-{best.step}, with {self.metric} {_metrics_of(best)[self.metric]:.4f}"
 
-    def after(self, best: Best | None, step: int, figures: dict[str, float]) -> Best | None:
-        """On a tie the earlier one stays."""
-        finite = {key: value for key, value in figures.items() if math.isfinite(value)}
+    def after(self, best: Best | None, step: int, metrics: dict[str, float]) -> Best | None:
+        """The best evaluation, once this one is counted. On a tie the earlier one stays."""
+        finite = {key: value for key, value in metrics.items() if math.isfinite(value)}
         if self.metric not in finite or "eval_loss" not in finite:
             return best
-        rival = _figures_of(best)[self.metric] if best and self.can_compare(best) else None
+        rival = _metrics_of(best)[self.metric] if best and self.can_compare(best) else None
         if rival is not None and self._sign * (finite[self.metric] - rival) <= 0:
             return best
         return Best(step, finite["eval_loss"], finite, self._basis)
 
 
-def _figures_of(best: Best) -> dict[str, float]:
-    return best.figures or {"eval_loss": best.eval_loss, "eval_ppl": math.exp(min(best.eval_loss, 700))}
+def _metrics_of(best: Best) -> dict[str, float]:
+    """An older checkpoint records only the loss."""
+    return best.metrics or {"eval_loss": best.eval_loss, "eval_ppl": perplexity(best.eval_loss)}

@@ -1,19 +1,16 @@
-"""From a plan to this rank's engine, with its weights in place."""
-
-from typing import Any
+"""From a run's setup to this rank's engine, with its weights in place."""
 
 import torch
 from torch import Tensor, nn
 
-from pipetune.checkpoint.format.file_names import REFERENCE
-from pipetune.checkpoint.open_model import open_reference_model
 from pipetune.data.dataset import PackedDataset
-from pipetune.engine import ds_internals as internals
+from pipetune.engine import ds_internals
 from pipetune.engine.backend.engine import Engine, TiedWeight, VEngine
 from pipetune.engine.backend.stage_state import StageState
 from pipetune.engine.evaluation.answer_metrics import spread
-from pipetune.engine.objectives.reference import References, attach_references, check_same_tokens
-from pipetune.engine.optimizer import build_optimizer, group_parameters
+from pipetune.engine.objectives.base import Preparation
+from pipetune.engine.objectives.registry import objective_of
+from pipetune.engine.optimizer import OPTIMIZERS, group_parameters
 from pipetune.engine.parallel.layout import Grid
 from pipetune.engine.pipeline.build import build_stage
 from pipetune.engine.pipeline.connections import connect_groups
@@ -36,10 +33,15 @@ from .setup import RunSetup
 EXAMPLES_SEARCHED = 200  # for the tokens that the template adds
 
 
-def build_engine(config: Config, source: ModelSource, plan: RunSetup, world: World, console: Console) -> Engine:
-    """Collective."""
-    grid, dtype = plan.layout.grid, plan.arithmetic.dtype
-    references = _references(config, source, plan, world, console) if config.objective == "dpo" else {}
+def build_engine(config: Config, source: ModelSource, setup: RunSetup, world: World, console: Console) -> Engine:
+    """Collective. Loads the weights, from the checkpoint if the run resumes, and wraps the stage in DeepSpeed."""
+    grid, dtype = setup.layout.grid, setup.numerics.dtype
+    objective, feeds = (
+        objective_of(config),
+        [setup.training, *(setup.evaluator.feeds.values() if setup.evaluator else ())],
+    )
+    preparation = Preparation(source, feeds, world, console)
+    objective_files = objective.prepare_training(preparation, setup.state.model, setup.stored)
     if config.deterministic:
         make_deterministic()
     seed_generators(config.seed)  # the same on every rank, so that a hook does the same to each replica
@@ -47,18 +49,20 @@ def build_engine(config: Config, source: ModelSource, plan: RunSetup, world: Wor
     rounded: list[str] = []
 
     def read(name: str) -> Tensor:
-        if plan.stored and name in files:
-            what = f"{name} in {plan.stored.folder / files[name]}"
-            return checked_cast(plan.stored.tensor(files[name], name), dtype, what, WIDER_PRECISION).clone()
+        if setup.stored and name in files:
+            what = f"{name} in {setup.stored.folder / files[name]}"
+            return checked_cast(setup.stored.tensor(files[name], name), dtype, what, WIDER_PRECISION).clone()
         with world.no_stall_timeout():
             tensor = source.read(name)
         if name in files and dtype not in (torch.float32, tensor.dtype):
             rounded.append(name)
         return checked_cast(tensor, dtype, source.describe(name), WIDER_PRECISION)
 
-    kernel, elementwise = plan.arithmetic.kernel, plan.arithmetic.elementwise
-    layers = ModelLayers(source, config, kernel, world.device, read, plan.layout.recomputed, grid.split, elementwise)
-    stage = build_stage(config, layers, plan.layout, world)
+    kernel, elementwise = setup.numerics.kernel, setup.numerics.elementwise
+    layers = ModelLayers(
+        source, config, kernel, world.device, read, setup.layout.recomputed, grid.defers_wgrad, elementwise
+    )
+    stage = build_stage(config, layers, setup.layout, world, objective.head_loss(source.config))
     _check_parameters(stage, layers.parameters, world)
     if unsaved := [
         name for name, parameter in layers.parameters.items() if parameter.requires_grad and name not in files
@@ -66,26 +70,33 @@ def build_engine(config: Config, source: ModelSource, plan: RunSetup, world: Wor
         raise UserError(
             f"get_layers unfroze {some_of(unsaved)}, which an adapter does not hold. Use lora.train_modules."
         )
-    if source.adapter and EMBEDDING not in files and world.rank == 0 and plan.training.dataset:
-        _warn_of_unlearned_tokens(source, layers.parameters[EMBEDDING], plan.training.dataset, console)
+    if source.adapter and EMBEDDING not in files and world.rank == 0 and setup.training.dataset:
+        _warn_of_unlearned_tokens(source, layers.parameters[EMBEDDING], setup.training.dataset, console)
     tie = _tie(layers.parameters, grid, world) if source.tied and grid.head_stage else None
     connect_groups([*stage.process_groups(), *([tie.group] if tie else [])], world)
 
     groups = group_parameters(list(layers.parameters.values()), config.weight_decay)
     for group in groups:
         group["params"] = group["params"] or [stage.add_stand_in(dtype, world.device)]
-    checksums = plan.state.model["checksum"], plan.state.model.get("layers", ())
-    stage_state = StageState(source, plan.layout, world.rank, layers.parameters, dtype, world.channel, *checksums)
-    engine = (VEngine if grid.folded else Engine)(
-        stage, build_optimizer(config, groups), plan.ds_config, plan.rates, tie, stage_state, plan.state, world, console
+    checksums = setup.state.model["checksum"], setup.state.model.get("layers", ())
+    stage_state = StageState(source, setup.layout, world.rank, layers.parameters, dtype, world.channel, *checksums)
+    engine = (VEngine if grid.v_shaped else Engine)(
+        stage,
+        OPTIMIZERS[config.optimizer].build(config, groups),
+        setup.ds_config,
+        setup.lr_schedule,
+        tie,
+        stage_state,
+        setup.state,
+        world,
+        console,
     )
-
-    engine.references = references
+    engine.objective_files = objective_files
 
     seed_generators(config.seed, world.rank, 0)
-    if plan.saved and plan.stored:
-        engine.load_tensors(plan.stored, files, plan.saved.state)
-        engine.load_progress(plan.stored, plan.saved.state)
+    if setup.saved and setup.stored:
+        engine.load_tensors(setup.stored, files, setup.saved.state)
+        engine.load_progress(setup.stored, setup.saved.state)
     for name in rounded:  # DeepSpeed made the masters from the 16-bit weights
         exact, live = source.read(name), layers.parameters[name]
         if torch.equal(exact.to(live), live):  # unless a hook has changed it
@@ -94,27 +105,6 @@ def build_engine(config: Config, source: ModelSource, plan: RunSetup, world: Wor
     if world.device.type == "cpu":
         keep_freed_memory()
     return engine
-
-
-def _references(config: Config, source: ModelSource, plan: RunSetup, world: World, console: Console) -> References:
-    """A resumed run takes its checkpoint's, whatever has become of the reference model."""
-    stored = plan.stored
-    known = {key: stored.tensor(REFERENCE, key) for key in stored.shapes(REFERENCE)} if stored else {}
-
-    name, model = config.dpo.reference, plan.state.model
-    if not name:
-        model.pop("reference", None)
-    elif model.get("reference", {}).get("name") != name:
-        model["reference"] = {"name": name}
-
-    def open_reference() -> ModelSource:
-        if not name:
-            return source
-        return check_same_tokens(open_reference_model(config, name, keep_rows=source.has_surplus_tokens), source)
-
-    feeds = [plan.training, *(plan.evaluator.feeds.values() if plan.evaluator else ())]
-    identity: dict[str, Any] = model.get("reference", model)
-    return attach_references(config, feeds, known, open_reference, world, console, identity)
 
 
 def _warn_of_unlearned_tokens(
@@ -148,15 +138,10 @@ def _tie(parameters: dict[str, nn.Parameter], grid: Grid, world: World) -> TiedW
     """Collective. As when one rank holds both, freezing either copy freezes the weight."""
     own = parameters.get(EMBEDDING)
     trained = all(world.channel.gather(own is None or own.requires_grad))
-    groups = [
-        torch.distributed.new_group(
-            [grid.rank_of(0, replica), grid.rank_of(grid.head_stage, replica)], timeout=COLLECTIVE_TIMEOUT
-        )
-        for replica in range(grid.replicas)
-    ]
+    groups = {ends: torch.distributed.new_group(ends, timeout=COLLECTIVE_TIMEOUT) for ends in grid.end_links()}
     if own is None:
         return None
     own.requires_grad_(trained)
     if grid.stage_of(world.rank) == grid.head_stage:
-        internals.exclude_from_norm(own)
-    return TiedWeight(own, groups[grid.replica_of(world.rank)]) if trained else None
+        ds_internals.exclude_from_norm(own)
+    return TiedWeight(own, next(groups[ends] for ends in groups if world.rank in ends)) if trained else None

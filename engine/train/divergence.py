@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pipetune.checkpoint.manager import CheckpointManager
 from pipetune.data.batches.loader import Position
 from pipetune.engine.backend.engine import Engine, StepResult
+from pipetune.engine.objectives.registry import objective_of
 from pipetune.engine.pipeline.data_feed import DataFeed
 from pipetune.general_util.config.schema import Config
 from pipetune.general_util.errors import UserError
@@ -27,7 +28,7 @@ class DivergenceGuard:
     config: Config
     engine: Engine
     feed: DataFeed
-    archive: CheckpointManager
+    checkpoints: CheckpointManager
 
     def __post_init__(self) -> None:
         self._state = self.engine.run_state
@@ -39,13 +40,13 @@ class DivergenceGuard:
             return math.inf
         return BLOWN_UP * max(self._state.first_loss, math.log(self.engine.module.model_config.vocab_size))
 
-    def after_step(self, update: StepResult) -> None:
+    def after_step(self, result: StepResult) -> None:
         state = self._state
-        if not update.skipped and state.first_loss is None:
-            state.first_loss = update.loss
-        if not update.skipped and update.loss < self.loss_limit:
+        if not result.skipped and state.first_loss is None:
+            state.first_loss = result.loss
+        if not result.skipped and result.loss < self.loss_limit:
             state.sound_step = state.step
-        self.archive.judge(sound_before=state.sound_step)
+        self.checkpoints.judge(sound_before=state.sound_step)
 
     def check_last_weights(self) -> None:
         state = self._state
@@ -53,20 +54,21 @@ class DivergenceGuard:
             raise self._diverged("Every step had a non-finite gradient.")
         if fault := self._try_weights():
             raise self._diverged(f"The last weights give {fault}, so final/ is not written.")
-        self.archive.judge(sound_before=state.step + 1)
+        self.checkpoints.judge(sound_before=state.step + 1)
 
     def too_many_skips(self) -> UserError:
         symptom = f"{self._state.skipped_in_a_row} steps in a row had a non-finite gradient (max_skipped_steps)."
         if self._try_weights():
             return self._diverged(symptom)
-        self.archive.finish()
+        self.checkpoints.finish()
         return UserError(f"{symptom} The weights are sound on other rows or with no loss scale. {OTHER_CAUSES}")
 
     def _try_weights(self) -> str | None:
         """What the weights give on the data's first micro-batches, or None if one of those is a sound step."""
         position, loss = Position(), math.nan
         for _ in range(TRIALS):
-            loss = self.engine.try_weights(self.feed.step(position).batches[:1])
+            data = self.feed.count(self.feed.step(position).batches[:1])
+            loss = self.engine.try_weights(data.batches, objective_of(self.config).denominator(data))
             if math.isfinite(loss) and loss < self.loss_limit:
                 return None
             position = self.feed.after(position)
@@ -78,17 +80,17 @@ class DivergenceGuard:
         """Leaves the checkpoints after the last sound one behind, where that can help."""
         state = self._state
         if not state.weights_step:
-            self.archive.go_back(before=0)
+            self.checkpoints.go_back(before=0)
             return UserError(
                 f"{symptom} No step has been applied, so the learning rate is not the cause. {OTHER_CAUSES}"
             )
-        if state.weights_step <= self._start and not self.archive.has_checkpoint(before=state.sound_step):
-            self.archive.finish()
+        if state.weights_step <= self._start and not self.checkpoints.has_checkpoint(before=state.sound_step):
+            self.checkpoints.finish()
             return UserError(
                 f"{symptom} The checkpoint that this job started from gives no sound step with these settings, and "
                 f"there is no earlier one. {OTHER_CAUSES} If it had diverged, start over with resume=null."
             )
-        sound = self.archive.go_back(before=state.sound_step)
+        sound = self.checkpoints.go_back(before=state.sound_step)
         command = "The same command" if self.config.resume == "auto" else "With resume=auto, the command"
         following = f"goes on from {sound}, the last sound checkpoint" if sound else "starts over"
         return UserError(

@@ -5,10 +5,10 @@ from pathlib import Path
 
 from pipetune.checkpoint.manager import CheckpointManager
 from pipetune.engine.backend.engine import Engine
-from pipetune.engine.evaluation.evaluator import perplexity
 from pipetune.engine.monitoring.profiler import profiled
 from pipetune.engine.monitoring.reporter import Reporter
 from pipetune.engine.monitoring.throughput import ThroughputMeter
+from pipetune.engine.objectives.registry import objective_of
 from pipetune.general_util.config.schema import Config
 from pipetune.general_util.errors import Stopped
 from pipetune.general_util.tracking.metrics_file import Row
@@ -18,30 +18,32 @@ from .callbacks import Callbacks, Event, Moment
 from .divergence import DivergenceGuard
 from .setup import RunSetup
 
-TIMELINE_STEPS = 100
+TIMELINE_STEPS = 100  # between two records of the stages' timeline
 
 
 class Loop:
-    """Every rank takes the same branches: whatever only one of them can know goes through `_confer`."""
+    """Every rank takes the same branches: whatever only one of them can know goes through `_synchronize`."""
 
     def __init__(
         self,
         config: Config,
-        plan: RunSetup,
+        setup: RunSetup,
         engine: Engine,
-        archive: CheckpointManager,
+        checkpoints: CheckpointManager,
         reporter: Reporter,
         callbacks: Callbacks,
-        gauges: ThroughputMeter | None = None,
+        meter: ThroughputMeter | None = None,
     ) -> None:
-        self._config, self._plan, self._engine = config, plan, engine
-        self._archive, self._reporter, self._callbacks = archive, reporter, callbacks
+        self._config, self._setup, self._engine = config, setup, engine
+        self._checkpoints, self._reporter, self._callbacks = checkpoints, reporter, callbacks
         self._world, self._state = engine.world, engine.run_state
-        self._gauges = gauges
-        self._soundness = DivergenceGuard(config, engine, plan.training, archive)
-        self._ranking = BestTracker(config, plan.evaluator.basis) if config.save_best and plan.evaluator else None
+        self._meter, self._objective = meter, objective_of(config)
+        self._guard = DivergenceGuard(config, engine, setup.training, checkpoints)
+        self._best_tracker = (
+            BestTracker(config, setup.evaluator.basis) if config.save_best and setup.evaluator else None
+        )
         # Another run's checkpoint is not in this run's folder, so it does not count as saved.
-        self._saved_step = None if plan.saved and not plan.saved.own else self._state.step
+        self._saved_step = None if setup.saved and not setup.saved.own else self._state.step
         self._saved_at = time.monotonic()
         self._unannounced: list[tuple[int, Path]] = []
         self._stop_request: str | None = None
@@ -52,38 +54,38 @@ class Loop:
         """Returns with the last checkpoint on disk. On a stop request it raises `Stopped`, with all uploaded."""
         state = self._state
         if self._config.save_steps or self._config.save_best:
-            self._archive.reserve(self._engine.checkpoint_files())
-        if self._ranking and state.best and not self._ranking.can_compare(state.best):
+            self._checkpoints.reserve(self._engine.checkpoint_files())
+        if self._best_tracker and state.best and not self._best_tracker.can_compare(state.best):
             self._reporter.say(
-                f"The best checkpoint so far, of step {state.best.step}, was not scored by {self._ranking.metric} with "
-                "these evaluation settings. The next evaluation takes its place."
+                f"The best checkpoint so far, of step {state.best.step}, was not scored by "
+                f"{self._best_tracker.metric} with these evaluation settings. The next evaluation takes its place."
             )
-        self._confer()
+        self._synchronize()
         self._evaluate_if_due()  # a stop may have cut it short last time
         if self._is_best():
             self._save()
-        while state.step < self._plan.rates.total_steps and not self._stop_request:
+        while state.step < self._setup.lr_schedule.total_steps and not self._stop_request:
             with profiled(self._config, state.step + 1, self._world, self._engine.console):
                 self._train_step()
-            self._confer()
+            self._synchronize()
             self._evaluate_if_due()
             if self._is_best() or self._save_overdue or _is_multiple(state.step, self._config.save_steps):
                 self._save()
         self._save(last=True)
         stop_request = self._stop_request
         if not stop_request:
-            self._soundness.check_last_weights()
-        self._archive.wait_written()
-        self._confer()
+            self._guard.check_last_weights()
+        self._checkpoints.wait_written()
+        self._synchronize()
         self._reporter.end_progress()
-        if self._gauges and (shares := self._gauges.describe_shares()):
+        if self._meter and (shares := self._meter.describe_shares()):
             self._reporter.say(shares)
         if stop_request:
-            self._archive.finish()
+            self._checkpoints.finish()
             saved = f"after step {state.step}, which is saved" if state.step else "before the first step"
             raise Stopped(f"Stopped {saved} ({stop_request}). The same command goes on from there.")
-        if self._ranking and state.best and self._ranking.can_compare(state.best):
-            self._reporter.say(self._ranking.describe(state.best))
+        if self._best_tracker and state.best and self._best_tracker.can_compare(state.best):
+            self._reporter.say(self._best_tracker.describe(state.best))
 
     def _is_best(self) -> bool:
         state = self._state
@@ -91,30 +93,31 @@ class Loop:
 
     def _train_step(self) -> None:
         state, started = self._state, time.perf_counter()
-        data = self._plan.training.step(state.position)
-        following = self._plan.training.after(state.position)
-        is_last = state.step + 1 >= self._plan.rates.total_steps
-        prefetch = None if is_last else lambda: self._plan.training.prefetch(following)
-        update = self._engine.train_step(data.batches, data.terms, prefetch)
+        data = self._setup.training.step(state.position)
+        following = self._setup.training.after(state.position)
+        is_last = state.step + 1 >= self._setup.lr_schedule.total_steps
+        prefetch = None if is_last else lambda: self._setup.training.prefetch(following)
+        result = self._engine.train_step(data.batches, self._objective.denominator(data), prefetch)
         state.step += 1
         state.position = following
-        state.skipped_in_a_row = state.skipped_in_a_row + 1 if update.skipped else 0
-        self._soundness.after_step(update)
+        state.skipped_in_a_row = state.skipped_in_a_row + 1 if result.skipped else 0
+        self._guard.after_step(result)
         row: Row = {
             "step": state.step,
-            "loss": update.loss,
-            **(update.figures or {"ppl": perplexity(update.loss)}),
-            "grad_norm": update.grad_norm,
-            "lr": update.lr,
+            "loss": result.loss,
+            **result.metrics,
+            **self._objective.derived_metrics(result.loss),
+            "grad_norm": result.grad_norm,
+            "lr": result.lr,
             "tokens": data.tokens,
             "step_seconds": time.perf_counter() - started,
         }
-        intervals = self._engine.stopwatch.intervals()
-        if self._gauges:
-            row |= self._gauges.after_step(data, row["step_seconds"], intervals)
+        intervals = self._engine.timer.intervals()
+        if self._meter:
+            row |= self._meter.after_step(data, row["step_seconds"], intervals)
         if state.step <= self._first_step + 1 or _is_multiple(state.step, TIMELINE_STEPS):  # the first one warms up
             self._reporter.timeline(state.step, self._world.channel.gather(intervals))
-        if update.skipped:
+        if result.skipped:
             row["skipped"] = True
             self._reporter.say(f"step {state.step} is skipped: its gradient is not finite")
         elif state.sound_step == state.step - 1:
@@ -123,24 +126,24 @@ class Loop:
             )
         self._reporter.step(row)
         if state.skipped_in_a_row >= self._config.max_skipped_steps:
-            raise self._soundness.too_many_skips()
+            raise self._guard.too_many_skips()
         self._call("on_step", state.step, row)
 
     def _evaluate_if_due(self) -> None:
-        state, evaluator = self._state, self._plan.evaluator
-        due = state.step >= self._plan.rates.total_steps or _is_multiple(state.step, self._config.eval_steps)
+        state, evaluator = self._state, self._setup.evaluator
+        due = state.step >= self._setup.lr_schedule.total_steps or _is_multiple(state.step, self._config.eval_steps)
         due = (due or state.evaluation_owed) and state.evaluated_step != state.step
         state.evaluation_owed = due and evaluator is not None
         if not evaluator or not state.evaluation_owed or self._stop_request:
             return
-        scores = evaluator.run(self._engine.module, self._plan.layout)
+        scores = evaluator.run(self._engine.module, self._setup.layout)
         if scores is None:
-            self._confer()
+            self._synchronize()
             return
         state.evaluated_step, state.evaluation_owed = state.step, False
-        if self._ranking:
-            state.best = self._ranking.after(state.best, state.step, scores.figures)
-        row = {"step": state.step, **scores.figures}
+        if self._best_tracker:
+            state.best = self._best_tracker.after(state.best, state.step, scores.metrics)
+        row = {"step": state.step, **scores.metrics}
         self._reporter.evaluation(row)
         if scores.samples:
             self._reporter.samples(state.step, scores.samples)
@@ -151,17 +154,17 @@ class Loop:
         if self._saved_step == state.step:
             return
         # This save may prune the one before it, so the callbacks must have heard of that one.
-        self._archive.wait_written()
-        self._confer()
+        self._checkpoints.wait_written()
+        self._synchronize()
         best_step = state.best.step if state.best else None  # also where only an earlier job had save_best
-        self._archive.save(state.step, self._engine.checkpoint_files(), best_step, last, is_sound=False)
+        self._checkpoints.save(state.step, self._engine.checkpoint_files(), best_step, last, is_sound=False)
         pause = max(self._world.channel.gather(time.perf_counter() - started))
         self._saved_step, self._saved_at = state.step, time.monotonic()
         self._reporter.save_pause(state.step, pause)
 
-    def _confer(self) -> None:
+    def _synchronize(self) -> None:
         """The ranks agree on stop requests, on the clock, and on which checkpoints are complete."""
-        self._unannounced += self._archive.completed()
+        self._unannounced += self._checkpoints.completed()
         overdue = 0 < self._config.save_seconds <= time.monotonic() - self._saved_at
         views = self._world.channel.gather((self._world.stop_request(), overdue, len(self._unannounced)))
         requests, clocks, counts = zip(*views, strict=True)

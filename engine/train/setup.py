@@ -5,20 +5,22 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from pipetune.checkpoint.format.file_names import REFERENCE, optimizer_file, random_file
+from pipetune.checkpoint.format.file_names import optimizer_file, random_file
 from pipetune.checkpoint.format.reader import StoredFolder
 from pipetune.checkpoint.load.resume import ResumePoint
 from pipetune.checkpoint.manager import CheckpointManager
 from pipetune.engine.backend.ds_config import build_ds_config
 from pipetune.engine.backend.stage_state import layers_to_read
 from pipetune.engine.evaluation.evaluator import Evaluator
-from pipetune.engine.optimizer import LRSchedule
-from pipetune.engine.parallel.layout import Layout, plan_grid
+from pipetune.engine.lr_schedule import LRSchedule
+from pipetune.engine.objectives.registry import objective_of
+from pipetune.engine.parallel.layout import Layout
 from pipetune.engine.parallel.workload import Workload
 from pipetune.engine.pipeline.data_feed import DataFeed
 from pipetune.engine.planner.auto import choose_grid, fit
 from pipetune.engine.planner.cluster import GIB, cluster_of
 from pipetune.engine.planner.forecast import Forecast, Forecaster
+from pipetune.engine.planner.grids import possible_grids
 from pipetune.engine.precision import Numerics, choose_numerics
 from pipetune.engine.resume.compatibility import describe_data
 from pipetune.engine.resume.continuation import check_inputs_stay, continued_state, overshoot_warning
@@ -38,8 +40,8 @@ T = TypeVar("T")
 @dataclass(frozen=True)
 class RunSetup:
     layout: Layout
-    arithmetic: Numerics
-    rates: LRSchedule
+    numerics: Numerics
+    lr_schedule: LRSchedule
     ds_config: dict[str, Any]
     training: DataFeed
     evaluation: DataFeed | None  # the first of the evaluator's sets
@@ -55,13 +57,13 @@ class RunSetup:
         data = self.training.summary
         lines = [
             f"{data.examples:,} examples, {data.tokens:,} tokens ({data.supervised_tokens:,} trained on), "
-            f"{data.rows:,} rows; {self.rates.total_steps:,} step(s) in all",
+            f"{data.rows:,} rows; {self.lr_schedule.total_steps:,} step(s) in all",
             f"train_file: read as {data.shapes}",
             *data.notes,
             *(self.evaluator.notes if self.evaluator else ()),
             *filter(None, [self.what_trains]),
             self.layout.describe(),
-            self.arithmetic.describe(),
+            self.numerics.describe(),
         ]
         if self.forecast:
             lines.append(_about_memory(self.forecast))
@@ -72,7 +74,7 @@ class RunSetup:
 
 def _about_memory(forecast: Forecast) -> str:
     if forecast.fits:
-        most, size = max(forecast.device_bytes) / GIB, forecast.machine.device_bytes / GIB
+        most, size = max(forecast.device_bytes) / GIB, forecast.cluster.device_bytes / GIB
         return f"The fullest rank will need about {most:,.1f} of its {size:,.1f} GiB"
     remedy = (
         "Use more stages, activation_checkpointing=auto, offload_optimizer=true or a lower max_seq_length"
@@ -105,29 +107,37 @@ def _check_lora(config: Config, source: ModelSource) -> None:
 
 
 def set_up_run(
-    config: Config, ds_cfg: dict[str, Any], source: ModelSource, archive: CheckpointManager, world: World
+    config: Config, ds_cfg: dict[str, Any], source: ModelSource, checkpoints: CheckpointManager, world: World
 ) -> RunSetup:
     """Collective. Starts from the newest checkpoint that is whole, if there is one."""
     _check_lora(config, source)
-    for saved in archive.candidates():
-        plan = _plan_from(saved, config, ds_cfg, source, world)
-        if plan.state.step >= plan.rates.total_steps and archive.has_final(saved):
-            return plan
-        names = _needed_files(saved, source, plan, world)
-        if folder := archive.fetch(saved, names):
-            return replace(plan, stored=StoredFolder(folder, set(names)))
-    return _plan_from(None, config, ds_cfg, source, world)
+    setup = _newest_setup(config, ds_cfg, source, checkpoints, world)
+    source.add_stop_tokens(setup.state.end_tokens)  # a resumed run may have had other data before
+    return setup
 
 
-def _plan_from(
+def _newest_setup(
+    config: Config, ds_cfg: dict[str, Any], source: ModelSource, checkpoints: CheckpointManager, world: World
+) -> RunSetup:
+    for saved in checkpoints.candidates():
+        setup = _setup_from(saved, config, ds_cfg, source, world)
+        if setup.state.step >= setup.lr_schedule.total_steps and checkpoints.has_final(saved):
+            return setup
+        names = _needed_files(saved, config, source, setup.layout, world)
+        if folder := checkpoints.fetch(saved, names):
+            return replace(setup, stored=StoredFolder(folder, set(names)))
+    return _setup_from(None, config, ds_cfg, source, world)
+
+
+def _setup_from(
     saved: ResumePoint | None, config: Config, ds_cfg: dict[str, Any], source: ModelSource, world: World
 ) -> RunSetup:
     warnings = check_inputs_stay(config, source, is_under_way=saved is not None and saved.own)
     before = RunState.from_json(saved.state) if saved else None
     kept_batch = before.batch.global_batch_size if before and before.batch.was_set_as_in(config) else None
-    arithmetic = choose_numerics(config, source, world, plan_grid(config, source, world.hosts).replicas)
+    numerics = choose_numerics(config, source, world, possible_grids(config, source, world.hosts)[0].replicas)
     # The schedule decides which ranks read the data, so it is chosen without it.
-    forecaster = Forecaster(config, source, arithmetic, cluster_of(world).within(config), Workload.heaviest(config))
+    forecaster = Forecaster(config, source, numerics, cluster_of(world).within(config), Workload.heaviest(config))
     grid = _decided_once(world, lambda: choose_grid(forecaster, kept_batch))
     training = DataFeed("train_file", config, source, grid, world)
     source.add_stop_tokens(training.summary.end_token_ids)
@@ -138,7 +148,7 @@ def _plan_from(
     state = RunState(
         model=describe_model(source, layout, world, before.model if before else None),
         data=describe_data(config, training.summary),
-        batch=Batch(grid.global_batch_size, config.gradient_accumulation_steps, config.per_gpu_train_batch_size),
+        batch=Batch(grid.batch.global_batch_size, config.gradient_accumulation_steps, config.per_gpu_train_batch_size),
         settings=record_settings(config),
         end_tokens=list(training.summary.end_token_ids),
     )
@@ -146,18 +156,17 @@ def _plan_from(
     notes: list[str] = []
     if saved:
         state, notes = continued_state(saved, state, config)
-        source.add_stop_tokens(state.end_tokens)
         own_folder = Path(config.require("output_dir")).expanduser() if saved.own else None
         changes = describe_changes(saved_settings(saved.state, own_folder), config)
         notes = [*changes, *notes, *warnings, *overshoot_warning(state, config, training.summary.rows)]
 
-    rates = LRSchedule.of(config, state.total_steps(config, training.summary.rows))
-    ds_config = build_ds_config(config, ds_cfg, grid, arithmetic, rates, source.config.hidden_size)
+    lr_schedule = LRSchedule.of(config, state.total_steps(config, training.summary.rows))
+    ds_config = build_ds_config(config, ds_cfg, grid, numerics, lr_schedule, source.config.hidden_size)
     first_set = next(iter(evaluator.feeds.values())) if evaluator else None
     return RunSetup(
         layout,
-        arithmetic,
-        rates,
+        numerics,
+        lr_schedule,
         ds_config,
         training,
         first_set,
@@ -171,15 +180,18 @@ def _plan_from(
 
 
 def _decided_once(world: World, decide: Callable[[], T]) -> T:
+    """Collective. Rank 0's decision, since floating-point ties may fall differently on other processors."""
     decision = world.channel.gather(decide() if world.rank == 0 else None)[0]
     assert decision is not None
     return decision
 
 
-def _needed_files(saved: ResumePoint, source: ModelSource, plan: RunSetup, world: World) -> list[str]:
-    layers = [layer for layer in layers_to_read(source, plan.layout, world.rank) if source.trained_shapes(layer)]
+def _needed_files(saved: ResumePoint, config: Config, source: ModelSource, layout: Layout, world: World) -> list[str]:
+    """The files of the checkpoint that this rank reads."""
+    layers = [layer for layer in layers_to_read(source, layout, world.rank) if source.trained_shapes(layer)]
     weights = [source.checkpoint_file(layer) for layer in layers]
-    states = [name for name in map(optimizer_file, weights) if name in saved.manifest.files]
-    same_reference = saved.state["data"].get("dpo.reference") == plan.state.data.get("dpo.reference")
-    reference = [REFERENCE] if world.rank == 0 and same_reference and REFERENCE in saved.manifest.files else []
-    return weights + states + reference + [random_file(world.rank)] * (saved.state["ranks"] == world.size)
+    optional = [optimizer_file(name) for name in weights]
+    if world.rank == 0:
+        optional += objective_of(config).files_to_resume(saved.state["data"])
+    random_states = [random_file(world.rank)] if saved.state["ranks"] == world.size else []
+    return [*weights, *(name for name in optional if name in saved.manifest.files), *random_states]

@@ -184,13 +184,6 @@ flash3_varlen = _flash_kernel("flash3_varlen", FLASH_3, -1)
 flash4_varlen = _flash_kernel("flash4_varlen", FLASH_4, None)
 
 
-def choose_kernel(setting: str, model_config: Any, device: torch.device, dtype: torch.dtype) -> Kernel:
-    """This process's kernel for the `attention` setting. Ranks agree on theirs through `choose_attention`."""
-    from .choice import choose_attention  # which imports this module
-
-    return choose_attention(setting, model_config, device, dtype)[0]
-
-
 @torch.compiler.disable  # the lengths change with every micro-batch, and would each be compiled anew
 def _packed_attention(
     module: Any,

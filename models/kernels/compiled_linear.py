@@ -1,34 +1,42 @@
-"""Linear layers inside a compiled block, whose weight gradients still go straight into their fp32 sums.
+"""Linear layers inside a compiled block, whose weight gradients still go straight into the main gradients.
 
-The compiler cannot trace the addition to a sum, so the backward pass is one opaque operator. That operator also makes
+The compiler cannot trace that accumulation, so the backward pass is one opaque operator. That operator also makes
 the input's gradient, which keeps the compiler from removing it as unused. It finds its layer by a key that is a tensor,
 because a Python value would be compiled in, and each block would then need code of its own.
 """
 
 import itertools
 import weakref
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .deferred_wgrad import WeightGradients
+from .forwards import modules_like, replace_forward
 from .matmul import matmul
 
-_LAYERS: "weakref.WeakValueDictionary[int, CompiledLinear]" = weakref.WeakValueDictionary()
+_LINKS: "weakref.WeakValueDictionary[int, _Link]" = weakref.WeakValueDictionary()
 _KEYS = itertools.count()
 
 
-class CompiledLinear(nn.Linear):
-    gradients: WeightGradients
-    key: Tensor
-    is_direct: bool
+class _Link:
+    """Joins a linear layer in compiled code to its weight's gradient."""
 
-    def forward(self, inputs: Tensor) -> Tensor:
-        if not self.is_direct:
-            return super().forward(inputs)
-        outputs = _Linear.apply(inputs, self.weight.detach(), self.key)
-        return outputs if self.bias is None else outputs + self.bias
+    def __init__(self, layer: nn.Linear, gradients: WeightGradients) -> None:
+        self.layer, self.gradients = layer, gradients
+        number = next(_KEYS)
+        self.key = torch.tensor([number], device="cpu")
+        self.is_direct = False  # whether the present pass bypasses autograd
+        _LINKS[number] = self
+
+
+def _forward(layer: nn.Linear, input: Tensor, link: _Link) -> Tensor:
+    if not link.is_direct:
+        return nn.functional.linear(input, layer.weight, layer.bias)
+    outputs = _Linear.apply(input, layer.weight.detach(), link.key)
+    return outputs if layer.bias is None else outputs + layer.bias
 
 
 class _Linear(torch.autograd.Function):
@@ -44,9 +52,9 @@ class _Linear(torch.autograd.Function):
 
 @torch.library.custom_op("pipetune::linear_backward", mutates_args=())
 def _backward(gradient: Tensor, inputs: Tensor, weight: Tensor, key: Tensor) -> Tensor:
-    layer, gradient = _LAYERS[int(key)], gradient.contiguous()
-    # It cannot wait: compiled code reuses these buffers.
-    layer.gradients.submit(layer.weight, gradient.flatten(0, -2), inputs.flatten(0, -2), may_wait=False)
+    link, gradient = _LINKS[int(key)], gradient.contiguous()
+    # It cannot be deferred: compiled code reuses these buffers.
+    link.gradients.submit(link.layer.weight, gradient.flatten(0, -2), inputs.flatten(0, -2), may_defer=False)
     return matmul(gradient, weight)
 
 
@@ -57,21 +65,17 @@ def _backward_shape(gradient: Tensor, inputs: Tensor, weight: Tensor, key: Tenso
 
 def redirect_compiled_gradients(block: nn.Module, gradients: WeightGradients) -> None:
     """`block` itself runs eagerly, around its compiled part."""
-    for child in block.modules():
-        if type(child) is nn.Linear:
-            number = next(_KEYS)
-            child.__class__ = CompiledLinear
-            vars(child).update(gradients=gradients, key=torch.tensor([number], device="cpu"), is_direct=False)
-            _LAYERS[number] = child  # type: ignore[assignment]
-    block.register_forward_pre_hook(_choose_paths)
+    links = [_Link(layer, gradients) for layer in modules_like(block, nn.Linear)]
+    for link in links:
+        replace_forward(link.layer, _forward, link=link)
+    block.register_forward_pre_hook(partial(_choose_paths, links))
 
 
-def _choose_paths(block: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+def _choose_paths(links: list[_Link], block: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
     """Decides for each layer outside the compiled code, which cannot look at a weight's hooks."""
-    layers = [child for child in block.modules() if isinstance(child, CompiledLinear)]
-    for layer in layers:
-        layer.is_direct = layer.gradients.takes(layer.weight)
+    for link in links:
+        link.is_direct = link.gradients.takes(link.layer.weight)
     ((hidden, positions),) = arguments
-    if not hidden.requires_grad and any(layer.is_direct for layer in layers):
+    if not hidden.requires_grad and any(link.is_direct for link in links):
         hidden = hidden.detach().requires_grad_()  # behind frozen layers, nothing else would call the operator
     return ((hidden, positions),)

@@ -1,6 +1,6 @@
 """A block's element-wise work, with fewer passes over memory and fewer saved tensors than transformers needs.
 
-No kernel may overwrite its input or its output's gradient: a weight gradient that waits may still need them.
+No kernel may overwrite its input or its output's gradient: a deferred weight gradient may still need them.
 """
 
 import importlib
@@ -78,7 +78,7 @@ def liger_kernels() -> Kernels:
     offset, in_place = 0.0, False
     return Kernels(
         lambda hidden, weight, eps: norm.LigerRMSNormFunction.apply(hidden, weight, eps, offset, "llama", in_place),
-        # These two do overwrite their inputs, but those are products' outputs, which nothing else reads.
+        # These two do overwrite their inputs, but those are matmuls' outputs, which nothing else reads.
         gate.LigerSiLUMulFunction.apply,
         rope.LigerRopeFunction.apply,
     )

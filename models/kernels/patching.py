@@ -1,4 +1,4 @@
-"""Putting the element-wise kernels into transformers' modules, which keep their classes' names and parameters."""
+"""Putting the element-wise kernels into transformers' modules."""
 
 import functools
 import sys
@@ -11,6 +11,7 @@ from transformers.activations import SiLUActivation
 from pipetune.models.arch.families import FAMILIES
 
 from .elementwise import Kernels
+from .forwards import replace_forward
 
 ROTATE = "pipetune_rotate"
 _KINDS = {
@@ -20,47 +21,35 @@ _KINDS = {
 }
 
 
-class _FusedNorm(nn.Module):
-    kernels: Kernels
-    weight: nn.Parameter
-    variance_epsilon: float
-
-    def forward(self, hidden_states: Tensor) -> Tensor:
-        return self.kernels.norm(hidden_states, self.weight, self.variance_epsilon)
+def _norm(norm: Any, hidden_states: Tensor, kernels: Kernels) -> Tensor:
+    return kernels.norm(hidden_states, norm.weight, norm.variance_epsilon)
 
 
-class _FusedMlp(nn.Module):
-    def forward(self: Any, x: Tensor) -> Tensor:
-        watched = any(
-            part._forward_hooks or part._forward_pre_hooks or part._backward_hooks
-            for part in (self.act_fn, self.gate_proj, self.up_proj)
-        )
-        if watched or type(self.act_fn) not in (SiLUActivation, nn.SiLU):
-            return super().forward(x)
-        return self.down_proj(self.kernels.gate(self.gate_proj(x), self.up_proj(x)))
+def _mlp(mlp: Any, x: Tensor, kernels: Kernels) -> Tensor:
+    """A user's hook would miss the activation, or see a tensor that the kernel overwrites."""
+    has_hooks = any(
+        part._forward_hooks or part._forward_pre_hooks or part._backward_hooks
+        for part in (mlp.act_fn, mlp.gate_proj, mlp.up_proj)
+    )
+    if has_hooks or type(mlp.act_fn) not in (SiLUActivation, nn.SiLU):
+        return type(mlp).forward(mlp, x)
+    return mlp.down_proj(kernels.gate(mlp.gate_proj(x), mlp.up_proj(x)))
 
 
 def fuse(module: nn.Module, kernels: Kernels) -> None:
-    """What a user has replaced or subclassed stays as it is."""
+    """Gives the norms, MLPs and RoPE under `module` the kernels. What a user has replaced or subclassed stays."""
     for child in module.modules():
         kind = _KINDS.get((type(child).__module__, type(child).__name__))
         if kind == "rotate":
             _let_tables_rotate(sys.modules[type(child).__module__])
         elif kind:
-            original: type = type(child)
-            child.__class__ = _mixed(_FusedNorm if kind == "norm" else _FusedMlp, original)
-            vars(child).update(kernels=kernels)
+            replace_forward(child, _norm if kind == "norm" else _mlp, kernels=kernels)
 
 
 def with_kernel(tables: tuple[Tensor, Tensor], kernels: Kernels) -> tuple[Tensor, Tensor]:
     """RoPE's cosines and sines, marked so that transformers' attention applies them with our kernel."""
     setattr(tables[0], ROTATE, kernels.rotate)
     return tables
-
-
-@functools.cache
-def _mixed(mixin: type, original: type) -> type:
-    return type(original.__name__, (mixin, original), {"__module__": __name__})
 
 
 @functools.cache

@@ -1,6 +1,6 @@
 """The linear layer with a low-rank update, and a check of the tokens that it cannot teach.
 
-It computes what peft's does. It is our own so that its two small products can wait for gaps in the schedule.
+It computes what peft's does. It is our own so that its weight gradients can be deferred.
 """
 
 from collections.abc import Collection
@@ -8,7 +8,7 @@ from collections.abc import Collection
 import torch
 from torch import Tensor, nn
 
-from pipetune.models.kernels.matmul import OneDnnLinear, suits_onednn
+from pipetune.models.kernels.linear import linear_forward
 
 from .adapter import Adapter
 
@@ -26,17 +26,22 @@ class LoraLinear(nn.Linear):
     def forward(self, inputs: Tensor) -> Tensor:
         # The update comes first, so that recomputation stops before a block's last large matmul.
         update = self.lora_B(self.lora_A(self.lora_dropout(inputs)) * self.scaling)
-        is_onednn = not torch.compiler.is_compiling() and suits_onednn(self.weight)
-        return (OneDnnLinear if is_onednn else nn.Linear).forward(self, inputs) + update
+        return linear_forward(self, inputs) + update
+
+    def add_update(self, adapter: Adapter) -> None:
+        """The new weights are left on the meta device, to be loaded like the others."""
+        self.lora_A = nn.Linear(self.in_features, adapter.rank, bias=False, device="meta")
+        self.lora_B = nn.Linear(adapter.rank, self.out_features, bias=False, device="meta")
+        self.lora_dropout = nn.Dropout(adapter.dropout)
+        self.scaling = adapter.scale
 
 
-def add_lora(linear: nn.Linear, adapter: Adapter) -> None:
-    """The new weights are left on the meta device, to be filled like the others."""
-    linear.__class__ = LoraLinear
-    linear.lora_A = nn.Linear(linear.in_features, adapter.rank, bias=False, device="meta")
-    linear.lora_B = nn.Linear(adapter.rank, linear.out_features, bias=False, device="meta")
-    linear.lora_dropout = nn.Dropout(adapter.dropout)
-    vars(linear).update(scaling=adapter.scale)
+def with_lora(linear: nn.Linear, adapter: Adapter) -> LoraLinear:
+    """A layer to take the place of `linear`, with the same base parameters."""
+    adapted = LoraLinear(linear.in_features, linear.out_features, device="meta")
+    adapted.weight, adapted.bias = linear.weight, linear.bias
+    adapted.add_update(adapter)
+    return adapted
 
 
 @torch.no_grad()

@@ -64,7 +64,7 @@ def let_examples_see_each_other():
 
 
 def scale_the_update(factor):
-    from pipetune.engine.optimizer import LRSchedule
+    from pipetune.engine.lr_schedule import LRSchedule
 
     LRSchedule.rate = lambda schedule, step: schedule.peak * factor
 

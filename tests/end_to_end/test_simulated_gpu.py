@@ -128,9 +128,9 @@ class Count:
         if event.rank:
             return
         config, layout = event.config, event.engine.module.layout
-        machine = local_cluster(event.engine.world.device, 1)
-        arithmetic = expected_numerics(config, machine.gpu, 1)
-        forecaster = Forecaster(config, open_model(config), arithmetic, machine, Workload.heaviest(config))
+        cluster = local_cluster(event.engine.world.device, 1)
+        numerics = expected_numerics(config, cluster.gpu, 1)
+        forecaster = Forecaster(config, open_model(config), numerics, cluster, Workload.heaviest(config))
         planned = forecaster.memory(layout.grid).on_host(layout.layers(0)) - INTERPRETER - CUDA_ON_HOST
         with open(self.path, "w") as file:
             json.dump(dict(state.calls, pinned=state.Device.pinned_bytes, planned=planned), file)

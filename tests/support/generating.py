@@ -131,12 +131,9 @@ class AnswerAfterSteps:
         self.folder = Path(folder)
 
     def on_step(self, event):
-        from pipetune.checkpoint.open_model import open_model
         from pipetune.engine.generation.decode import generate
-        from pipetune.engine.parallel.layout import plan_grid, plan_layout
 
-        engine, config, source = event.engine, event.config, open_model(event.config)
-        layout = plan_layout(config, source, plan_grid(config, source, engine.world.hosts), None)
+        engine, layout = event.engine, event.engine.module.layout
         sampled = event.config.generation.model_copy(update={"temperature": 1.0})
         for settings in (sampled, event.config.generation):
             answers = generate(engine.module, layout, engine.world, uneven_prompts(5), settings, STOP_IDS, 0)

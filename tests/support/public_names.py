@@ -34,6 +34,8 @@ def parameters_of(value):
 def resolve(module, path):
     value = importlib.import_module(module)
     for name in path.split("."):
+        if name in getattr(value, "__dataclass_fields__", ()) and not hasattr(value, name):
+            return None  # a field reads like a property, but only instances have it
         value = getattr(value, name)
     return value
 

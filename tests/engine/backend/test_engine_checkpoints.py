@@ -20,18 +20,18 @@ def with_engine(check, config, world, console):
     from pipetune.engine.train.setup import set_up_run
 
     source = open_model(config)
-    with CheckpointManager(config, world, console) as archive:
-        plan = set_up_run(config, {}, source, archive, world)
-        engine = build_engine(config, source, plan, world, console)
+    with CheckpointManager(config, world, console) as checkpoints:
+        setup = set_up_run(config, {}, source, checkpoints, world)
+        engine = build_engine(config, source, setup, world, console)
 
         def step():
             state = engine.run_state
-            data = plan.training.step(state.position)
+            data = setup.training.step(state.position)
             update = engine.train_step(data.batches, data.supervised)
-            state.step, state.position = state.step + 1, plan.training.after(state.position)
+            state.step, state.position = state.step + 1, setup.training.after(state.position)
             return update, torch.rand(()).item()
 
-        check(engine, step, archive.folder.parent)
+        check(engine, step, checkpoints.folder.parent)
 
 
 def check_on(ranks, check, settings):

@@ -13,7 +13,8 @@ from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWa
 from pipetune.engine.generation import batcher as generation_batches
 from pipetune.engine.generation.ring import Message, Ring
 from pipetune.engine.generation.sampling import choose_tokens
-from pipetune.engine.parallel.layout import Grid
+from pipetune.engine.parallel.layout import BatchShape, Grid
+from pipetune.engine.parallel.mesh import Mesh
 from pipetune.general_util.config.loading import config_from
 from pipetune.models.attention.kv_cache import KeyValueCache, TokenSpan
 from pipetune.models.attention.packed import CACHED_ATTENTION, per_example_sdpa
@@ -68,7 +69,7 @@ def on_one_rank(lively, untied, tmp_path_factory):
     short = tiny.save_model(folder / "short", max_position_embeddings=75, rope_parameters=dynamic, **LIVELY)
     cases = {
         "straight": {},
-        "folded": dict(schedule="dualpipev"),
+        "v_shaped": dict(schedule="dualpipev"),
         "alone": dict(generation=dict(batch_size=1)),
         "together": dict(generation=dict(batch_size=100)),
         "compiled": dict(compile=True, activation_checkpointing=True),
@@ -92,14 +93,14 @@ def three(tmp_path_factory):
 def on_three_ranks(lively, lively_tied, three):
     cases = {
         "straight": {},
-        "folded": dict(schedule="dualpipev"),
+        "v_shaped": dict(schedule="dualpipev"),
         "stages without blocks": dict(partition=[1, 6, 1]),
         "replicas": dict(num_stages=1),
         "one prompt": dict(prompts=PROMPTS[:1], schedule="dualpipev"),
         "idle replicas": dict(prompts=PROMPTS[:1], num_stages=1),
         "no prompts": dict(prompts=[]),
         "tied straight": dict(model_name_or_path=str(lively_tied)),
-        "tied folded": dict(model_name_or_path=str(lively_tied), schedule="dualpipev"),
+        "tied v_shaped": dict(model_name_or_path=str(lively_tied), schedule="dualpipev"),
         "wrapped": dict(get_layers=hook("reshape_model"), schedule="dualpipev"),
         "sampled": dict(generation=SAMPLED | dict(batch_size=2), schedule="dualpipev"),
         "too long": dict(arguments=dict(max_length=70)),
@@ -108,12 +109,12 @@ def on_three_ranks(lively, lively_tied, three):
     return answer(3, three, lively, cases)
 
 
-@pytest.mark.parametrize("case", ["straight", "folded", "alone", "together", "compiled"])
+@pytest.mark.parametrize("case", ["straight", "v_shaped", "alone", "together", "compiled"])
 def test_one_stage(case, on_one_rank, expected):
     assert on_one_rank[case] == expected
 
 
-@pytest.mark.parametrize("case", ["straight", "folded", "stages without blocks", "replicas"])
+@pytest.mark.parametrize("case", ["straight", "v_shaped", "stages without blocks", "replicas"])
 def test_three_ranks(case, on_three_ranks, expected):
     assert on_three_ranks[case] == expected
 
@@ -125,7 +126,7 @@ def test_fewer_prompts_than_ranks(on_three_ranks, expected):
 
 def test_tied_weights(on_three_ranks, lively_tied):
     expected = plain_answers(plain_model(lively_tied), PROMPTS, NEW_TOKENS)
-    assert on_three_ranks["tied straight"] == on_three_ranks["tied folded"] == expected
+    assert on_three_ranks["tied straight"] == on_three_ranks["tied v_shaped"] == expected
 
 
 def test_wrappers_and_extra_layers(on_three_ranks, lively, expected):
@@ -136,11 +137,11 @@ def test_wrappers_and_extra_layers(on_three_ranks, lively, expected):
 def test_replicas_of_two_stages(lively, tmp_path, expected, on_one_rank):
     cases = {
         "straight": dict(span_hosts="stages"),
-        "folded": dict(span_hosts="replicas", schedule="dualpipev"),
+        "v_shaped": dict(span_hosts="replicas", schedule="dualpipev"),
         "sampled": dict(generation=SAMPLED),
     }
     answers = answer(4, tmp_path, lively, cases, num_stages=2)
-    assert answers == {"straight": expected, "folded": expected, "sampled": on_one_rank["sampled"]}
+    assert answers == {"straight": expected, "v_shaped": expected, "sampled": on_one_rank["sampled"]}
     assert [answers_of(tmp_path, rank)["straight"] for rank in (1, 2, 3)] == [[], [], []]
 
 
@@ -164,13 +165,13 @@ def test_bf16(on_one_rank, untied):
 def test_on_gpus(count, gpus, lively, untied, tmp_path, expected):
     cases = {
         "straight": dict(precision="fp32"),
-        "folded": dict(precision="fp32", schedule="dualpipev"),
+        "v_shaped": dict(precision="fp32", schedule="dualpipev"),
         "bf16": dict(precision="bf16", model_name_or_path=str(untied)),
         "sampled": dict(precision="fp32", generation=SAMPLED),
         "sampled alone": dict(precision="fp32", generation=SAMPLED | dict(batch_size=1)),
     }
     answers = answer(count, tmp_path, lively, cases, train=gpus.train, deterministic=True)
-    assert answers["straight"] == answers["folded"] == expected
+    assert answers["straight"] == answers["v_shaped"] == expected
     assert answers["sampled"] == answers["sampled alone"] != expected
     assert_greedy_but_for_rounding(untied, answers["bf16"])
 
@@ -271,36 +272,42 @@ def test_an_overflow_does_not_outlive_its_sequence():
     assert attend([TokenSpan(0, 4, 5), TokenSpan(2, 1, 2)], [6.0, 4.0]).tolist() == [2.0, 3.0]
 
 
-@pytest.mark.parametrize("folded", [False, True])
+@pytest.mark.parametrize("v_shaped", [False, True])
 @pytest.mark.parametrize("stages", range(1, 8))
-def test_no_rank_hangs_on_links_that_block(stages, folded):
-    """A send returns only once it has been received. Every lane must pass every piece, in each of three laps."""
+def test_no_rank_hangs_on_links_that_block(stages, v_shaped):
+    """A send returns only once it has been received. Every slot must pass every chunk, in each of three laps."""
     links = {(source, target): queue.Queue() for source in range(stages) for target in range(stages)}
 
     class BlockingRing(Ring):
-        def _send(self, parcel, rank):
-            links[self._world.rank, rank].put(parcel)
+        def _send(self, message, rank):
+            links[self._world.rank, rank].put(message)
             links[self._world.rank, rank].join()
 
         def _receive(self, rank):
-            parcel = links[rank, self._world.rank].get()
+            message = links[rank, self._world.rank].get()
             links[rank, self._world.rank].task_done()
-            return parcel
+            return message
 
     laps, routes = Counter(), defaultdict(list)
 
-    def work(piece, parcel):
-        laps[parcel.lane] += piece == 0
-        if laps[parcel.lane] > 3:
-            return Message(parcel.lane, last=True)
-        routes[parcel.lane].append(piece)
-        return parcel
+    def work(chunk, message):
+        laps[message.slot] += chunk == 0
+        if laps[message.slot] > 3:
+            return Message(message.slot, last=True)
+        routes[message.slot].append(chunk)
+        return message
 
-    rings = [BlockingRing(Grid(stages, 1, folded, 1, 1, 1), SimpleNamespace(rank=rank)) for rank in range(stages)]
+    rings = [
+        BlockingRing(
+            Grid(Mesh.of(pipe=stages, data=1), BatchShape(1, 1, 1), "dualpipev" if v_shaped else "1f1b"),
+            SimpleNamespace(rank=rank),
+        )
+        for rank in range(stages)
+    ]
     threads = [threading.Thread(target=ring.circulate, args=[work], daemon=True) for ring in rings]
     for thread in threads:
         thread.start()
     for thread in threads:
         thread.join(ranks.TIMEOUT)
         assert not thread.is_alive()
-    assert routes == {lane: list(range(stages * (1 + folded))) * 3 for lane in range(stages)}
+    assert routes == {slot: list(range(stages * (1 + v_shaped))) * 3 for slot in range(stages)}

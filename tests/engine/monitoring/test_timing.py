@@ -47,7 +47,7 @@ def test_each_rank_has_a_trace_of_the_chosen_step(run):
     traces = sorted((run.output_dir / "profile").iterdir())
     assert [path.name for path in traces] == [f"step-2-rank-{rank}.json.gz" for rank in range(4)]
     names = {event.get("name") for event in json.loads(gzip.decompress(traces[0].read_bytes()))["traceEvents"]}
-    assert {"forward piece 0 batch 0", "weights piece 3 batch 3", "optimizer", "aten::embedding"} <= names
+    assert {"forward chunk 0 batch 0", "weights chunk 3 batch 3", "optimizer", "aten::embedding"} <= names
 
 
 def test_the_report_draws_each_interval(run):

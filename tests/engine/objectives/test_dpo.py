@@ -184,12 +184,12 @@ def test_no_pair_is_split_lost_or_given_anothers_reference(tmp_path_factory, cou
     seen = []
     for replica in range(replicas):
         loader = StepLoader(dataset, Share(count, rows, count, replica, replicas))
-        loader.reference = torch.arange(2.0 * count).view(-1, 2)
+        loader.extras["reference"] = torch.arange(2.0 * count).view(-1, 2)
         for batch in (batch for batch in loader.step(Position()) if batch.tokens):
             sequences = [side["input_ids"] for index in batch.pairs for side in dataset.sequences(index)]
             starts = (batch.positions == 0).nonzero().flatten()[1:]
             assert [part.tolist() for part in batch.input_ids.tensor_split(starts)] == sequences
-            assert batch.tokens <= rows * length and batch.reference[:, 0].tolist() == [
+            assert batch.tokens <= rows * length and batch.extras["reference"][:, 0].tolist() == [
                 2 * index for index in batch.pairs
             ]
             seen += batch.pairs

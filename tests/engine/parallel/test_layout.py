@@ -12,41 +12,48 @@ from hypothesis import strategies as st
 from transformers import get_scheduler
 
 from pipetune.checkpoint.open_model import open_model
-from pipetune.engine.optimizer import LRSchedule
-from pipetune.engine.parallel.layout import Grid, Layout, plan_grid
+from pipetune.engine.lr_schedule import LRSchedule
+from pipetune.engine.parallel.layout import BatchShape, Grid, Layout
+from pipetune.engine.parallel.mesh import Mesh
+from pipetune.engine.parallel.partition import straight_partition, v_partition
+from pipetune.engine.planner.grids import possible_grids
 from pipetune.engine.run_state import Batch, RunState
 from pipetune.general_util.config.loading import config_from
 from pipetune.general_util.errors import UserError
-from pipetune.models.costs import Costs, straight_partition, v_partition
+from pipetune.models.costs import BlockCost, Costs
 
 seeded = property_settings(
     derandomize=True, deadline=None, max_examples=60, database=None, suppress_health_check=["too_slow"]
 )
 
 
-def heaviest(costs, chunks, stages, folded):
-    layout = Layout(Grid(stages, 1, folded, 1, 1, 1), chunks, costs)
+def heaviest(costs, partition, stages, v_shaped):
+    layout = Layout(
+        Grid(Mesh.of(pipe=stages, data=1), BatchShape(1, 1, 1), "dualpipev" if v_shaped else "1f1b"), partition, costs
+    )
     assert sorted(layer for stage in range(stages) for layer in layout.layers(stage)) == list(range(costs.blocks + 2))
     return max(costs.of_layers(layout.layers(stage)) for stage in range(stages))
 
 
 @seeded
 @given(st.integers(1, 9), st.integers(1, 5), st.integers(0, 80), st.booleans())
-def test_no_cut_is_better_and_no_stage_is_empty(blocks, stages, head, folded):
-    costs, layers = Costs(10, head, blocks), blocks + 2
-    stages = min(stages, layers // (1 + folded))
-    chunks = (v_partition if folded else straight_partition)(costs, stages)
-    assert len(chunks) == stages * (1 + folded) and min(chunks) >= 1
+def test_no_cut_is_better_and_no_stage_is_empty(blocks, stages, head, v_shaped):
+    costs, layers = Costs((BlockCost(3, 1, 1),) * blocks, head), blocks + 2
+    stages = min(stages, layers // (1 + v_shaped))
+    partition = (v_partition if v_shaped else straight_partition)(costs, stages)
+    assert len(partition) == stages * (1 + v_shaped) and min(partition) >= 1
     every_cut = [
         [end - start for start, end in itertools.pairwise([0, *cuts, layers])]
-        for cuts in itertools.combinations(range(1, layers), len(chunks) - 1)
+        for cuts in itertools.combinations(range(1, layers), len(partition) - 1)
     ]
-    assert heaviest(costs, chunks, stages, folded) == min(heaviest(costs, cut, stages, folded) for cut in every_cut)
+    assert heaviest(costs, partition, stages, v_shaped) == min(
+        heaviest(costs, cut, stages, v_shaped) for cut in every_cut
+    )
 
 
-def grid_of(model, hosts, **changes):
+def grids_of(model, hosts, **changes):
     config = config_from(model_name_or_path=model, **changes)
-    return plan_grid(config, open_model(config), list(hosts))
+    return possible_grids(config, open_model(config), list(hosts))
 
 
 @pytest.mark.parametrize(
@@ -59,16 +66,23 @@ def grid_of(model, hosts, **changes):
     ],
 )
 def test_the_heavier_traffic_stays_inside_a_host(changes, stages_span, untied):
-    grid = grid_of(untied, "aabb", num_stages=2, **changes)
+    grid = grids_of(untied, "aabb", num_stages=2, **changes)[0]
     assert [grid.stage_of(rank) for rank in range(4)] == ([0, 0, 1, 1] if stages_span else [0, 1, 0, 1])
-    assert [grid.rank_of(grid.stage_of(rank), grid.replica_of(rank)) for rank in range(4)] == [0, 1, 2, 3]
+    assert grid.stage_links() == ([(0, 2), (1, 3)] if stages_span else [(0, 1), (2, 3)])
 
 
-def test_the_automatic_schedule(untied):
-    assert grid_of(untied, "aa").folded
-    assert not grid_of(untied, "a").folded
-    assert not grid_of(untied, "aa", global_batch_size=3).folded
-    assert not grid_of(untied, "aaaa").folded  # too few blocks
+@pytest.mark.parametrize(
+    ("hosts", "changes", "schedules"),
+    [
+        ("a", {}, ["1f1b"]),
+        ("aa", {}, ["1f1b", "zero_bubble"]),
+        ("aaaaa", {}, ["1f1b"]),
+        ("aa", dict(partition=[2, 2, 2, 2]), ["zero_bubble"]),
+        ("aa", dict(schedule="dualpipev"), ["dualpipev"]),
+    ],
+)
+def test_the_schedules_to_choose_from(hosts, changes, schedules, untied):
+    assert [grid.schedule for grid in grids_of(untied, hosts, **changes)] == schedules
 
 
 @pytest.mark.parametrize(
@@ -82,7 +96,7 @@ def test_the_automatic_schedule(untied):
 )
 def test_impossible_layouts(ranks, changes, words, untied):
     with pytest.raises(UserError, match=words):
-        grid_of(untied, "a" * ranks, **changes)
+        grids_of(untied, "a" * ranks, **changes)
 
 
 @seeded

@@ -20,22 +20,22 @@ SCHEDULES = ["1f1b", "dualpipev", "zero_bubble"]
 SIZES = [(stages, batches) for stages in (1, 2, 3, 4, 7) for batches in (0, 1, 2, 3, 5, 8, 15, 24)]
 
 
-def home(piece, stages):
-    return piece if piece < stages else 2 * stages - 1 - piece
+def home(chunk, stages):
+    return chunk if chunk < stages else 2 * stages - 1 - chunk
 
 
-def some_costs(pieces, seed):
-    """Even ones, and uneven ones with free pieces (an embedding) and pieces that leave nothing for later."""
+def some_costs(chunks, seed):
+    """Even ones, and uneven ones with free chunks (an embedding) and chunks that leave nothing for later."""
     generator = random.Random(seed)
-    yield (ChunkCost(1, 1, 1),) * pieces
+    yield (ChunkCost(1, 1, 1),) * chunks
     for _ in range(3):
         yield tuple(
             ChunkCost(*(generator.choice([0, 1, 1, 2, 5]) * generator.uniform(0.5, 1) for _ in range(3)))
-            for _ in range(pieces)
+            for _ in range(chunks)
         )
 
 
-def play(programs, pieces):
+def play(programs, chunks):
     """The strictest links: a transfer stops its stage until the other stage stands at the other end of the same one.
 
     Returns each stage's work, in order. Fails on a deadlock, or on work whose input has not arrived.
@@ -47,28 +47,28 @@ def play(programs, pieces):
         return programs[stage][places[stage]] if places[stage] < len(programs[stage]) else None
 
     def needs(work):
-        kind, piece, batch = work
+        kind, chunk, batch = work
         if kind == "forward":
-            return {("forward", piece - 1, batch)} if piece else set()
+            return {("forward", chunk - 1, batch)} if chunk else set()
         if kind == "weights":
-            return {("backward", piece, batch)}
-        return {("forward", piece, batch)} | ({("backward", piece + 1, batch)} if piece + 1 < pieces else set())
+            return {("backward", chunk, batch)}
+        return {("forward", chunk, batch)} | ({("backward", chunk + 1, batch)} if chunk + 1 < chunks else set())
 
     while any(map(current, range(stages))):
         before = list(places)
         for stage in range(stages):
             action = current(stage)
             if isinstance(action, Action):
-                assert home(action.piece, stages) == stage
+                assert home(action.chunk, stages) == stage
                 assert needs(action) <= known[stage]
                 known[stage].add(action)
                 done[stage].append(action)
                 places[stage] += 1
             elif action and action.kind == "send":
-                assert action.work in known[stage]
-                receiver = home(action.work.piece + (1 if action.work.kind == "forward" else -1), stages)
-                if current(receiver) == Transfer("receive", action.work):
-                    known[receiver].add(action.work)
+                assert action.action in known[stage]
+                receiver = home(action.action.chunk + (1 if action.action.kind == "forward" else -1), stages)
+                if current(receiver) == Transfer("receive", action.action):
+                    known[receiver].add(action.action)
                     places[stage] += 1
                     places[receiver] += 1
         assert places != before, f"deadlock at {list(map(current, range(stages)))}"
@@ -80,13 +80,13 @@ def most_held(order, last_kind):
 
 
 @pytest.mark.parametrize("schedule", SCHEDULES)
-def test_no_deadlock_each_piece_of_work_once_and_bounded_memory(schedule):
+def test_no_deadlock_each_chunk_of_work_once_and_bounded_memory(schedule):
     kinds = ["forward", "backward", "weights"][: 3 if schedule == "zero_bubble" else 2]
     for stages, batches in SIZES:
-        pieces = stages if schedule == "1f1b" else 2 * stages
-        for costs in some_costs(pieces, seed=100 * stages + batches):
-            done = play(build_programs(schedule, stages, batches, costs), pieces)
-            assert Counter(itertools.chain(*done)) == Counter(itertools.product(kinds, range(pieces), range(batches)))
+        chunks = stages if schedule == "1f1b" else 2 * stages
+        for costs in some_costs(chunks, seed=100 * stages + batches):
+            done = play(build_programs(schedule, stages, batches, costs), chunks)
+            assert Counter(itertools.chain(*done)) == Counter(itertools.product(kinds, range(chunks), range(batches)))
             limits = {"1f1b": range(stages, 0, -1), "dualpipev": [2 * stages + 1] * stages}
             for order, limit in zip(done, limits.get(schedule, [2 * stages + 1] * stages), strict=True):
                 assert most_held(order, kinds[-1]) <= limit
@@ -96,9 +96,9 @@ def test_no_deadlock_each_piece_of_work_once_and_bounded_memory(schedule):
 def test_evaluation_gets_through_too(schedule):
     for stages, batches in SIZES:
         route = route_of(schedule, stages)
-        done = play(with_transfers(route, forward_orders(route, batches), lambda work: 1), route.pieces)
+        done = play(with_transfers(route, forward_orders(route, batches), lambda work: 1), route.chunks)
         assert Counter(itertools.chain(*done)) == Counter(
-            itertools.product(["forward"], range(route.pieces), range(batches))
+            itertools.product(["forward"], range(route.chunks), range(batches))
         )
 
 
@@ -112,9 +112,9 @@ def test_the_player_notices_a_deadlock():
 
 def idle_share(schedule, stages, batches):
     route = route_of(schedule, stages)
-    costs = (ChunkCost(1, 1, 1),) * route.pieces
+    costs = (ChunkCost(1, 1, 1),) * route.chunks
     seconds = makespan(route, build_orders(schedule, stages, batches, costs), duration_under(schedule, costs))
-    return 1 - 3 * route.pieces * batches / stages / seconds
+    return 1 - 3 * route.chunks * batches / stages / seconds
 
 
 @pytest.mark.parametrize(("stages", "batches"), [(2, 8), (4, 8), (4, 16), (8, 32)])

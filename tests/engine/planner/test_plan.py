@@ -25,7 +25,6 @@ from pipetune.general_util.hardware.instances import INSTANCES
 from pipetune.models.attention.packed import per_example_sdpa
 from pipetune.models.builder import ModelLayers
 from pipetune.models.footprint import Footprint
-from pipetune.models.kernels.deferred_wgrad import WeightGradients, redirect_gradients
 from support import tiny
 from support.planning import config_only, plan
 from support.ranks import train
@@ -37,9 +36,9 @@ def forecaster_for(folder, model="Llama 3 8B", ranks=4, gib=79.1, workload=None,
     config = config_from(**dict(model_name_or_path=folder, max_seq_length=4096) | settings)
     config = config.model_copy(update={"from_scratch": True})
     gpu = named_gpu("H100")
-    machine = Cluster(tuple(str(rank // per_host) for rank in range(ranks)), gpu, gib * GIB, 2e12, network)
-    arithmetic = expected_numerics(config, gpu, ranks // (config.num_stages or ranks))
-    return Forecaster(config, open_model(config), arithmetic, machine, workload or Workload.heaviest(config))
+    cluster = Cluster(tuple(str(rank // per_host) for rank in range(ranks)), gpu, gib * GIB, 2e12, network)
+    numerics = expected_numerics(config, gpu, ranks // (config.num_stages or ranks))
+    return Forecaster(config, open_model(config), numerics, cluster, workload or Workload.heaviest(config))
 
 
 def fitted(forecaster):
@@ -68,9 +67,8 @@ def test_a_block_keeps_what_the_footprint_says_before_and_after_its_backward_pas
         source, config, per_example_sdpa, torch.device("cpu"), lambda name: source.read(name).to(dtype)
     )
     block = layers.specs[1].build()
-    gradients = WeightGradients(block.parameters(), lambda parameter: torch.zeros(parameter.shape))
-    layers.fuse(block)
-    redirect_gradients(block, gradients, may_wait=True)
+    gradients = layers.gradients
+    gradients.track(block.parameters(), lambda parameter: torch.zeros(parameter.shape))
     hidden, saved = torch.ones(tokens, 256, dtype=dtype, requires_grad=True), []
 
     def size_of(tensors):
@@ -80,7 +78,7 @@ def test_a_block_keeps_what_the_footprint_says_before_and_after_its_backward_pas
     with gradients.collecting():
         with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda same: same):
             output = block((hidden, torch.arange(tokens) % 20))[0]
-        with gradients.holding() as jobs:
+        with gradients.deferring() as jobs:
             output.backward(torch.ones_like(output))
     expected = Footprint.of(source).saved(True, dtype.itemsize)
     assert size_of(saved) == pytest.approx(expected, rel=0.01 if family in ("llama", "qwen3") else 0.12)
@@ -94,11 +92,11 @@ def test_each_stage_recomputes_no_more_than_it_must(schedule, tmp_path):
         forecaster = forecaster_for(tmp_path, gib=gib, schedule=schedule, max_seq_length=8192)
         forecast = fitted(forecaster)
         layout, memory = forecast.layout, forecaster.memory(forecast.layout.grid)
-        assert max(forecast.device_bytes) <= forecaster.machine.aim
+        assert max(forecast.device_bytes) <= forecaster.cluster.budget
         for stage, order in enumerate(forecaster.orders(layout)):
             own = sorted(layout.recomputed.intersection(layout.layers(stage)))
             # One spare is possible: what the other stages recompute changes this stage's order.
-            assert len(own) < 2 or memory.on_stage(layout, stage, order, own[:-2]) > forecaster.machine.aim
+            assert len(own) < 2 or memory.on_stage(layout, stage, order, own[:-2]) > forecaster.cluster.budget
         totals.append(len(layout.recomputed))
     assert 0 < totals[0] < totals[1] < totals[2] < 32
 
@@ -154,7 +152,7 @@ def test_the_automatic_schedule(changes, schedule, tmp_path):
 def test_the_forecast_of_1f1b_is_the_textbooks(tmp_path):
     workload = Workload(4096, 1e-6, 4096**2, 4096)  # so the head costs nothing
     forecaster = forecaster_for(tmp_path, workload=workload, schedule="1f1b", partition=[9, 8, 8, 9])
-    forecaster = replace(forecaster, measured=replace(forecaster.pace, head=0, update=0))
+    forecaster = replace(forecaster, measured=replace(forecaster.speed, head=0, update=0))
     assert fitted(forecaster).idle == pytest.approx(3 / (16 + 3), abs=0.005)
 
 
@@ -238,8 +236,8 @@ def test_this_machine_is_timed(settings, capsys):
 def test_a_run_recomputes_some_blocks_when_memory_is_short_and_warns_when_nothing_helps(settings, tmp_path):
     config = config_from(**settings | dict(schedule="zero_bubble"))
     source = open_model(config)
-    machine = Cluster(("", ""), None, 1e12, 1e12)
-    roomy = Forecaster(config, source, expected_numerics(config, None, 1), machine, Workload.heaviest(config))
+    cluster = Cluster(("", ""), None, 1e12, 1e12)
+    roomy = Forecaster(config, source, expected_numerics(config, None, 1), cluster, Workload.heaviest(config))
     size = (max(fitted(roomy).device_bytes) - 150_000) / 0.92 / GIB
     result = train(2, **settings, schedule="zero_bubble", device_memory_gb=size)
     assert "recomputes" in result.output and "recomputes 3" not in result.output and "warning" not in result.output

@@ -16,8 +16,8 @@ CASES = [("8b-1-node", 1, "Llama 3 8B")] + [
 
 
 def planned(capsys, folder, recipe, nodes, model, *changes):
-    machine = ["--instance", "p4de.24xlarge", "--count", nodes]
-    [layout] = plan(capsys, "--config", recipe, config_only(folder, model), *changes, *machine)
+    cluster = ["--instance", "p4de.24xlarge", "--count", nodes]
+    [layout] = plan(capsys, "--config", recipe, config_only(folder, model), *changes, *cluster)
     return layout
 
 

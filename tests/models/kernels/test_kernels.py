@@ -17,11 +17,11 @@ from transformers import LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaDecoderLayer, LlamaRotaryEmbedding
 
 from pipetune.general_util.errors import UserError
-from pipetune.models.kernels import elementwise
-from pipetune.models.kernels import matmul as products
-from pipetune.models.kernels.deferred_wgrad import WeightGradients, redirect_gradients
+from pipetune.models.kernels import cpu, elementwise
+from pipetune.models.kernels.deferred_wgrad import WeightGradients
+from pipetune.models.kernels.linear import redirect_gradients
 from pipetune.models.kernels.patching import fuse, with_kernel
-from pipetune.models.lora.linear import add_lora
+from pipetune.models.lora.linear import with_lora
 
 CPU = torch.device("cpu")
 
@@ -45,13 +45,13 @@ def check_block(kernels, dtype=torch.float32, tolerance=1e-5, device=CPU, change
     sums = {parameter: torch.zeros_like(parameter, dtype=torch.float32) for parameter in ours.parameters()}
     gradients = WeightGradients(ours.parameters(), sums.__getitem__)
     fuse(ours, kernels)
-    redirect_gradients(ours, gradients, may_wait=True)
+    redirect_gradients(ours, gradients, may_defer=True)
     with gradients.collecting():
         tables = with_kernel(rotary.to(device)(own_hidden, positions.to(device)), kernels)
         output = ours(own_hidden, position_embeddings=tables)
-        with gradients.holding() as jobs:
+        with gradients.deferring() as jobs:
             output.backward(gradient.to(device))
-    assert len(jobs) == 7 and not any(total.any() for total in sums.values()), "the products should have waited"
+    assert len(jobs) == 7 and not any(total.any() for total in sums.values()), "the matmuls should have been deferred"
     for job in jobs:
         job()
 
@@ -90,9 +90,9 @@ def test_what_a_user_did_to_the_activation_counts(change):
 def test_a_weight_with_a_hook_is_left_to_autograd():
     layer, seen = torch.nn.Linear(3, 2), []
     gradients = WeightGradients(layer.parameters(), lambda parameter: pytest.fail("the hook was bypassed"))
-    redirect_gradients(layer, gradients, may_wait=True)
+    redirect_gradients(layer, gradients, may_defer=True)
     layer.weight.register_hook(seen.append)
-    with gradients.collecting(), gradients.holding():
+    with gradients.collecting(), gradients.deferring():
         layer(torch.ones(4, 3)).sum().backward()
     assert [gradient.tolist() for gradient in seen] == [[[4.0] * 3] * 2]
 
@@ -113,17 +113,18 @@ class Matmuls(TorchDispatchMode):
 
 @pytest.mark.parametrize("kind", ["direct", "onednn", "lora"])
 def test_recomputation_leaves_out_the_last_matmul_as_stock_does(kind, monkeypatch):
-    monkeypatch.setattr(products, "_amd_with_onednn", lambda: kind != "direct")
+    monkeypatch.setattr(cpu, "_amd_with_onednn", lambda: kind != "direct")
     model = LlamaConfig(hidden_size=32, intermediate_size=48, num_attention_heads=4, attn_implementation="sdpa")
     stock, hidden = LlamaDecoderLayer(model, 0), torch.randn(1, 11, 32, requires_grad=True)
     tables, ours = LlamaRotaryEmbedding(model)(hidden, torch.arange(11)[None]), copy.deepcopy(stock)
     if kind == "lora":
-        add_lora(ours.requires_grad_(False).mlp.down_proj, SimpleNamespace(rank=2, dropout=0.0, scale=1.0))
+        ours.mlp.down_proj = with_lora(
+            ours.requires_grad_(False).mlp.down_proj, SimpleNamespace(rank=2, dropout=0.0, scale=1.0)
+        )
         ours.to_empty(device=CPU)
-    products.speed_up_linears(ours)
-    gradients = WeightGradients(ours.parameters(), lambda parameter: torch.zeros_like(parameter))
-    if kind != "onednn":
-        redirect_gradients(ours, gradients, may_wait=False)
+    tracked = [] if kind == "onednn" else ours.parameters()
+    gradients = WeightGradients(tracked, lambda parameter: torch.zeros_like(parameter))
+    redirect_gradients(ours, gradients, may_defer=False)
 
     def repeated_work(block):
         counts = []

@@ -18,21 +18,26 @@ from safetensors.torch import load_file, save
 from torch import Tensor
 
 from pipetune.data.batches.loader import Position
-from pipetune.engine.parallel.layout import Layout, plan_layout
+from pipetune.engine.parallel.layout import Layout
 from pipetune.engine.pipeline.build import load_stage
+from pipetune.engine.pipeline.checksums import weight_checksums, weights_differ
 from pipetune.engine.pipeline.data_feed import DataFeed
 from pipetune.engine.pipeline.eval_mode import eval_mode
 from pipetune.engine.pipeline.forward_only import head_results
 from pipetune.engine.pipeline.stage import Stage
-from pipetune.engine.resume.model_identity import weight_checksums, weights_differ
+from pipetune.engine.planner.auto import balanced_layout
 from pipetune.general_util.config.schema import Config
 from pipetune.general_util.console import Console
 from pipetune.general_util.distributed import World
 from pipetune.general_util.errors import UserError
 from pipetune.general_util.files import cache_root, write_atomically
+from pipetune.models.arch.families import final_cap
 from pipetune.models.source import ModelSource
 
+from .loss import REFERENCE_SCORES, PreferenceLoss
+
 SECONDS_BETWEEN_LINES = 60
+KEY_DIGITS = 32  # of a digest in a cached file's name
 
 References = dict[str, Tensor]
 """By a data set's fingerprint: for each pair, the chosen and the rejected reply's log-probability, in fp64."""
@@ -47,9 +52,10 @@ def attach_references(
     console: Console,
     identity: dict[str, Any] | None = None,
 ) -> References:
-    """Collective. Rank 0's `known` count, as a checkpoint has them. Returns those of the feeds.
+    """Collective. Gives the feeds their reference scores, and returns those.
 
-    The reference must have the checksums in `identity`. If that has none yet, it is given them.
+    Scores that rank 0 has in `known`, from a checkpoint, are not computed again. The reference model must have the
+    checksums in `identity`. If that has none yet, they are added to it.
     """
     feeds, known = list(feeds), world.channel.gather(known if world.rank == 0 else {})[0]
     if missing := {feed.summary.fingerprint: feed for feed in feeds if feed.summary.fingerprint not in known}:
@@ -61,7 +67,7 @@ def attach_references(
         gc.collect()  # the layers refer to each other
         torch.cuda.empty_cache()
     for feed in feeds:
-        feed.set_reference(known[feed.summary.fingerprint])
+        feed.set_extra(REFERENCE_SCORES, known[feed.summary.fingerprint])
     return {feed.summary.fingerprint: known[feed.summary.fingerprint] for feed in feeds}
 
 
@@ -90,12 +96,13 @@ def _look_up_or_compute(
 ) -> References:
     first = next(iter(feeds.values()))
     layout = _layout(config, source, first)
-    stage, parameters = load_stage(config, source, layout, world, as_a_start=True)
+    loss = PreferenceLoss(config.dpo.beta, final_cap(source.config))
+    stage, parameters = load_stage(config, source, layout, world, as_a_start=True, loss=loss)
     # A hook's code may change from run to run, and no checksum would tell.
     key = None if config.get_layers else _checksum(source, parameters, world)
     references = {}
     for fingerprint, feed in feeds.items():
-        path = cache_root(config.cache_dir) / "references" / f"{key}-{fingerprint[:32]}.safetensors"
+        path = cache_root(config.cache_dir) / "references" / f"{key}-{fingerprint[:KEY_DIGITS]}.safetensors"
         values = world.channel.gather(_cached(path, feed) if key and world.rank == 0 else None)[0]
         if values is not None:
             console.say(f"The reference for {len(values):,} pair(s) is in the cache")
@@ -108,15 +115,13 @@ def _look_up_or_compute(
 
 
 def _layout(config: Config, source: ModelSource, feed: DataFeed) -> Layout:
-    if source.layer_count < feed.grid.stages * (1 + feed.grid.folded):
+    if source.layer_count < feed.grid.route.chunks:
         raise UserError(f"The reference {source.name} has too few layers for this layout. Use fewer stages.")
-    if config.partition != "auto" and sum(config.partition) != source.layer_count:
-        config = config.model_copy(update={"partition": "auto"})
-    return plan_layout(config, source, feed.grid, feed.summary)
+    return balanced_layout(config, source, feed.grid, feed.summary)
 
 
 def _compute(stage: Stage, feed: DataFeed, name: str, world: World, console: Console) -> Tensor:
-    count = feed.summary.examples
+    count = feed.pairs
     console.say(f"Scoring {count:,} pair(s) with the reference, {name}")
     own: dict[int, list[float]] = {}
     position, done, said = Position(), 0, time.monotonic()
@@ -139,15 +144,15 @@ def _compute(stage: Stage, feed: DataFeed, name: str, world: World, console: Con
 
 
 def _checksum(source: ModelSource, parameters: dict[str, torch.nn.Parameter], world: World) -> str:
-    """Collective. Of every weight as it is loaded, whatever the layout, and of the arithmetic."""
+    """Collective. A digest of the weights as they are loaded and of the numerics, whatever the layout."""
     own = {}
     for name, parameter in parameters.items():
         content = parameter.detach().cpu().contiguous().view(torch.uint8).numpy().data
         own[name] = f"{parameter.dtype} {hashlib.sha256(content).hexdigest()}"
         world.heartbeat()
     weights = {name: digest for part in world.channel.gather(own) for name, digest in part.items()}
-    arithmetic = source.architecture(), torch.backends.cuda.matmul.fp32_precision
-    return hashlib.sha256(json.dumps([weights, arithmetic], sort_keys=True).encode()).hexdigest()[:32]
+    numerics = source.architecture(), torch.backends.cuda.matmul.fp32_precision
+    return hashlib.sha256(json.dumps([weights, numerics], sort_keys=True).encode()).hexdigest()[:KEY_DIGITS]
 
 
 def _cached(path: Path, feed: DataFeed) -> Tensor | None:
@@ -155,7 +160,7 @@ def _cached(path: Path, feed: DataFeed) -> Tensor | None:
         ((checksum, values),) = load_file(path).items()
     except (OSError, SafetensorError, ValueError):
         return None
-    return values.clone() if checksum == _digest(values) and values.shape == (feed.summary.examples, 2) else None
+    return values.clone() if checksum == _digest(values) and values.shape == (feed.pairs, 2) else None
 
 
 def _keep(path: Path, values: Tensor, console: Console) -> None:

@@ -1,0 +1,75 @@
+"""What the rest of the engine may know of an objective.
+
+What the data and the config need to know without torch is in general_util/config/objectives.py.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from pipetune.checkpoint.format.reader import StoredFolder
+from pipetune.checkpoint.format.safetensors_writer import Content
+from pipetune.engine.pipeline.data_feed import DataFeed, StepData
+from pipetune.general_util.config.schema import Config
+from pipetune.general_util.console import Console
+from pipetune.general_util.distributed import World
+from pipetune.models.chunked_head import HeadLoss
+from pipetune.models.source import ModelSource
+
+
+@dataclass(frozen=True)
+class Preparation:
+    """What an objective may use before the model's weights are loaded."""
+
+    source: ModelSource
+    feeds: Collection[DataFeed]  # the training data, if any, and the evaluation sets
+    world: World
+    console: Console
+
+
+@dataclass(frozen=True)
+class Objective(ABC):
+    """An objective keeps no state, so any code can make its own from the config."""
+
+    config: Config
+
+    loss_settings: ClassVar[tuple[str, ...]] = ()
+    """The settings with whose change earlier losses are no longer comparable."""
+
+    @abstractmethod
+    def head_loss(self, model_config: Any) -> HeadLoss:
+        """The loss of a micro-batch, as a sum, and its metrics."""
+
+    @abstractmethod
+    def denominator(self, data: StepData) -> int:
+        """What the summed loss and metrics of all replicas are divided by."""
+
+    def derived_metrics(self, loss: float) -> dict[str, float]:
+        """The metrics that follow from a mean loss."""
+        return {}
+
+    def prepare_training(
+        self, run: Preparation, model_record: dict[str, Any], resumed: StoredFolder | None
+    ) -> dict[str, Content]:
+        """Collective. Sets the feeds' extra tensors, and returns the files that every checkpoint is to hold.
+
+        `model_record` is saved with each checkpoint too. `resumed` has the `files_to_resume`.
+        """
+        return {}
+
+    def prepare_evaluation(self, run: Preparation) -> None:
+        """Collective. Sets the feeds' extra tensors for `pipetune eval`."""
+        return
+
+    def files_to_resume(self, saved_data: dict[str, Any]) -> list[str]:
+        """Which of its files rank 0 needs from a checkpoint. `saved_data` has that run's `data_settings`."""
+        return []
+
+    def data_settings(self) -> dict[str, Any]:
+        """The settings that decide its extra tensors. For a resume, a change in them is a change of the data."""
+        return {}
+
+    def other_models(self, source: ModelSource) -> dict[str, str]:
+        """The addresses of the models that it may read again later, by their role in a message."""
+        return {}

@@ -1,0 +1,1 @@
+"""Direct preference optimisation: its objective, its loss, and the scores of its reference model."""

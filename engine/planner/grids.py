@@ -1,0 +1,88 @@
+"""The grids that the settings allow on some ranks, and the refusal of settings that allow none."""
+
+import math
+
+from pipetune.data.batches.loader import DEFAULT_GLOBAL_BATCH_SIZE
+from pipetune.engine.parallel.layout import BatchShape, Grid
+from pipetune.engine.parallel.mesh import Mesh
+from pipetune.engine.parallel.schedules import Schedule, route_of
+from pipetune.general_util.config.schema import Config
+from pipetune.general_util.errors import UserError
+from pipetune.models.source import ModelSource
+
+HALF_BYTES, FP32_BYTES = 2, 4
+
+
+def possible_schedules(config: Config, stages: int, layers: int) -> list[Schedule]:
+    """The schedules to choose from, 1F1B first. `auto` leaves out dualpipev, whose order zero_bubble tries anyway."""
+    if config.schedule != "auto":
+        named: list[Schedule] = [config.schedule]
+    else:
+        named = ["1f1b"] if stages == 1 and config.partition == "auto" else ["1f1b", "zero_bubble"]
+    if config.partition == "auto":
+        return [schedule for schedule in named if route_of(schedule, stages).chunks <= layers]
+    return [schedule for schedule in named if route_of(schedule, stages).chunks == len(config.partition)]
+
+
+def possible_grids(
+    config: Config, source: ModelSource, hosts: list[str], global_batch_size: int | None = None
+) -> list[Grid]:
+    """One grid for each possible schedule, and at least one. `global_batch_size` replaces the config's."""
+    ranks, layers = len(hosts), source.layer_count
+    stages = config.num_stages or ranks
+    _check_fit(config, ranks, stages, layers)
+    replicas = ranks // stages
+    meshes = {"stages": Mesh.of(pipe=stages, data=replicas), "replicas": Mesh.of(data=replicas, pipe=stages)}
+    allowed = [mesh for spanning, mesh in meshes.items() if config.span_hosts in ("auto", spanning)]
+
+    def with_schedule(schedule: Schedule) -> Grid:
+        batch = _batch_shape(config, stages, replicas, schedule, global_batch_size)
+        grids = (Grid(mesh, batch, schedule) for mesh in allowed)
+        return min(grids, key=lambda grid: _bytes_between_hosts(grid, config, source, hosts))
+
+    return [with_schedule(schedule) for schedule in possible_schedules(config, stages, layers)]
+
+
+def _check_fit(config: Config, ranks: int, stages: int, layers: int) -> None:
+    if ranks % stages:
+        raise UserError(f"num_stages={stages} does not divide the {ranks} rank(s). Start a multiple of {stages}.")
+    if stages > layers:
+        raise UserError(
+            f"{stages} stages are too many for the model's {layers} layers, embedding and head included. "
+            "Lower num_stages."
+        )
+    has_schedule = bool(possible_schedules(config, stages, layers))
+    if config.partition != "auto" and not (has_schedule and sum(config.partition) == layers):
+        counts = {"auto": [stages, 2 * stages], "1f1b": [stages]}.get(config.schedule, [2 * stages])
+        raise UserError(
+            f"partition={config.partition} does not fit. With {stages} stage(s) and schedule={config.schedule} it "
+            f"needs {' or '.join(map(str, counts))} numbers (dualpipev and zero_bubble take two for each stage, in "
+            f"the model's order) that add up to {layers}: the embedding, {layers - 2} blocks and the head."
+        )
+    if not has_schedule:
+        raise UserError(
+            f"schedule={config.schedule} needs two layers for each of the {stages} stages, and the model has {layers}. "
+            "Use schedule=1f1b or fewer stages."
+        )
+
+
+def _batch_shape(config: Config, stages: int, replicas: int, schedule: Schedule, rows: int | None) -> BatchShape:
+    rows_at_once = replicas * config.per_gpu_train_batch_size
+    accumulated = rows_at_once * (config.gradient_accumulation_steps or 0)
+    rows = rows or config.global_batch_size or accumulated or DEFAULT_GLOBAL_BATCH_SIZE
+    micro_batches = math.ceil(rows / rows_at_once)
+    if (route := route_of(schedule, stages)).v_shaped:  # DeepSpeed's engine asks for this many; empty ones are skipped
+        micro_batches = max(micro_batches, route.chunks)
+    return BatchShape(rows, config.per_gpu_train_batch_size, micro_batches)
+
+
+def _bytes_between_hosts(grid: Grid, config: Config, source: ModelSource, hosts: list[str]) -> float:
+    """An estimate of a step's traffic on the network, with 16-bit activations and fp32 gradients."""
+    trained = [sum(spec.size for spec in specs if spec.trains) for specs in source.layer_specs]
+    tokens = grid.batch.global_batch_size * config.max_seq_length / grid.replicas
+    # All three go both ways: activations and their gradients, and the two phases of an all-reduce.
+    activations = 2 * grid.route.chunks_per_stage * tokens * source.config.hidden_size * HALF_BYTES
+    gradients = 2 * FP32_BYTES * sum(trained) / grid.stages * (grid.replicas - 1) / grid.replicas
+    tied_gradient = 2 * FP32_BYTES * trained[0] if source.tied else 0
+    links = (activations, grid.stage_links()), (gradients, grid.replica_links()), (tied_gradient, grid.end_links())
+    return sum(size for size, pairs in links for first, second in pairs if hosts[first] != hosts[second])

@@ -1,0 +1,44 @@
+"""The fp32 matmul for AMD processors, where torch takes a slow path of Intel's MKL and oneDNN is about twice as fast.
+
+Nothing here runs on a GPU. `torch.backends.mkldnn.enabled = False` turns it off.
+"""
+
+import functools
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+TILE = 2**20  # elements that stay in the cache
+MIN_TILE_ROWS = 512
+TILE_ROWS_MULTIPLE = 64
+
+
+def suits_onednn(tensor: Tensor) -> bool:
+    enabled = bool(torch.backends.mkldnn.enabled)
+    return enabled and tensor.is_cpu and tensor.dtype == torch.float32 and _amd_with_onednn()
+
+
+def onednn_matmul(left: Tensor, right: Tensor) -> Tensor:
+    if right.numel() <= TILE or len(right) <= right.shape[1]:
+        return _by_onednn(left, right)
+    first, *others = tiles(*right.shape)
+    total = _by_onednn(left[..., first], right[first])
+    for tile in others:
+        total += _by_onednn(left[..., tile], right[tile])
+    return total
+
+
+def tiles(rows: int, columns: int) -> list[slice]:
+    """A matrix's rows in parts that fit in the cache. oneDNN copies its factors, and cannot add to a result."""
+    size = max(MIN_TILE_ROWS, TILE // columns // TILE_ROWS_MULTIPLE * TILE_ROWS_MULTIPLE)
+    return [slice(start, start + size) for start in range(0, rows, size)]
+
+
+@functools.cache
+def _amd_with_onednn() -> bool:
+    return torch.backends.mkldnn.is_available() and "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
+
+
+def _by_onednn(left: Tensor, right: Tensor) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], "")
