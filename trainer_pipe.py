@@ -4,6 +4,7 @@ import sys
 from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
+from pipetune.checkpoint.format.file_names import FINAL
 from pipetune.general_util.config.schema import Config
 from pipetune.general_util.console import Console
 
@@ -54,7 +55,7 @@ def train(config: Config, world: "World", console: Console) -> None:
 
         checkpoints.save_final(setup.state.step, engine.stage_state.final_files())
         checkpoints.finish()
-        console.say(f"Done. The {'adapter' if source.adapter else 'model'} is in {checkpoints.folder / 'final'}")
+        console.say(f"Done. The {'adapter' if source.adapter else 'model'} is in {checkpoints.folder / FINAL}")
 
 
 if __name__ == "__main__":

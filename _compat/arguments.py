@@ -8,52 +8,42 @@ from typing import Any
 Function = Callable[..., Any]
 
 
-def or_as_released(released: Function) -> Callable[[Function], Function]:
-    """Makes a decorator of `released`, which takes today's function and then the released arguments.
+def released_form(**is_old_value: Callable[[Any], bool]) -> Callable[[Function], Callable[[Function], Function]]:
+    """Turns an adapter, which takes today's function and then the old arguments, into a decorator for that function.
 
-    It gets the calls that do not fit today's parameters.
+    The adapter gets the calls that do not fit today's parameters, and those in which a parameter named here has an old
+    value.
     """
-
-    def decorate(today: Function) -> Function:
-        signature, old = inspect.signature(today), inspect.signature(functools.partial(released, today))
-
-        @functools.wraps(today)
-        def call(*arguments: Any, **given: Any) -> Any:
-            if _fits(signature, arguments, given):
-                return today(*arguments, **given)
-            fields = {name: value for name, value in given.items() if name in signature.parameters}
-            if today.__name__ == "__init__" and _fits(signature, arguments, fields):
-                # `dataclasses.replace` passes all of today's fields, beside the released one that is to change.
-                today(*arguments, **fields)
-                own = {name: getattr(arguments[0], name) for name in list(old.parameters)[1:]}
-                given = own | {name: value for name, value in given.items() if name not in fields}
-            elif not _fits(old, arguments, given):
-                return today(*arguments, **given)  # its TypeError names today's parameters
-            return released(today, *arguments, **given)
-
-        vars(call)["__signature__"] = old
-        return call
-
-    return decorate
+    return lambda adapter: functools.partial(_dispatching, adapter, is_old_value)
 
 
-def as_released(released: Function) -> Callable[[Function], Function]:
-    """Like `or_as_released`, for parameters that only their values tell apart. `released` gets all calls."""
+def _dispatching(adapter: Function, is_old_value: dict[str, Callable[[Any], bool]], today: Function) -> Function:
+    new, old = inspect.signature(today), inspect.signature(functools.partial(adapter, today))
 
-    def decorate(today: Function) -> Function:
-        @functools.wraps(today)
-        def call(*arguments: Any, **given: Any) -> Any:
-            return released(today, *arguments, **given)
+    @functools.wraps(today)
+    def call(*arguments: Any, **given: Any) -> Any:
+        if (bound := _bind(new, arguments, given)) is not None:
+            is_old = any(name in bound and test(bound[name]) for name, test in is_old_value.items())
+            return adapter(today, *arguments, **given) if is_old else today(*arguments, **given)
+        if _bind(old, arguments, given) is not None:
+            return adapter(today, *arguments, **given)
+        # `dataclasses.replace` passes all of today's fields, beside the old ones that are to change.
+        changes = {
+            name: value for name, value in given.items() if name in old.parameters.keys() - new.parameters.keys()
+        }
+        if today.__name__ != "__init__" or len(arguments) != 1 or not changes:
+            return today(*arguments, **given)  # its TypeError names today's parameters
+        unchanged = object.__new__(type(arguments[0]))
+        today(unchanged, **{name: value for name, value in given.items() if name not in changes})
+        fields = {name: getattr(unchanged, name) for name in list(old.parameters)[1:]}
+        return adapter(today, *arguments, **fields | changes)
 
-        vars(call)["__signature__"] = inspect.signature(functools.partial(released, today))
-        return call
-
-    return decorate
+    vars(call)["__signature__"] = old
+    return call
 
 
-def _fits(signature: inspect.Signature, arguments: tuple[Any, ...], given: dict[str, Any]) -> bool:
+def _bind(signature: inspect.Signature, arguments: tuple[Any, ...], given: dict[str, Any]) -> dict[str, Any] | None:
     try:
-        signature.bind(*arguments, **given)
+        return signature.bind(*arguments, **given).arguments
     except TypeError:
-        return False
-    return True
+        return None

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .arguments import Function, as_released, or_as_released
+from .arguments import Function, released_form
 
 REFERENCE = "reference"
 
@@ -19,9 +19,8 @@ def _extra(name: str) -> property:
     return property(lambda self: self.extras.get(name), put)
 
 
-def _with_reference(extras: Mapping[str, Tensor] | None, reference: Any) -> dict[str, Tensor]:
-    """Today's extras may come in the released place of `reference`."""
-    return {**(extras or {}), **({REFERENCE: reference} if isinstance(reference, Tensor) else reference or {})}
+def _is_no_mapping(value: Any) -> bool:
+    return not isinstance(value, Mapping)
 
 
 reference, sequences = _extra(REFERENCE), _extra("sequence_ids")
@@ -35,7 +34,7 @@ def batch_reference(self: Any) -> Tensor | None:
     return self.extras.get(REFERENCE, torch.zeros(len(self.pairs), 2, dtype=torch.float64) if self.pairs else None)
 
 
-@as_released
+@released_form(extras=_is_no_mapping)
 def micro_batch(
     init: Function,
     self: Any,
@@ -45,34 +44,41 @@ def micro_batch(
     tokens: int,
     supervised: int,
     pairs: Sequence[int] = (),
-    reference: Any = None,
-    extras: Mapping[str, Tensor] | None = None,
+    reference: Tensor | None = None,
 ) -> None:
-    init(self, input_ids, positions, labels, tokens, supervised, pairs, _with_reference(extras, reference))
+    init(
+        self,
+        input_ids,
+        positions,
+        labels,
+        tokens,
+        supervised,
+        pairs,
+        {} if reference is None else {REFERENCE: reference},
+    )
 
 
-@as_released
-def from_tuple(convert: Function, inputs: Any, labels: Tensor, third: Any = None) -> Any:
-    return convert(inputs, labels, _with_reference(None, third))
+@released_form(extras=_is_no_mapping)
+def from_tuple(convert: Function, inputs: Any, labels: Tensor, reference: Tensor) -> Any:
+    return convert(inputs, labels, {REFERENCE: reference})
 
 
-@as_released
+@released_form(extras=_is_no_mapping)
 def targets(
     new: Function,
     cls: type,
     places: Tensor,
     labels: Tensor,
-    sequences: Any = None,
+    sequences: Tensor | None = None,
     reference: Tensor | None = None,
-    extras: Mapping[str, Tensor] | None = None,
 ) -> Any:
-    if not isinstance(sequences, Tensor) or reference is None:
-        return new(cls, places, labels, extras or (sequences if isinstance(sequences, Mapping) else {}))
+    if sequences is None or reference is None:
+        return new(cls, places, labels)
     lengths = sequences.bincount(minlength=reference.numel())
     return new(cls, places, labels, {REFERENCE: reference, "sequence_ids": sequences, "reply_lengths": lengths})
 
 
-@or_as_released
+@released_form()
 def targets_of(
     of: Function, cls: Any, labels: Tensor, positions: Tensor | None = None, reference: Tensor | None = None
 ) -> Any:

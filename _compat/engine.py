@@ -4,7 +4,7 @@ from typing import Any
 
 from pipetune.checkpoint.format.file_names import REFERENCE
 
-from .arguments import Function, or_as_released
+from .arguments import Function, released_form
 
 
 def _head_loss(config: Any, model_config: Any) -> Any:
@@ -13,22 +13,22 @@ def _head_loss(config: Any, model_config: Any) -> Any:
     return objective_of(config).head_loss(model_config)
 
 
-@or_as_released
+@released_form()
 def build_stage(build: Function, config: Any, layers: Any, layout: Any, world: Any) -> Any:
     return build(config, layers, layout, world, _head_loss(config, layers.model_config))
 
 
-@or_as_released
+@released_form()
 def load_stage(load: Function, config: Any, source: Any, layout: Any, world: Any, as_a_start: bool = False) -> Any:
     return load(config, source, layout, world, as_a_start, loss=_head_loss(config, source.config))
 
 
-@or_as_released
+@released_form()
 def reporter(init: Function, self: Any, config: Any, plan: Any, folder: Any, console: Any) -> None:
     init(self, config, plan.state, plan.lr_schedule.total_steps, plan.layout.grid, plan.saved, folder, console)
 
 
-@or_as_released
+@released_form()
 def throughput_meter(init: Function, self: Any, config: Any, source: Any, plan: Any, world: Any) -> None:
     init(self, config, source, plan.layout.grid, plan.numerics.precision, world)
 

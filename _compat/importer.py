@@ -25,6 +25,7 @@ _names: defaultdict[str, dict[str, str]] = defaultdict(dict)  # by old module
 _members: defaultdict[str, list[tuple[str, str, str]]] = defaultdict(list)  # by today's module
 _keywords: defaultdict[str, dict[str, dict[str, str]]] = defaultdict(dict)  # by today's module and callable
 _decorators: defaultdict[str, dict[str, str]] = defaultdict(dict)  # likewise
+_unpatched: dict[tuple[ModuleType, str], Any] = {}
 
 
 def install() -> None:
@@ -79,12 +80,17 @@ class _OldModule(ModuleType):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if not self._has_submodule(name) and (home := self._home(name)):
+            if hasattr(*home):
+                _unpatched.setdefault(home, getattr(*home))
             setattr(*home, value)
         else:
             super().__setattr__(name, value)
 
     def __delattr__(self, name: str) -> None:
-        if home := self._home(name):
+        # A patcher does not find the name in this module's `__dict__`, and so undoes its patch by deleting it.
+        if (home := self._home(name)) in _unpatched:
+            setattr(*home, _unpatched.pop(home))
+        elif home:
             delattr(*home)
         else:
             super().__delattr__(name)
@@ -123,6 +129,8 @@ class _PresentLoader(SourceFileLoader):
         name = module.__name__.removeprefix(PREFIX)
         for path, keywords in _keywords.get(name, {}).items():
             _decorate(module, path, functools.partial(_with_old_keywords, keywords=keywords))
+            if hasattr(getattr(module, path, None), "_fields"):  # a named tuple's fields are keywords there too
+                _decorate(module, f"{path}._replace", functools.partial(_with_old_keywords, keywords=keywords))
         for path, decorator in _decorators.get(name, {}).items():
             _decorate(module, path, _load(decorator))
         for owner, old, new in _members.get(name, ()):
@@ -157,10 +165,6 @@ def _decorate(module: ModuleType, path: str, decorator: Callable[..., Any]) -> N
     if inspect.isclass(getattr(owner, name)):
         owner = getattr(owner, name)
         name = "__new__" if issubclass(owner, tuple) else "__init__"
-        if name == "__new__" and isinstance(
-            decorator, functools.partial
-        ):  # a named tuple's fields are keywords there too
-            owner._replace = decorator(owner._replace)
     found = inspect.getattr_static(owner, name)
     if isinstance(found, staticmethod | classmethod):
         setattr(owner, name, type(found)(decorator(found.__func__)))

@@ -4,10 +4,10 @@ import inspect
 from collections.abc import Sequence
 from typing import Any
 
-from .arguments import Function, as_released
+from .arguments import Function, released_form
 
 
-@as_released
+@released_form(complete=lambda fill: "changes" not in inspect.signature(fill).parameters)
 def layer_spec(init: Function, self: Any, layer: int, fill: Function, typename: type, *arguments: Any) -> None:
     """A released `fill` takes only the module, and leaves the changes to the spec."""
 
@@ -18,7 +18,7 @@ def layer_spec(init: Function, self: Any, layer: int, fill: Function, typename: 
             module = module if changed is None else changed
         return module
 
-    init(self, layer, fill if "changes" in inspect.signature(fill).parameters else complete, typename, *arguments)
+    init(self, layer, complete, typename, *arguments)
 
 
 def fuse(self: Any, layer: Any) -> None:

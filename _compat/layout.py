@@ -1,11 +1,12 @@
 """Released grids, layouts and costs. These adapters load while their targets do, so they import late."""
 
+from statistics import fmean
 from typing import Any
 
-from .arguments import Function, or_as_released
+from .arguments import Function, released_form
 
 
-@or_as_released
+@released_form()
 def grid(
     init: Function,
     self: Any,
@@ -41,39 +42,24 @@ def plan_grid(config: Any, source: Any, hosts: list[str], global_batch_size: int
     return others[0] if others and min(first.batch.micro_batches, source.layer_count - 2) >= 2 * first.stages else first
 
 
-def costs(today: Function) -> Function:
-    """Both constructors can be called with three arguments, so the first one's type decides."""
+@released_form(by_block=lambda value: not isinstance(value, tuple))
+def costs(
+    init: Function,
+    self: Any,
+    block: float,
+    head: float,
+    blocks: int,
+    recomputes: bool = False,
+    matrix_share: float = 1.0,
+    frozen_share: float = 0.0,
+) -> None:
+    from pipetune.models.costs import BlockCost
 
-    def released(
-        _: Function,
-        self: Any,
-        block: float,
-        head: float,
-        blocks: int,
-        recomputes: bool = False,
-        matrix_share: float = 1.0,
-        frozen_share: float = 0.0,
-    ) -> None:
-        from pipetune.models.costs import BlockCost
-
-        forward = block / ((4 if recomputes else 3) - frozen_share)
-        cost = BlockCost(matrix_share * forward, (1 - matrix_share) * forward, (matrix_share - frozen_share) * forward)
-        today(self, (cost,) * blocks, head, recomputes)
-        vars(self).pop("forward", None)  # `dataclasses.replace` has had these cached
-        vars(self)["block"] = block
-
-    either = or_as_released(released)(today)
-
-    def init(self: Any, *arguments: Any, **given: Any) -> None:
-        if arguments and not isinstance(arguments[0], tuple):
-            released(today, self, *arguments, **given)
-        else:
-            either(self, *arguments, **given)
-
-    vars(init)["__signature__"] = vars(either)["__signature__"]
-    return init
+    forward = block / ((4 if recomputes else 3) - frozen_share)
+    cost = BlockCost(matrix_share * forward, (1 - matrix_share) * forward, (matrix_share - frozen_share) * forward)
+    init(self, (cost,) * blocks, head, recomputes)
 
 
-@property  # type: ignore[misc]
-def frozen_share(self: Any) -> float:
-    return sum(block.matmuls - block.wgrad for block in self.by_block) / (self.blocks * self.forward or 1)
+frozen_share = property(
+    lambda costs: fmean(block.matmuls - block.wgrad for block in costs.by_block) / (costs.forward or 1)
+)

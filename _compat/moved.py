@@ -266,6 +266,7 @@ MOVED = {
     "models.products:speed_up_linears": "_compat.kernels:speed_up_linears",
     "models.products:suits_onednn": "models.kernels.cpu:suits_onednn",
     "models.remote": "models.io.remote",
+    "models.source:ROWS_AT_ONCE": "models.tokenizer.growth:ROWS_AT_ONCE",
     "models.specs": "models.builder",
     "models.tokenizer": "models.tokenizer.vocabulary",
     "models.weights": "models.io.weights",

@@ -15,6 +15,7 @@ from pipetune.general_util.text import some_of
 from pipetune.models.arch import param_names
 from pipetune.models.arch.families import family_of
 from pipetune.models.arch.hf_config import describe_architecture, parse_config, portable
+from pipetune.models.arch.init import draw_parameter
 from pipetune.models.arch.param_names import CONFIG, EMBEDDING, GENERATION_CONFIG, HEAD, INDEX, Shape
 from pipetune.models.arch.param_spec import ParamSpec
 from pipetune.models.arch.rope_spelling import with_older_rope_keys
@@ -22,7 +23,7 @@ from pipetune.models.io.checksums import differing_layers, exact_checksum, round
 from pipetune.models.io.files import ModelFiles
 from pipetune.models.io.finite import WIDER_PRECISION, checked_cast
 from pipetune.models.io.weights import FLOAT_TYPES, Weights
-from pipetune.models.lora.adapter import DOWN, UP, Adapter, generator_for
+from pipetune.models.lora.adapter import DOWN, UP, Adapter
 from pipetune.models.lora.peft_format import (
     ADAPTER_CONFIG,
     ADAPTER_INDEX,
@@ -34,7 +35,6 @@ from pipetune.models.lora.peft_format import (
     with_settings,
 )
 from pipetune.models.tokenizer.end_tokens import EndTokens
-from pipetune.models.tokenizer.growth import ROWS_AT_ONCE as ROWS_AT_ONCE
 from pipetune.models.tokenizer.growth import Growth
 from pipetune.models.tokenizer.vocabulary import VOCABULARIES, open_vocabulary
 
@@ -107,7 +107,7 @@ class ModelSource:
 
     @cached_property
     def _stored_shapes(self) -> dict[str, Shape]:
-        """Before any growth of the vocabulary. It imports the family's layers, which `pipetune data` does without."""
+        """The shapes before the vocabulary grows. It is lazy, so that `pipetune data` need not import the layers."""
         return self._shapes_with(self._stored_rows)
 
     def _shapes_with(self, rows: int) -> dict[str, Shape]:
@@ -150,7 +150,7 @@ class ModelSource:
         return ADAPTER_INDEX if self.adapter else INDEX
 
     def checkpoint_places(self) -> dict[str, str]:
-        """Each parameter's file."""
+        """For each parameter in a checkpoint, the name of its file."""
         return {name: self.checkpoint_file(n) for n in range(self.layer_count) for name in self.trained_shapes(n)}
 
     def layer_file(self, layer: int) -> str:
@@ -178,7 +178,7 @@ class ModelSource:
         return next((weights.describe(name) for weights in holders if weights and name in weights.places), name)
 
     def read_merged(self, name: str) -> torch.Tensor:
-        """With the adapter's update in it, and then in fp32."""
+        """A parameter with the adapter's update added. One that has an update comes in fp32."""
         tensor, module = self.read(name), name.removesuffix(".weight")
         if self.adapter and module in self.adapter.targets:
             down, up = (self.read(module + end).float() for end in (DOWN, UP))
@@ -214,7 +214,7 @@ class ModelSource:
             )
 
     def adapter_checksum(self) -> str | None:
-        """Of a stored adapter's tensors."""
+        """The checksum of a stored adapter's tensors, or None."""
         if not (self.adapter and self.adapter.stored):
             return None
         checksum = hashlib.sha256()
@@ -278,7 +278,7 @@ class ModelSource:
         } | self._ends.tokenizer_files()
 
     def architecture(self) -> dict[str, Any]:
-        """What decides the shapes and the arithmetic, as JSON values."""
+        """The settings that decide the shapes and the results, as JSON values."""
         return describe_architecture(self.config) | ({"lora": self.adapter.describe()} if self.adapter else {})
 
     def _find_adapter(self, lora: Lora | None, files: ModelFiles | None) -> None:
@@ -335,14 +335,5 @@ class ModelSource:
         del weights.places[HEAD]
 
     def _draw(self, name: str) -> torch.Tensor:
-        """transformers' initialisation, from a generator of the parameter's own so that the layout does not matter."""
         shape = self.shapes(0)[EMBEDDING] if name in (EMBEDDING, HEAD) else self._stored_shapes[name]
-        if len(shape) == 1:
-            is_zero = name.endswith(".bias") or family_of(self.config).norms_add_one
-            return torch.full(shape, 0.0 if is_zero else 1.0, dtype=self.dtype)
-        tensor = torch.empty(shape, dtype=self.dtype)
-        tensor.normal_(std=self.config.initializer_range, generator=generator_for(name, self._seed))
-        pad = self.config.pad_token_id
-        if name == EMBEDDING and pad is not None and pad < len(tensor):
-            tensor[pad] = 0
-        return tensor
+        return draw_parameter(self.config, name, shape, self.dtype, self._seed)

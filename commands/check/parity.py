@@ -11,6 +11,7 @@ import torch
 from safetensors.torch import save_file
 from transformers import LlamaConfig, LlamaForCausalLM
 
+from pipetune.checkpoint.format.file_names import FINAL
 from pipetune.checkpoint.open_model import open_model
 from pipetune.engine.backend.ds_config import adopt_ds_cfg, read_ds_cfg
 from pipetune.engine.planner.grids import possible_grids
@@ -136,7 +137,7 @@ def _errors(model: LlamaForCausalLM, examples: list[Example], run: Path) -> dict
         key: max(abs(row[key] / plain[key] - 1) for row, plain in zip(found, expected, strict=True))
         for key in ("loss", "grad_norm")
     }
-    trained = LlamaForCausalLM.from_pretrained(run / "final").state_dict()
+    trained = LlamaForCausalLM.from_pretrained(run / FINAL).state_dict()
     updates = {}
     for name, weight in model.state_dict().items():
         storage = torch.finfo(torch.float32).eps * weight.norm()  # no change is stored more finely than the weight

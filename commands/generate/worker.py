@@ -28,11 +28,9 @@ def answer(config: Config, world: "World", console: Console) -> None:
     from .prompt_encoder import PromptEncoder
     from .prompts import Prompt
 
-    # A training run's settings may be given. These two are about its start and its data.
-    config = config.model_copy(update={"from_scratch": False, "max_seq_length": 2})
     prompts = [Prompt(**fields) for fields in world.task["prompts"]]
     with world.no_stall_timeout():
-        source = open_model(config)
+        source = open_model(config, name=config.require("model_name_or_path"), packed=False)
         context = context_length(source.config)
         encoder = PromptEncoder(source.tokenizer, source.config.vocab_size, context, world.task["raw"])
         encoded = [encoder.encode(prompt) for prompt in prompts] if world.rank == 0 else []

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from pipetune.checkpoint.open_model import open_model
+from pipetune.checkpoint.open_model import open_model_outline
 from pipetune.data.dataset import open_dataset
 from pipetune.general_util.config.schema import Config
 from pipetune.general_util.errors import UserError
@@ -34,7 +34,7 @@ NEEDED = {"train_file": "FILE", "output_dir": "FOLDER"}
 def show_plan(config: Config, described: Cluster | None, arguments: argparse.Namespace) -> int:
     """Without a described machine, this one is timed."""
     config = adopt_ds_cfg(config, read_ds_cfg(config.ds_cfg))
-    source = open_model(config.model_copy(update={"from_scratch": True}))  # the weights are not needed
+    source = open_model_outline(config)
     workload = _workload(config, source)
     cluster, speed = (described, None) if described else _this_machine(config, source, workload, arguments.count)
     cluster = cluster.within(config)

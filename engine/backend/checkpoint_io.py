@@ -2,12 +2,19 @@
 
 import functools
 import json
-import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from pipetune.checkpoint.format.file_names import LATEST, MASTER, STATE, optimizer_file, random_file
+from pipetune.checkpoint.format.file_names import (
+    LATEST,
+    STATE,
+    checkpoint_name,
+    master_key,
+    optimizer_file,
+    random_file,
+    step_of,
+)
 from pipetune.checkpoint.format.manifest import MANIFEST, Damaged
 from pipetune.checkpoint.format.reader import StoredFolder
 from pipetune.checkpoint.format.safetensors_writer import Content
@@ -62,7 +69,7 @@ class CheckpointMethods:
         """Writes `save_dir/tag`, by default `checkpoint-N`, and returns when it is complete."""
         if exclude_frozen_parameters:
             raise UserError("save_checkpoint: exclude_frozen_parameters is not supported; a checkpoint is whole.")
-        tag = f"checkpoint-{self.run_state.step}" if tag is None else str(tag)
+        tag = checkpoint_name(self.run_state.step) if tag is None else str(tag)
         write_folder(Path(save_dir, tag), self.checkpoint_files(client_state), self.world.channel, self.run_state.step)
         if save_latest and self.world.rank == 0:
             write_atomically(Path(save_dir, LATEST), tag.encode())
@@ -166,8 +173,8 @@ class CheckpointMethods:
                 problems.append(f"{name} ({'missing' if shape is None else f'stored as {list(shape)}'})")
                 continue
             state_file = optimizer_file(files[name])
-            if with_optimizer and f"{name}.{MASTER}" in shapes(state_file):
-                yield functools.partial(stage.set_weight, name), state_file, f"{name}.{MASTER}"
+            if with_optimizer and master_key(name) in shapes(state_file):
+                yield functools.partial(stage.set_weight, name), state_file, master_key(name)
             else:
                 yield functools.partial(stage.set_weight, name), files[name], name
             for moment in stage.moments if with_optimizer and parameter.requires_grad else ():
@@ -206,7 +213,6 @@ class CheckpointMethods:
         if (folder / LATEST).is_file():
             tag = (folder / LATEST).read_text().strip()
         else:
-            names = [path.parent.name for path in folder.glob(f"checkpoint-*/{MANIFEST}")]
-            steps = [int(match[1]) for name in names if (match := re.fullmatch(r"checkpoint-(\d+)", name))]
-            tag = f"checkpoint-{max(steps)}" if steps else ""
+            steps = [step for path in folder.glob(f"*/{MANIFEST}") if (step := step_of(path.parent.name)) is not None]
+            tag = checkpoint_name(max(steps)) if steps else ""
         return self.world.channel.gather(tag)[0]

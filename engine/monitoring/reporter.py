@@ -6,6 +6,7 @@ from pathlib import Path
 from types import TracebackType
 from typing import Self
 
+from pipetune.checkpoint.format.file_names import TRAINING_CONFIG
 from pipetune.checkpoint.format.safetensors_writer import writing
 from pipetune.checkpoint.load.resume import ResumePoint
 from pipetune.engine.parallel.layout import Grid
@@ -17,9 +18,10 @@ from pipetune.general_util.config.schema import Config
 from pipetune.general_util.console import Console
 from pipetune.general_util.errors import Stopped
 from pipetune.general_util.files import write_atomically
-from pipetune.general_util.tracking.metrics_file import SAMPLES, TIMELINE, MetricsFile, Row, WandbRun
+from pipetune.general_util.tracking.metrics_file import SAMPLES, TIMELINE, MetricsFile, Row
 from pipetune.general_util.tracking.sink import Sample, Sink
 from pipetune.general_util.tracking.tensorboard_sink import TensorBoardLog, check_tensorboard_is_installed
+from pipetune.general_util.tracking.wandb_sink import WandbRun
 
 from .progress_bar import ProgressDisplay, describe_evaluation, describe_samples
 
@@ -69,7 +71,7 @@ class Reporter:
             return saved is not None and saved.own and row["step"] <= last
 
         with writing(self._folder):
-            write_atomically(self._folder / "training_config.yaml", config_as_yaml(self._config).encode())
+            write_atomically(self._folder / TRAINING_CONFIG, config_as_yaml(self._config).encode())
             self._metrics.keep_only(holds)
             if self._samples.exists():
                 self._samples.keep_only(holds)

@@ -4,7 +4,7 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-from pipetune.checkpoint.format import run_layout
+from pipetune.checkpoint.format.file_names import FINAL, is_run_folder
 from pipetune.checkpoint.load.resume import ResumePoint
 from pipetune.data.batches.loader import Position
 from pipetune.engine.objectives.registry import objective_of
@@ -59,7 +59,7 @@ def check_inputs_stay(config: Config, source: ModelSource, is_under_way: bool) -
     for role, address in inputs.items():
         name = address and _own_folder(address, config)
         # Weights that the run only starts from have been read for the last time when final/ is replaced.
-        if not address or not name or (name == run_layout.FINAL and role == "model_name_or_path"):
+        if not address or not name or (name == FINAL and role == "model_name_or_path"):
             continue
         danger = f"{role}, {address}, is this run's own {name}, which a save may move or remove."
         if is_under_way:
@@ -76,4 +76,4 @@ def _own_folder(address: str, config: Config) -> str | None:
     else:
         path, root = (Path(os.path.expanduser(each)).resolve() for each in (address, config.require("output_dir")))
     parts = path.relative_to(root).parts if root and path.is_relative_to(root) else ()
-    return parts[0] if parts and run_layout.is_run_folder(parts[0]) else None
+    return parts[0] if parts and is_run_folder(parts[0]) else None

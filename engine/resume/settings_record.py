@@ -5,7 +5,9 @@ import json
 from pathlib import Path
 from typing import Any
 
-from pipetune.checkpoint.store.run_logs import CONFIG
+from pipetune.checkpoint.format.file_names import (
+    TRAINING_CONFIG,
+)
 from pipetune.general_util.config.loading import load_config
 from pipetune.general_util.config.schema import Config, Section
 from pipetune.general_util.errors import UserError
@@ -27,10 +29,10 @@ def record_settings(section: Section, prefix: str = "") -> dict[str, str]:
 
 def saved_settings(state: dict[str, Any], own_folder: Path | None) -> dict[str, str]:
     """A checkpoint that has no record is held against the settings that its run last wrote to `own_folder`."""
-    if state.get("settings") or own_folder is None or not (own_folder / CONFIG).is_file():
+    if state.get("settings") or own_folder is None or not (own_folder / TRAINING_CONFIG).is_file():
         return state.get("settings") or {}
     try:
-        return record_settings(load_config(file=str(own_folder / CONFIG)))
+        return record_settings(load_config(file=str(own_folder / TRAINING_CONFIG)))
     except UserError:  # somebody has edited it, so it tells nothing
         return {}
 

@@ -2,6 +2,7 @@
 
 import math
 
+from pipetune.checkpoint.format.file_names import checkpoint_name
 from pipetune.engine.objectives.sft import perplexity
 from pipetune.engine.run_state import Best
 from pipetune.general_util.config.schema import Config
@@ -19,7 +20,7 @@ class BestTracker:
         return best.basis in (None, self._basis) and self.metric in _metrics_of(best)
 
     def describe(self, best: Best) -> str:
-        return f"The best is checkpoint-{best.step}, with {self.metric} {_metrics_of(best)[self.metric]:.4f}"
+        return f"The best is {checkpoint_name(best.step)}, with {self.metric} {_metrics_of(best)[self.metric]:.4f}"
 
     def after(self, best: Best | None, step: int, metrics: dict[str, float]) -> Best | None:
         """The best evaluation, once this one is counted. On a tie the earlier one stays."""

@@ -15,8 +15,8 @@ Fused = Literal["norm", "gate", "rotate"]
 
 @dataclass(frozen=True)
 class Family:
-    name: str  # with which its classes' names begin; in lower case, transformers' folder
-    settings: tuple[str, ...]  # of its config that decide the arithmetic, besides sizes, tying and RoPE
+    name: str  # the start of its classes' names; in lower case, transformers' folder
+    settings: tuple[str, ...]  # the config keys that decide its results, besides sizes, tying and RoPE
     like_llama: tuple[Fused, ...] = ("norm", "gate", "rotate")  # what our kernels may compute
     config_name: str = ""  # if it is not the name and "Config"
     scales_embedding: bool = False  # by the root of the width

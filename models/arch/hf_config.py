@@ -81,7 +81,7 @@ def _check_window(config: PreTrainedConfig, where: str) -> None:
 
 
 def _ropes(config: PreTrainedConfig) -> dict[str, dict[str, Any]]:
-    """By the type of layer, or under "" for all."""
+    """The RoPE settings by the type of layer, or under "" for all layers."""
     if family_of(config).rope_by_layer_type:
         return {kind: config.rope_parameters[kind] for kind in sorted(set(config.layer_types))}
     return {"": config.rope_parameters}

@@ -46,7 +46,7 @@ def layer_shapes(config: PreTrainedConfig, layer: int) -> dict[str, Shape]:
 
 
 def _block_shapes(config: PreTrainedConfig) -> dict[str, Shape]:
-    """As transformers builds a block. All of a model's are alike."""
+    """A block's parameters, as transformers builds it. All blocks of a model are alike."""
     key = config.model_type, *(repr(getattr(config, name, None)) for name in _SHAPING + family_of(config).settings)
     if key not in _BLOCKS:
         with torch.device("meta"):

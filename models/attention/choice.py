@@ -99,7 +99,7 @@ def _obstacle(candidate: Candidate, model_config: Any, device: torch.device, dty
 
 
 def _trial(kernel: Kernel, model_config: Any, device: torch.device, dtype: torch.dtype) -> str | None:
-    """With the model's own heads, and each kind of limit that its blocks have."""
+    """How the kernel fails with the model's own heads, windows and caps, or None."""
     if device.type != "cuda":
         return None
     tokens, size = sum(TRIAL_LENGTHS), model_config.head_dim

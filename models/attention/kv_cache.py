@@ -1,4 +1,4 @@
-"""The keys and values of the sequences that one micro-batch is generating, for the layers of one piece."""
+"""The keys and values of the sequences that one micro-batch is generating, for the layers of one model chunk."""
 
 import itertools
 from collections import Counter
@@ -99,7 +99,7 @@ class _Pass:
         return torch.cat(outputs)
 
     def _store(self, layer: int, key: Tensor) -> Tensor:
-        """This layer's, with each sequence in its row and room for the new tokens."""
+        """This layer's keys and values, with each sequence in its row and room for the new tokens."""
         name = layer, self._calls[layer]  # a user's wrapper may run a block twice
         self._calls[layer] += 1
         if name not in self._stores:

@@ -98,7 +98,7 @@ def per_example_sdpa(
 
 
 def _in_bands(query: Tensor, key: Tensor, value: Tensor, scale: float, dropout: float, limits: Limits) -> Tensor:
-    """Some queries at a time, with the keys that they see. Their masks and scores are made again, not kept."""
+    """Attention for a band of queries at a time, over the keys that they see. Masks and scores are recomputed."""
     length, outputs = query.shape[2], []
     window = limits.window or length
 

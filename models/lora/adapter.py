@@ -12,6 +12,7 @@ from torch import Tensor
 from pipetune.general_util.config.schema import Lora
 from pipetune.general_util.errors import UserError
 from pipetune.general_util.text import some_of
+from pipetune.models.arch.init import generator_for
 from pipetune.models.arch.param_names import EMBEDDING, HEAD, Shape
 from pipetune.models.io.weights import Weights
 
@@ -30,7 +31,7 @@ class Adapter:
 
     @classmethod
     def of(cls, settings: Lora, shapes: Mapping[str, Shape], tied: bool) -> "Adapter":
-        """A new one. `shapes` has all of the base's parameters."""
+        """A new adapter. `shapes` has all of the base's parameters."""
         owners = {name: name.rpartition(".")[0] for name in shapes}
         full = set()
         for wanted in settings.train_modules:
@@ -66,11 +67,11 @@ class Adapter:
 
     @cached_property
     def names(self) -> frozenset[str]:
-        """Of all that trains."""
+        """The names of all parameters that train."""
         return self.full.union(target + end for target in self.targets for end in (DOWN, UP))
 
     def shapes(self, base: Mapping[str, Shape]) -> dict[str, Shape]:
-        """Of what trains in a layer, given that layer's parameters."""
+        """The shapes of the parameters that train in a layer, given that layer's `base` parameters."""
         shapes = {}
         for name, shape in base.items():
             if name in self.full:
@@ -80,25 +81,20 @@ class Adapter:
         return shapes
 
     def draw(self, name: str, shape: Shape, seed: int) -> Tensor:
-        """peft's start, from a generator of the parameter's own so that the layout does not matter."""
+        """A parameter as peft initialises it."""
         if name.endswith(UP):
             return torch.zeros(shape, device="cpu")
         bound = shape[1] ** -0.5
         return torch.empty(shape, device="cpu").uniform_(-bound, bound, generator=generator_for(name, seed))
 
     def describe(self) -> dict[str, Any]:
-        """What decides the parameters and the arithmetic, as JSON values."""
+        """The settings that decide its parameters and results, as JSON values."""
         described = {"rank": self.rank, "scale": self.scale, "targets": short_names(self.targets)}
         digest = hashlib.sha256(" ".join(sorted(self.names)).encode()).hexdigest()[:12]
         return described | {
             "train_modules": short_names({name.rpartition(".")[0] for name in self.full}),
             "names": digest,
         }
-
-
-def generator_for(name: str, seed: int) -> torch.Generator:
-    digest = hashlib.sha256(f"{seed} {name}".encode()).digest()
-    return torch.Generator().manual_seed(int.from_bytes(digest[:8], "little"))
 
 
 def short_names(modules: frozenset[str] | set[str]) -> list[str]:

@@ -65,7 +65,7 @@ def rows_of_tables(files: ModelFiles, tied: bool) -> int | None:
 
 
 def read_adapter(files: ModelFiles, shapes: Mapping[str, Shape], tied: bool) -> Adapter:
-    """Its tensors say what it adapts. `shapes` has all of the base's parameters."""
+    """A stored adapter. Its tensors say what it adapts, and `shapes` has all of the base's parameters."""
     settings, weights = _checked_settings(files), _find_tensors(files)
     if tied and weights.places.keys() & {EMBEDDING, HEAD}:
         _tie(weights, settings)
@@ -89,7 +89,7 @@ def read_adapter(files: ModelFiles, shapes: Mapping[str, Shape], tied: bool) -> 
             f"The adapter {files.where} has {some_of(strangers)}, for which its base model has no place. pipetune "
             "takes LoRA on the blocks' linear layers, and modules that were saved in full."
         )
-    if missing := sorted(expected.keys() - weights.places.keys()) or ["LoRA weights"] * (not adapter.targets):
+    if missing := sorted(expected.keys() - weights.places.keys()) or ([] if adapter.targets else ["LoRA weights"]):
         raise UserError(f"The adapter {files.where} lacks {some_of(missing)}. Fetch or copy it again.")
     for name, shape in expected.items():
         found = weights.stored(name)
@@ -103,9 +103,9 @@ def read_adapter(files: ModelFiles, shapes: Mapping[str, Shape], tied: bool) -> 
 
 def with_settings(adapter: Adapter, settings: Lora, shapes: Mapping[str, Shape], tied: bool, where: str) -> Adapter:
     """A stored adapter goes on as it is, but for its dropout. Settings that say otherwise are a mistake."""
-    wanted = Adapter.of(settings.model_copy(update={"rank": settings.rank or adapter.rank}), shapes, tied)
+    wanted = Adapter.of(settings, shapes, tied)
     conflicts = {
-        "rank": wanted.rank != adapter.rank,
+        "rank": settings.rank not in (0, adapter.rank),
         "alpha": settings.alpha not in (None, adapter.alpha),
         "targets": settings.targets != "all" and wanted.targets != adapter.targets,
         "train_modules": bool(settings.train_modules) and wanted.full != adapter.full,

@@ -1,6 +1,5 @@
 """The model's tokenizer, with the user's tokens and chat template, and the files that save it."""
 
-import codecs
 import json
 import os
 import tempfile
@@ -12,12 +11,11 @@ from tokenizers import AddedToken
 from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
 
 from pipetune.general_util.errors import UserError
+from pipetune.general_util.text import decode_text
 from pipetune.models.io.files import ModelFiles
 
 from .end_marks import unmark_reply_end
-from .files import MORE_TEMPLATES, with_added_tokens, with_eos_token
-from .files import SETTINGS as SETTINGS
-from .files import TEMPLATE as TEMPLATE
+from .files import MORE_TEMPLATES, SETTINGS, TEMPLATE, with_added_tokens, with_eos_token
 
 VOCABULARIES = {"tokenizer.json", "tokenizer.model", "vocab.json"}
 COMPANIONS = {SETTINGS, "merges.txt", "special_tokens_map.json", "added_tokens.json", TEMPLATE}
@@ -170,8 +168,7 @@ def _is_jinja(text: str) -> bool:
 
 def _read_text(key: str, name: str, hint: str) -> str:
     try:
-        content = Path(os.path.expanduser(name)).read_bytes()
-        text = content.decode("utf-16" if content[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
+        text = decode_text(Path(os.path.expanduser(name)).read_bytes())
     except OSError as error:
         raise UserError(f"{key}: cannot read the file {name}: {error.strerror}. {hint}") from error
     except UnicodeDecodeError as error:

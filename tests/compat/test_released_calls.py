@@ -7,6 +7,7 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -54,11 +55,16 @@ def test_old_keywords_and_members():
     assert released("engine.timetable:Route")(2, folded=True).before(work=work) == ("forward", 0, 2)
 
 
-def test_patching_an_old_name_reaches_the_code(monkeypatch):
+def test_patching_an_old_name_reaches_the_code_and_is_undone():
     from pipetune.models import chunked_head
 
-    monkeypatch.setattr("pipetune.models.loss.LOGITS_PER_CHUNK", {"cpu": 1})
-    assert chunked_head.LOGITS_PER_CHUNK == {"cpu": 1}
+    original, name = chunked_head.LOGITS_PER_CHUNK, "pipetune.models.loss.LOGITS_PER_CHUNK"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(name, 1)
+        assert chunked_head.LOGITS_PER_CHUNK == 1
+    with mock.patch(name, 2):
+        assert chunked_head.LOGITS_PER_CHUNK == 2
+    assert chunked_head.LOGITS_PER_CHUNK is original
 
 
 def test_an_old_module_runs_as_a_script():
@@ -131,11 +137,12 @@ def train_by_hand(config, world, console):
 @pytest.mark.parametrize(("ranks", "schedule"), [(3, "1f1b"), (2, "zero_bubble")])
 def test_a_script_that_builds_its_own_loop(ranks, schedule, settings, token_file):
     hook = {"_target_": f"{__name__}.with_own_specs"}
-    result = train(ranks, train_by_hand, **settings, eval_file=token_file, schedule=schedule, get_layers=hook)
-    assert_same_update(result.output_dir / "final", train_plainly(**settings))
-    trained, start = (
-        mean_loss(load_model(model), token_file)
-        for model in (result.output_dir / "final", settings["model_name_or_path"])
-    )
+    result = train(
+        ranks, train_by_hand, **settings, eval_file=token_file, schedule=schedule, get_layers=hook
+    ).succeeded()
+    assert_same_update(result.output_dir / "final", train_plainly(settings))
+    examples = [json.loads(line) for line in token_file.read_text().splitlines()]
+    folders = result.output_dir / "final", settings["model_name_or_path"]
+    trained, start = (mean_loss(load_model(folder), examples).item() for folder in folders)
     expected = {"eval_batch": trained, "evaluate": trained, "start": start}
     assert json.loads((result.output_dir / "losses.json").read_text()) == pytest.approx(expected, rel=1e-5)
