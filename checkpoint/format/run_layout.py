@@ -12,7 +12,6 @@ from pathlib import Path
 from pipetune.general_util.errors import UserError
 from pipetune.general_util.files import sync_folder, write_atomically
 
-from .file_names import FINAL as FINAL
 from .file_names import MANIFEST, SUPERSEDED, is_run_folder
 from .manifest import Damaged, Manifest, is_ours
 from .safetensors_writer import writing

@@ -14,8 +14,6 @@ from pipetune.general_util.tracking.metrics_file import METRICS, SAMPLES
 from .disks import Disks, run_and_agree
 from .s3_mirror import S3Mirror
 
-CONFIG = TRAINING_CONFIG
-
 
 def upload(folder: Path, mirror: S3Mirror) -> None:
     for name in (TRAINING_CONFIG, METRICS, SAMPLES):
