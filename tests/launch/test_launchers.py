@@ -46,7 +46,8 @@ def test_a_bad_key_under_a_launcher_is_shown_once(tmp_path):
 def checkout(tmp_path_factory):
     """A repository of the sources, so that building leaves nothing in the real one."""
     folder = tmp_path_factory.mktemp("checkout")
-    for package in ("conf", "launch", "engine", "checkpoint", "models", "data", "general_util"):
+    packages = {path.parent.name for path in REPOSITORY.glob("*/__init__.py")} - {"tests"}
+    for package in packages | {"conf"}:
         shutil.copytree(REPOSITORY / package, folder / package, ignore=shutil.ignore_patterns("__pycache__"))
     for file in filter(lambda path: path.is_file() and path.name != ".git", REPOSITORY.iterdir()):
         shutil.copy(file, folder)
