@@ -35,6 +35,7 @@ def train(config: Config, world: "World", console: Console) -> None:
             setup = set_up_run(config, ds_cfg, source, checkpoints, world)
 
             if setup.saved and not setup.stored:
+                checkpoints.begin_finished(setup.saved)
                 checkpoints.finish()
                 finished = f"This run has finished, at step {setup.state.step}. Raise max_steps or the epochs to go on."
                 console.say("\n".join([finished, *setup.resume_notes]))
@@ -46,7 +47,7 @@ def train(config: Config, world: "World", console: Console) -> None:
             cleanup.enter_context(reporter)
             engine = build_engine(config, source, setup, world, console)
 
-        checkpoints.judge(sound_before=setup.state.sound_step)
+        checkpoints.mark_sound(sound_before=setup.state.sound_step)
         checkpoints.begin(setup.saved)
         world.begin()
         reporter.begin()

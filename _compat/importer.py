@@ -16,9 +16,8 @@ from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import CodeType, ModuleType
 from typing import Any
 
-from . import moved, moved_data, moved_launch
+from .moved import MOVED
 
-MOVED = {**moved.MOVED, **moved_data.MOVED, **moved_launch.MOVED}
 PREFIX = "pipetune."
 
 _names: defaultdict[str, dict[str, str]] = defaultdict(dict)  # by old module

@@ -1,6 +1,5 @@
 """`pipetune convert` and `pipetune export`: rewriting a model with one layer in memory at a time."""
 
-import glob
 import hashlib
 import math
 import os
@@ -122,7 +121,7 @@ def _write_adapter(source: ModelSource, output: AtomicFolder, cast: torch.dtype 
     _write_verified(output.result / ADAPTER_WEIGHTS, under_pefts_names(tensors, source.tied))
     assert source.weights
     contents, checksums = _file_contents(source, "pipetune"), []
-    downloads = _Downloads(source, source.weights, contents, output.scratch)
+    downloads = _Downloads(source, source.weights, contents)
     for layer, file in enumerate(contents):
         _check_base_layer(source, layer)
         checksums.append(source.layer_checksum(layer))
@@ -148,7 +147,7 @@ def _rewrite(
 
     entries, total_size = {}, 0
     kept = source.dtype if source.adapter else None  # Merging gives fp32, which is cast back.
-    downloads = _Downloads(source, weights, contents, output.scratch)
+    downloads = _Downloads(source, weights, contents)
     for layer, (file, keys) in enumerate(contents.items()):
         _check_base_layer(source, min(layer, source.layer_count - 1))  # DeepSpeed splits the last layer in two.
         tensors = {key: _merged(source, name, cast or kept) for key, name in keys.items()}
@@ -206,8 +205,8 @@ def _cast(tensor: torch.Tensor, dtype: torch.dtype | None, what: str) -> torch.T
 class _Downloads:
     """Deletes each weight file that was fetched from S3 after its last use, so that the disk holds one model."""
 
-    def __init__(self, source: ModelSource, weights: Weights, contents: FileContents, scratch: Path) -> None:
-        self._scratch = scratch
+    def __init__(self, source: ModelSource, weights: Weights, contents: FileContents) -> None:
+        self._files = weights.files.origin
         self._last_use: dict[str, str] = {}
         for file, keys in contents.items():
             for name in keys.values():
@@ -216,8 +215,7 @@ class _Downloads:
 
     def drop_after(self, written: str) -> None:
         for stored in [stored for stored, file in self._last_use.items() if file == written]:
-            for copy in self._scratch.glob(f"s3/*/{glob.escape(stored)}"):
-                copy.unlink()
+            self._files.discard_copy(stored)
 
 
 def _write_verified(path: Path, content: bytes | dict[str, Any]) -> FileEntry:

@@ -178,7 +178,7 @@ class CheckpointManager:
         """Saves a checkpoint, and returns once the tensors may change again. A step is saved only once.
 
         The `last` save is written without a snapshot. With `is_sound=False`, the newest sound checkpoint is kept until
-        `judge` declares this one sound.
+        `mark_sound` declares this one sound.
         """
         self.wait_written()  # The snapshot's buffers are reused.
         if step == self._saved_step:
@@ -194,7 +194,7 @@ class CheckpointManager:
         else:
             self._writer.start(files, lambda copies: self._write_checkpoint(copies, draft))
 
-    def judge(self, sound_before: int) -> None:
+    def mark_sound(self, sound_before: int) -> None:
         """Declares the checkpoints before step `sound_before` sound. Call it before `begin`, and after each step."""
         self._ledger.sound_before = sound_before
         self._hold.release()
@@ -217,7 +217,7 @@ class CheckpointManager:
             self._record_choice(Choice(history, self._origin), step)
         return self.folder / file_names.checkpoint_name(step) if step else self._origin
 
-    def completed(self) -> list[tuple[int, Path]]:
+    def take_completed(self) -> list[tuple[int, Path]]:
         """Hands over the (step, folder) of each checkpoint written since the last call.
 
         It is not collective, and does not wait. It raises if a save has failed.
@@ -257,10 +257,7 @@ class CheckpointManager:
     def has_final(self, saved: ResumePoint) -> bool:
         """Whether this checkpoint and the final/ made from it are both intact. S3's final/ is downloaded to tell."""
         with self._world.no_stall_timeout():
-            found = self._resumer.final_of(saved) is not None
-        if found:
-            self.begin_finished(saved)
-        return found
+            return self._resumer.final_of(saved) is not None
 
     def begin_finished(self, saved: ResumePoint) -> None:
         """`begin` for a run that `has_final`. It also queues final/ if S3 lacks it, so that `finish` uploads it."""
@@ -359,7 +356,7 @@ class CheckpointManager:
         """Removes surplus checkpoints after the save `newest`.
 
         Whether that save is sound shows only in the next step. A background thread waits for it. The main thread
-        cannot, so it prunes what it may now, and again in `judge`.
+        cannot, so it prunes what it may now, and again in `mark_sound`.
         """
         if threading.current_thread() is self._main_thread:
             self._pruning_owed = self._hold.holds(newest.step)

@@ -12,7 +12,7 @@ from pipetune.general_util.errors import UserError
 from pipetune.general_util.files import cache_root
 from pipetune.general_util.remote.hub import is_hub_id
 from pipetune.general_util.text import some_of
-from pipetune.models.arch import param_names as naming
+from pipetune.models.arch import param_names
 from pipetune.models.arch.hf_config import check_rope_is_fixed, parse_config
 from pipetune.models.arch.param_names import CONFIG, INDEX
 from pipetune.models.io.files import Header, LocalFiles, ModelFiles
@@ -235,7 +235,9 @@ def _is_our_checkpoint(files: ModelFiles) -> bool:
         return any(name.startswith(_LAYER_FILE_PREFIXES) for name in files.names)
     config = parse_config(files.json(CONFIG), files.describe(CONFIG))
     count = config.num_hidden_layers + 2
-    ours = {name: naming.layer_file(n, count) for n in range(count) for name in naming.layer_shapes(config, n)}
+    ours = {
+        name: param_names.layer_file(n, count) for n in range(count) for name in param_names.layer_shapes(config, n)
+    }
     return files.json(INDEX).get("weight_map") == ours
 
 

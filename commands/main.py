@@ -22,6 +22,7 @@ from pipetune.launch.arguments import (
 )
 from pipetune.launch.control.exit_status import result_of, status_after_signal
 
+from . import conversion
 from .ranks import start_ranks
 
 Command = Callable[[argparse.Namespace], int | None]
@@ -79,16 +80,12 @@ def _parser() -> Parser:
     generate.add_options(add("generate", generate.run, "answer prompts with a model that is spread over the stages"))
     report.add_options(add("report", report.run, "draw a run's charts and sample answers into one HTML file"))
 
-    convert = add("convert", _convert, "write a model as one shard for each pipeline layer")
-    _add_copy_options(convert, "a hub id, a folder or an s3:// address")
-    convert.add_argument("--format", choices=["pipetune", "deepspeed"], default="pipetune", help="default: pipetune")
-    convert.add_argument("--extended-vocab", metavar="TOKENS", help="tokens to add: [a,b], or a file with one a line")
-    convert.add_argument("--eos-token", metavar="TOKEN", help="the token that ends replies, new or known")
-
-    export = add("export", _export, "write shards or a checkpoint as a plain Hugging Face model")
-    _add_copy_options(export, "shards, a checkpoint, an adapter or DeepSpeed layer files, in a folder or on S3")
-    export.add_argument("--base", type=nonempty, metavar="MODEL", help="an adapter's base model, if it has moved")
-    export.add_argument("--adapter", action="store_true", help="write an adapter for peft instead of merging it")
+    conversion.add_convert_options(
+        add("convert", conversion.run_convert, "write a model as one shard for each pipeline layer")
+    )
+    conversion.add_export_options(
+        add("export", conversion.run_export, "write shards or a checkpoint as a plain Hugging Face model")
+    )
 
     check = add("check", _check, "try out the hosts, their links and S3, and compare a tiny run with transformers")
     add_settings(check)
@@ -100,13 +97,6 @@ def _parser() -> Parser:
     hostfile.add_argument("--region", help="default: AWS_REGION, or the profile's")
     hostfile.add_argument("--output", type=nonempty, metavar="FILE", help="replace this file instead, in one step")
     return parser
-
-
-def _add_copy_options(parser: argparse.ArgumentParser, source: str) -> None:
-    parser.add_argument("src", type=nonempty, metavar="SRC", help=source)
-    parser.add_argument("dst", type=nonempty, metavar="DST", help="the folder to write")
-    parser.add_argument("--dtype", help="cast the weights to fp32, bf16 or fp16")
-    parser.add_argument("--overwrite", action="store_true", help="replace a model that is at DST")
 
 
 class _ShowVersion(argparse.Action):
@@ -154,39 +144,6 @@ def _data(arguments: argparse.Namespace) -> None:
     show_data(config, source.tokenizer, source.config.vocab_size, arguments.jsonl, context_length(source.config))
 
 
-def _convert(arguments: argparse.Namespace) -> None:
-    from pipetune.checkpoint.conversion import convert
-    from pipetune.general_util.config.overrides import parse_override
-
-    tokens = arguments.extended_vocab and parse_override(f"extended_vocab={arguments.extended_vocab}")[1]
-    _exit_on_sigterm()
-    convert(
-        arguments.src,
-        arguments.dst,
-        format=arguments.format,
-        dtype=arguments.dtype,
-        extended_vocab=tokens,
-        eos_token=arguments.eos_token,
-        overwrite=arguments.overwrite,
-    )
-    print(f"Wrote {arguments.dst}")
-
-
-def _export(arguments: argparse.Namespace) -> None:
-    from pipetune.checkpoint.conversion import export
-
-    _exit_on_sigterm()
-    export(
-        arguments.src,
-        arguments.dst,
-        dtype=arguments.dtype,
-        overwrite=arguments.overwrite,
-        base=arguments.base,
-        adapter=arguments.adapter,
-    )
-    print(f"Wrote {arguments.dst}")
-
-
 def _check(arguments: argparse.Namespace) -> int:
     from pipetune.commands.check.cli import check
     from pipetune.general_util.config.loading import load_config
@@ -198,11 +155,6 @@ def _hostfile(arguments: argparse.Namespace) -> None:
     from .hostfile import write_hostfile
 
     write_hostfile(arguments.tag, arguments.slots, arguments.region, arguments.output)
-
-
-def _exit_on_sigterm() -> None:
-    """Makes SIGTERM raise SystemExit, so that half-written files are removed."""
-    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(status_after_signal(number)))
 
 
 if __name__ == "__main__":

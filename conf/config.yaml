@@ -49,7 +49,7 @@ span_hosts: auto  # What crosses between hosts: stages, replicas, or auto for th
 zero_stage: auto  # 0 or 1; auto is 1 with 16 bits, offload or several replicas
 offload_optimizer: false  # Keep the optimiser in host memory
 precision: auto  # fp32, bf16 or fp16; auto is fp32 on a CPU, bf16 on a GPU that has it, else fp16
-tf32: false  # Let a GPU round the factors of fp32 products to TF32: faster, with 10 bits of mantissa
+tf32: false  # Let a GPU round the inputs of fp32 matmuls to TF32: faster, with 10 bits of mantissa
 device_memory_gb: null  # The memory that a rank may use, in GiB, for the auto settings; null asks the device
 ds_cfg: null  # Further DeepSpeed settings: a mapping or a JSON file
 
@@ -95,7 +95,7 @@ save_steps: 0  # Save every N steps; 0 is off
 save_seconds: 1800  # Save when this long has passed since the last save; 0 is off
 save_total_limit: null  # Keep this many checkpoints, on disk and on S3; null keeps all
 save_best: false  # Save and keep the checkpoint with the best best_metric
-best_metric: eval_loss  # Any figure of an evaluation row, such as eval_bleu or eval_maths_loss
+best_metric: eval_loss  # Any metric of an evaluation, such as eval_bleu or eval_maths_loss
 best_direction: auto  # min or max; auto is min for a loss or a perplexity, else max
 save_blocking: false  # Write while training waits, with no copy in host memory
 resume: auto  # auto (the newest checkpoint), a checkpoint's path or s3:// address, or null to start over

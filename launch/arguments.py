@@ -3,9 +3,12 @@
 import argparse
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
-from typing import Any, NoReturn, Self
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 from pipetune.general_util.errors import UserError
+
+if TYPE_CHECKING:
+    from pipetune.general_util.config.schema import Config
 
 DEFAULT_MASTER_PORT = 29500
 DEFAULT_RESTART_WAIT_SECONDS = 600
@@ -52,6 +55,13 @@ class Parser(argparse.ArgumentParser):
 def add_settings(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--config", metavar="FILE.yaml", help="settings from a file, or a recipe's name")
     parser.add_argument("settings", nargs="*", metavar="key=value", help="settings, which win over --config")
+
+
+def read_config(arguments: argparse.Namespace) -> "Config":
+    """The settings that the arguments of `add_settings` give."""
+    from pipetune.general_util.config.loading import load_config  # Not at the top, so that `--help` starts at once.
+
+    return load_config(arguments.settings, arguments.config)
 
 
 def add_host_options(parser: argparse.ArgumentParser) -> None:

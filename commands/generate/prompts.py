@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pipetune.data.formats import detection as formats
+from pipetune.data.formats import detection
 from pipetune.data.formats.rows import BadRow, parse_row
 from pipetune.data.schema.fields import Fields, as_text
 from pipetune.data.schema.preference import PROMPTS, side_names
@@ -81,14 +81,14 @@ def _stdin(folder: Path) -> Source:
     with path.open("wb") as copy:
         shutil.copyfileobj(sys.stdin.buffer, copy)
     try:
-        found, _ = formats.detect(path, "stdin.txt")  # With this name, the fallback format is plain text.
+        found, _ = detection.detect(path, "stdin.txt")  # With this name, the fallback format is plain text.
     except UserError as error:
         raise UserError(str(error).replace("stdin.txt", "stdin")) from error
     return Source(path, "stdin", found.unit, found)
 
 
 def _of_source(source: Source, config: Config, warn: Callable[[str], None]) -> Iterator[Prompt]:
-    is_text = source.format.kind == formats.TEXT
+    is_text = source.format.kind == detection.TEXT
     for note in () if is_text else source.notes:
         warn(note)
     skipped, unused = [], dict[str, None]()

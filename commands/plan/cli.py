@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from pipetune.general_util.errors import UserError
 from pipetune.general_util.hardware.gpus import GPUS, Gpu, named_gpu
 from pipetune.general_util.hardware.instances import INSTANCES
-from pipetune.launch.arguments import add_settings, whole_number
+from pipetune.launch.arguments import add_settings, read_config, whole_number
 
 if TYPE_CHECKING:
     from pipetune.engine.planner.cluster import Cluster
@@ -28,9 +28,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from pipetune.general_util.config.loading import load_config
-
-    config = load_config(arguments.settings, arguments.config)
+    config = read_config(arguments)
     config.require("model_name_or_path")
     if arguments.per_host and not arguments.gpu:
         raise UserError("--per-host goes with --gpu.")

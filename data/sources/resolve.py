@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from pipetune.data.formats import detection as formats
+from pipetune.data.formats import detection
 from pipetune.data.formats.detection import Format
 from pipetune.data.formats.rows import BadRow, RawRow
 from pipetune.general_util.errors import UserError
@@ -62,14 +62,14 @@ def _list(key: str, pattern: str, downloads: Path) -> Listing:
 
 
 def _sources(pattern: str, listing: Listing) -> list[Source]:
-    detected = [formats.detect(path, name) for path, name in listing.files]
+    detected = [detection.detect(path, name) for path, name in listing.files]
     of_files = [note for _, notes in detected for note in notes]
     notes = listing.notes + of_files[:MAX_FILE_NOTES]
     if len(of_files) > MAX_FILE_NOTES:
         notes.append(f"{len(of_files) - MAX_FILE_NOTES:,} more notes of these kinds on files in {pattern}")
     kinds = Counter(found.kind for found, _ in detected)
-    if formats.TEXT in kinds and len(kinds) > 1:  # any stray .txt can be learned, so no error would show it
-        notes.append(f"{pattern} has {kinds[formats.TEXT]:,} plain text file(s) among its others, and all are read")
+    if detection.TEXT in kinds and len(kinds) > 1:  # any stray .txt can be learned, so no error would show it
+        notes.append(f"{pattern} has {kinds[detection.TEXT]:,} plain text file(s) among its others, and all are read")
     return [
         Source(path, name, found.unit, found, () if index else tuple(notes))
         for index, ((path, name), (found, _)) in enumerate(zip(listing.files, detected, strict=True))
@@ -78,7 +78,7 @@ def _sources(pattern: str, listing: Listing) -> list[Source]:
 
 def read_rows(source: Source) -> Iterator[tuple[int, RawRow]]:
     """Each row as JSON text for `parse_row`, or as a BadRow that can be skipped. A damaged file raises UserError."""
-    return formats.read(source.path, source.name, source.format)
+    return detection.read(source.path, source.name, source.format)
 
 
 def read_lines(source: Source) -> Iterator[tuple[int, str]]:

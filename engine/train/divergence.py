@@ -46,7 +46,7 @@ class DivergenceGuard:
             state.first_loss = result.loss
         if not result.skipped and result.loss < self.loss_limit:
             state.sound_step = state.step
-        self.checkpoints.judge(sound_before=state.sound_step)
+        self.checkpoints.mark_sound(sound_before=state.sound_step)
 
     def check_last_weights(self) -> None:
         state = self._state
@@ -54,7 +54,7 @@ class DivergenceGuard:
             raise self._diverged("Every step had a non-finite gradient.")
         if fault := self._try_weights():
             raise self._diverged(f"The last weights give {fault}, so final/ is not written.")
-        self.checkpoints.judge(sound_before=state.step + 1)
+        self.checkpoints.mark_sound(sound_before=state.step + 1)
 
     def too_many_skips(self) -> UserError:
         symptom = f"{self._state.skipped_in_a_row} steps in a row had a non-finite gradient (max_skipped_steps)."

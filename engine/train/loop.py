@@ -164,7 +164,7 @@ class Loop:
 
     def _synchronize(self) -> None:
         """The ranks agree on stop requests, on the clock, and on which checkpoints are complete."""
-        self._unannounced += self._checkpoints.completed()
+        self._unannounced += self._checkpoints.take_completed()
         overdue = 0 < self._config.save_seconds <= time.monotonic() - self._saved_at
         views = self._world.channel.gather((self._world.stop_request(), overdue, len(self._unannounced)))
         requests, clocks, counts = zip(*views, strict=True)

@@ -18,6 +18,8 @@ from .yaml_file import read_settings, settings_as_yaml
 
 DEFAULTS_FILE = ROOT / "conf" / "config.yaml"
 RECIPES = DEFAULTS_FILE.parent / "recipes"
+ConfigSource = Config | str | os.PathLike[str] | None
+"""A Config, a YAML file or a recipe's name."""
 
 MAX_BATCH_ROWS, MAX_LORA_RANK = 100_000, 8192
 _TYPE_NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "text", type(None): "null"}
@@ -50,6 +52,13 @@ def config_from(**values: Any) -> Config:
     for name, value in values.items():
         _assign(settings, name.split("."), _plain(value))
     return _validate(settings)
+
+
+def resolve_config(config: ConfigSource, settings: Mapping[str, Any]) -> Config:
+    """The Config of a call from Python: `config`, with the keyword arguments `settings` applied."""
+    if not isinstance(config, Config):
+        config = load_config(file=None if config is None else os.fspath(config))
+    return config_from(**config.model_dump() | dict(settings))
 
 
 def config_as_yaml(config: Config) -> str:

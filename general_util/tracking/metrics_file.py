@@ -9,8 +9,6 @@ from typing import Any
 
 from pipetune.general_util.files import write_atomically
 
-from .wandb_sink import WandbRun as WandbRun
-
 Row = dict[str, Any]
 
 METRICS = "metrics.jsonl"

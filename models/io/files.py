@@ -34,6 +34,9 @@ class ModelFiles(ABC):
             size = os.fstat(file.fileno()).st_size
             return parse_header(lambda start, count: os.pread(file.fileno(), count, start), size, self.describe(name))
 
+    def discard_copy(self, name: str) -> None:  # noqa: B027
+        """Frees the disk space of a fetched file. Local files and the hub's cache are the user's, and stay."""
+
     @property
     def origin(self) -> "ModelFiles":
         """The folder, repository or prefix itself, without any checks that are laid over it."""

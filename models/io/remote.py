@@ -84,6 +84,9 @@ class S3Files(ModelFiles):
 
         return parse_header(read, self._versions[name][0], self.describe(name))
 
+    def discard_copy(self, name: str) -> None:
+        (self._entry(name) / name).unlink(missing_ok=True)
+
     def _entry(self, name: str) -> Path:
         return self._cache / entry_name(self._folder, name, self._versions)
 

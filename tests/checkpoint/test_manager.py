@@ -67,13 +67,13 @@ def save_on_a_stuck_disk(config, world, console):
         manager.begin(None)
         manager.reserve([("a.safetensors", {"weight": live[:10]})])
         manager.save(1, [("a.safetensors", {"weight": live[:10]})])
-        assert manager.completed() == []
+        assert manager.take_completed() == []
         assert not (manager.folder / "checkpoint-1").exists()
         live.fill_(2)
         free.set()
         manager.save(2, [("a.safetensors", {"weight": live[:10]})])
         manager.wait_written()
-        assert manager.completed() == [(step, manager.folder / f"checkpoint-{step}") for step in (1, 2)]
+        assert manager.take_completed() == [(step, manager.folder / f"checkpoint-{step}") for step in (1, 2)]
         manager.save(3, [("a.safetensors", {"weight": live})], last=True)
     assert buffers[0] is buffers[1]
     assert buffers[2] is live

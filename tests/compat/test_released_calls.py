@@ -12,7 +12,8 @@ from unittest import mock
 import pytest
 import torch
 
-from support.ranks import train
+from support import storing
+from support.ranks import run, train
 from support.reference import assert_same_update, load_model, mean_loss, train_plainly
 
 
@@ -146,3 +147,17 @@ def test_a_script_that_builds_its_own_loop(ranks, schedule, settings, token_file
     trained, start = (mean_loss(load_model(folder), examples).item() for folder in folders)
     expected = {"eval_batch": trained, "evaluate": trained, "start": start}
     assert json.loads((result.output_dir / "losses.json").read_text()) == pytest.approx(expected, rel=1e-5)
+
+
+def _look_for_the_final_model(config, world, console):
+    from pipetune.checkpoint.archive import Archive
+
+    with Archive(config, world, console) as archive:
+        assert archive.has_final(next(archive.candidates()))
+        archive.save_final(2, [("notes.txt", b"Only a run that has begun can save.")])
+
+
+def test_an_archive_that_has_its_final_model_has_begun(tmp_path):
+    run(1, storing.pretend, output_dir=tmp_path, max_steps=2).succeeded()
+    run(1, _look_for_the_final_model, output_dir=tmp_path).succeeded()
+    assert (tmp_path / "final/notes.txt").exists()

@@ -44,6 +44,7 @@ def pretend(config, world, console, best_step=None, after_step=None):
         start = None
         for saved in manager.candidates():
             if saved.step >= config.max_steps and manager.has_final(saved):
+                manager.begin_finished(saved)
                 manager.finish()
                 console.say("Nothing left to do.")
                 return

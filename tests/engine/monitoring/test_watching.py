@@ -22,8 +22,8 @@ from pipetune.general_util.console import Console
 from pipetune.general_util.errors import UserError
 from pipetune.general_util.hardware.gpus import find_gpu
 from pipetune.general_util.tracking import sink as sinks
-from pipetune.general_util.tracking.metrics_file import WandbRun
 from pipetune.general_util.tracking.tensorboard_sink import TensorBoardLog, check_tensorboard_is_installed
+from pipetune.general_util.tracking.wandb_sink import WandbRun
 from support import tiny
 from support.ranks import train
 from support.watching import tensorboard_values, wandb_records, wandb_rows, wandb_settings

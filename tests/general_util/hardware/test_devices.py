@@ -113,7 +113,7 @@ def test_the_variables_are_set_before_torch_is_imported():
 
 RANK = """
 import os, torch
-from pipetune.launch import threads
+from pipetune.launch.rank import threads
 threads._usable_cores = lambda: 6
 threads.share_cores(2)
 print(f"threads: {torch.get_num_threads()} of {os.environ['OMP_NUM_THREADS']}", flush=True)
