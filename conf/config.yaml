@@ -20,7 +20,9 @@ lora:  # Train a low-rank adapter on a frozen model (docs/lora.md)
 # Objective
 objective: sft  # sft learns replies; dpo learns to prefer chosen ones to rejected ones (docs/dpo.md)
 dpo:  # For objective=dpo
-  beta: 0.1  # How closely the model is held to the reference
+  loss: sigmoid  # sigmoid or ipo, against a reference model; simpo or orpo, without one
+  beta: 0.1  # How closely the model is held to the reference; SimPO's reward scale; ORPO's lambda
+  gamma: 0.5  # SimPO's target margin
   reference: null  # The reference model; null is the model that the run starts from
 
 # Data
@@ -65,9 +67,13 @@ weight_decay: 0.0  # On matrices only, not on norms and biases
 adam_betas: [0.9, 0.999]  # Decay of Adam's two moments
 adam_epsilon: 1.0e-8  # Added to Adam's denominator
 max_grad_norm: 1.0  # Clip to this global norm; 0 is off
-lr_scheduler: cosine  # cosine, linear or constant
+lr_scheduler: cosine  # cosine, linear, constant, or wsd for warm-up, stable, decay
+min_learning_rate: 0.0  # The rate that the schedule decays to
 warmup_steps: 0  # Steps of linear warm-up
 warmup_proportion: 0.0  # The same, as a share of all steps
+decay_steps: null  # For wsd: the last steps, in which the rate decays
+decay_proportion: null  # The same, as a share of all steps; 0.1 if neither of these two is set
+decay_shape: cosine  # For wsd: cosine, linear or 1-sqrt
 num_train_epochs: 1  # Passes over the data; may be a fraction
 max_steps: null  # Train exactly this many steps, whatever num_train_epochs says
 max_skipped_steps: 20  # Stop after this many non-finite steps in a row
@@ -77,7 +83,8 @@ deterministic: false  # Use only deterministic GPU kernels
 # Evaluation
 eval_file: null  # Like train_file, or named sets: {maths: a.jsonl, chat: b.jsonl}
 eval_fraction: 0.0  # Or hold out this share of train_file
-eval_steps: 0  # Evaluate every N steps; with 0, only at the end
+eval_steps: 0  # Evaluate every N steps, or each epoch with `epoch`; with 0, only at the end
+early_stopping: 0  # End the run after this many evaluations in a row without a new best of best_metric; 0 is off
 eval_samples: 0  # Generate and log this many answers from each set
 eval_metrics: []  # Scores of generated answers: exact_match, bleu
 eval_max_answers: null  # Score only this many answers of each set; null scores all
@@ -91,7 +98,7 @@ generation:  # For evaluation and `pipetune generate`
 
 # Saving
 output_dir: null  # The run's folder, on each host's own disk
-save_steps: 0  # Save every N steps; 0 is off
+save_steps: 0  # Save every N steps, or each epoch with `epoch`; 0 is off
 save_seconds: 1800  # Save when this long has passed since the last save; 0 is off
 save_total_limit: null  # Keep this many checkpoints, on disk and on S3; null keeps all
 save_best: false  # Save and keep the checkpoint with the best best_metric

@@ -35,6 +35,16 @@ class Best:
     basis: str | None = None  # a digest of what it was measured on
 
 
+@dataclass(frozen=True)
+class Plateau:
+    """The best value of `best_metric` so far, whether or not it was saved, and the evaluations since."""
+
+    measure: str  # the metric, its direction and a digest of what it was measured on
+    step: int = 0
+    value: float | None = None
+    evaluations: int = 0
+
+
 @dataclass
 class RunState:
     model: dict[str, Any]
@@ -51,6 +61,7 @@ class RunState:
     sound_step: int = 0  # the last that was sound; so are the weights of every checkpoint before it
     first_loss: float | None = None  # on this data and under this loss
     end_tokens: list[int] = field(default_factory=list)  # that have ended replies, in earlier data too
+    plateau: Plateau | None = None
 
     @property
     def weights_step(self) -> int:
@@ -81,6 +92,7 @@ class RunState:
             sound_step=stored.get("sound_step", stored["step"] - stored["skipped_in_a_row"]),
             first_loss=stored.get("first_loss"),
             end_tokens=stored.get("end_tokens", []),
+            plateau=Plateau(**stored["plateau"]) if stored.get("plateau") else None,
         )
 
     def total_steps(self, config: Config, rows: int) -> int:

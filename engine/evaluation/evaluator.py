@@ -62,10 +62,11 @@ class Evaluator:
         """A digest of what `best_metric` depends on besides the weights. Only scores with the same can be compared."""
         config = self._config
         scored = re.fullmatch(
-            f"eval_(.+)_(?:{'|'.join([*config.loss_metrics, *config.eval_metrics])})", config.best_metric
+            f"eval_(.+?)_(?:{'|'.join([*config.loss_metrics, *config.eval_metrics])})", config.best_metric
         )
         names = [scored[1]] if scored and scored[1] in self.feeds else self.feeds
         parts: list[object] = [{name: self.feeds[name].summary.fingerprint for name in names}]
+        parts += self._objective.score_basis()
         if config.best_metric.endswith(("_exact_match", "_bleu")):
             generation = config.generation.model_dump(exclude={"batch_size"})
             parts += [generation, config.eval_max_answers, config.answer_pattern]
@@ -112,7 +113,8 @@ class Evaluator:
                 )
         # A set of plain text may stand beside sets with replies, as long as no score of its answers is needed.
         for name, questions in self._questions.items():
-            ranks = config.save_best and config.best_metric in (f"eval_{name}_{score}" for score in config.eval_metrics)
+            scores = [f"eval_{name}_{score}" for score in config.eval_metrics]
+            ranks = config.uses_best_metric and config.best_metric in scores
             if not questions and (ranks or not any(self._questions.values())):
                 raise UserError(
                     f"{set_label('eval_file', config, name)} has no example with a prompt and a whole reply, so "

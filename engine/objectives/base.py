@@ -67,8 +67,12 @@ class Objective(ABC):
         return []
 
     def data_settings(self) -> dict[str, Any]:
-        """The settings that decide its extra tensors. For a resume, a change in them is a change of the data."""
+        """The settings that decide its extra tensors or its kind of loss. To a resume, they are part of the data."""
         return {}
+
+    def score_basis(self) -> list[str]:
+        """What else, beside the weights and the data, must be the same for two evaluations to be compared."""
+        return []
 
     def other_models(self, source: ModelSource) -> dict[str, str]:
         """The addresses of the models that it may read again later, by their role in a message."""

@@ -1,12 +1,14 @@
 """The objectives, by the value of the `objective` setting."""
 
+from collections.abc import Callable
+
 from pipetune.general_util.config.schema import Config
 
 from .base import Objective
-from .dpo.objective import Dpo
+from .dpo.objective import preference_objective
 from .sft import Sft
 
-OBJECTIVES: dict[str, type[Objective]] = {"sft": Sft, "dpo": Dpo}
+OBJECTIVES: dict[str, Callable[[Config], Objective]] = {"sft": Sft, "dpo": preference_objective}
 
 
 def objective_of(config: Config) -> Objective:

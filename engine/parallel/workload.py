@@ -20,9 +20,11 @@ class Workload:
     rows: float = math.inf  # in an epoch
 
     @classmethod
-    def of(cls, data: Summary, longest: int) -> "Workload":
+    def of(cls, data: Summary, longest: int, scored_prompts: float = 0.0) -> "Workload":
+        """`scored_prompts` is the objective's: the share of the other tokens that count as supervised too."""
         means = (total / data.rows for total in (data.tokens, data.supervised_tokens, data.squared_lengths))
         tokens, supervised, squared_lengths = means
+        supervised += scored_prompts * (tokens - supervised)
         return cls(tokens, supervised, squared_lengths, min(longest, data.tokens), data.rows)
 
     @classmethod

@@ -1,8 +1,10 @@
 """Real data for the stages that need inputs or labels, dummy data for the others, and their agreement on it."""
 
 import zlib
+from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
 from torch import Tensor
 
 from pipetune.data.batches.dummy import DummyLoader
@@ -35,11 +37,12 @@ class DataFeed:
 
     def __init__(self, key: Key, config: Config, source: ModelSource, grid: Grid, world: World, name: str = "") -> None:
         """`name` picks one of several evaluation sets."""
-        self.grid, self._world = grid, world
+        self.grid, self._world, self._is_training = grid, world, key == "train_file"
         self.dataset: PackedDataset | None = None
         self._loader: StepLoader | DummyLoader = DummyLoader(grid.share(world.rank))
         self._may_prefetch = not config.collator  # a collator may depend on what a callback does after this step
         self._prefetched: tuple[Position, list[MicroBatch]] | None = None
+        self._derive: Callable[[MicroBatch, np.ndarray], dict[str, Tensor]] | None = None
         summary = None
         if grid.reads_data(world.rank):
             collator = load_hook("collator", config.collator) if config.collator and key == "train_file" else None
@@ -52,21 +55,29 @@ class DataFeed:
         self.pairs = self.summary.examples if config.objective_rules.paired else 0
         may_fill = config.packing or config.collator
         longest = config.max_seq_length if may_fill or not self.dataset else int(self.dataset.lengths.max())
-        self.workload = Workload.of(self.summary, world.channel.gather(longest)[0])
+        longest = world.channel.gather(longest)[0]
+        self.workload = Workload.of(self.summary, longest, config.objective_rules.scored_prompts)
 
     def set_extra(self, name: str, table: Tensor) -> None:
         """Gives every micro-batch an extra tensor: its examples' rows of `table`."""
         if isinstance(self._loader, StepLoader):
             self._loader.extras[name], self._prefetched = table, None
 
+    def derive_extras(self, derive: Callable[[MicroBatch, np.ndarray], dict[str, Tensor]]) -> None:
+        """Gives every micro-batch the extra tensors that `derive` makes of it and of the examples in the loss's mean.
+
+        Those are the indices of all replicas' examples in the step or, for an evaluation set, in the whole set.
+        """
+        self._derive, self._prefetched = derive, None
+
     def prefetch(self, position: Position) -> None:
         """Prepares a step's micro-batches ahead of `step`, while the device is busy."""
         if self._may_prefetch:
-            self._prefetched = position, self._loader.step(position)
+            self._prefetched = position, self._load(position)
 
     def step(self, position: Position) -> StepData:
         ready, self._prefetched = self._prefetched, None
-        batches = ready[1] if ready and ready[0] == position else self._loader.step(position)
+        batches = ready[1] if ready and ready[0] == position else self._load(position)
         if self.grid.head_stage != 0:
             self._check_ends_agree(batches)
         return self.count(batches)
@@ -81,6 +92,21 @@ class DataFeed:
 
     def after(self, position: Position) -> Position:
         return position.after_step(self.summary.rows, self.grid.batch.global_batch_size)
+
+    def _load(self, position: Position) -> list[MicroBatch]:
+        batches = self._loader.step(position)
+        if self._derive and self.dataset:
+            examples = self._examples_in_mean(self.dataset, position)
+            for batch in batches:
+                batch.extras |= self._derive(batch, examples)
+        return batches
+
+    def _examples_in_mean(self, dataset: PackedDataset, position: Position) -> np.ndarray:
+        if not self._is_training:
+            return np.arange(self.summary.examples)
+        rows = dataset.rows(position.epoch)
+        end = min(position.row + self.grid.batch.global_batch_size, len(rows))
+        return np.concatenate([rows[row] for row in range(position.row, end)])
 
     def _check_ends_agree(self, batches: list[MicroBatch]) -> None:
         """The first stage adds its checksum, and the head's stage subtracts its own."""

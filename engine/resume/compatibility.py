@@ -17,6 +17,8 @@ SELECTING = {
     "objective": "sft",
     "eos_token": None,
 }
+# What a description means by leaving these out.
+UNSTATED = {"dpo.loss": "sigmoid"}
 
 
 def describe_data(config: Config, summary: Summary) -> dict[str, Any]:
@@ -35,6 +37,7 @@ def check_data(stored: dict[str, Any], ours: dict[str, Any], where: str) -> None
 
 def data_change(stored: dict[str, Any], ours: dict[str, Any]) -> str | None:
     """How two descriptions of the data differ, in words."""
+    stored, ours = UNSTATED | stored, UNSTATED | ours
     ours = {key: None for key in stored if key not in SELECTING} | ours
     changes = _changes(stored, {key: value for key, value in ours.items() if key not in (*SELECTING, "fingerprint")})
     if not changes and stored["fingerprint"] == ours["fingerprint"]:

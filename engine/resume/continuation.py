@@ -31,12 +31,12 @@ def continued_state(saved: ResumePoint, fresh: RunState, config: Config) -> tupl
     ):
         state.first_loss = None
     if change := data_change(before.data, fresh.data):
-        state = replace(state, data=fresh.data, position=Position(), first_loss=None)
+        state = replace(state, data=fresh.data, position=Position(), first_loss=None, plateau=None)
         notes.append(
             f"The data differs ({change}). With on_data_change=continue, the weights, the optimiser and step "
             f"{state.step} are kept, and the run starts at the new data's first epoch."
         )
-    return state if saved.own else replace(state, run_id=fresh.run_id, best=None), notes
+    return state if saved.own else replace(state, run_id=fresh.run_id, best=None, plateau=None), notes
 
 
 def overshoot_warning(state: RunState, config: Config, rows: int) -> list[str]:

@@ -1,11 +1,13 @@
-"""Which evaluation of a run is the best so far."""
+"""Which evaluation of a run is the best so far, and whether that was so long ago that the run stops."""
 
 import math
+from dataclasses import replace
 
 from pipetune.checkpoint.format.file_names import checkpoint_name
 from pipetune.engine.objectives.sft import perplexity
-from pipetune.engine.run_state import Best
+from pipetune.engine.run_state import Best, Plateau, RunState
 from pipetune.general_util.config.schema import Config
+from pipetune.general_util.text import counted
 
 
 class BestTracker:
@@ -14,6 +16,8 @@ class BestTracker:
         lower_is_better = self.metric.endswith(("_loss", "_ppl"))
         direction = config.best_direction
         self._sign = -1 if direction == "min" or (direction == "auto" and lower_is_better) else 1
+        self._patience = config.early_stopping
+        self._measure = f"{'min' if self._sign < 0 else 'max'} {self.metric} {basis}"
 
     def can_compare(self, best: Best) -> bool:
         """False if a resumed run has another metric, or other data to evaluate on."""
@@ -31,6 +35,31 @@ class BestTracker:
         if rival is not None and self._sign * (finite[self.metric] - rival) <= 0:
             return best
         return Best(step, finite["eval_loss"], finite, self._basis)
+
+    def plateau_after(self, state: RunState, metrics: dict[str, float]) -> Plateau:
+        """The plateau, once this step's evaluation is counted. A tie or a value that is not finite is no new best."""
+        plateau, value = self._plateau_of(state), metrics.get(self.metric, math.nan)
+        if math.isfinite(value) and (plateau.value is None or self._sign * (value - plateau.value) > 0):
+            return Plateau(self._measure, state.step, value)
+        return replace(plateau, evaluations=plateau.evaluations + 1)
+
+    def reason_to_stop(self, state: RunState) -> str | None:
+        """Why `early_stopping` ends the run here, if it does."""
+        plateau = self._plateau_of(state)
+        if not 0 < self._patience <= plateau.evaluations:
+            return None
+        evaluations = counted(plateau.evaluations, "evaluation")
+        if plateau.value is None:
+            return f"{self.metric} has not been finite in {evaluations}"
+        return f"{self.metric} has not improved on step {plateau.step}'s {plateau.value:.4f} in {evaluations}"
+
+    def _plateau_of(self, state: RunState) -> Plateau:
+        """Without a count under this measure, one starts now: from the best checkpoint, if that can be compared."""
+        if state.plateau and state.plateau.measure == self._measure:
+            return state.plateau
+        if state.best and self.can_compare(state.best):
+            return Plateau(self._measure, state.best.step, _metrics_of(state.best)[self.metric])
+        return Plateau(self._measure)
 
 
 def _metrics_of(best: Best) -> dict[str, float]:

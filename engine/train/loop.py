@@ -9,7 +9,7 @@ from pipetune.engine.monitoring.profiler import profiled
 from pipetune.engine.monitoring.reporter import Reporter
 from pipetune.engine.monitoring.throughput import ThroughputMeter
 from pipetune.engine.objectives.registry import objective_of
-from pipetune.general_util.config.schema import Config
+from pipetune.general_util.config.schema import Config, Interval
 from pipetune.general_util.errors import Stopped
 from pipetune.general_util.tracking.metrics_file import Row
 
@@ -39,9 +39,8 @@ class Loop:
         self._world, self._state = engine.world, engine.run_state
         self._meter, self._objective = meter, objective_of(config)
         self._guard = DivergenceGuard(config, engine, setup.training, checkpoints)
-        self._best_tracker = (
-            BestTracker(config, setup.evaluator.basis) if config.save_best and setup.evaluator else None
-        )
+        self._tracker = BestTracker(config, setup.evaluator.basis) if setup.evaluator else None
+        self._best_tracker = self._tracker if config.save_best else None
         # Another run's checkpoint is not in this run's folder, so it does not count as saved.
         self._saved_step = None if setup.saved and not setup.saved.own else self._state.step
         self._saved_at = time.monotonic()
@@ -64,12 +63,12 @@ class Loop:
         self._evaluate_if_due()  # a stop may have cut it short last time
         if self._is_best():
             self._save()
-        while state.step < self._setup.lr_schedule.total_steps and not self._stop_request:
+        while state.step < self._setup.lr_schedule.total_steps and not (self._stop_request or self._early_stop()):
             with profiled(self._config, state.step + 1, self._world, self._engine.console):
                 self._train_step()
             self._synchronize()
             self._evaluate_if_due()
-            if self._is_best() or self._save_overdue or _is_multiple(state.step, self._config.save_steps):
+            if self._is_best() or self._save_overdue or self._is_due(self._config.save_steps):
                 self._save()
         self._save(last=True)
         stop_request = self._stop_request
@@ -84,8 +83,20 @@ class Loop:
             self._checkpoints.finish()
             saved = f"after step {state.step}, which is saved" if state.step else "before the first step"
             raise Stopped(f"Stopped {saved} ({stop_request}). The same command goes on from there.")
+        if reason := self._early_stop():
+            self._reporter.say(f"Stopped early, after step {state.step}: {reason}")
         if self._best_tracker and state.best and self._best_tracker.can_compare(state.best):
             self._reporter.say(self._best_tracker.describe(state.best))
+
+    def _early_stop(self) -> str | None:
+        if self._tracker and self._state.step < self._setup.lr_schedule.total_steps:
+            return self._tracker.reason_to_stop(self._state)
+        return None
+
+    def _is_due(self, interval: Interval) -> bool:
+        if interval == "epoch":
+            return self._state.position.epoch > 0 and self._state.position.row == 0
+        return _is_multiple(self._state.step, interval)
 
     def _is_best(self) -> bool:
         state = self._state
@@ -131,7 +142,7 @@ class Loop:
 
     def _evaluate_if_due(self) -> None:
         state, evaluator = self._state, self._setup.evaluator
-        due = state.step >= self._setup.lr_schedule.total_steps or _is_multiple(state.step, self._config.eval_steps)
+        due = state.step >= self._setup.lr_schedule.total_steps or self._is_due(self._config.eval_steps)
         due = (due or state.evaluation_owed) and state.evaluated_step != state.step
         state.evaluation_owed = due and evaluator is not None
         if not evaluator or not state.evaluation_owed or self._stop_request:
@@ -141,6 +152,8 @@ class Loop:
             self._synchronize()
             return
         state.evaluated_step, state.evaluation_owed = state.step, False
+        if self._tracker:  # also without early_stopping, which a resume may turn on
+            state.plateau = self._tracker.plateau_after(state, scores.metrics)
         if self._best_tracker:
             state.best = self._best_tracker.after(state.best, state.step, scores.metrics)
         row = {"step": state.step, **scores.metrics}

@@ -34,6 +34,8 @@ from pipetune.models.arch.param_names import EMBEDDING, HEAD
 from pipetune.models.footprint import Footprint
 from pipetune.models.source import ModelSource
 
+from .best_checkpoint import BestTracker
+
 T = TypeVar("T")
 
 
@@ -52,6 +54,7 @@ class RunSetup:
     forecast: Forecast | None = None
     what_trains: str = ""
     resume_notes: tuple[str, ...] = ()
+    stopped_early: bool = False  # the checkpoint is where early_stopping ends the run
 
     def describe(self) -> str:
         data = self.training.summary
@@ -121,7 +124,8 @@ def _newest_setup(
 ) -> RunSetup:
     for saved in checkpoints.candidates():
         setup = _setup_from(saved, config, ds_cfg, source, world)
-        if setup.state.step >= setup.lr_schedule.total_steps and checkpoints.has_final(saved):
+        is_at_end = setup.stopped_early or setup.state.step >= setup.lr_schedule.total_steps
+        if is_at_end and checkpoints.has_final(saved):
             return setup
         names = _needed_files(saved, config, source, setup.layout, world)
         if folder := checkpoints.fetch(saved, names):
@@ -161,6 +165,9 @@ def _setup_from(
         notes = [*changes, *notes, *warnings, *overshoot_warning(state, config, training.summary.rows)]
 
     lr_schedule = LRSchedule.of(config, state.total_steps(config, training.summary.rows))
+    early_stop = evaluator and BestTracker(config, evaluator.basis).reason_to_stop(state)
+    if early_stop:
+        notes.append(f"early_stopping ends the run here, since {early_stop}. Raise it, or set it to 0, to go on.")
     ds_config = build_ds_config(config, ds_cfg, grid, numerics, lr_schedule, source.config.hidden_size)
     first_set = next(iter(evaluator.feeds.values())) if evaluator else None
     return RunSetup(
@@ -176,6 +183,7 @@ def _setup_from(
         forecast=forecast,
         what_trains=_about_adapter(source),
         resume_notes=tuple(notes),
+        stopped_early=bool(early_stop),
     )
 
 

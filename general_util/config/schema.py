@@ -6,14 +6,16 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from pipetune.general_util.errors import UserError
+from pipetune.general_util.text import counted
 
-from .objectives import OBJECTIVE_RULES, ObjectiveRules
+from .objectives import OBJECTIVE_RULES, SIMPO_GAMMA, ObjectiveRules
 
 Count = Annotated[int, Field(ge=0)]
 Positive = Annotated[int, Field(gt=0)]
 Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Text = Annotated[str, Field(min_length=1)]
+Interval = Count | Literal["epoch"]
 Hook = dict[str, Any]
 """A mapping with `_target_`, the dotted name of the user's function or class, and its keyword arguments."""
 Sources = Text | list[Text] | Hook
@@ -49,7 +51,9 @@ class Lora(Section):
 
 
 class Dpo(Section):
+    loss: Literal["sigmoid", "ipo", "simpo", "orpo"] = "sigmoid"
     beta: Annotated[float, Field(gt=0, allow_inf_nan=False)]
+    gamma: Amount = SIMPO_GAMMA
     reference: Text | None
 
 
@@ -108,9 +112,13 @@ class Config(Section):
     adam_betas: Annotated[list[Fraction], Field(min_length=2, max_length=2)]
     adam_epsilon: Annotated[float, Field(gt=0, allow_inf_nan=False)]
     max_grad_norm: Amount
-    lr_scheduler: Literal["cosine", "linear", "constant"]
+    lr_scheduler: Literal["cosine", "linear", "constant", "wsd"]
+    min_learning_rate: Amount = 0.0
     warmup_steps: Count
     warmup_proportion: Fraction
+    decay_steps: Count | None = None
+    decay_proportion: Annotated[float, Field(ge=0, le=1)] | None = None
+    decay_shape: Literal["cosine", "linear", "1-sqrt"] = "cosine"
     num_train_epochs: Annotated[float, Field(gt=0, allow_inf_nan=False)]
     max_steps: Positive | None
     max_skipped_steps: Positive
@@ -119,7 +127,8 @@ class Config(Section):
 
     eval_file: Sources | None
     eval_fraction: Fraction
-    eval_steps: Count
+    eval_steps: Interval
+    early_stopping: Count = 0
     eval_samples: Count
     eval_metrics: list[Literal["exact_match", "bleu"]]
     eval_max_answers: Positive | None
@@ -127,7 +136,7 @@ class Config(Section):
     generation: Generation
 
     output_dir: Text | None
-    save_steps: Count
+    save_steps: Interval
     save_seconds: Amount
     save_total_limit: Positive | None
     save_best: bool
@@ -159,8 +168,6 @@ class Config(Section):
     def _check_combinations(self) -> Self:
         if self.gradient_accumulation_steps and self.global_batch_size:
             raise ValueError("set gradient_accumulation_steps or global_batch_size, not both")
-        if self.warmup_steps and self.warmup_proportion:
-            raise ValueError("set warmup_steps or warmup_proportion, not both")
         if self.zero_stage == 0 and self.offload_optimizer:
             raise ValueError("offload_optimizer=true needs ZeRO: remove zero_stage=0")
         if self.zero_stage == 0 and self.precision == "fp16":
@@ -169,6 +176,22 @@ class Config(Section):
             raise ValueError("aws_output_bucket must look like s3://bucket/prefix")
         if self.output_dir and "://" in self.output_dir:
             raise ValueError("output_dir is a local folder; aws_output_bucket=s3://bucket/prefix mirrors it")
+        return self
+
+    @model_validator(mode="after")
+    def _check_schedule(self) -> Self:
+        if self.warmup_steps and self.warmup_proportion:
+            raise ValueError("set warmup_steps or warmup_proportion, not both")
+        if self.decay_steps is not None and self.decay_proportion is not None:
+            raise ValueError("set decay_steps or decay_proportion, not both")
+        for key in ("decay_steps", "decay_proportion", "decay_shape"):
+            if self.lr_scheduler != "wsd" and getattr(self, key) != Config.model_fields[key].default:
+                raise ValueError(f"{key} needs lr_scheduler=wsd")
+        if self.min_learning_rate > self.learning_rate:
+            raise ValueError(
+                f"min_learning_rate={self.min_learning_rate:g} is above learning_rate={self.learning_rate:g}. "
+                "It is a rate, and not a share of the peak"
+            )
         return self
 
     @model_validator(mode="after")
@@ -184,18 +207,22 @@ class Config(Section):
         if self.train_weights is not None:
             sources = len(self.train_file) if isinstance(self.train_file, list) else 1
             if len(self.train_weights) != sources:
-                raise ValueError(f"train_weights needs a number for each of the {sources} item(s) of train_file")
+                raise ValueError(
+                    f"train_weights needs a number for each item of train_file, which has {counted(sources, 'item')}"
+                )
             if not any(self.train_weights):
                 raise ValueError("train_weights needs a number above 0")
         if self.eval_file is not None and self.eval_fraction:
             raise ValueError("set eval_file or eval_fraction, not both")
-        for key in ("save_best", "eval_steps", "eval_samples", "eval_metrics"):
+        for key in ("save_best", "early_stopping", "eval_steps", "eval_samples", "eval_metrics"):
             if getattr(self, key) and self.eval_file is None and not self.eval_fraction:
                 raise ValueError(f"{key} needs an eval_file or an eval_fraction")
+        if self.early_stopping and not self.eval_steps:
+            raise ValueError("early_stopping needs evaluations during the run: set eval_steps to a number or to epoch")
         if self.has_named_eval_sets:
             for name, sources_of_set in self.eval_sets.items():
                 _check_eval_set(name, sources_of_set)
-        if self.save_best and self.best_metric not in self.eval_metric_names:
+        if self.uses_best_metric and self.best_metric not in self.eval_metric_names:
             raise ValueError(
                 f"best_metric={self.best_metric} is not measured. With these eval_file and eval_metrics, it can be "
                 f"{', '.join(self.eval_metric_names)}"
@@ -208,7 +235,11 @@ class Config(Section):
 
     @property
     def objective_rules(self) -> ObjectiveRules:
-        return OBJECTIVE_RULES[self.objective]
+        return OBJECTIVE_RULES[self.objective](self)
+
+    @property
+    def uses_best_metric(self) -> bool:
+        return self.save_best or self.early_stopping > 0
 
     @property
     def has_named_eval_sets(self) -> bool:

@@ -56,6 +56,19 @@ def mean_loss(model, examples, **options):
     return total / targets
 
 
+def scheduler_of(config, optimizer, steps):
+    """transformers' schedule for these settings. It knows lengths only in steps."""
+    name, options, floor = config.lr_scheduler.replace("constant", "constant_with_warmup"), {}, config.min_learning_rate
+    if name == "wsd":
+        name, options = "warmup_stable_decay", dict(num_decay_steps=config.decay_steps, decay_type=config.decay_shape)
+        options["min_lr_ratio"] = floor / config.learning_rate
+    elif floor and name == "cosine":
+        name, options = "cosine_with_min_lr", dict(min_lr=floor)
+    elif floor and name == "linear":
+        name, options = "polynomial", dict(lr_end=floor, power=1.0)
+    return get_scheduler(name, optimizer, config.warmup_steps, steps, options)
+
+
 def train_plainly(settings, frozen=(), skip=(), stop=None, loss=mean_loss, model=None, steps=None):
     """`frozen` holds parts of parameters' names, `skip` the steps without an update, and `stop` the last step.
 
@@ -78,8 +91,7 @@ def train_plainly(settings, frozen=(), skip=(), stop=None, loss=mean_loss, model
         kind = {"adam": torch.optim.Adam, "adamw": torch.optim.AdamW}[config.optimizer]
         optimizer = kind(groups, lr=config.learning_rate, betas=tuple(config.adam_betas), eps=config.adam_epsilon)
     steps = steps or list(steps_of(config, model.config.vocab_size))
-    shape = "constant_with_warmup" if config.lr_scheduler == "constant" else config.lr_scheduler
-    scheduler = get_scheduler(shape, optimizer, config.warmup_steps, len(steps))
+    scheduler = scheduler_of(config, optimizer, len(steps))
     for step, examples in enumerate(steps[:stop], 1):
         value = loss(model, examples)
         value.backward()

@@ -1,4 +1,4 @@
-"""The loss of direct preference optimisation (Rafailov et al., 2023), on the same chunked head.
+"""Losses on the log-probabilities of a pair's two replies, on the same chunked head.
 
 A micro-batch's sequences are its pairs in turn: a chosen one, then its rejected one.
 """
@@ -22,7 +22,9 @@ REPLY_LENGTHS = "reply_lengths"
 
 
 class PreferenceLoss(HeadLoss):
-    metric_names = ("loss", "reward_accuracy", "reward_margin")
+    """DPO's sigmoid loss (Rafailov et al., 2023). Another loss on the same pairs overrides `of_pairs`."""
+
+    metric_names: tuple[str, ...] = ("loss", "reward_accuracy", "reward_margin")
     logs_step_metrics = True
 
     def __init__(self, beta: float, cap: float | None = None) -> None:
@@ -38,19 +40,18 @@ class PreferenceLoss(HeadLoss):
     def __call__(self, outputs: tuple[Tensor, Tensor], labels: Tensor) -> Tensor:
         raise UserError("eval_batch gives the loss only labels, and objective=dpo needs pairs. Set eval_file instead.")
 
+    def of_pairs(self, scores: Tensor, targets: Targets) -> tuple[Tensor, Tensor]:
+        """Each pair's loss and its reward margin, from the replies' log-probabilities [pairs, 2]."""
+        margins = self.beta * difference(scores - targets.extras[REFERENCE_SCORES])
+        return -nn.functional.logsigmoid(margins), margins
+
     def on(self, outputs: tuple[Tensor, Tensor], targets: Targets, gradients: WeightGradients | None = None) -> Tensor:
         """The logits are computed twice, because a token's weight in the gradient depends on its whole pair."""
-        margins = self._margins(outputs, targets)
-        sums = _sums(margins)
-        self.step_sums.append(sums)
-        slopes = self.beta * torch.sigmoid(-margins)
-        weights = torch.stack([slopes, -slopes], dim=1).flatten()[targets.extras[SEQUENCE_IDS]].float()
-        surrogate = self.weighted(outputs, targets, gradients, weights)
-        # The result has the surrogate's gradient, and the true loss's value.
-        return (surrogate - surrogate.detach() + sums[0].float()) * self.factor
+        sums, weights = self.sums_and_weights(self.log_probabilities(outputs, targets), targets)
+        return self.finish(sums, self.weighted(outputs, targets, gradients, weights))
 
     def score(self, outputs: tuple[Tensor, Tensor], targets: Targets) -> Tensor:
-        return _sums(self._margins(outputs, targets))
+        return self.sums(self.log_probabilities(outputs, targets), targets)
 
     @torch.no_grad()
     def log_probabilities(self, outputs: tuple[Tensor, Tensor], targets: Targets) -> Tensor:
@@ -61,11 +62,49 @@ class PreferenceLoss(HeadLoss):
             sums.index_add_(0, targets.extras[SEQUENCE_IDS][chunk], losses.double(), alpha=-1)
         return sums.view(-1, 2)
 
-    def _margins(self, outputs: tuple[Tensor, Tensor], targets: Targets) -> Tensor:
-        rewards = self.beta * (self.log_probabilities(outputs, targets) - targets.extras[REFERENCE_SCORES])
-        return rewards[:, 0] - rewards[:, 1]
+    def sums(self, scores: Tensor, targets: Targets) -> Tensor:
+        """The sums over the pairs of the loss, the reward accuracy and the reward margin."""
+        losses, margins = self.of_pairs(scores, targets)
+        return torch.stack([losses, (margins > 0).double(), margins.detach()]).sum(dim=1)
+
+    def sums_and_weights(self, scores: Tensor, targets: Targets) -> tuple[Tensor, Tensor]:
+        """The metrics' sums, and for each target the loss's derivative by that target's cross-entropy."""
+        with torch.enable_grad():
+            scores = scores.detach().requires_grad_()
+            sums = self.sums(scores, targets)
+            (slopes,) = torch.autograd.grad(sums[0], scores)
+        return sums.detach(), -slopes.flatten()[targets.extras[SEQUENCE_IDS]].float()
+
+    def finish(self, sums: Tensor, surrogate: Tensor) -> Tensor:
+        """Logs the sums, and returns a loss with the surrogate's gradient and the true loss's value."""
+        self.step_sums.append(sums)
+        return (surrogate - surrogate.detach() + sums[0].float()) * self.factor
 
 
-def _sums(margins: Tensor) -> Tensor:
-    """The sums over the pairs, in the order of `metric_names`."""
-    return torch.stack([-nn.functional.logsigmoid(margins), (margins > 0).double(), margins]).sum(dim=1)
+class IpoLoss(PreferenceLoss):
+    """IPO (Azar et al., 2023): the log-ratios' difference is drawn to 1 / (2 beta). As in TRL, they are per token."""
+
+    def of_pairs(self, scores: Tensor, targets: Targets) -> tuple[Tensor, Tensor]:
+        ratios = scores - targets.extras[REFERENCE_SCORES]
+        return (difference(per_token(ratios, targets)) - 1 / (2 * self.beta)).square(), self.beta * difference(ratios)
+
+
+class SimpoLoss(PreferenceLoss):
+    """SimPO (Meng et al., 2024): a reward is beta x the mean log-probability, and the margin is to exceed gamma."""
+
+    def __init__(self, beta: float, gamma: float, cap: float | None = None) -> None:
+        super().__init__(beta, cap)
+        self.gamma = gamma
+
+    def of_pairs(self, scores: Tensor, targets: Targets) -> tuple[Tensor, Tensor]:
+        margins = self.beta * difference(per_token(scores, targets))
+        return -nn.functional.logsigmoid(margins - self.gamma), margins
+
+
+def difference(sides: Tensor) -> Tensor:
+    """[pairs, 2] -> [pairs]: the chosen side minus the rejected one."""
+    return sides[:, 0] - sides[:, 1]
+
+
+def per_token(sides: Tensor, targets: Targets) -> Tensor:
+    return sides / targets.extras[REPLY_LENGTHS].view(-1, 2).clamp(min=1)

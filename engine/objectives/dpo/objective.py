@@ -1,7 +1,7 @@
-"""DPO as an objective: the mean over a step's pairs, against a reference model that is scored once beforehand."""
+"""An objective for each `dpo.loss`: the mean over a step's pairs. A reference model is scored once beforehand."""
 
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 from safetensors.torch import load_file
 
@@ -11,24 +11,58 @@ from pipetune.checkpoint.format.safetensors_writer import Content
 from pipetune.checkpoint.open_model import open_reference_model
 from pipetune.engine.objectives.base import Objective, Preparation
 from pipetune.engine.pipeline.data_feed import StepData
+from pipetune.general_util.config.schema import Config
 from pipetune.general_util.errors import UserError
 from pipetune.models.arch.families import final_cap
 from pipetune.models.source import ModelSource
 
-from .loss import PreferenceLoss
+from .loss import IpoLoss, PreferenceLoss, SimpoLoss
+from .orpo import OrpoLoss, orpo_extras
 from .reference import References, attach_references, check_same_tokens
 
 REFERENCE_SETTING = "dpo.reference"
 
 
-class Dpo(Objective):
-    loss_settings = ("dpo.beta",)
-
-    def head_loss(self, model_config: Any) -> PreferenceLoss:
-        return PreferenceLoss(self.config.dpo.beta, final_cap(model_config))
+class Preference(Objective):
+    loss_settings: ClassVar[tuple[str, ...]] = ("dpo.beta",)
 
     def denominator(self, data: StepData) -> int:
         return data.pairs
+
+    def data_settings(self) -> dict[str, Any]:
+        """The sigmoid loss is not recorded, as checkpoints that name no loss were trained with it."""
+        return {} if self.config.dpo.loss == "sigmoid" else {"dpo.loss": self.config.dpo.loss}
+
+    def score_basis(self) -> list[str]:
+        return [] if self.config.dpo.loss == "sigmoid" else [self.config.dpo.loss]
+
+
+class Simpo(Preference):
+    loss_settings = ("dpo.beta", "dpo.gamma")
+
+    def head_loss(self, model_config: Any) -> PreferenceLoss:
+        return SimpoLoss(self.config.dpo.beta, self.config.dpo.gamma, final_cap(model_config))
+
+
+class Orpo(Preference):
+    def head_loss(self, model_config: Any) -> PreferenceLoss:
+        return OrpoLoss(self.config.dpo.beta, final_cap(model_config))
+
+    def prepare_training(
+        self, run: Preparation, model_record: dict[str, Any], resumed: StoredFolder | None
+    ) -> dict[str, Content]:
+        self.prepare_evaluation(run)
+        return {}
+
+    def prepare_evaluation(self, run: Preparation) -> None:
+        for feed in run.feeds:
+            if feed.dataset and feed.dataset.seams is not None:
+                feed.derive_extras(partial(orpo_extras, feed.dataset.seams))
+
+
+class Dpo(Preference):
+    def head_loss(self, model_config: Any) -> PreferenceLoss:
+        return PreferenceLoss(self.config.dpo.beta, final_cap(model_config))
 
     def prepare_training(
         self, run: Preparation, model_record: dict[str, Any], resumed: StoredFolder | None
@@ -62,7 +96,8 @@ class Dpo(Objective):
         return [REFERENCE] if saved_data.get(REFERENCE_SETTING) == self.config.dpo.reference else []
 
     def data_settings(self) -> dict[str, Any]:
-        return {REFERENCE_SETTING: self.config.dpo.reference} if self.config.dpo.reference else {}
+        reference = self.config.dpo.reference
+        return super().data_settings() | ({REFERENCE_SETTING: reference} if reference else {})
 
     def other_models(self, source: ModelSource) -> dict[str, str]:
         return {"DPO's reference": self.config.dpo.reference or source.location}
@@ -78,3 +113,15 @@ class Dpo(Objective):
         if not name:
             return trained
         return check_same_tokens(open_reference_model(self.config, name, keep_rows=trained.has_surplus_tokens), trained)
+
+
+class Ipo(Dpo):
+    def head_loss(self, model_config: Any) -> PreferenceLoss:
+        return IpoLoss(self.config.dpo.beta, final_cap(model_config))
+
+
+LOSSES: dict[str, type[Preference]] = {"sigmoid": Dpo, "ipo": Ipo, "simpo": Simpo, "orpo": Orpo}
+
+
+def preference_objective(config: Config) -> Preference:
+    return LOSSES[config.dpo.loss](config)

@@ -31,6 +31,7 @@ from pipetune.general_util.console import Console
 from pipetune.general_util.distributed import World
 from pipetune.general_util.errors import UserError
 from pipetune.general_util.files import cache_root, write_atomically
+from pipetune.general_util.text import counted
 from pipetune.models.arch.families import final_cap
 from pipetune.models.source import ModelSource
 
@@ -105,7 +106,7 @@ def _look_up_or_compute(
         path = cache_root(config.cache_dir) / "references" / f"{key}-{fingerprint[:KEY_DIGITS]}.safetensors"
         values = world.channel.gather(_cached(path, feed) if key and world.rank == 0 else None)[0]
         if values is not None:
-            console.say(f"The reference for {len(values):,} pair(s) is in the cache")
+            console.say(f"The reference for {counted(len(values), 'pair')} is in the cache")
         else:
             values = _compute(stage, feed, source.name, world, console)
             if key and world.rank == 0:
@@ -122,7 +123,7 @@ def _layout(config: Config, source: ModelSource, feed: DataFeed) -> Layout:
 
 def _compute(stage: Stage, feed: DataFeed, name: str, world: World, console: Console) -> Tensor:
     count = feed.pairs
-    console.say(f"Scoring {count:,} pair(s) with the reference, {name}")
+    console.say(f"Scoring {counted(count, 'pair')} with the reference, {name}")
     own: dict[int, list[float]] = {}
     position, done, said = Position(), 0, time.monotonic()
     with eval_mode(stage, world.device):

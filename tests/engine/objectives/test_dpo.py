@@ -72,9 +72,9 @@ def test_lora_on_capped_logits_with_plain_strings_and_another_reference(tmp_path
 def test_a_resumed_run_and_eval_use_the_original_reference(by_trl, tied, tmp_path):
     original = shutil.copytree(tied, tmp_path / "reference")
     settings = dpo_settings(tied, tmp_path) | dict(dpo=dict(beta=BETA, reference=str(original)))
-    assert "Scoring 13 pair(s)" in run(2, callbacks=[hook("StopAfter", step=1)], **settings).ended_with(75).output
+    assert "Scoring 13 pairs" in run(2, callbacks=[hook("StopAfter", step=1)], **settings).ended_with(75).output
     again = train(1, **settings | dict(output_dir=tmp_path / "other", max_steps=1)).output
-    assert "13 pair(s) is in the cache" in again and "Scoring" not in again
+    assert "13 pairs is in the cache" in again and "Scoring" not in again
 
     shutil.rmtree(original)
     shutil.rmtree(settings["cache_dir"])

@@ -116,7 +116,7 @@ def test_dpo_finds_its_reference_from_any_folder_and_refuses_a_changed_one(named
     train(1, prepare=there, **settings)
     settings["eval_file"] = tiny.write_jsonl(tmp_path / "new.jsonl", pairs(3, seed=7))
     scored = dict(model_name_or_path=tmp_path / "run/checkpoint-1", dpo={}, output_dir=tmp_path / "scores")
-    assert "Scoring 3 pair(s)" in train(2, evaluate_models, **settings | scored).output
+    assert "Scoring 3 pairs" in train(2, evaluate_models, **settings | scored).output
 
     shutil.rmtree(model)
     changed(untied, model, IN_FIRST_BLOCK)
