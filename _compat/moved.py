@@ -258,6 +258,8 @@ MOVED = {
     "launch.place:find_place": "read_rank_env",
     "launch.plan": "commands.plan.cli",
     "launch.plan_table": "commands.plan.table",
+    "launch.plan_table:NEEDED": "commands.plan.train_command:NEEDED",
+    "launch.plan_table:show_plan": "_compat.plan:show_plan",
     "launch.processes": "launch.control.signals",
     "launch.rank": "launch.rank.main",
     "launch.remote": "launch.supervisor.agent_client",

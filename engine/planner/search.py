@@ -1,19 +1,33 @@
-"""Every layout that a cluster allows for a model, each with its forecast."""
+"""Every layout that a cluster allows for a model, each with its forecast.
 
-from dataclasses import dataclass
+A layout is identified by the settings that select it. A new axis of parallelism adds its key in `_shapes`. Names,
+tables and commands are made from `Option.settings`, so they need no change.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
+from pipetune.engine.lr_schedule import steps_for
+from pipetune.engine.parallel.layout import Grid
 from pipetune.engine.parallel.workload import Workload
 from pipetune.engine.precision import expected_numerics
 from pipetune.general_util.config.schema import Config
 from pipetune.general_util.errors import UserError
+from pipetune.general_util.text import counted
 from pipetune.models.source import ModelSource
 
 from .auto import badness, fit
-from .cluster import Cluster
+from .cluster import BUDGET, Cluster
 from .device_speed import DeviceSpeed
 from .forecast import Forecast, Forecaster
 from .grids import possible_grids, possible_schedules
+
+WASTEFUL_IDLE = 0.15  # of a step
+WORTHWHILE_GAIN = 1.1  # in tokens/s, for which a larger batch is advised
+LARGEST_ADVISED_BATCH = 4096  # rows
+DEEPEST_V_TRIED = 8  # stages; ordering a deeper V takes seconds for each batch, and at a large one 1F1B is as fast
 
 
 @dataclass(frozen=True)
@@ -25,37 +39,139 @@ class Option:
     def tokens_per_second(self) -> float:
         return self.forecast.tokens / self.forecast.seconds
 
+    @property
+    def name(self) -> str:
+        """Such as "8 stages x 4 replicas, 1f1b, offload_optimizer=true"."""
+        grid = self.forecast.layout.grid
+        others = [
+            f"{key}={str(value).lower()}"
+            for key, value in self.settings.items()
+            if key not in ("num_stages", "schedule")
+        ]
+        return ", ".join(
+            [f"{counted(grid.stages, 'stage')} x {counted(grid.replicas, 'replica')}", grid.schedule, *others]
+        )
+
+    def why_passed_over(self, best: "Option") -> str | None:
+        """Why this option is not the best, unless it is simply slower."""
+        forecast = self.forecast
+        if not forecast.fits:
+            return f"does not fit: {forecast.shortage()}"
+        if self is best or max(forecast.device_bytes) <= forecast.cluster.budget:
+            return None
+        share = max(forecast.device_bytes) / forecast.cluster.device_bytes
+        faster = "faster, but " if self.tokens_per_second > best.tokens_per_second else ""
+        return f"{faster}fills {share:.1%} of a device; above {BUDGET:.0%} it may run out of memory"
+
+
+@dataclass(frozen=True)
+class Search:
+    """The search for one model, cluster and data set. Settings that the config gives are kept."""
+
+    config: Config
+    source: ModelSource
+    cluster: Cluster
+    workload: Workload
+    measured: DeviceSpeed | None = None
+
+    def options(self) -> list[Option]:
+        """The options, first the fastest that fits within the budget."""
+        ranks = len(self.cluster.hosts)
+        shapes = _shapes(self.config, self.source.layer_count, ranks)
+        if not shapes:
+            raise UserError(
+                f"No number of stages that divides {counted(ranks, 'rank')} suits this schedule and partition."
+            )
+        return sorted((self._with_remedies(self._option(shape)) for shape in shapes), key=_rank)
+
+    def with_better_batch(self, options: Sequence[Option]) -> Option | None:
+        """The best option at a larger batch, if the batch is unset and its default leaves the devices idle.
+
+        The batch is a multiple of the ranks, and is doubled until little is idle. If that never happens, the
+        smallest that is nearly as fast as any is taken.
+        """
+        config, best = self.config, options[0]
+        fitting = [option for option in options if option.forecast.fits]
+        is_set = config.global_batch_size or config.gradient_accumulation_steps
+        if is_set or not fitting or best.forecast.idle < WASTEFUL_IDLE:
+            return None
+        rows = len(self.cluster.hosts) * config.per_gpu_train_batch_size
+        while rows <= best.forecast.layout.grid.batch.global_batch_size:
+            rows *= 2
+        tried = [option for option in fitting if _is_quick_to_simulate(option)] or [best]
+        trials: list[Option] = []  # the fastest at each batch
+        while rows <= min(LARGEST_ADVISED_BATCH, self.workload.rows):
+            trials.append(min((self._rebatched(option, rows) for option in tried), key=_seconds_per_token))
+            rows *= 2
+            if trials[-1].forecast.idle < WASTEFUL_IDLE:
+                del trials[:-1]
+                break
+        if not trials:
+            return None
+        top = max(trial.tokens_per_second for trial in trials)
+        better = self._option(next(each for each in trials if WORTHWHILE_GAIN * each.tokens_per_second >= top).settings)
+        is_better = better.forecast.fits and better.tokens_per_second >= WORTHWHILE_GAIN * best.tokens_per_second
+        return better if is_better else None
+
+    def whole_run(self, option: Option) -> tuple[int, float] | None:
+        """The steps of a run from its start, and their seconds. None if there is neither data nor `max_steps`."""
+        config, forecast, rows = self.config, option.forecast, self.workload.rows
+        if math.isinf(rows):
+            return (config.max_steps, config.max_steps * forecast.seconds) if config.max_steps else None
+        batch = forecast.layout.grid.batch.global_batch_size
+        per_epoch = math.ceil(rows / batch)
+        steps = config.max_steps or max(1, steps_for(config.num_train_epochs * per_epoch))
+        # An epoch's last step has only the rows that are left.
+        forecaster, _ = self._forecaster(option.settings)
+        last = replace(forecaster, workload=replace(self.workload, rows=rows % batch or batch)).forecast(
+            forecast.layout
+        )
+        epochs = steps // per_epoch
+        return steps, (steps - epochs) * forecast.seconds + epochs * last.seconds
+
+    def _forecaster(self, settings: dict[str, Any]) -> tuple[Forecaster, Grid]:
+        changed = self.config.with_settings(**settings)
+        (grid,) = possible_grids(changed, self.source, list(self.cluster.hosts))
+        numerics = expected_numerics(changed, self.cluster.gpu, grid.replicas)
+        return Forecaster(changed, self.source, numerics, self.cluster, self.workload, self.measured), grid
+
+    def _option(self, settings: dict[str, Any]) -> Option:
+        return Option(settings, fit(*self._forecaster(settings)))
+
+    def _rebatched(self, option: Option, rows: int) -> Option:
+        """A quick estimate at another batch, which keeps the partition and the recomputed blocks."""
+        settings = option.settings | {"global_batch_size": rows}
+        forecaster, grid = self._forecaster(settings)
+        layout = replace(option.forecast.layout, grid=grid, costs=forecaster.costs(grid))
+        return Option(settings, forecaster.forecast(layout))
+
+    def _with_remedies(self, plain: Option) -> Option:
+        chosen, config, gpu = plain, self.config, self.cluster.gpu
+        if chosen.forecast.excess and gpu and not config.offload_optimizer and config.zero_stage != 0:
+            chosen = self._option(chosen.settings | {"offload_optimizer": True})
+        if not chosen.forecast.fits and not config.save_blocking and not (chosen.forecast.excess and gpu):
+            chosen = self._option(chosen.settings | {"save_blocking": True})
+        return chosen if chosen.forecast.fits else min(plain, chosen, key=lambda each: each.forecast.excess)
+
 
 def list_options(
     config: Config, source: ModelSource, cluster: Cluster, workload: Workload, measured: DeviceSpeed | None = None
 ) -> list[Option]:
-    """The options, first the fastest that fits within the budget. Settings that the config gives are kept."""
-    ranks = len(cluster.hosts)
-
-    def option(**settings: Any) -> Option:
-        changed = config.with_settings(**settings)
-        (grid,) = possible_grids(changed, source, list(cluster.hosts))
-        numerics = expected_numerics(changed, cluster.gpu, grid.replicas)
-        return Option(settings, fit(Forecaster(changed, source, numerics, cluster, workload, measured), grid))
-
-    def with_remedies(plain: Option) -> Option:
-        chosen = plain
-        if chosen.forecast.excess and cluster.gpu and not config.offload_optimizer and config.zero_stage != 0:
-            chosen = option(**chosen.settings, offload_optimizer=True)
-        if not chosen.forecast.fits and not config.save_blocking and not (chosen.forecast.excess and cluster.gpu):
-            chosen = option(**chosen.settings, save_blocking=True)
-        return chosen if chosen.forecast.fits else min(plain, chosen, key=lambda each: each.forecast.excess)
-
-    options = [with_remedies(option(**shape)) for shape in _shapes(config, source.layer_count, ranks)]
-    if not options:
-        raise UserError(f"No number of stages that divides {ranks} rank(s) suits this schedule and partition.")
-    return sorted(options, key=lambda each: (not each.forecast.fits, *_per_token(each)))
+    return Search(config, source, cluster, workload, measured).options()
 
 
-def _per_token(option: Option) -> tuple[float, float]:
-    """The sort key. It counts seconds per token, as gradient_accumulation_steps ties a step's size to the layout."""
-    shortage, seconds = badness(option.forecast)
-    return shortage, seconds / option.forecast.tokens
+def _rank(option: Option) -> tuple[bool, float, float]:
+    return not option.forecast.fits, badness(option.forecast)[0], _seconds_per_token(option)
+
+
+def _is_quick_to_simulate(option: Option) -> bool:
+    grid = option.forecast.layout.grid
+    return not grid.v_shaped or grid.stages <= DEEPEST_V_TRIED
+
+
+def _seconds_per_token(option: Option) -> float:
+    """Options are not compared by the step, as gradient_accumulation_steps ties its size to the layout."""
+    return option.forecast.seconds / option.forecast.tokens
 
 
 def _shapes(config: Config, layers: int, ranks: int) -> list[dict[str, Any]]:

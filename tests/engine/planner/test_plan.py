@@ -176,7 +176,8 @@ def test_the_table_and_the_command(tmp_path, capsys):
     assert cli.main(["plan", *arguments]) == 0
     text = capsys.readouterr().out
     assert "8.03B parameters in bf16" in text and "estimates" in text and "does not fit" in text
-    assert f"{best['tokens_per_second']:,.0f} tokens/s" in text and text.endswith(f"  {best['command']}\n")
+    assert f"{best['tokens_per_second']:,.0f} tokens/s" in text.splitlines()[0]
+    assert text.splitlines()[1] == f"  {best['command']}" and "(s)" not in text and "recomputed" not in text
     words = shlex.split(best["command"])
     assert words[:4] == ["pipetune", "train", "--nproc", "8"]
     config = load_config(words[4:])
@@ -194,6 +195,7 @@ def test_the_table_and_the_command(tmp_path, capsys):
         (["--gpu", "H100", "--count", "8", "num_stages=3"], "does not divide"),
         (["--gpu", "H100", "--network", "nan"], "--network"),
         (["--count", "4", "device_memory_gb=6"], "No layout fits"),  # and nothing so large is timed
+        (["--gpu", "H100", "--price", "-3"], "--price needs a number above 0"),
         (["--per-host", "4"], "--per-host goes with --gpu"),
     ],
 )

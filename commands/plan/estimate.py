@@ -1,0 +1,150 @@
+"""Making a plan: opening the model and the data, timing this machine if need be, and searching the layouts."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from pipetune.checkpoint.open_model import open_model_outline
+from pipetune.data.dataset import open_dataset
+from pipetune.engine.backend.ds_config import adopt_ds_cfg, read_ds_cfg
+from pipetune.engine.parallel.workload import Workload
+from pipetune.engine.planner.cluster import GIB, Cluster, local_cluster
+from pipetune.engine.planner.device_speed import DeviceSpeed, measured_speed, trial_bytes
+from pipetune.engine.planner.search import Option, Search
+from pipetune.engine.precision import expected_numerics
+from pipetune.general_util.config.schema import Config
+from pipetune.general_util.hardware.devices import take_gpu, usable_gpus
+from pipetune.general_util.text import counted
+from pipetune.launch.rank.threads import share_cores
+from pipetune.models.source import ModelSource
+
+from .hardware import Hardware
+from .result import NothingFits, Plan, PlannedLayout
+from .train_command import Arguments, TrainCommand, unset_keys
+
+HOUR = 3600
+
+
+def make_plan(config: Config, described: Cluster | None, hardware: Hardware, given: Arguments) -> Plan:
+    """Without a described cluster, this machine is timed."""
+    config = adopt_ds_cfg(config, read_ds_cfg(config.ds_cfg))
+    source = open_model_outline(config)
+    workload = _workload(config, source)
+    cluster, speed = (described, None) if described else _this_machine(config, source, workload, hardware.count)
+    search = Search(config, source, cluster.within(config), workload, speed)
+    options = search.options()
+    best, better = options[0], search.with_better_batch(options)
+    has_speeds = bool(described or speed)
+    plan = Plan(
+        layouts=[_planned(search, option, best, hardware, has_speeds) for option in options],
+        better_batch=_planned(search, better, better, hardware, has_speeds) if better else None,
+        notes=[*_describe_inputs(search, best), _basis(described, speed)],
+        train_command=TrainCommand(len(cluster.hosts), len(set(cluster.hosts)), given, unset_keys(config)),
+    )
+    if not best.forecast.fits:
+        error = NothingFits(
+            f"No layout fits: at best, {best.forecast.shortage()}. Use more or larger devices, or a lower "
+            "max_seq_length or per_gpu_train_batch_size."
+        )
+        error.plan = plan
+        raise error
+    return plan
+
+
+def _workload(config: Config, source: ModelSource) -> Workload:
+    if "train_file" in unset_keys(config):
+        return Workload.heaviest(config)
+    dataset = open_dataset("train_file", config, source.tokenizer, source.config.vocab_size)
+    source.add_stop_tokens(dataset.summary.end_token_ids)  # refuses an eos_token that the data does not end with
+    return Workload.of(dataset.summary, config.max_seq_length if config.packing else int(dataset.lengths.max()))
+
+
+def _this_machine(
+    config: Config, source: ModelSource, workload: Workload, count: int | None
+) -> tuple[Cluster, DeviceSpeed | None]:
+    # For device=cpu, `usable_gpus` would hide the GPUs from the rest of the caller's program.
+    gpus = 0 if config.device == "cpu" else usable_gpus(config.device, "This host")
+    with _torch_restored(gpus):
+        device = take_gpu(0, "This host") if gpus else torch.device("cpu")
+        ranks = count or gpus or config.num_stages or 1
+        cluster = local_cluster(device, ranks)
+        if trial_bytes(source) > cluster.within(config).device_bytes / 2:  # the other half is for activations
+            return cluster, None
+        share_cores(ranks)
+        if config.tf32:
+            torch.backends.cuda.matmul.fp32_precision = "tf32"
+        numerics = expected_numerics(config, cluster.gpu, 1)
+        return cluster, measured_speed(config, source, numerics, workload, device, ranks)
+
+
+@contextmanager
+def _torch_restored(gpus: int) -> Iterator[None]:
+    """Undoes what a timing changes in torch, since the process may be the user's own."""
+    cuda = torch.backends.cuda
+    threads, precision, cudnn = torch.get_num_threads(), cuda.matmul.fp32_precision, cuda.cudnn_sdp_enabled()
+    try:
+        with torch.random.fork_rng(devices=[0] if gpus else []):
+            yield
+    finally:
+        torch.set_num_threads(threads)
+        cuda.matmul.fp32_precision = precision
+        cuda.enable_cudnn_sdp(cudnn)
+        if gpus:
+            torch.cuda.empty_cache()
+
+
+def _planned(search: Search, option: Option, best: Option, hardware: Hardware, has_speeds: bool) -> PlannedLayout:
+    config, forecast, layout = search.config, option.forecast, option.forecast.layout
+    grid, gpu, stages = layout.grid, search.cluster.gpu, range(layout.grid.stages)
+    mfu = None
+    if gpu:
+        peak = gpu.peak_tflops(expected_numerics(config, gpu, 1).precision, config.tf32) * 1e12
+        mfu = forecast.flops / forecast.seconds / len(search.cluster.hosts) / peak
+    run = search.whole_run(option) if forecast.fits else None
+    hours = run[1] / HOUR if run and has_speeds else None
+    return PlannedLayout(
+        name=option.name,
+        settings=option.settings,
+        replicas=grid.replicas,
+        global_batch_size=grid.batch.global_batch_size,
+        fits=forecast.fits,
+        passed_over=option.why_passed_over(best),
+        partition=layout.partition,
+        layers=[len(layout.layers(stage)) for stage in stages],
+        recomputed=[len(layout.recomputed.intersection(layout.layers(stage))) for stage in stages],
+        memory_gib=[size / GIB for size in forecast.device_bytes],
+        host_gib=forecast.host_bytes / GIB,
+        checkpoint_gib=forecast.checkpoint_bytes / GIB,
+        idle=forecast.idle,
+        step_seconds=forecast.seconds,
+        tokens_per_second=option.tokens_per_second,
+        mfu=mfu,
+        steps=run[0] if run else None,
+        hours=hours,
+        cost=hours * hardware.hourly_cost if hours and hardware.hourly_cost else None,
+    )
+
+
+def _describe_inputs(search: Search, best: Option) -> list[str]:
+    config, source, cluster, rows = search.config, search.source, search.cluster, search.workload.rows
+    parameters = sum(map(math.prod, source.all_shapes().values()))
+    device = cluster.gpu.name if cluster.gpu and cluster.hosts[0] else "this machine's device"
+    return [
+        f"{source.name}: {parameters / 1e9:,.2f}B parameters in {expected_numerics(config, cluster.gpu, 1).precision}; "
+        f"a checkpoint takes {best.forecast.checkpoint_bytes / GIB:,.1f} GiB",
+        f"{len(cluster.hosts)} x {device} with {cluster.device_bytes / GIB:,.1f} GiB, "
+        f"on {counted(len(set(cluster.hosts)), 'host')}",
+        f"Rows of {config.max_seq_length:,} tokens: one example in each, every token trained on"
+        if math.isinf(rows)
+        else f"{counted(int(rows), 'row')} of up to {config.max_seq_length:,} tokens in an epoch of train_file",
+    ]
+
+
+def _basis(described: Cluster | None, speed: DeviceSpeed | None) -> str:
+    if described:
+        return "All figures are estimates from the data sheet: pipetune has not run on this hardware."
+    if speed:
+        return "Speeds are estimates, from timing some blocks, the head and the optimiser here."
+    return "The model is too large to be timed here, so the speeds only rank the layouts, and give no hours."

@@ -1,0 +1,59 @@
+"""What `pipetune.plan` returns: plain values only."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from pipetune.general_util.errors import UserError
+
+from .train_command import TrainCommand
+
+
+@dataclass(frozen=True)
+class PlannedLayout:
+    """One layout's forecast. The fields are the keys of `--jsonl`."""
+
+    name: str
+    settings: dict[str, Any]  # those that select it, to add to the user's own
+    replicas: int
+    global_batch_size: int
+    fits: bool
+    passed_over: str | None  # why it is not the best, unless it is simply slower
+    partition: list[int]
+    layers: list[int]  # by stage, as are the next two
+    recomputed: list[int]
+    memory_gib: list[float]
+    host_gib: float
+    checkpoint_gib: float
+    idle: float
+    step_seconds: float
+    tokens_per_second: float
+    mfu: float | None  # None on a CPU
+    steps: int | None  # of the whole run; None if there is neither data nor `max_steps`
+    hours: float | None  # of those steps
+    cost: float | None  # of those hours, in the price's currency
+
+
+@dataclass(frozen=True)
+class Plan:
+    layouts: list[PlannedLayout]  # the best first
+    better_batch: PlannedLayout | None  # the best at a larger batch, if the default one leaves the devices idle
+    notes: list[str]  # on the model, the hardware and the data, and how far to trust the figures
+    train_command: TrainCommand = field(repr=False)
+
+    @property
+    def best(self) -> PlannedLayout:
+        return self.layouts[0]
+
+    @property
+    def command(self) -> str:
+        """The shell command that trains with the best layout."""
+        return self.command_for(self.best)
+
+    def command_for(self, layout: PlannedLayout) -> str:
+        return self.train_command.with_settings(layout.settings)
+
+
+class NothingFits(UserError):
+    """No layout fits. `plan` shows how far each is from it."""
+
+    plan: Plan

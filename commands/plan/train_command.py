@@ -1,0 +1,95 @@
+"""The `pipetune train` command that a plan recommends."""
+
+import argparse
+import json
+import os
+import shlex
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from pipetune.general_util.config.loading import ConfigSource
+    from pipetune.general_util.config.schema import Config, Section
+
+NEEDED = {"train_file": "FILE", "output_dir": "FOLDER"}
+HOSTFILE = "HOSTFILE"
+
+
+@dataclass(frozen=True)
+class Arguments:
+    """The user's own settings, as words of a command line."""
+
+    options: tuple[str, ...] = ()  # those that name a file of settings
+    overrides: tuple[str, ...] = ()  # key=value
+
+
+@dataclass(frozen=True)
+class TrainCommand:
+    ranks: int
+    hosts: int
+    given: Arguments
+    unset: tuple[str, ...]  # the keys of NEEDED that the user has yet to give
+
+    @property
+    def placeholders(self) -> list[str]:
+        """The words that the user must replace."""
+        return [*([HOSTFILE] if self.hosts > 1 else []), *(NEEDED[key] for key in self.unset)]
+
+    def with_settings(self, settings: Mapping[str, Any]) -> str:
+        where = ["--hostfile", HOSTFILE] if self.hosts > 1 else ["--nproc", str(self.ranks)]
+        added = {**settings, **{key: NEEDED[key] for key in self.unset}}
+        kept = [each for each in self.given.overrides if each.partition("=")[0].lstrip("+") not in added]
+        words = [*where, *self.given.options, *kept, *(_override(key, value) for key, value in added.items())]
+        return shlex.join(["pipetune", "train", *words])
+
+
+def unset_keys(config: "Config") -> tuple[str, ...]:
+    provided = {"train_file"} if config.read_tensor_train else set()
+    return tuple(key for key in NEEDED if getattr(config, key) is None and key not in provided)
+
+
+def arguments_of_command_line(arguments: argparse.Namespace) -> Arguments:
+    files = {
+        "--config": arguments.config,
+        "-cp": getattr(arguments, "config_path", None),
+        "-cn": getattr(arguments, "config_name", None),
+    }
+    options = [word for flag, name in files.items() if name for word in _option(flag, name)]
+    return Arguments(tuple(options), tuple(arguments.settings))
+
+
+def arguments_of_call(source: "ConfigSource", settings: Mapping[str, Any], resolved: "Config") -> Arguments:
+    """The words that give `resolved`. A file is named and not spelt out, since it may hold secrets."""
+    from pipetune.general_util.config.loading import config_from
+
+    values = dict(_dotted(resolved))
+    if isinstance(source, str | os.PathLike):
+        given = {name.partition(".")[0] for name in settings}
+        keys = [key for key in values if key.partition(".")[0] in given]
+        options = _option("--config", os.fspath(source))
+    else:
+        defaults = dict(_dotted(config_from()))
+        keys, options = [key for key, value in values.items() if value != defaults[key]], ()
+    return Arguments(options, tuple(_override(key, values[key]) for key in keys))
+
+
+def _dotted(section: "Section", prefix: str = "") -> Iterator[tuple[str, Any]]:
+    from pipetune.general_util.config.schema import Section
+
+    for key, value in section:
+        if isinstance(value, Section):
+            yield from _dotted(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value
+
+
+def _option(flag: str, value: str) -> tuple[str, ...]:
+    return (f"{flag}={value}",) if value.startswith("-") else (flag, value)
+
+
+def _override(key: str, value: Any) -> str:
+    text = (
+        value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, separators=(",", ":"), default=str)
+    )
+    return f"{key}={text}"
