@@ -29,10 +29,10 @@ dpo:  # For objective=dpo
 train_file: null  # A file, folder, glob, s3:// or hf: address, a list of those, or a _target_ that yields rows
 train_weights: null  # How often an epoch holds each item of train_file: [2,0.5]; null is once
 columns:  # Field names, where the rows' own are not recognised
-  prompt: null  # The field that holds the prompt
-  completion: null  # The field that holds the reply
+  prompt: null  # The field that holds the prompt, or a path to it: turns.0.text
+  completion: null  # The field that holds the reply, or a path to it
   ignore: []  # Fields to read the rows without: [label,messages.train]
-chat_template: null  # A Jinja file or the template's text; null takes the tokenizer's
+chat_template: null  # chatml, llama3, a Jinja file or the template's text; null takes the tokenizer's
 train_on: replies  # Where the loss falls in a conversation: replies, last_reply or all
 max_seq_length: 2048  # Tokens in a row
 too_long: truncate  # A longer conversation: truncate, drop or error. Plain text is always split

@@ -19,6 +19,7 @@ from pipetune.general_util.config.schema import Config
 from pipetune.general_util.errors import UserError
 from pipetune.general_util.files import cache_root
 from pipetune.general_util.hooks import load_hook
+from pipetune.general_util.text import counted
 
 from .cache import CacheEntry, cached_entries
 from .mixing import held_out, weighted
@@ -210,8 +211,9 @@ def _beyond_context(dataset: PackedDataset, context: int) -> str | None:
     if not (count := int((lengths > context).sum())):
         return None
     return (
-        f"warning: {count:,} example(s) are longer than the model's context of {context:,} tokens "
-        f"(max_position_embeddings); the longest has {lengths.max():,}. The model has not learned those positions. "
+        f"warning: {counted(count, 'example')} {'is' if count == 1 else 'are'} longer than the model's context of "
+        f"{context:,} tokens (max_position_embeddings); the longest has {lengths.max():,}. "
+        "The model has not learned those positions. "
         f"Unless you mean to extend it, set max_seq_length={context}."
     )
 
@@ -236,8 +238,9 @@ def _held_out(entries: list[CacheEntry], fraction: float) -> np.ndarray:
     if held.all() or not held.any():
         how_many, remedy = ("all", "Lower") if held.all() else ("none", "Raise")
         raise UserError(
-            f"eval_fraction={fraction:g} holds out {how_many} of train_file's {len(held):,} example(s). Each is held "
-            f"out with that chance, together with its duplicates and pieces. {remedy} it, or set eval_file instead."
+            f"eval_fraction={fraction:g} holds out {how_many} of train_file's {counted(len(held), 'example')}. Each "
+            f"is held out with that chance, together with its duplicates and pieces. "
+            f"{remedy} it, or set eval_file instead."
         )
     return held
 

@@ -79,9 +79,17 @@ class ModelSource:
         self.tokenizer = vocabulary.tokenizer
         self._adapter_rows = rows_of_tables(adapter_files, self.tied) if adapter_files else None
         rows, end = self._adapter_rows or self._stored_rows, vocabulary.chosen_end
-        has_new_end = end is not None and end >= min(vocabulary.size_before, rows)
+        first_new = min(vocabulary.size_before, rows)
+        new_markers = [token for token, index in vocabulary.template_tokens.items() if index >= first_new]
+        untrained = None
+        if end is not None and end >= first_new:
+            untrained = f"the new eos_token, {eos_token!r},"
+        elif new_markers:
+            untrained = f"what chat_template={chat_template} adds to the vocabulary, {' '.join(new_markers)},"
+        if end is None and new_markers:
+            end = vocabulary.reply_end
         # An adapter has to fit its base as peft loads it, so there a surplus of the tokenizer's adds no rows.
-        is_fixed = (keep_rows or adapter_files or (lora and lora.rank)) and not (extended_vocab or has_new_end)
+        is_fixed = (keep_rows or adapter_files or (lora and lora.rank)) and not (extended_vocab or untrained)
         tokens = min(vocabulary.size, rows) if is_fixed else vocabulary.size
         self._growth = Growth(vocabulary.size_before, tokens, end, vocabulary.old_end)
         self.config.vocab_size = max(rows, tokens)
@@ -92,11 +100,10 @@ class ModelSource:
                 f"{self.config.vocab_size} tokens. Set it to null there: pipetune does not pad."
             )
         self._find_adapter(lora, adapter_files)
-        if has_new_end and self.adapter and not self._tables <= self.adapter.full:
+        if untrained and self.adapter and not self._tables <= self.adapter.full:
             merge = "Merge the adapter with `pipetune export`, start from that, and add" if adapter_files else "Add"
             raise UserError(
-                f"LoRA would leave the new eos_token, {eos_token!r}, untrained. "
-                f"{merge} lora.train_modules=[embed_tokens,lm_head]."
+                f"LoRA would leave {untrained} untrained. {merge} lora.train_modules=[embed_tokens,lm_head]."
             )
         own = adapter_files if adapter_files and GENERATION_CONFIG in adapter_files.names else files
         self._ends = EndTokens(vocabulary, self.config, own, is_adapter=own is adapter_files)

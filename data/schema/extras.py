@@ -8,7 +8,8 @@ from typing import Any
 
 from pipetune.data.formats.rows import BadRow
 
-from .fields import Fields, as_objects, as_text, from_cell
+from .cells import from_cell
+from .fields import Fields, as_objects, as_text
 from .loss_flags import as_flag, holds_something, to_ignore
 from .messages import Message, read_tools, refuse_media
 from .reasoning import has_reasoning, reasoning_of

@@ -1,20 +1,22 @@
-"""Access to a row's fields, and decoding of the values that a file format has stored as text."""
+"""Access to a row's fields, and to their values as text or as objects."""
 
-import ast
 import json
-import re
-import warnings
 from typing import Any
 
-from pipetune.data.formats.rows import MAX_NESTING, QUOTED_CHARACTERS, BadRow, Decimal
+from pipetune.data.formats.rows import QUOTED_CHARACTERS, BadRow, Decimal
+from pipetune.general_util.text import counted
 
-MAX_PYTHON_CHARACTERS = 1 << 22  # Python's parser needs a hundred times the text's size in memory
+from .cells import from_cell
+from .paths import follow, spell
+
 MAX_FIELDS_NAMED = 20
-_STRING_OR_GAP = re.compile(r"""(["'])(?:(?!\1)[^\\]|\\.)*+\1?|\}(?=\s+\{)""")
 
 
 class Fields:
-    """An object's fields by case-insensitive name, with a record of the unused ones. A null is a missing field."""
+    """An object's fields by case-insensitive name, with a record of the unused ones. A null is a missing field.
+
+    A name with dots that no field has is a path. The field that a path is taken from is not read again as a whole.
+    """
 
     def __init__(self, values: dict[str, Any]) -> None:
         self.names = list(values)
@@ -23,9 +25,10 @@ class Fields:
         for name in self.unused:
             self._spellings.setdefault(name.strip().lower(), []).append(name)
         self._values = dict(self.unused)
+        self._row = values
 
     def __contains__(self, name: str) -> bool:
-        return name.strip().lower() in self._spellings
+        return name.strip().lower() in self._spellings or ("." in name and follow(self._row, name)[2])
 
     def filled(self, name: str) -> bool:
         """Whether the field is present and is not an empty cell. `name` is in lower case."""
@@ -36,12 +39,26 @@ class Fields:
         if name not in self._values:
             spellings = self._spellings.get(name.strip().lower())
             if spellings is None:
-                return None
+                return self._take_path(name) if "." in name else None
             if len(spellings) > 1:
                 raise BadRow(f"the fields {spellings[0]!r} and {spellings[1]!r} could both be {name!r}. Rename one.")
             name = spellings[0]
         self.unused.pop(name, None)
         return self._values[name]
+
+    def _take_path(self, path: str) -> Any:
+        steps, value, is_whole = follow(self._row, path)
+        if not is_whole:
+            return None
+        root = str(steps[0])
+        self.unused.pop(root, None)
+        self._values.pop(root, None)
+        self._spellings.pop(root.strip().lower(), None)
+        return value
+
+    def last_name(self, name: str) -> str:
+        """A field's own name, or the last step of a path."""
+        return name if name.strip().lower() in self._spellings else name.rpartition(".")[2]
 
     def has_any(self, names: frozenset[str]) -> bool:
         """Whether any of these fields is present. `names` are in lower case."""
@@ -63,12 +80,24 @@ class Fields:
         return None
 
     def describe(self) -> str:
-        return (
-            ", ".join(
-                repr(name) + ("" if name in self._values else " (null)") for name in self.names[:MAX_FIELDS_NAMED]
-            )
-            or "none"
-        )
+        return _describe(self._row)
+
+    def describe_lack(self, name: str) -> str:
+        """What the row has in place of this field or path, as a clause."""
+        steps, value, _ = follow(self._row, name)
+        if not steps:
+            return f"the row's fields are {self.describe()}"
+        if isinstance(value, dict):
+            return f"the fields of {spell(steps)} are {_describe(value)}"
+        if isinstance(value, list):
+            nulls = f", {value.count(None):,} of them null" if None in value else ""
+            return f"{spell(steps)} is a list of {counted(len(value), 'item')}{nulls}, counted from 0"
+        return f"{spell(steps)} is {json.dumps(value, default=repr)[:QUOTED_CHARACTERS]}, which is no object or list"
+
+
+def _describe(values: dict[str, Any]) -> str:
+    shown = list(values.items())[:MAX_FIELDS_NAMED]
+    return ", ".join(repr(name) + (" (null)" if value is None else "") for name, value in shown) or "none"
 
 
 def has_extra_fields(message: dict[str, Any]) -> bool:
@@ -95,45 +124,3 @@ def as_objects(value: Any, name: str, example: str) -> list[dict[str, Any]]:
     if not isinstance(value, list) or not all(isinstance(entry, dict) for entry in value):
         raise BadRow(f"{name} must be a list of objects such as {example}.")
     return value
-
-
-def from_cell(value: Any, name: str) -> Any:
-    """Decodes a list that a table's cell holds as text: in JSON, or in Python's notation, as pandas writes it."""
-    try:
-        return from_json(value, name)
-    except BadRow as problem:
-        if not isinstance(problem.__cause__, json.JSONDecodeError) or len(value) > MAX_PYTHON_CHARACTERS:
-            raise
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                return from_json(json.dumps(ast.literal_eval(_with_commas(value))), name)
-        except (SyntaxError, ValueError, TypeError, MemoryError, RecursionError):
-            raise problem from None
-
-
-def _with_commas(text: str) -> str:
-    """Adds the commas between objects that NumPy does not print. `datasets` writes its lists to CSV that way."""
-    return _STRING_OR_GAP.sub(lambda found: "}," if found[0][0] == "}" else found[0], text)
-
-
-def from_json(value: Any, name: str) -> Any:
-    if not isinstance(value, str):
-        return value
-    try:
-        decoded = json.loads(value, parse_float=Decimal)
-        json.dumps(decoded, ensure_ascii=False).encode()
-    except RecursionError as error:
-        raise BadRow(f"{name} is nested more than {MAX_NESTING} levels deep.") from error
-    except ValueError as error:
-        raise BadRow(f"{name} is text that is not valid JSON: {value[:QUOTED_CHARACTERS]!r}.") from error
-    level = [decoded]
-    for _ in range(MAX_NESTING):
-        if not (level := [child for each in level for child in children(each) if isinstance(child, dict | list)]):
-            return decoded
-    raise BadRow(f"{name} is nested more than {MAX_NESTING} levels deep.")
-
-
-def children(value: Any) -> list[Any]:
-    if isinstance(value, dict):
-        return list(value.values())
-    return value if isinstance(value, list) else []

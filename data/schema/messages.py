@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 from pipetune.data.formats.rows import BadRow
 
-from .fields import Fields, as_objects, as_text, from_cell, from_json, has_extra_fields
+from .cells import from_cell, from_json
+from .fields import Fields, as_objects, as_text, has_extra_fields
 from .loss_flags import holds_something, message_loss_flag, to_ignore
 from .reasoning import FIELDS as REASONING_FIELDS
 from .reasoning import inline_reasoning, reasoning_fields

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 from pipetune.data.formats.rows import BadRow
 
-from .fields import Fields, from_cell
+from .cells import from_cell
+from .fields import Fields
 from .messages import read_turns
 from .shapes import Conversation, normalise
 from .token_rows import Tokens
@@ -38,10 +39,10 @@ def read_pair(fields: Fields, prompt_column: str | None) -> Pair:
         return Pair([_side(reply) for reply in replies], "pairs of token ids")
     names = [prompt_column] if prompt_column else [name for name in PROMPTS if fields.filled(name)] or ["prompt"]
     if prompt_column and prompt_column not in fields:
-        raise BadRow(f"columns.prompt is {prompt_column!r}, and the row's fields are {fields.describe()}.")
+        raise BadRow(f"columns.prompt is {prompt_column!r}, and {fields.describe_lack(prompt_column)}.")
     name, prompt = names[0], fields.take(names[0])
     shared = {key: fields.take(key) for key in ("system", "tools", "history")}
-    if name in ("messages", "conversations", "conversation"):
+    if fields.last_name(name) in ("messages", "conversations", "conversation"):
         prompt = from_cell(prompt, name)
     if isinstance(prompt, dict) and "messages" in prompt:  # OpenAI's `input`
         prompt, shared["tools"] = prompt["messages"], prompt.get("tools") or shared["tools"]

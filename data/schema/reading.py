@@ -7,10 +7,12 @@ from typing import Any, NamedTuple
 
 from pipetune.data.formats.rows import BadRow
 
+from .cells import from_cell
 from .extras import check_text, with_extras
-from .fields import Fields, from_cell
+from .fields import Fields
 from .loss_flags import holds_something, is_marked_bad, to_ignore
 from .messages import refuse_media
+from .paths import without_paths
 from .preference import SIDE_NAMES, Pair, is_reply_alone, read_pair, side_names
 from .shapes import EXCHANGES, LATER_EXCHANGES, SHAREGPT_FIELDS, Conversation, Instances, Text, normalise
 from .token_rows import Tokens
@@ -26,10 +28,12 @@ class Reading(NamedTuple):
 
 
 def without(values: dict[str, Any], ignored: Sequence[str]) -> dict[str, Any]:
-    """The row without the fields of `columns.ignore`, where `messages.NAME` is a field of any message."""
+    """The row without the fields of `columns.ignore`, which may be paths. `messages.NAME` is any message's field."""
     if not ignored:
         return values
     names = {name.strip().lower() for name in ignored}
+    literal = {name.strip().lower() for name in values}
+    values = without_paths(values, [name for name in ignored if "." in name and name.strip().lower() not in literal])
     inner = {name.removeprefix("messages.") for name in names if name.startswith("messages.")}
     inner |= names & {"tools"}  # a system message's tools are the row's
 

@@ -4,7 +4,8 @@ import json
 import re
 from typing import Any
 
-from .fields import as_text, children
+from .cells import children
+from .fields import as_text
 
 MIN_UNMISTAKABLE = 40  # a text of this many characters does not occur in another by chance
 # Thai, Chinese, Japanese and their neighbours write no spaces, so a match may start or end between their letters.

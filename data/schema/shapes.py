@@ -6,7 +6,8 @@ from typing import Any
 
 from pipetune.data.formats.rows import BadRow
 
-from .fields import Fields, as_objects, as_text, from_cell
+from .cells import from_cell
+from .fields import Fields, as_objects, as_text
 from .messages import Message, Turn, as_function, plain_turn, read_turns
 from .token_rows import Tokens, read_tokens
 
@@ -117,15 +118,17 @@ def _column(fields: Fields, key: str, chosen: str | None, usual: list[str]) -> s
     for name in [chosen] if chosen else usual:
         if name in fields:
             return name
-    problem = f"columns.{key} is {chosen!r}" if chosen else f"columns.{key} is not set"
-    raise BadRow(f"{problem}, and the row's fields are {fields.describe()}. Set it to one that has a value.")
+    problem = f"columns.{key} is not set, and the row's fields are {fields.describe()}"
+    if chosen:
+        problem = f"columns.{key} is {chosen!r}, and {fields.describe_lack(chosen)}"
+    raise BadRow(f"{problem}. Set it to one that has a value.")
 
 
 def _exchange(fields: Fields, prompt_name: str, completion_name: str, later: bool = False) -> Conversation:
     """Reads an exchange: a row with one field for the prompt and one for the reply."""
     pair = (prompt_name, completion_name)
+    is_conversation = fields.last_name(prompt_name).lower() in ("messages", *SHAREGPT_FIELDS)
     prompt, completion = fields.take(prompt_name), fields.take(completion_name)
-    is_conversation = prompt_name.lower() in ("messages", *SHAREGPT_FIELDS)
     if is_conversation and isinstance(prompt, str) and re.match(r"\s*\[\s*\{", prompt):
         prompt = from_cell(prompt, prompt_name)
     if is_conversation and isinstance(completion, dict):

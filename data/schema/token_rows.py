@@ -6,7 +6,8 @@ from itertools import pairwise
 
 from pipetune.data.formats.rows import QUOTED_CHARACTERS, BadRow
 
-from .fields import Fields, from_cell
+from .cells import from_cell
+from .fields import Fields
 from .loss_flags import holds_something, to_ignore
 
 IGNORE = -100

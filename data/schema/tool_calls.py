@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from pipetune.data.formats.rows import BadRow
 
-from .fields import from_json
+from .cells import from_json
 
 
 class Arguments(dict[str, Any]):

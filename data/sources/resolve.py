@@ -12,6 +12,7 @@ from pipetune.data.formats.detection import Format
 from pipetune.data.formats.rows import BadRow, RawRow
 from pipetune.general_util.errors import UserError
 from pipetune.general_util.files import cache_root
+from pipetune.general_util.text import counted
 
 from .local import Listing, list_local
 from .s3 import list_s3
@@ -69,7 +70,8 @@ def _sources(pattern: str, listing: Listing) -> list[Source]:
         notes.append(f"{len(of_files) - MAX_FILE_NOTES:,} more notes of these kinds on files in {pattern}")
     kinds = Counter(found.kind for found, _ in detected)
     if detection.TEXT in kinds and len(kinds) > 1:  # any stray .txt can be learned, so no error would show it
-        notes.append(f"{pattern} has {kinds[detection.TEXT]:,} plain text file(s) among its others, and all are read")
+        texts = counted(kinds[detection.TEXT], "plain text file")
+        notes.append(f"{pattern} has {texts} among its others, and all are read")
     return [
         Source(path, name, found.unit, found, () if index else tuple(notes))
         for index, ((path, name), (found, _)) in enumerate(zip(listing.files, detected, strict=True))

@@ -246,7 +246,9 @@ def _has_stray_null(schema: Any) -> bool:
 def _joined(conversation: Conversation) -> ChatText:
     """The prompt and the reply joined as they are, for a tokenizer without a chat template."""
     if conversation.needs_template:
-        raise Unskippable("a conversation needs a chat template, and the tokenizer has none. Set chat_template.")
+        raise Unskippable(
+            "a conversation needs a chat template, and the tokenizer has none. Set chat_template, such as to chatml."
+        )
     *context, reply = (in_text(message)["content"] for message in conversation.messages)
     prompt = "".join(context)
     return ChatText(conversation, Rendered(prompt + reply, [(len(prompt), len(prompt + reply))], unended=True))

@@ -20,6 +20,7 @@ from pipetune.engine.pipeline.stage import Stage
 from pipetune.general_util.config.schema import Config
 from pipetune.general_util.distributed import World
 from pipetune.general_util.errors import UserError
+from pipetune.general_util.text import counted
 from pipetune.general_util.tracking.metrics_file import Row
 from pipetune.models.source import ModelSource
 
@@ -103,13 +104,14 @@ class Evaluator:
             label = set_label("eval_file", config, name)
             chosen, unasked = choose_questions(label, feed.dataset, config, self._tokenizer, self._stop_ids)
             self._questions[name] = chosen
-            left_out = f"; {unasked:,} example(s) have no whole reply to ask for" if unasked else ""
-            self.notes.append(f"{label}: each evaluation generates {len(chosen):,} answer(s){left_out}")
+            left_out = f"; there is no whole reply to ask for in {counted(unasked, 'example')}" if unasked else ""
+            self.notes.append(f"{label}: each evaluation generates {counted(len(chosen), 'answer')}{left_out}")
             limit = config.generation.max_new_tokens
             if config.eval_metrics and (cut := [n for asked in chosen if (n := asked.reference_tokens) > limit]):
                 self.notes.append(
-                    f"{label}: {len(cut):,} reference(s) have up to {max(cut):,} tokens, but answers are cut off at "
-                    f"generation.max_new_tokens={limit}, which lowers their scores"
+                    f"{label}: {counted(len(cut), 'reference')} {'has' if len(cut) == 1 else 'have up to'} "
+                    f"{max(cut):,} tokens, but answers are cut off at generation.max_new_tokens={limit}, "
+                    "which lowers their scores"
                 )
         # A set of plain text may stand beside sets with replies, as long as no score of its answers is needed.
         for name, questions in self._questions.items():

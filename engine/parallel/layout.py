@@ -4,6 +4,7 @@ import itertools
 from dataclasses import dataclass
 
 from pipetune.data.batches.loader import Share
+from pipetune.general_util.text import counted
 from pipetune.models.costs import Costs
 
 from .mesh import DATA, PIPE, Mesh
@@ -122,15 +123,16 @@ class Layout:
 
     def describe(self) -> str:
         grid, batch = self.grid, self.grid.batch
+        micro_batches = f"{batch.micro_batches} micro-batch{'' if batch.micro_batches == 1 else 'es'}"
         lines = [
-            f"{grid.stages} stage(s) x {grid.replicas} replica(s), {grid.schedule}; "
-            f"{batch.global_batch_size} rows a step, in {batch.micro_batches} micro-batch(es) on each replica"
+            f"{counted(grid.stages, 'stage')} x {counted(grid.replicas, 'replica')}, {grid.schedule}; "
+            f"{counted(batch.global_batch_size, 'row')} a step, in {micro_batches} on each replica"
         ]
         total = sum(map(self.load, range(grid.stages)))
         for stage in range(grid.stages):
             parts = ", ".join(part for layers in self.ranges(stage) for part in self._name_layers(layers))
             count = len(self.recomputed.intersection(self.layers(stage)))
-            recomputed = f"; recomputes {count} block(s)" if count else ""
+            recomputed = f"; recomputes {counted(count, 'block')}" if count else ""
             lines.append(f"  stage {stage}: {parts} ({self.load(stage) / total:.0%} of the work{recomputed})")
         return "\n".join(lines)
 

@@ -8,6 +8,7 @@ from pipetune.engine.parallel.mesh import Mesh
 from pipetune.engine.parallel.schedules import Schedule, route_of
 from pipetune.general_util.config.schema import Config
 from pipetune.general_util.errors import UserError
+from pipetune.general_util.text import counted
 from pipetune.models.source import ModelSource
 
 HALF_BYTES, FP32_BYTES = 2, 4
@@ -45,7 +46,9 @@ def possible_grids(
 
 def _check_fit(config: Config, ranks: int, stages: int, layers: int) -> None:
     if ranks % stages:
-        raise UserError(f"num_stages={stages} does not divide the {ranks} rank(s). Start a multiple of {stages}.")
+        raise UserError(
+            f"num_stages={stages} does not divide the {counted(ranks, 'rank')}. Start a multiple of {stages}."
+        )
     if stages > layers:
         raise UserError(
             f"{stages} stages are too many for the model's {layers} layers, embedding and head included. "
@@ -55,9 +58,10 @@ def _check_fit(config: Config, ranks: int, stages: int, layers: int) -> None:
     if config.partition != "auto" and not (has_schedule and sum(config.partition) == layers):
         counts = {"auto": [stages, 2 * stages], "1f1b": [stages]}.get(config.schedule, [2 * stages])
         raise UserError(
-            f"partition={config.partition} does not fit. With {stages} stage(s) and schedule={config.schedule} it "
-            f"needs {' or '.join(map(str, counts))} numbers (dualpipev and zero_bubble take two for each stage, in "
-            f"the model's order) that add up to {layers}: the embedding, {layers - 2} blocks and the head."
+            f"partition={config.partition} does not fit. With {counted(stages, 'stage')} and "
+            f"schedule={config.schedule} it needs {' or '.join(map(str, counts))} numbers (dualpipev and zero_bubble "
+            f"take two for each stage, in the model's order) that add up to {layers}: the embedding, {layers - 2} "
+            "blocks and the head."
         )
     if not has_schedule:
         raise UserError(

@@ -30,6 +30,7 @@ from pipetune.engine.run_state import Batch, RunState
 from pipetune.general_util.config.schema import Config
 from pipetune.general_util.distributed import World
 from pipetune.general_util.errors import UserError
+from pipetune.general_util.text import counted
 from pipetune.models.arch.param_names import EMBEDDING, HEAD
 from pipetune.models.footprint import Footprint
 from pipetune.models.source import ModelSource
@@ -60,7 +61,7 @@ class RunSetup:
         data = self.training.summary
         lines = [
             f"{data.examples:,} examples, {data.tokens:,} tokens ({data.supervised_tokens:,} trained on), "
-            f"{data.rows:,} rows; {self.lr_schedule.total_steps:,} step(s) in all",
+            f"{data.rows:,} rows; {counted(self.lr_schedule.total_steps, 'step')} in all",
             f"train_file: read as {data.shapes}",
             *data.notes,
             *(self.evaluator.notes if self.evaluator else ()),

@@ -16,6 +16,7 @@ from pipetune.models.io.files import ModelFiles
 
 from .end_marks import unmark_reply_end
 from .files import MORE_TEMPLATES, SETTINGS, TEMPLATE, with_added_tokens, with_eos_token
+from .named_templates import NAMED_TEMPLATES, named_template
 
 VOCABULARIES = {"tokenizer.json", "tokenizer.model", "vocab.json"}
 COMPANIONS = {SETTINGS, "merges.txt", "special_tokens_map.json", "added_tokens.json", TEMPLATE}
@@ -30,7 +31,7 @@ PRIVATE_SETTINGS = {
 class Vocabulary:
     tokenizer: PreTrainedTokenizerBase | None = None
     size_before: int = 0
-    """One more than the highest token id, before extended_vocab and eos_token."""
+    """One more than the highest token id, before extended_vocab, eos_token and a named template's tokens."""
     size: int = 0
     files: dict[str, bytes] = field(default_factory=dict)
     chosen_end: int | None = None
@@ -38,7 +39,9 @@ class Vocabulary:
     old_end: int | None = None
     """The id of the source's end token."""
     reply_end: int | None = None
-    """The id of the token that an earlier run trained replies to end with, if texts end with another."""
+    """The id of the token that ends replies, if a named template or an earlier run says so."""
+    template_tokens: dict[str, int] = field(default_factory=dict)
+    """The ids of a named template's special tokens."""
 
 
 def open_vocabulary(
@@ -49,7 +52,8 @@ def open_vocabulary(
     eos_token: str | None = None,
 ) -> Vocabulary:
     tokens = read_tokens(extended_vocab)
-    template = read_chat_template(chat_template) if chat_template else None
+    named = named_template(chat_template)
+    template = named.turns if named else read_chat_template(chat_template) if chat_template else None
     if eos_token is not None and (not eos_token or eos_token != eos_token.strip()):
         raise UserError(f"eos_token is {eos_token!r}. Give a token that neither starts nor ends with white space.")
     if not files.names & VOCABULARIES:
@@ -66,12 +70,16 @@ def open_vocabulary(
         old_end = next((end for end in (reply_end, tokenizer.eos_token_id) if end is not None), _stated_end(config))
         new = [token for token in dict.fromkeys(tokens) if token not in known]
         ends = [eos_token] if eos_token and eos_token != tokenizer.eos_token else []
-        if new or ends:
-            present = tokenizer.get_added_vocab()
-            added = [token for token in dict.fromkeys(new + ends) if token not in present]
-            tokenizer.add_tokens([AddedToken(token, normalized=False, special=token in ends) for token in added])
+        present, markers = tokenizer.get_added_vocab(), named.tokens if named else ()
+        special = ends + [token for token in markers if token not in present]
+        if named:
+            tokenizer.chat_template = text = named.text_for(tokenizer)
+            saved[TEMPLATE] = text.encode()
+        if new or special:
+            added = [token for token in dict.fromkeys(new + special) if token not in present]
+            tokenizer.add_tokens([AddedToken(token, normalized=False, special=token in special) for token in added])
             known = tokenizer.get_vocab()
-            saved = with_added_tokens(saved, tokenizer, special=ends)
+            saved = with_added_tokens(saved, tokenizer, special)
             saved = with_eos_token(saved, eos_token) if ends else saved
             reopened = _load(saved, Path(scratch, "changed"), config, files.where)
             if reopened.get_vocab() != known:
@@ -79,10 +87,13 @@ def open_vocabulary(
                     f"The tokenizer's files in {files.where} disagree on its added tokens, so new ones would not keep "
                     "their ids. Load it with transformers and save it again."
                 )
-            tokenizer = reopened if ends else tokenizer
+            tokenizer = reopened if special else tokenizer
     tokenizer.name_or_path = files.where
     chosen_end = known[eos_token] if eos_token else None
-    return Vocabulary(tokenizer, size_before, max(known.values()) + 1, saved, chosen_end, old_end, reply_end)
+    reply_end, of_template = known[named.end] if named else reply_end, {token: known[token] for token in markers}
+    return Vocabulary(
+        tokenizer, size_before, max(known.values()) + 1, saved, chosen_end, old_end, reply_end, of_template
+    )
 
 
 def _stated_end(config: PreTrainedConfig) -> int | None:
@@ -156,7 +167,8 @@ def read_tokens(extended_vocab: list[str] | str | None) -> list[str]:
 def read_chat_template(chat_template: str) -> str:
     if _is_jinja(chat_template) and not os.path.isfile(chat_template):
         return chat_template
-    text = _read_text("chat_template", chat_template, "Give a Jinja file or the template's own text.")
+    hint = f"Give a Jinja file or the template's own text, or name one: {', '.join(NAMED_TEMPLATES)}."
+    text = _read_text("chat_template", chat_template, hint)
     if chat_template.lower().endswith(".json") or not _is_jinja(text):
         raise UserError(f"chat_template: {chat_template} is not a Jinja file. Give a file with the template alone.")
     return text

@@ -40,6 +40,7 @@ DIGESTS = {
         "formats": "de8e0fb622",
     },
 }
+DIGESTS[2] = DIGESTS[1] | {"paths": "48ba562f63"}
 
 TOOL = {"type": "function", "function": {"name": "add", "description": "Adds", "parameters": {"x": {"type": "number"}}}}
 CALL = {"role": "assistant", "content": None, "tool_calls": [{"function": {"name": "add", "arguments": '{"x": 1}'}}]}
@@ -118,6 +119,7 @@ CASES = {
     "all": (ROWS, STYLES["qwen"], {"train_on": "all"}),
     "pairs": ({"pairs.jsonl": jsonl(PAIRS).encode()}, STYLES["llama3"], {"objective": "dpo"}),
     "formats": (FILES, STYLES["chatml"], {}),
+    "paths": (ROWS, STYLES["chatml"], {"columns": {"ignore": ["messages.-1", "instances.0"]}}),
 }
 
 

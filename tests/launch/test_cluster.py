@@ -153,7 +153,7 @@ def test_a_job_whose_host_is_killed_and_wiped_comes_back_from_s3_on_another_layo
     (cluster.alpha.disk / "open").touch()
     alpha = cluster.boot("alpha")
 
-    job.ends_with(0, "2 stage(s)", "1 stage(s)", "Resuming from s3://bucket/run/checkpoint-2")
+    job.ends_with(0, "2 stages x", "1 stage x", "Resuming from s3://bucket/run/checkpoint-2")
     assert_same_weights(alpha.disk / "run", unbroken, tolerance=1e-6)
     assert steps_in(alpha.disk / "run") == list(range(1, STEPS + 1))
     assert (bucket / "run" / "final" / "manifest.json").exists()

@@ -30,7 +30,7 @@ def test_another_launcher_starts_the_run(launcher, settings, tmp_path):
     with reserved_port() as port:
         ranks = "--num_accelerators=2" if launcher == "deepspeed" else "--nproc_per_node=2"
         command = Command(BIN / launcher, ranks, f"--master_port={port}", TRAINER, *overrides(settings), cwd=tmp_path)
-        assert command.ends_with(0, "2 stage(s)").count("step 3/3") == 1
+        assert command.ends_with(0, "2 stages x").count("step 3/3") == 1
     assert_same_update(settings["output_dir"] / "final", train_plainly(settings))
 
 
@@ -83,7 +83,7 @@ def test_an_installed_pipetune_trains_from_any_folder(source, ranks, checkout, s
     )
     output = Command(site / "bin" / "pipetune", "train", *arguments, cwd=folder, env={"PYTHONPATH": site}).ends_with(0)
     assert (folder / "origin").read_text() == str(site / "pipetune" / "__init__.py")
-    assert output.startswith("44 examples") and f"{ranks} stage(s)" in output and "WARNING" not in output
+    assert output.startswith("44 examples") and f"\n{ranks} stage" in output and "WARNING" not in output
     assert_same_update(folder / "run" / "final", train_plainly(settings))
     assert load_config(file=str(folder / "run" / "training_config.yaml")) == load_config(arguments)
 

@@ -77,7 +77,7 @@ def check_same_tokens(reference: ModelSource, trained: ModelSource) -> ModelSour
     if reference.config.vocab_size < trained.config.vocab_size or (theirs and ours and theirs != ours):
         raise UserError(
             f"The reference {reference.name} has other tokens than {trained.name}. Change dpo.reference, or give the "
-            "run's extended_vocab and eos_token."
+            "run's extended_vocab, eos_token and chat_template."
         )
     return reference
 

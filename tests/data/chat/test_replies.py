@@ -205,7 +205,7 @@ def test_an_example_longer_than_the_models_context_gets_a_warning(tmp_path):
     config = config_from(train_file=path, cache_dir=tmp_path)
     fitting, short = (open_dataset("train_file", config, None, 10, context=context) for context in (9, 8))
     assert fitting.summary.notes == () and examples_of(fitting) == examples_of(short)
-    assert "1 example(s) are longer than the model's context of 8 tokens" in short.summary.notes[0]
+    assert "1 example is longer than the model's context of 8 tokens" in short.summary.notes[0]
 
 
 # As Qwen3.5: only the last reply has the think tags with which the model is asked for each.

@@ -207,7 +207,7 @@ def test_plain_text_may_stand_beside_a_set_with_replies(colour_run, tmp_path, ca
     result = run(1, evaluate_models, **own | dict(generation={"max_new_tokens": 18}))
     (row,) = delivered(result)
     assert row["eval_exact_match"] == row["eval_chat_exact_match"] == 0.6  # "green" makes its answer too long
-    assert "eval_file.chat: 1 reference(s) have up to 19 tokens, but answers are cut off" in result.output
+    assert "eval_file.chat: 1 reference has 19 tokens, but answers are cut off" in result.output
     assert {sample["set"] for sample in row["samples"]} == {"chat"}
     Table(list(sets), ["bleu"]).add(row)
     header, *lines = (line.split() for line in capsys.readouterr().out.splitlines())
