@@ -11,9 +11,9 @@ setup(
     python_requires=">=3.11",
     # One namespace, so that nothing called `data` or `models` lands in site-packages.
     package_dir={"pipetune": ".", **{f"pipetune.{folder}": folder for folder in FOLDERS}},
-    packages=[f"pipetune.{package}" for package in PACKAGES],
-    py_modules=["pipetune.trainer_pipe"],
+    packages=["pipetune", *(f"pipetune.{package}" for package in PACKAGES)],
     package_data={
+        "pipetune": ["py.typed"],
         "pipetune.conf": ["*.yaml", "*/*.yaml"],
         "pipetune.launch": ["aws/*"],
         "pipetune.commands.report": ["report.html"],

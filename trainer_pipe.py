@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
 from pipetune.checkpoint.format.file_names import FINAL
+from pipetune.general_util.config.ds_cfg import read_ds_cfg
 from pipetune.general_util.config.schema import Config
 from pipetune.general_util.console import Console
 
@@ -16,7 +17,7 @@ def train(config: Config, world: "World", console: Console) -> None:
     # These take seconds to import, and a mistake in the settings should not wait for them.
     from pipetune.checkpoint.manager import CheckpointManager
     from pipetune.checkpoint.open_model import open_model
-    from pipetune.engine.backend.ds_config import adopt_ds_cfg, read_ds_cfg
+    from pipetune.engine.backend.ds_config import adopt_ds_cfg
     from pipetune.engine.monitoring.reporter import Reporter
     from pipetune.engine.monitoring.throughput import ThroughputMeter
     from pipetune.engine.train.builder import build_engine

@@ -8,22 +8,25 @@ from importlib import metadata
 
 from pipetune.commands.evaluate import cli as evaluate
 from pipetune.commands.generate import cli as generate
+from pipetune.commands.migrate import cli as migrate
 from pipetune.commands.plan import cli as plan
 from pipetune.commands.report import cli as report
+from pipetune.commands.train import cli as train
 from pipetune.general_util.errors import PipetuneError, UserError
 from pipetune.launch.arguments import (
-    DEFAULT_RESTART_WAIT_SECONDS,
     LaunchOptions,
     Parser,
     add_host_options,
     add_settings,
     nonempty,
+    read_config,
     whole_number,
 )
 from pipetune.launch.control.exit_status import result_of, status_after_signal
+from pipetune.launch.supervisor.screen import Screen
 
 from . import conversion
-from .ranks import start_ranks
+from .output import EXIT_BROKEN_PIPE
 
 Command = Callable[[argparse.Namespace], int | None]
 
@@ -38,8 +41,10 @@ def main(argv: Sequence[str] | None = None) -> int:
             return UserError.exit_status
         return arguments.command(arguments) or 0
     except PipetuneError as error:
-        print(result_of(error).text, file=sys.stderr)
+        Screen().tell(result_of(error).text)
         return error.exit_status
+    except BrokenPipeError:  # The reader of the output has left, and any ranks have been ended.
+        return EXIT_BROKEN_PIPE
     except KeyboardInterrupt:
         return status_after_signal(signal.SIGINT)
 
@@ -54,18 +59,7 @@ def _parser() -> Parser:
         subparser.set_defaults(command=command)
         return subparser
 
-    train = add("train", _train, "start the ranks and train, or go on from the newest checkpoint")
-    add_settings(train)
-    train.add_argument("--list-keys", action="store_true", help="show every setting with its default, and exit")
-    add_host_options(train)
-    train.add_argument("--max-restarts", type=whole_number(0), default=0, metavar="N", help="start again after a fault")
-    train.add_argument(
-        "--restart-wait",
-        type=whole_number(0),
-        default=DEFAULT_RESTART_WAIT_SECONDS,
-        metavar="SECONDS",
-        help=f"how long a restart waits for hosts ({DEFAULT_RESTART_WAIT_SECONDS})",
-    )
+    train.add_options(add("train", train.run, "start the ranks and train, or go on from the newest checkpoint"))
 
     stop = add("stop", _stop, "ask a running job to save and stop")
     stop.add_argument("output_dir", metavar="OUTPUT_DIR", help="the job's output_dir, on any of its hosts")
@@ -87,6 +81,8 @@ def _parser() -> Parser:
         add("export", conversion.run_export, "write shards or a checkpoint as a plain Hugging Face model")
     )
 
+    migrate.add_options(add("migrate", migrate.run, "print another tool's config in pipetune's keys"))
+
     check = add("check", _check, "try out the hosts, their links and S3, and compare a tiny run with transformers")
     add_settings(check)
     add_host_options(check)
@@ -105,20 +101,6 @@ class _ShowVersion(argparse.Action):
         parser.exit()
 
 
-def _train(arguments: argparse.Namespace) -> int:
-    from pipetune.general_util.config.loading import DEFAULTS_FILE, load_config
-
-    if arguments.list_keys:
-        print(DEFAULTS_FILE.read_text(), end="")
-        return 0
-    config = load_config(arguments.settings, arguments.config)
-    config.require("model_name_or_path")
-    if config.read_tensor_train is None:
-        config.require("train_file")
-    config.require("output_dir")
-    return start_ranks(config, LaunchOptions.of(arguments))
-
-
 def _stop(arguments: argparse.Namespace) -> None:
     from pipetune.launch.control.stop_file import request_stop
 
@@ -126,9 +108,7 @@ def _stop(arguments: argparse.Namespace) -> None:
 
 
 def _data(arguments: argparse.Namespace) -> None:
-    from pipetune.general_util.config.loading import load_config
-
-    config = load_config(arguments.settings, arguments.config)
+    config = read_config(arguments)
     config.require("model_name_or_path")
 
     from pipetune.checkpoint.open_model import open_model_outline
@@ -146,9 +126,8 @@ def _data(arguments: argparse.Namespace) -> None:
 
 def _check(arguments: argparse.Namespace) -> int:
     from pipetune.commands.check.cli import check
-    from pipetune.general_util.config.loading import load_config
 
-    return check(load_config(arguments.settings, arguments.config), LaunchOptions.of(arguments))
+    return check(read_config(arguments), LaunchOptions.of(arguments))
 
 
 def _hostfile(arguments: argparse.Namespace) -> None:

@@ -1,33 +1,27 @@
-"""How `pipetune train`, `eval`, `generate` and `check` start their ranks."""
+"""The jobs behind `train`, `evaluate` and `generate`, whose endings become results or errors."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from pipetune.general_util.tracking.metrics_file import Row
 from pipetune.launch.arguments import LaunchOptions
-
-from .output import EXIT_BROKEN_PIPE
+from pipetune.launch.control.exit_status import JobResult
 
 if TYPE_CHECKING:
     from pipetune.general_util.config.schema import Config
 
 
-def start_ranks(
-    config: "Config",
-    options: LaunchOptions,
-    *,
-    worker: str | None = None,
-    task: Any = None,
-    receive: Callable[[Any], object] | None = None,
-) -> int:
-    """Runs a job to its end, and returns the command's exit status.
-
-    Each rank runs the module `worker`, or the trainer without one. `launch` explains `task` and `receive`.
-    """
+def run_job(config: "Config", options: LaunchOptions, **job: Any) -> tuple[JobResult, list[Row]]:
+    """Runs a job to its end, and returns its result and its metrics. `job` has further arguments of `launch`."""
     from pipetune.launch.supervisor.job import launch  # Not at the top, so that `--help` starts at once.
 
-    start = partial(launch, config, options, worker) if worker else partial(launch, config, options)
-    try:
-        return start(task=task, receive=receive)
-    except BrokenPipeError:  # The reader of what `receive` prints has left, and the ranks have been ended.
-        return EXIT_BROKEN_PIPE
+    ends: list[tuple[JobResult, list[Row]]] = []
+    launch(config, options, on_end=lambda *end: ends.append(end), **job)
+    return ends[0]
+
+
+def run_task(
+    config: "Config", options: LaunchOptions, worker: str, task: Any, on_result: Callable[[Any], object]
+) -> None:
+    """Runs the module `worker` as every rank, on a task that saves nothing. Raises the error that it ends with."""
+    run_job(config, options, module=worker, task=task, receive=on_result)[0].raise_unless_done()

@@ -23,6 +23,12 @@ class Stopped(PipetuneError):
     exit_status = EXIT_STOPPED
 
 
+class Interrupted(PipetuneError):
+    """A second Ctrl-C has ended the job without a save."""
+
+    exit_status = 130  # as a shell reports SIGINT
+
+
 def one_line(error: BaseException) -> str:
     """The first line of another library's error, as a sentence for one of our messages."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__).rstrip(". ") + "."

@@ -5,10 +5,10 @@ import sys
 import tempfile
 from pathlib import Path
 
-from pipetune.commands.ranks import start_ranks
 from pipetune.general_util.config.loading import config_from
 from pipetune.general_util.config.schema import Config
 from pipetune.launch.arguments import LaunchOptions
+from pipetune.launch.supervisor.job import launch
 
 _WORKER = "pipetune.commands.check.worker"
 STALL_SECONDS = 300
@@ -27,7 +27,7 @@ def check(config: Config, options: LaunchOptions) -> int:
     status = 0
     try:
         trial = config_from(**kept, output_dir=folder, stall_seconds=stall_seconds)
-        status = start_ranks(trial, options, worker=_WORKER)
+        status = launch(trial, options, _WORKER)
     finally:
         if status == 0:
             shutil.rmtree(folder, ignore_errors=True)

@@ -13,9 +13,10 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 from pipetune.checkpoint.format.file_names import FINAL
 from pipetune.checkpoint.open_model import open_model
-from pipetune.engine.backend.ds_config import adopt_ds_cfg, read_ds_cfg
+from pipetune.engine.backend.ds_config import adopt_ds_cfg
 from pipetune.engine.planner.grids import possible_grids
 from pipetune.engine.precision import choose_numerics
+from pipetune.general_util.config.ds_cfg import read_ds_cfg
 from pipetune.general_util.config.schema import Config
 from pipetune.general_util.console import Console
 from pipetune.general_util.distributed import World

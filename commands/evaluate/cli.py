@@ -1,4 +1,4 @@
-"""`pipetune eval`: a job that scores a model or a run's checkpoints. Its ranks run worker.py."""
+"""The options of `pipetune eval`, and its table of scores."""
 
 import argparse
 import json
@@ -7,11 +7,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from pipetune.commands.output import format_metric, print_line
-from pipetune.commands.ranks import start_ranks
-from pipetune.general_util.errors import UserError
-from pipetune.launch.arguments import LaunchOptions, add_host_options, add_settings
+from pipetune.launch.arguments import add_host_options, add_settings, host_options, read_config
 
-_WORKER = "pipetune.commands.evaluate.worker"
 ALL_SETS = "(all)"
 _COLUMN_WIDTH = 11  # the least, in characters
 
@@ -23,17 +20,13 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from pipetune.general_util.config.loading import load_config
+    from .api import NOT_FOR_EVALUATION, evaluate
 
-    # A run's own settings may rank by a metric that this call does not measure.
-    config = load_config([*arguments.settings, "save_best=false"], arguments.config)
-    config.require("model_name_or_path")
-    if not config.eval_sets:
-        raise UserError("There is nothing to evaluate on. Add eval_file=..., or train_file=... eval_fraction=....")
-    config = config.with_settings(from_scratch=False)  # A run's training_config.yaml may say true.
+    config = read_config(arguments, **NOT_FOR_EVALUATION)
     table = Table(list(config.eval_sets), config.eval_metrics, config.objective_rules.eval_metrics)
     show = _print_json if arguments.jsonl else table.add
-    return start_ranks(config, LaunchOptions.of(arguments), worker=_WORKER, task={}, receive=show)
+    evaluate(config, on_scores=show, **host_options(arguments))
+    return 0
 
 
 def _print_json(result: dict[str, Any]) -> None:

@@ -1,4 +1,4 @@
-"""`pipetune generate`: read the prompts, start the ranks, and write their answers. The ranks run worker.py."""
+"""The options of `pipetune generate`, and the writing of its answers."""
 
 import argparse
 import json
@@ -7,21 +7,17 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
 from pipetune.commands.output import for_terminal, print_line, writing_to
-from pipetune.commands.ranks import start_ranks
 from pipetune.general_util.errors import UserError
-from pipetune.launch.arguments import LaunchOptions, add_host_options, add_settings
+from pipetune.launch.arguments import add_host_options, add_settings, host_options, read_config
 
 if TYPE_CHECKING:
     from pipetune.general_util.config.schema import Config
 
     from .prompts import Prompt
-
-_WORKER = "pipetune.commands.generate.worker"
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -42,19 +38,21 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from pipetune.general_util.config.loading import load_config
+    from .api import generate
 
-    config = load_config(arguments.settings, arguments.config)
+    config = read_config(arguments)
     config.require("model_name_or_path")
     prompts = _prompts(arguments, config)
-    task = {"prompts": list(map(vars, prompts)), "raw": arguments.raw}
     with _destination(arguments.output) as file:
-        writer = _Writer(prompts, file, arguments.output, arguments.jsonl)
-        return start_ranks(config, LaunchOptions.of(arguments), worker=_WORKER, task=task, receive=writer.write)
+        writer = _Writer(len(prompts), file, arguments.output, arguments.jsonl)
+        options = {"system": arguments.system, "raw": arguments.raw, **host_options(arguments)}
+        generate(config, prompts=prompts, on_answer=writer.write, **options)
+    return 0
 
 
 def _prompts(arguments: argparse.Namespace, config: "Config") -> list["Prompt"]:
-    from .prompts import STDIN, read_prompts, typed_prompt
+    from .api import read
+    from .prompts import STDIN, typed_prompt
 
     if not arguments.prompt and not arguments.input and (sys.stdin is None or sys.stdin.isatty()):
         raise UserError("There is nothing to answer. Give --prompt TEXT or --input FILE, or pipe prompts in.")
@@ -67,16 +65,7 @@ def _prompts(arguments: argparse.Namespace, config: "Config") -> list["Prompt"]:
                 raise UserError(f"--output {arguments.output} is the file with the prompts. Give another.")
     prompts = [typed_prompt(text, f"--prompt {number}") for number, text in enumerate(arguments.prompt, 1)]
     patterns = arguments.input or ([] if prompts else [STDIN])
-    prompts += read_prompts(patterns, config, lambda text: print(f"note: {for_terminal(text)}", file=sys.stderr))
-    if not arguments.system:
-        return prompts
-    system = {"role": "system", "content": arguments.system}
-    return [
-        replace(prompt, messages=[system, *prompt.messages])
-        if prompt.messages and prompt.messages[0]["role"] != "system"
-        else prompt
-        for prompt in prompts
-    ]
+    return prompts + read(patterns, config)
 
 
 @contextmanager
@@ -107,8 +96,8 @@ def _destination(output: str | None) -> Iterator[TextIO]:
 class _Writer:
     """Writes each answer as text or JSON. Answers arrive in the order of their prompts."""
 
-    def __init__(self, prompts: list["Prompt"], file: TextIO, output: str | None, jsonl: bool) -> None:
-        self._prompts, self._file, self._output = prompts, file, output
+    def __init__(self, count: int, file: TextIO, output: str | None, jsonl: bool) -> None:
+        self._count, self._file, self._output = count, file, output
         self._jsonl = jsonl or output is not None
         self._written = 0
 
@@ -117,19 +106,17 @@ class _Writer:
         with writing_to(self._file, what, where):
             if self._output and not self._written and os.fstat(self._file.fileno()).st_size:
                 self._file.truncate(0)
-        print_line(self._format(self._prompts[self._written], result), what, self._file, where)
+        print_line(self._format(result), what, self._file, where)
         self._written += 1
 
-    def _format(self, prompt: "Prompt", result: dict[str, Any]) -> str:
+    def _format(self, result: dict[str, Any]) -> str:
         if self._jsonl:
             encoding = self._file.encoding or "utf-8"
-            reference = {} if prompt.reference is None else {"reference": prompt.reference}
-            row = {"prompt": prompt.shown, **reference, **result, "source": prompt.place}
-            line = json.dumps(row, ensure_ascii=encoding.lower() != "utf-8")
+            line = json.dumps(result, ensure_ascii=encoding.lower() != "utf-8")
             # json.dumps leaves these as they are, but they can end a line or steer a terminal.
             return re.sub("[\x7f-\x9f\u2028\u2029\ud800-\udfff]", lambda found: json.dumps(found[0])[1:-1], line)
         text = str(result.get("answer", result.get("answer_ids")))
-        if len(self._prompts) > 1:
-            quoted = "".join(f"> {line}\n" for line in str(prompt.shown).split("\n"))
+        if self._count > 1:
+            quoted = "".join(f"> {line}\n" for line in str(result["prompt"]).split("\n"))
             text = f"\n{quoted}{text}" if self._written else quoted + text
         return for_terminal(text) if self._file.isatty() else text

@@ -19,6 +19,7 @@ from pipetune.data.schema.tool_calls import with_decoded_arguments, with_text_ar
 from pipetune.data.sources.resolve import Source, find_sources, read_rows
 from pipetune.general_util.config.schema import Columns, Config
 from pipetune.general_util.errors import UserError
+from pipetune.general_util.text import counted
 
 STDIN = "-"
 _MOST_FIELDS_SHOWN = 20
@@ -107,7 +108,7 @@ def _of_source(source: Source, config: Config, warn: Callable[[str], None]) -> I
                 raise UserError(f"{source.place(number)}: {problem} To skip such rows: bad_rows=skip.") from problem
             skipped.append(f"{source.place(number)}: {problem}")
     if skipped:
-        warn(f"{len(skipped):,} row(s) were skipped. The first is {skipped[0]}")
+        warn(f"Skipped {counted(len(skipped), 'row')}. The first is {skipped[0]}")
     if unused:
         warn(
             f"these fields of {source.name} are in no prompt: {', '.join(map(repr, list(unused)[:_MOST_FIELDS_SHOWN]))}"

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from pipetune.general_util.config.schema import Config
 from pipetune.general_util.console import Console
 from pipetune.general_util.errors import Stopped
+from pipetune.general_util.text import counted
 from pipetune.launch.rank.main import run_rank
 
 if TYPE_CHECKING:
@@ -37,8 +38,8 @@ def answer(config: Config, world: "World", console: Console) -> None:
     world.channel.barrier()  # a bad prompt is refused before any weights load
     stage, layout = load_for_inference(config, source, world, console=console)
     console.say(
-        f"Answering {len(prompts):,} prompt(s) with {source.name}, {'with' if encoder.chats else 'without'} a chat "
-        f"template, on {layout.grid.stages} stage(s) x {layout.grid.replicas} replica(s)."
+        f"Answering {counted(len(prompts), 'prompt')} with {source.name}, {'with' if encoder.chats else 'without'} a "
+        f"chat template, on {counted(layout.grid.stages, 'stage')} x {counted(layout.grid.replicas, 'replica')}."
     )
     for note in note_unapplied_settings(source):
         console.say(note)
@@ -69,9 +70,9 @@ def answer(config: Config, world: "World", console: Console) -> None:
         done, seconds = min(first + size, len(prompts)), time.monotonic() - started
         console.say(f"{done:,} of {len(prompts):,} answered: {tokens:,} tokens, {tokens / seconds:,.1f} a second.")
     if count := endings["max_new_tokens"]:
-        console.say(f"{count:,} answer(s) were cut off at generation.max_new_tokens={settings.max_new_tokens}.")
+        console.say(f"Cut off {counted(count, 'answer')} at generation.max_new_tokens={settings.max_new_tokens}.")
     if count := endings["context"]:
-        console.say(f"{count:,} answer(s) were cut off at the {context:,} tokens that the model takes.")
+        console.say(f"Cut off {counted(count, 'answer')} at the {context:,} tokens that the model takes.")
 
 
 if __name__ == "__main__":

@@ -8,12 +8,13 @@ import torch
 
 from pipetune.checkpoint.open_model import open_model_outline
 from pipetune.data.dataset import open_dataset
-from pipetune.engine.backend.ds_config import adopt_ds_cfg, read_ds_cfg
+from pipetune.engine.backend.ds_config import adopt_ds_cfg
 from pipetune.engine.parallel.workload import Workload
 from pipetune.engine.planner.cluster import GIB, Cluster, local_cluster
 from pipetune.engine.planner.device_speed import DeviceSpeed, measured_speed, trial_bytes
 from pipetune.engine.planner.search import Option, Search
 from pipetune.engine.precision import expected_numerics
+from pipetune.general_util.config.ds_cfg import read_ds_cfg
 from pipetune.general_util.config.schema import Config
 from pipetune.general_util.hardware.devices import take_gpu, usable_gpus
 from pipetune.general_util.text import counted

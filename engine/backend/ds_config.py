@@ -2,22 +2,18 @@
 
 import difflib
 import math
-from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
-import hjson
 from deepspeed.runtime.config import DeepSpeedConfig
 from pydantic import ValidationError
 
 from pipetune.engine.lr_schedule import LRSchedule
 from pipetune.engine.parallel.layout import Grid
 from pipetune.engine.precision import Numerics
+from pipetune.general_util.config.ds_cfg import SCHEDULERS, optimizer_of, same_value
 from pipetune.general_util.config.schema import Config
 from pipetune.general_util.errors import UserError
-from pipetune.general_util.text import decode_text
-
-SCHEDULERS = {"constant": "WarmupLR", "linear": "WarmupDecayLR", "cosine": "WarmupCosineLR"}
+from pipetune.general_util.text import counted
 
 # These change speed, memory, rounding or logs. Others are refused: many of them silently break a pipeline.
 FREE_KEYS = {
@@ -42,28 +38,8 @@ FIXED_KEYS = {
     "zero_optimization.offload_param.device": "none",
     "scheduler.params.warmup_min_lr": 0,
     "scheduler.params.warmup_min_ratio": 0,
-    "scheduler.params.cos_min_ratio": 0,
     "scheduler.params.warmup_type": "linear",
 }
-
-
-def read_ds_cfg(setting: dict[str, Any] | str | None) -> dict[str, Any]:
-    """The user's values under dotted keys, without those that say "auto"."""
-    if isinstance(setting, str):
-        try:
-            values = hjson.loads(
-                decode_text(Path(setting).expanduser().read_bytes()), object_pairs_hook=_without_repeats
-            )
-        except (OSError, ValueError) as error:
-            raise UserError(f"ds_cfg: cannot read {setting} as JSON: {error}") from error
-        if not isinstance(values, dict) or not values:
-            raise UserError(f"ds_cfg: {setting} must hold a JSON object with DeepSpeed's settings.")
-        setting = values
-    return {
-        key.replace("bfloat16.", "bf16.", 1): value
-        for key, value in _flatten(setting or {})
-        if not _same(value, "auto")
-    }
 
 
 def adopt_ds_cfg(config: Config, user_keys: dict[str, Any]) -> Config:
@@ -91,6 +67,8 @@ def adopt_ds_cfg(config: Config, user_keys: dict[str, Any]) -> Config:
 def build_ds_config(
     config: Config, user_keys: dict[str, Any], grid: Grid, numerics: Numerics, lr_schedule: LRSchedule, hidden_size: int
 ) -> dict[str, Any]:
+    if optimizer_of(user_keys) == config.optimizer:
+        user_keys = user_keys | {"optimizer.type": config.optimizer}
     _check_agreement(user_keys, _mirrored_keys(config, grid, numerics, lr_schedule))
     values = {
         "train_micro_batch_size_per_gpu": grid.batch.rows_per_micro_batch,
@@ -134,7 +112,7 @@ def _mirrored_keys(
     def ours(key: str, value: Any = None) -> tuple[str, Any]:
         return f"{key}={getattr(config, key)}", getattr(config, key) if value is None else value
 
-    batch = f"global_batch_size={grid.batch.global_batch_size} on {grid.replicas} replica(s)"
+    batch = f"global_batch_size={grid.batch.global_batch_size} on {counted(grid.replicas, 'replica')}"
     micro_batches = math.ceil(grid.batch.global_batch_size / (grid.replicas * grid.batch.rows_per_micro_batch))
     precision = f"precision={numerics.precision}"
     return {
@@ -154,7 +132,11 @@ def _mirrored_keys(
         "optimizer.params.betas": ours("adam_betas"),
         "optimizer.params.eps": ours("adam_epsilon"),
         "optimizer.params.weight_decay": ours("weight_decay"),
-        "scheduler.type": ours("lr_scheduler", SCHEDULERS[config.lr_scheduler]),
+        "optimizer.params.adam_w_mode": ours("optimizer", config.optimizer != "adam"),
+        "scheduler.type": ours("lr_scheduler", SCHEDULERS.get(config.lr_scheduler, "auto")),
+        "scheduler.params.cos_min_ratio": ours(
+            "min_learning_rate", config.min_learning_rate / (config.learning_rate or 1)
+        ),
         "scheduler.params.warmup_max_lr": ours("learning_rate"),
         "scheduler.params.warmup_num_steps": (f"warmup_steps={lr_schedule.warmup_steps}", lr_schedule.warmup_steps),
         "scheduler.params.total_num_steps": (f"max_steps={lr_schedule.total_steps}", lr_schedule.total_steps),
@@ -165,36 +147,15 @@ def _check_agreement(user_keys: dict[str, Any], mirrored: dict[str, tuple[str, A
     for key, value in user_keys.items():
         if key in mirrored:
             setting, expected = mirrored[key]
-            if not _same(value, expected):
+            if not same_value(value, expected):
                 raise UserError(
                     f"ds_cfg has {key}={value!r}, but {setting} means {expected!r}. "
                     'Change one of them, or write "auto" in ds_cfg.'
                 )
         elif key in FIXED_KEYS:
-            if not _same(value, FIXED_KEYS[key]):
+            if not same_value(value, FIXED_KEYS[key]):
                 raise UserError(f"ds_cfg has {key}={value!r}, but pipetune works only with {FIXED_KEYS[key]!r}.")
         elif key not in FREE_KEYS:
             near = difflib.get_close_matches(key, [*mirrored, *FIXED_KEYS, *FREE_KEYS], n=1, cutoff=0.85)
             remedy = f"Did you mean {near[0]}?" if near else "Remove it."
             raise UserError(f"ds_cfg has {key}, which pipetune does not support in a pipeline. {remedy}")
-
-
-def _same(first: Any, second: Any) -> bool:
-    if isinstance(first, str) and isinstance(second, str):
-        return first.lower() == second.lower()
-    return bool(first == second)
-
-
-def _flatten(section: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in section.items():
-        if isinstance(value, dict):
-            yield from _flatten(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    keys = [key for key, _ in pairs]
-    if repeated := [key for key in keys if keys.count(key) > 1]:
-        raise ValueError(f"{repeated[0]} is given twice")
-    return dict(pairs)

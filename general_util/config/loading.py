@@ -1,64 +1,152 @@
-"""Building a Config: the defaults, then a YAML file, then key=value overrides."""
+"""Building a Config: the defaults, then a YAML file or what Hydra composes, then overrides."""
 
+import functools
 import os
 import typing
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from copy import deepcopy
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from omegaconf import OmegaConf
-from pydantic import ValidationError
+from omegaconf import ListConfig, OmegaConf
 
 from pipetune.general_util.errors import UserError
 from pipetune.general_util.package import ROOT
 
-from .overrides import Key, all_keys, forms, parse_override, section_of, type_of
+from .ds_cfg import settings_from_ds_cfg
+from .interpolation import literal_path_warnings
+from .overrides import Key, UnknownKey, parse_override, section_of, type_of
+from .rows import DATA_KEYS, with_rows_in_files
 from .schema import Config
+from .validation import validate
 from .yaml_file import read_settings, settings_as_yaml
+
+if TYPE_CHECKING:
+    from .composition import Primary
 
 DEFAULTS_FILE = ROOT / "conf" / "config.yaml"
 RECIPES = DEFAULTS_FILE.parent / "recipes"
+
 ConfigSource = Config | str | os.PathLike[str] | None
 """A Config, a YAML file or a recipe's name."""
 
-MAX_BATCH_ROWS, MAX_LORA_RANK = 100_000, 8192
-_TYPE_NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "text", type(None): "null"}
-_LIMITS = {
-    "greater_than": "must be more than {gt}",
-    "greater_than_equal": "must be at least {ge}",
-    "less_than": "must be less than {lt}",
-    "less_than_equal": "must be at most {le}",
-    "finite_number": "must be finite",
-    "too_short": "needs at least {min_length} items",
-    "too_long": "takes at most {max_length} items",
-    "string_too_short": "cannot be empty (null unsets a key)",
-    "string_unicode": "must be valid UTF-8",
-}
+
+@dataclass(frozen=True)
+class ConfigRequest:
+    """How a user has asked for settings. The first six fields are the command line's."""
+
+    overrides: Sequence[str] = ()
+    file: str | None = None
+    config_path: str | None = None
+    config_name: str | None = None
+    config_dir: str | None = None
+    multirun: bool = False
+    values: Mapping[str, Any] = field(default_factory=dict)
+    """Python values by dotted key. They win over all else, and are never interpolated."""
+
+    def primary(self) -> "Primary | None":
+        """Hydra's primary config, if Hydra is to compose the settings and read the overrides."""
+        named = self.config_path is not None or self.config_name is not None
+        if named and self.file is not None:
+            raise UserError("Give --config, or Hydra's -cp and -cn, but not both.")
+        path = None if self.file is None else find_config_file(self.file)
+        if not (named or self.multirun or self.config_dir or (path and not _is_recipe(path) and _has_defaults(path))):
+            return None
+        from .composition import Primary  # Hydra is slow to import.
+
+        further = _folder("-cd", self.config_dir) if self.config_dir else None
+        if named:
+            name = (self.config_name or "config").removesuffix(".yaml")
+            return Primary(_primary_folder(self.config_path, name, further), name, further)
+        if path and path.suffix != ".yaml":
+            raise UserError(f"Hydra reads only files that end in .yaml. Rename {path}.")
+        return Primary(path.parent, path.stem, further) if path else Primary(Path(), None, further)
 
 
 def load_config(overrides: Sequence[str] = (), file: str | None = None) -> Config:
-    settings = _defaults()
-    if file is not None:
-        for name, value in read_settings(find_config_file(file)).items():
-            _assign(settings, name.split("."), value)
-    for override in overrides:
-        _assign(settings, *parse_override(override))
-    return _validate(settings)
+    return build_config(ConfigRequest(overrides, file))
 
 
 def config_from(**values: Any) -> Config:
     """A Config of the defaults with these Python values applied."""
-    settings = _defaults()
-    for name, value in values.items():
-        _assign(settings, name.split("."), _plain(value))
-    return _validate(settings)
+    return build_config(ConfigRequest(values=values))
 
 
 def resolve_config(config: ConfigSource, settings: Mapping[str, Any]) -> Config:
-    """The Config of a call from Python: `config`, with the keyword arguments `settings` applied."""
-    if not isinstance(config, Config):
-        config = load_config(file=None if config is None else os.fspath(config))
-    return config_from(**config.model_dump() | dict(settings))
+    """The Config of a call from Python: `config`, then the texts in `settings["overrides"]`, then the other values."""
+    values = dict(settings)
+    overrides = values.pop("overrides", ())
+    if isinstance(overrides, str):
+        raise UserError(f"overrides is a list of key=value texts: write [{overrides!r}].")
+    if isinstance(config, Config):
+        own = config.model_dump()
+        for override in overrides:
+            _assign(own, *parse_override(override))
+        for name, value in values.items():
+            _assign(own, name.split("."), _plain(value))
+        return config_from(**own) if values or overrides else config
+    request = ConfigRequest(overrides, None if config is None else os.fspath(config), values=values)
+    return build_config(request, lambda text: warnings.warn(text, stacklevel=5))
+
+
+def build_config(request: ConfigRequest, warn: Callable[[str], object] = lambda text: None) -> Config:
+    values = {name: _plain(value) for name, value in request.values.items()}
+    given, unknown, cautions = _composed(request, values) if request.primary() else _literal(request)
+    settings, decided = _defaults(), set()
+    for key, value in [*given, *((name.split("."), value) for name, value in values.items())]:
+        _assign(settings, key, value, unknown)
+        decided.add(key[0])
+    settings = with_rows_in_files(settings)
+    config = validate(settings, unknown)
+    if adopted := settings_from_ds_cfg(config, decided):
+        try:
+            config = validate(settings | adopted)
+        except UserError as error:
+            raise UserError(f"ds_cfg sets {', '.join(adopted)}, and then: {error}") from None
+    for text in literal_path_warnings(settings) if cautions is None else cautions:
+        warn(text)
+    return config
+
+
+_Given = tuple[list[tuple[Key, Any]], list[UnknownKey], list[str] | None]
+"""The assignments in their order, the names that are not settings, and Hydra's warnings if it has composed them."""
+
+
+def _literal(request: ConfigRequest) -> _Given:
+    unknown: list[UnknownKey] = []
+    from_file: dict[str, Any] = {}
+    if request.file is not None and _is_recipe(path := find_config_file(request.file)):
+        from .composition import Primary, compose_unresolved
+
+        from_file = compose_unresolved(Primary(path.parent, path.stem))  # The overrides stay literal, as released.
+    elif request.file is not None:
+        from_file = read_settings(path, unknown)
+    given: list[tuple[Key, Any]] = [(name.split("."), value) for name, value in from_file.items()]
+    for override in request.overrides:
+        try:
+            given.append(parse_override(override))
+        except UnknownKey as error:
+            unknown.append(error)
+    return given, unknown, None
+
+
+def _composed(request: ConfigRequest, values: dict[str, Any]) -> _Given:
+    from .composition import compose
+
+    primary = request.primary()
+    assert primary
+    visible = {name: value for name, value in values.items() if name not in DATA_KEYS or isinstance(value, str)}
+    composed = compose(primary, request.overrides, visible, _defaults())
+    if composed.wants_sweep and not request.multirun:
+        raise UserError("hydra.mode is MULTIRUN. Run the sweep with `pipetune train -m`, or add hydra.mode=RUN.")
+    cautions = [
+        f"{key} depends on ${{now:...}}, so the same command will start a new run, and will not resume this one. "
+        f"To resume it, give its {key}."
+        for key in composed.dated
+    ]
+    return [(name.split("."), value) for name, value in composed.settings.items()], composed.unknown, cautions
 
 
 def config_as_yaml(config: Config) -> str:
@@ -77,8 +165,38 @@ def find_config_file(name: str) -> Path:
     raise UserError(f"--config {name} is neither a file nor a recipe.{known}")
 
 
+def _is_recipe(path: Path) -> bool:
+    return path.resolve().parent == RECIPES.resolve()
+
+
+def _has_defaults(path: Path) -> bool:
+    return path.is_file() and "defaults" in read_settings(path, [])  # A pipe can be read only once.
+
+
+def _folder(option: str, name: str) -> Path:
+    if not (folder := Path(os.path.expanduser(name))).is_dir():
+        raise UserError(f"{option} {name} is not a folder. A relative path starts in the current one, {os.getcwd()}.")
+    return folder
+
+
+def _primary_folder(config_path: str | None, name: str, further: Path | None) -> Path:
+    """The folder that holds the primary config. Without -cp, that is conf/, this folder or the recipes."""
+    folders = [_folder("-cp", config_path)] if config_path is not None else [Path("conf"), Path(), RECIPES]
+    for folder in filter(None, [*folders, further]):
+        if os.path.isfile(folder / f"{name}.yaml"):
+            return folder
+    found = sorted(path.stem for path in folders[0].glob("*.yaml"))
+    raise UserError(
+        f"-cn: there is no {folders[0] / name}.yaml." + (f" There are {', '.join(found)}." if found else "")
+    )
+
+
 def _defaults() -> dict[str, Any]:
-    # Users' values never enter OmegaConf, which would expand ${...} and read ??? as missing.
+    return deepcopy(_read_defaults())
+
+
+@functools.cache
+def _read_defaults() -> dict[str, Any]:
     return typing.cast(dict[str, Any], OmegaConf.to_container(OmegaConf.load(DEFAULTS_FILE), resolve=True))
 
 
@@ -87,16 +205,24 @@ def _plain(value: Any) -> Any:
         return os.fspath(value)
     if isinstance(value, Mapping):
         return {name: _plain(item) for name, item in value.items()}
-    if isinstance(value, list | tuple):
+    if isinstance(value, list | tuple | ListConfig):
         return [_plain(item) for item in value]
     return value
 
 
-def _assign(settings: dict[str, Any], key: Key, value: Any) -> None:
+def _assign(settings: dict[str, Any], key: Key, value: Any, unknown: list[UnknownKey] | None = None) -> None:
     """Sets one key. A section such as `wandb` keeps the keys that the value leaves out; other values are replaced."""
-    if section_of(type_of(key)) and isinstance(value, dict):
+    try:
+        section = section_of(type_of(key))
+    except UnknownKey as error:
+        if unknown is None:
+            raise
+        if all(each.key != error.key for each in unknown):  # The file's reader may have noted it, with its line.
+            unknown.append(error)
+        return
+    if section and isinstance(value, dict):
         for name, item in value.items():
-            _assign(settings, [*key, str(name)], item)
+            _assign(settings, [*key, str(name)], item, unknown)
         return
     holder: Any = settings
     for depth, name in enumerate(key):
@@ -111,69 +237,3 @@ def _assign(settings: dict[str, Any], key: Key, value: Any) -> None:
             if isinstance(holder, dict) and holder.get(slot) is None:
                 holder[slot] = {}
             holder = holder[slot]
-
-
-def _validate(settings: dict[str, Any]) -> Config:
-    try:
-        return _check_sizes(Config.model_validate(settings))
-    except ValidationError as error:
-        keys = set(all_keys())
-        by_key: dict[str, list[Any]] = {}
-        for problem in error.errors():
-            location = [str(part) for part in problem["loc"]]
-            while location and ".".join(location) not in keys:  # drop list indices and the names of union members
-                location.pop()
-            by_key.setdefault(".".join(location), []).append(problem)
-        raise UserError("\n".join(_explain(key, problems, settings) for key, problems in by_key.items())) from None
-
-
-def _check_sizes(config: Config) -> Config:
-    """Refuses sizes that would fill the host's memory before any other check saw them."""
-    accumulated = config.per_gpu_train_batch_size * (config.gradient_accumulation_steps or 1)
-    batches = {
-        f"global_batch_size={config.global_batch_size}": config.global_batch_size or 0,
-        f"gradient_accumulation_steps x per_gpu_train_batch_size = {accumulated}": accumulated,
-    }
-    for setting, rows in batches.items():
-        if rows > MAX_BATCH_ROWS:
-            raise UserError(
-                f"{setting} is more than {MAX_BATCH_ROWS:,}. A batch counts rows of max_seq_length tokens: for "
-                f"{rows:,} tokens a step, set global_batch_size={-(-rows // config.max_seq_length)}."
-            )
-    if config.lora.rank > MAX_LORA_RANK:
-        raise UserError(f"lora.rank={config.lora.rank} is more than {MAX_LORA_RANK:,}. Usual ranks are 8 to 256.")
-    return config
-
-
-def _explain(key: str, problems: list[Any], settings: dict[str, Any]) -> str:
-    if not key:
-        return problems[0]["msg"].removeprefix("Value error, ") + "."
-    value: Any = settings
-    for name in key.split("."):
-        value = value[name]
-    for problem in problems:
-        if limit := _LIMITS.get(problem["type"]):
-            subject = key if problem["input"] == value else f"Each item of {key}"
-            return f"{subject} {limit.format(**problem.get('ctx', {}))}, but is given as {value!r}."
-        if problem["type"] == "missing":
-            return f"{key} is not set."
-    return f"{key} must be {_describe(type_of(key.split('.')))}, but is given as {_spell(value)}."
-
-
-def _spell(value: Any) -> str:
-    return "null" if value is None else str(value).lower() if isinstance(value, bool) else repr(value)
-
-
-def _describe(annotation: Any) -> str:
-    choices: list[str] = []
-    for form in forms(annotation):
-        origin, arguments = typing.get_origin(form), typing.get_args(form)
-        if origin is typing.Literal:
-            choices += map(str, arguments)
-        elif origin is list:
-            choices.append(f"a list [...] in which each item is {_describe(arguments[0])}")
-        elif section := section_of(form):
-            choices.append(f"a mapping with the keys {', '.join(section.model_fields)}")
-        else:
-            choices.append("a mapping {key:value}" if origin is dict else _TYPE_NAMES[form])
-    return " or ".join(filter(None, [", ".join(choices[:-1]), choices[-1]]))

@@ -9,7 +9,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from pipetune.general_util.errors import UserError
+from pipetune.general_util.text import printable
 
+from .other_tools import FOREIGN_KEYS
 from .schema import Config, Section
 
 Key = Sequence[str]
@@ -19,19 +21,15 @@ _INTEGER = re.compile(r"[-+]?[0-9]+(_[0-9]+)*")
 _FLOAT = re.compile(r"[-+]?([0-9]+(_[0-9]+)*\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
 _WORDS = {"null": None, "true": True, "false": False}
 _LIST_ITEM = re.compile(r"""\s*(?:("(?:[^"\\]|\\.)*")|'([^']*)'|((?:\[[^\[\]]*\]|\$\{[^{}]*\}|[^,])*?))\s*(?:,|\Z)""")
-# What transformers' Trainer calls the keys that have another name here.
-_TRAINER_NAMES = {
-    "lr": "learning_rate",
-    "per_device_train_batch_size": "per_gpu_train_batch_size",
-    "warmup_ratio": "warmup_proportion",
-    "gradient_checkpointing": "activation_checkpointing",
-    "use_liger_kernel": "liger",
-    "resume_from_checkpoint": "resume",
-    "run_name": "exp_name",
-    "deepspeed": "ds_cfg",
-    "bf16": "precision",
-    "fp16": "precision",
-}
+
+
+class UnknownKey(UserError):
+    """A name that is not a setting. Readers collect these, so that one message lists them all."""
+
+    def __init__(self, key: str, place: str = "", option: str = "") -> None:
+        what = f"{option} is neither an option (see --help) nor a setting" if option else f"{key} is not a setting"
+        super().__init__(f"{place}{printable(what)}. {_advice(key)}")
+        self.key = key
 
 
 def section_of(annotation: Any) -> type[Section] | None:
@@ -72,18 +70,29 @@ def type_of(key: Key) -> Any:
         elif annotation is Any or form_of(annotation, dict):
             return Any
         elif section:
-            raise UserError(_unknown(".".join(key)))
+            raise UnknownKey(".".join(key))
         else:
             raise UserError(f"{'.'.join(key)} is not a setting: {'.'.join(key[:depth])} has no keys inside it.")
     return annotation
 
 
-def _unknown(key: str) -> str:
-    keys = list(all_keys())
-    nearest = [_TRAINER_NAMES[key]] if key in _TRAINER_NAMES else difflib.get_close_matches(key.lower(), keys, 1)
-    nearest = nearest or [known for known in keys if key and key.lower() in known]
-    advice = f"Did you mean {nearest[0]}?" if nearest else "`pipetune train --list-keys` shows them all."
-    return f"{key} is not a setting. {advice}"
+def nearest_key(name: str, closeness: float = 0.6) -> str | None:
+    """The setting that another tool's name or a misspelt one stands for. `closeness` is difflib's cutoff."""
+    if name in FOREIGN_KEYS:
+        return FOREIGN_KEYS[name].ours
+    return next(iter(difflib.get_close_matches(name.lower(), list(all_keys()), 1, closeness)), None)
+
+
+def _advice(name: str) -> str:
+    if nearest := nearest_key(name):
+        return f"Did you mean {nearest}?"
+    if foreign := FOREIGN_KEYS.get(name.partition(".")[0]):
+        if foreign.ours:
+            return f"See {foreign.ours}."
+        return f"Remove it: {foreign.needless or foreign.missing}."
+    if longer := [key for key in all_keys() if name and name.lower() in key]:
+        return f"Did you mean {longer[0]}?"
+    return "`pipetune train --list-keys` shows them all."
 
 
 def is_text(annotation: Any) -> bool:
@@ -99,10 +108,33 @@ def scalar(text: str) -> Any:
     return _WORDS.get(text.lower(), text)
 
 
+def is_setting(key: Key) -> bool:
+    try:
+        type_of(key)
+    except UserError:
+        return False
+    return True
+
+
+def without_dashes(override: str) -> str:
+    """`--learning-rate=1e-5` as `learning_rate=1e-5`, and `--packing` as `packing=true`. Others stay as they are."""
+    option, equals, text = override.partition("=")
+    if not option.startswith("-"):
+        return override
+    name = option.removeprefix("--").replace("-", "_")
+    if not option.startswith("--") or not all(name.split(".")):
+        raise UserError(f"{option} is not an option. --help lists them.")
+    if not is_setting(name.split(".")):
+        raise UnknownKey(name, option=option)
+    if not equals and bool not in forms(type_of(name.split("."))):
+        raise UserError(f"{option} needs a value: {name}=VALUE.")
+    return f"{name}={text if equals else 'true'}"
+
+
 def parse_override(override: str) -> tuple[list[str], Any]:
-    name, equals, text = override.partition("=")
-    if name.startswith("-"):
-        raise UserError(f"{name} is not an option. Settings have no dashes: key=value.")
+    name, equals, text = without_dashes(override).partition("=")
+    if name.startswith("~"):
+        raise UserError(f"{name} is Hydra's syntax, which needs -cp and -cn. {name[1:]}=null unsets a key.")
     if not equals or not name.lstrip("+"):
         raise UserError(f"{override!r} is not of the form key=value. Quote a value that contains spaces.")
     key = name.lstrip("+").split(".")

@@ -8,14 +8,23 @@ import yaml
 from pipetune.general_util.errors import UserError
 from pipetune.general_util.text import decode_text
 
-from .overrides import Key, is_text, scalar, type_of
+from .overrides import Key, UnknownKey, is_setting, is_text, scalar, type_of
 
 _NO_WRAPPING = 2**30  # a line width that no value reaches
 _TAG = "tag:yaml.org,2002:"
 _PLAIN_TAGS = {_TAG + name for name in ("str", "int", "float", "bool", "null", "timestamp", "value", "merge")}
 
 
-def read_settings(path: Path) -> dict[str, Any]:
+def read_settings(path: Path, unknown: list[UnknownKey] | None = None) -> dict[str, Any]:
+    """The file's values by key. Names that are not settings are an error, unless `unknown` is there to collect them."""
+    found: list[UnknownKey] = [] if unknown is None else unknown
+    settings = _read(path, found)
+    if unknown is None and found:
+        raise UserError("\n".join(map(str, found)))
+    return settings
+
+
+def _read(path: Path, unknown: list[UnknownKey]) -> dict[str, Any]:
     try:
         content = path.read_bytes()
     except OSError as error:
@@ -26,7 +35,7 @@ def read_settings(path: Path) -> dict[str, Any]:
             return {}
         if not isinstance(root, yaml.MappingNode):
             raise UserError(f"{path} must hold lines of the form `key: value`.")
-        return _convert(root, [], path)
+        return _convert(root, [], path, unknown)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         reason = ", ".join(filter(None, [error.context, error.problem]))
@@ -41,11 +50,11 @@ def _place(node: yaml.Node, path: Path) -> str:
     return f"{path}, line {node.start_mark.line + 1}"
 
 
-def _convert(node: yaml.Node, key: Key, path: Path) -> Any:
+def _convert(node: yaml.Node, key: Key, path: Path, unknown: list[UnknownKey]) -> Any:
     if isinstance(node, yaml.MappingNode):
-        return _mapping(node, key, path)
+        return _mapping(node, key, path, unknown)
     if isinstance(node, yaml.SequenceNode):
-        return [_convert(item, [*key, str(index)], path) for index, item in enumerate(node.value)]
+        return [_convert(item, [*key, str(index)], path, unknown) for index, item in enumerate(node.value)]
     assert isinstance(node, yaml.ScalarNode)
     if node.tag not in _PLAIN_TAGS:
         raise UserError(f"{_place(node, path)}: the tag {node.tag} is not supported. Quote text that starts with !.")
@@ -65,7 +74,7 @@ def _is_text_key(key: Key) -> bool:
         return False
 
 
-def _mapping(node: yaml.MappingNode, key: Key, path: Path) -> dict[Any, Any]:
+def _mapping(node: yaml.MappingNode, key: Key, path: Path, unknown: list[UnknownKey]) -> dict[Any, Any]:
     inherited: dict[Any, Any] = {}
     own: dict[Any, Any] = {}
     for name_node, value_node in node.value:
@@ -73,21 +82,24 @@ def _mapping(node: yaml.MappingNode, key: Key, path: Path) -> dict[Any, Any]:
             for source in value_node.value if isinstance(value_node, yaml.SequenceNode) else [value_node]:
                 if not isinstance(source, yaml.MappingNode):
                     raise UserError(f"{_place(name_node, path)}: << needs a mapping.")
-                inherited = _mapping(source, key, path) | inherited
+                inherited = _mapping(source, key, path, unknown) | inherited
             continue
         if not isinstance(name_node, yaml.ScalarNode):
             raise UserError(f"{_place(name_node, path)}: a key must be a name. Quote text that starts with {{ or [.")
         name = name_node.value
         inner = [*key, name] if key else name.split(".")  # `wandb.project: x` works as on the command line
         try:
-            type_of(inner)
-        except UserError as error:
-            raise UserError(f"{_place(name_node, path)}: {error}") from error
+            if is_setting(key):  # What lies inside an unknown key is not reported again.
+                type_of(inner)
+        except UnknownKey as error:
+            unknown.append(UnknownKey(error.key, f"{_place(name_node, path)}: "))
+        except UserError:  # The key takes no mapping, which validation reports more clearly.
+            pass
         if key and name_node.tag == _TAG + "int":
             name = scalar(name)
         if name in own:
             raise UserError(f"{_place(name_node, path)}: {'.'.join(inner)} is set twice. Remove one.")
-        own[name] = _convert(value_node, inner, path)
+        own[name] = _convert(value_node, inner, path, unknown)
     return inherited | own
 
 

@@ -1,10 +1,9 @@
 """How a rank or a job ended."""
 
-import signal
 import traceback
 from dataclasses import dataclass
 
-from pipetune.general_util.errors import EXIT_FAILED, EXIT_STOPPED, PipetuneError
+from pipetune.general_util.errors import EXIT_FAILED, EXIT_STOPPED, Interrupted, PipetuneError, Stopped, UserError
 
 
 @dataclass(frozen=True)
@@ -20,6 +19,11 @@ class JobResult:
     def text(self) -> str:
         return self.message if self.status in (0, EXIT_STOPPED, INTERRUPTED.status) else f"error: {self.message}"
 
+    def raise_unless_done(self) -> None:
+        kinds = {kind.exit_status: kind for kind in (UserError, Stopped, Interrupted)}
+        if self.status:
+            raise kinds.get(self.status, PipetuneError)(self.message)
+
     @property
     def worth_retrying(self) -> bool:
         return self.status == EXIT_FAILED or self.preempted
@@ -31,7 +35,7 @@ def status_after_signal(number: int) -> int:
 
 
 INTERRUPTED = JobResult(
-    status_after_signal(signal.SIGINT), "Stopped at once by a second Ctrl-C. Steps since the last save are lost."
+    Interrupted.exit_status, "Stopped at once by a second Ctrl-C. Steps since the last save are lost."
 )
 
 

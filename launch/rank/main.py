@@ -1,6 +1,7 @@
 """The life of one rank under any launcher: read the settings, join the others, work, and leave together."""
 
 import faulthandler
+import json
 import os
 import signal
 import sys
@@ -8,19 +9,22 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NoReturn
 
-from pipetune.general_util.config.loading import config_from, load_config
+from pipetune.general_util.config.loading import build_config, config_from
 from pipetune.general_util.config.schema import Config
 from pipetune.general_util.console import Console
 from pipetune.general_util.errors import PipetuneError, UserError
 from pipetune.general_util.hardware.devices import set_cuda_defaults
-from pipetune.general_util.remote.retry import warn_through
-from pipetune.launch.arguments import Parser, add_settings
+from pipetune.general_util.remote.retry import warn, warn_through
+from pipetune.launch.arguments import Parser, add_settings, config_request
+from pipetune.launch.control.messages import Message
 from pipetune.launch.control.rank_env import RankEnv, read_rank_env
 from pipetune.launch.control.signals import STOP_SIGNALS
 
 from .watchdog import Watchdog
 
 if TYPE_CHECKING:
+    from torch.distributed import Store
+
     from pipetune.general_util.distributed import World
 
 Work = Callable[[Config, "World", Console], object]
@@ -41,8 +45,8 @@ def run_rank(work: Work, argv: Sequence[str] | Config) -> NoReturn:
     except UserError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(error.exit_status)
-    if not isinstance(argv, Config) and {"-h", "--help"} & set(argv):
-        _parser().parse_args(["--help"])
+    if not isinstance(argv, Config):
+        _help_or_sweep(argv, env)
     console = Console(env.rank)
     warn_through(console.alert)
     watchdog = Watchdog(env, console)
@@ -61,25 +65,56 @@ def _parser() -> Parser:
     return parser
 
 
-def _read_config(argv: Sequence[str] | Config, watchdog: Watchdog) -> Config:
+def _help_or_sweep(argv: Sequence[str], env: RankEnv) -> None:
+    """Exits, if the arguments ask for either."""
+    try:
+        request = config_request(_parser().parse_settings(argv))
+    except UserError:  # It is raised again once the ranks can agree on one message.
+        return
+    if request.multirun:
+        from .sweep import sweep_as_rank
+
+        interpreter_and_script = sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv) + 1]
+        sys.exit(sweep_as_rank(request, env, [sys.executable, *interpreter_and_script]))
+
+
+def _read_config(argv: Sequence[str] | Config, env: RankEnv, watchdog: Watchdog) -> tuple[Config | None, bool]:
+    """This rank's settings, and whether they come from Hydra.
+
+    Hydra composes on rank 0 alone, since `${now:...}` and `${oc.env:...}` differ among ranks. The others get None.
+    """
     if isinstance(argv, Config):
-        return argv
+        return argv, False
     if (settings := watchdog.settings_from_supervisor()) is not None:
-        return config_from(**settings)
-    arguments = _parser().parse_settings(argv)
-    return load_config(arguments.settings, arguments.config)
+        return config_from(**settings), False
+    request = config_request(_parser().parse_settings(argv))
+    if env.rank and (request.config_path or request.config_name or request.primary()):
+        return None, True
+    return build_config(request, warn if env.rank == 0 else lambda text: None), request.primary() is not None
+
+
+def _share_composed(store: "Store", env: RankEnv, composed: Config | None, mistake: UserError | None) -> Message:
+    """Rank 0's settings if Hydra has composed them, or its mistake."""
+    if env.rank == 0:
+        store.set(
+            "composed", json.dumps({"settings": composed and composed.model_dump(), "error": mistake and str(mistake)})
+        )
+    return json.loads(store.get("composed"))
 
 
 def _join_and_work(
     work: Work, argv: Sequence[str] | Config, env: RankEnv, watchdog: Watchdog, console: Console
 ) -> None:
-    mistake, stall_seconds = None, 0.0
-    try:
-        config = _read_config(argv, watchdog)
-        stall_seconds = config.stall_seconds
+    def begin_watching(config: Config) -> None:
         if folder := watchdog.task_logs or config.output_dir:
             console.capture_output(folder)
         watchdog.watch(config)
+
+    config, is_composed, mistake = None, False, None
+    try:
+        config, is_composed = _read_config(argv, env, watchdog)
+        if config:
+            begin_watching(config)
     except UserError as error:
         if env.size == 1:
             raise
@@ -90,11 +125,17 @@ def _join_and_work(
     from .rendezvous import init_distributed, rendezvous
 
     try:
-        store, hosts = rendezvous(env, watchdog, stall_seconds)
+        store, hosts = rendezvous(env, watchdog, config.stall_seconds if config else 0.0)
     except PipetuneError as error:
         raise mistake or error from None
-    if mistake:
-        raise mistake
+    first = _share_composed(store, env, config if is_composed else None, mistake)
+    if config is None and first["settings"]:  # This host needs no copy of the config files.
+        config, mistake = config_from(**first["settings"]), None
+        begin_watching(config)
+    if mistake or config is None:
+        raise mistake or UserError(
+            first["error"] or f"The --config file has a defaults list on {env.host}, but not on {hosts[0]}."
+        )
     world = init_distributed(env, watchdog, store, hosts, config.device)
     _check_same_settings(config, world)
     watchdog.begin_work()

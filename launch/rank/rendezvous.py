@@ -23,7 +23,7 @@ from .watchdog import Watchdog
 def rendezvous(env: RankEnv, watchdog: Watchdog, stall_seconds: float) -> tuple[dist.Store, list[str]]:
     """Joins the coordinator, after which one rank's failure reaches all. Returns the store, and each rank's host."""
     try:
-        store = _open_store(env)
+        store = open_store(env)
         if env.rank == 0:
             own = coordinator.Coordinator(env, stall_seconds)
             store.set("coordinator", f"{own.port} {own.token}")
@@ -48,7 +48,7 @@ def rendezvous(env: RankEnv, watchdog: Watchdog, stall_seconds: float) -> tuple[
     return store, welcome["hosts"]
 
 
-def _open_store(env: RankEnv) -> dist.Store:
+def open_store(env: RankEnv) -> dist.Store:
     if env.size == 1:
         return dist.HashStore()
     listener = os.environ.pop(LISTENER_VARIABLE, None)

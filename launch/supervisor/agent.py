@@ -3,6 +3,7 @@
 The supervisor talks to it on stdin and stdout, directly or through ssh. When stdin ends, so does the job.
 """
 
+import base64
 import contextlib
 import ctypes
 import functools
@@ -27,6 +28,7 @@ import psutil
 
 from pipetune.general_util.errors import EXIT_FAILED, UserError
 from pipetune.general_util.hardware.devices import usable_gpus
+from pipetune.general_util.tracking.metrics_file import METRICS
 from pipetune.launch.control import messages, spot_notice
 from pipetune.launch.control.messages import Connection, Message, deliver, encode, in_background
 from pipetune.launch.control.rank_env import AGENT_VARIABLE, HOST_VARIABLE, LISTENER_VARIABLE
@@ -64,6 +66,8 @@ class Agent:
         self._stop_reason: str | None = None
         self._task_logs: str | None = None
         self._failed = False
+        self._file_problem: str | None = None
+        self._metrics: Path | None = None
 
     def run(self) -> None:
         writer = in_background(self._write, os.dup(1))
@@ -84,7 +88,10 @@ class Agent:
         if self._task_logs and not (trouble or self._failed):
             shutil.rmtree(self._task_logs, ignore_errors=True)
             self._task_logs = None
-        self._send("exited", trouble=trouble, logs=self._task_logs)
+        metrics = None
+        with contextlib.suppress(OSError):  # The job may have ended before its first step.
+            metrics = self._metrics and self._metrics.read_text("latin-1")
+        self._send("exited", trouble=trouble, logs=self._task_logs, metrics=metrics)
         self._outbox.put(b"")
         writer.join(_DRAIN_SECONDS)
 
@@ -104,6 +111,8 @@ class Agent:
                 self._check()
             elif kind == "find":
                 self._send("found", address=preflight.find_beacon(message["addresses"], *self._job["beacon"]))
+            elif kind == "file":
+                self._receive_file(Path(message["path"]), message["data"])
             elif kind == "start":
                 self._start(message)
             elif kind == "stop":
@@ -150,13 +159,39 @@ class Agent:
         except UserError as error:
             problems.append(str(error).removeprefix(f"{job['name']} "))  # The supervisor names the host.
         addresses = preflight.own_addresses() if self._beacon else []
-        self._send("report", problems=problems, gpus=self._gpus, versions=preflight.versions(), addresses=addresses)
+        lacking = [path for path in job["files"] if not os.path.exists(path)]
+        versions = preflight.versions()
+        self._send(
+            "report", problems=problems, gpus=self._gpus, versions=versions, addresses=addresses, lacking=lacking
+        )
+
+    def _receive_file(self, path: Path, data: str | None) -> None:
+        """Appends a part to a file from the supervisor. None ends the file, and is answered."""
+        partial = path.with_name(f".{path.name}.{self._scratch.name}")
+        try:
+            if not self._file_problem:
+                path.parent.mkdir(parents=True, exist_ok=True)
+                with partial.open("ab") as file:
+                    file.write(base64.b64decode(data or ""))
+                    if data is None:
+                        os.fsync(file.fileno())
+                        partial.replace(path)
+        except OSError as error:
+            self._file_problem = (
+                f"cannot write {path}: {error.strerror}. Set cache_dir to a folder that all hosts can write."
+            )
+            with contextlib.suppress(OSError):
+                partial.unlink()
+        if data is None:
+            self._send("stored", problem=self._file_problem)
 
     def _start(self, order: Message) -> None:
         self._slots = order["slots"][self._job["index"]]
         self._streams = list(map(self._open_stream, order["streams"], order["terminals"]))
         if order["task"] is not None:  # output_dir may belong to a run that is training.
             self._task_logs = tempfile.mkdtemp(prefix="pipetune-job-")
+        elif self._job["index"] == 0 and (folder := order["settings"]["output_dir"]):
+            self._metrics = Path(folder).expanduser() / METRICS
         address = f"pipetune-{secrets.token_hex(16)}"
         listener = socket.socket(socket.AF_UNIX)
         listener.bind("\0" + address)

@@ -1,5 +1,6 @@
 """The supervisor's end of one host's agent."""
 
+import base64
 import contextlib
 import os
 import shlex
@@ -10,11 +11,14 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 from pipetune.general_util.errors import UserError
 from pipetune.launch.control import messages
 from pipetune.launch.control.messages import Message, deliver, encode, in_background
+
+from .screen import Screen
 
 FORWARDED_PREFIXES = (
     *("AWS_", "S3_", "WANDB_", "HF_", "HUGGINGFACE_", "HUGGING_FACE_", "PIPETUNE_", "TORCH_", "PYTORCH_"),
@@ -24,6 +28,7 @@ FORWARDED_NAMES = ("PATH", "LD_LIBRARY_PATH", "PYTHONPATH", "OMP_NUM_THREADS")
 _PING_SECONDS = 2
 _SSH_ALIVE_SECONDS = 5
 _TAIL_BYTES = 2000
+_FILE_PART_BYTES = 2**20
 
 
 def forwarded_environment(further: Sequence[str]) -> dict[str, str]:
@@ -40,7 +45,7 @@ class AgentClient:
         """`host` is None, or localhost, for this machine."""
         self.name = host or socket.gethostname()
         self.over_ssh = host not in (None, "localhost")
-        self._receive = receive
+        self._receive, self._screen = receive, Screen()
         self._sending = threading.Lock()
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115 (closed in `close`)
         command = [sys.executable, "-P", "-m", "pipetune.launch.supervisor.agent"]
@@ -65,6 +70,13 @@ class AgentClient:
         with self._sending, contextlib.suppress(OSError, ValueError):  # The receiver gets "closed".
             messages.write_all(self._input.fileno(), encode(kind, **fields))
 
+    def send_file(self, path: Path) -> None:
+        """Has the agent write this file at the same path on its host."""
+        with path.open("rb") as file:
+            while data := file.read(_FILE_PART_BYTES):
+                self.send("file", path=str(path), data=base64.b64encode(data).decode())
+        self.send("file", path=str(path), data=None)
+
     def end_job(self) -> None:
         """Closes the agent's stdin, on which it kills whatever is left and exits."""
         with self._sending:
@@ -86,8 +98,7 @@ class AgentClient:
 
     def _handle(self, message: Message) -> None:
         if message["kind"] == "output":
-            with contextlib.suppress(OSError):  # A closed terminal must not end the run.
-                messages.write_all(message["stream"], message["data"].encode("latin-1"))
+            self._screen.write(message["stream"], message["data"].encode("latin-1"))
         else:
             self._receive(self, message)
 

@@ -8,10 +8,14 @@ import shutil
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
+from pipetune.general_util.config.rows import stored_files
 from pipetune.general_util.config.schema import Config
 from pipetune.general_util.errors import EXIT_FAILED, EXIT_STOPPED, EXIT_USER_ERROR, UserError
+from pipetune.general_util.text import counted
+from pipetune.general_util.tracking.metrics_file import Row, parse_row
 from pipetune.launch.arguments import LaunchOptions
 from pipetune.launch.control.exit_status import INTERRUPTED, JobResult
 from pipetune.launch.control.messages import Message
@@ -19,6 +23,7 @@ from pipetune.launch.control.messages import Message
 from . import preflight
 from .agent_client import AgentClient, forwarded_environment
 from .hostfile import Host, read_hostfile
+from .screen import Screen
 from .stop_requests import StopRequests
 
 CHECK_SECONDS = 180
@@ -32,6 +37,8 @@ class Attempt:
     def __init__(self, config: Config, options: LaunchOptions, requests: StopRequests) -> None:
         self.began = False
         """Whether training began, so that output_dir knows where this run started from."""
+        self.metrics: list[Row] = []
+        """The rows of the first host's metrics.jsonl, once a training job has ended."""
         self._config, self._options, self._requests = config, options, requests
         self._events: queue.SimpleQueue[tuple[AgentClient, Message]] = queue.SimpleQueue()
         self._agents: list[AgentClient] = []
@@ -53,6 +60,7 @@ class Attempt:
             "folder": os.getcwd(),
             "environment": forwarded_environment(options.env),
             "beacon": [options.master_port, secrets.token_hex(8)] if hosts else None,
+            "files": list(map(str, stored_files(self._config.model_dump()))),
             "device": self._config.device,
             "spot_notice": bool(hosts) and self._config.spot_notice,
         }
@@ -84,6 +92,11 @@ class Attempt:
                 if master is None
             ]
         )
+        for agent, report in zip(self._agents, reports, strict=True):
+            for path in report["lacking"]:
+                agent.send_file(Path(path))
+                if problem := self._answers([agent], "stored")[0]["problem"]:
+                    raise UserError(f"{agent.name} {problem}")
 
     def _answers(self, agents: list[AgentClient], kind: str) -> list[Message]:
         """Each agent's next message of this kind. Raises a UserError that names those which give none."""
@@ -102,7 +115,7 @@ class Attempt:
     def run(self, module: str, task: Any = None, receive: Callable[[Any], object] = print) -> JobResult:
         """Starts `module` as every rank, passes on stop requests, and returns when the job has ended."""
         streams = [1, 2] if task is None else [2, 2]  # where the ranks' stdout and stderr lead
-        terminals = [os.isatty(number) for number in streams]
+        terminals = list(map(Screen().is_terminal, streams))
         screen = {"COLUMNS": str(shutil.get_terminal_size().columns), "TERM": os.environ.get("TERM", "dumb")}
         for agent, master in zip(self._agents, self._masters, strict=True):
             agent.send(
@@ -128,6 +141,8 @@ class Attempt:
             with contextlib.suppress(queue.Empty):
                 agent, message = self._events.get(timeout=_TICK_SECONDS)
                 self.began |= message["kind"] == "began"
+                if lines := message.get("metrics"):
+                    self.metrics = list(filter(None, map(parse_row, lines.encode("latin-1").splitlines())))
                 if message["kind"] == "delivery":
                     receive(message["value"])
                 else:
@@ -204,9 +219,11 @@ def compare(host: Host, report: Message, first: Host, first_report: Message, own
             other = "this host" if package == "pipetune" else first.name
             problems.append(f"has {package} {version}, but {other} has {expected}. Install the same on both.")
     if 0 < gpus < host.slots:
-        problems.append(f"has {gpus} GPU(s), too few for {host.slots} ranks. Lower its slots, or --nproc.")
+        problems.append(f"has {counted(gpus, 'GPU')}, too few for {host.slots} ranks. Lower its slots, or --nproc.")
     elif bool(gpus) != bool(first_report["gpus"]):
-        problems.append(f"has {gpus} GPU(s), but {first.name} has {first_report['gpus']}. Check both with nvidia-smi.")
+        problems.append(
+            f"has {counted(gpus, 'GPU')}, but {first.name} has {first_report['gpus']}. Check both with nvidia-smi."
+        )
     return [f"{host.name} {problem}" for problem in problems]
 
 

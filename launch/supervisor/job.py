@@ -7,11 +7,14 @@ from contextlib import ExitStack, closing
 from typing import Any
 
 from pipetune.general_util.config.schema import Config
-from pipetune.general_util.console import forgiving_stream
 from pipetune.general_util.errors import PipetuneError, UserError
+from pipetune.general_util.tracking.metrics_file import Row
 from pipetune.launch.arguments import LaunchOptions
+from pipetune.launch.control.exit_status import JobResult
+from pipetune.launch.control.stop_file import StopFile
 
 from .attempt import Attempt
+from .screen import Screen
 from .stop_requests import StopRequests
 
 __all__ = ["LaunchOptions", "launch"]
@@ -26,6 +29,9 @@ def launch(
     module: str = TRAINER,
     task: Any = None,
     receive: Callable[[Any], object] | None = None,
+    *,
+    on_end: Callable[[JobResult, list[Row]], object] | None = None,
+    sweep_stop: StopFile | None = None,
 ) -> int:
     """Run `python -m module`, which calls `run_rank`, as every rank. Shows how the job ended, and returns its status.
 
@@ -34,21 +40,23 @@ def launch(
     A `task` is a JSON value that the ranks find in `world.task`. A job with one has nothing to save: it leaves
     output_dir to whatever trains there, speaks only on stderr, and ends at once when asked to stop. What its ranks
     give to `world.deliver` goes to `receive`, or else to stdout as JSON Lines.
+
+    `on_end` gets the result, which is then not shown, and the rows of a training job's metrics.
     """
-    with StopRequests(config.output_dir if task is None else None) as requests, forgiving_stream(2) as errors:
-
-        def tell(text: str) -> None:
-            clear_line = "\r\x1b[K" if errors.isatty() else ""  # A progress bar may be left there.
-            errors.write(f"{clear_line}{text}\n")
-
+    options.check()
+    tell = Screen().tell
+    with StopRequests(config.output_dir if task is None else None, sweep_stop) as requests:
         restarts = 0
         while True:
             wait_seconds = options.restart_wait if restarts else None
             with closing(_checked_attempt(config, options, requests, wait_seconds, tell)) as attempt:
                 result = attempt.run(module, task, receive or _print_json)
-            if result.message:
+            is_last = not result.worth_retrying or restarts == options.max_restarts or requests.stop_reason()
+            if is_last and on_end:
+                on_end(result, attempt.metrics)
+            elif result.message:
                 tell(result.text)
-            if not result.worth_retrying or restarts == options.max_restarts or requests.stop_reason():
+            if is_last:
                 return result.status
             if attempt.began:  # resume=null or a named checkpoint has been applied, and must not undo later work.
                 config = config.with_settings(resume="auto")

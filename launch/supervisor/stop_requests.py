@@ -2,6 +2,7 @@
 
 import contextlib
 import signal
+import threading
 import time
 from types import FrameType
 from typing import Any, Self
@@ -14,15 +15,16 @@ _POLL_SECONDS = 0.1
 
 
 class StopRequests:
-    def __init__(self, output_dir: str | None) -> None:
-        self._output_dir = output_dir
+    def __init__(self, output_dir: str | None, of_sweep: StopFile | None = None) -> None:
+        self._output_dir, self._of_sweep = output_dir, of_sweep
         self._signals: list[int] = []
         self.interrupts = Interrupts()
         self._handlers: dict[int, Any] = {}
         self._file: StopFile | None = None
 
     def __enter__(self) -> Self:
-        self._handlers = {number: signal.signal(number, self._note) for number in stop_signals()}
+        if threading.current_thread() is threading.main_thread():  # Python gives other threads no signals.
+            self._handlers = {number: signal.signal(number, self._note) for number in stop_signals()}
         if self._output_dir:
             with contextlib.suppress(UserError):  # This host may run no rank. A rank reports the fault itself.
                 self._file = StopFile(self._output_dir)
@@ -30,7 +32,7 @@ class StopRequests:
 
     def __exit__(self, *error: object) -> None:
         for number, handler in self._handlers.items():
-            signal.signal(number, handler)
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
         if self._file:
             self._file.close()
 
@@ -41,7 +43,7 @@ class StopRequests:
     def stop_reason(self) -> str | None:
         if self._signals:
             return describe_signal(self._signals[0])
-        return StopFile.REASON if self._file and self._file.requested() else None
+        return StopFile.REASON if any(file and file.requested() for file in (self._file, self._of_sweep)) else None
 
     def raise_if_stopped(self) -> None:
         if reason := self.stop_reason():

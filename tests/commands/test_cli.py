@@ -6,8 +6,10 @@ import sys
 
 import pytest
 import torch
+import yaml
 
 from pipetune.commands import main as cli
+from pipetune.general_util.config.loading import config_from
 from pipetune.launch.supervisor import attempt
 from pipetune.launch.supervisor.hostfile import Host, read_hostfile
 from support.commands import BIN, Command
@@ -76,7 +78,11 @@ def test_list_keys_can_be_given_back_as_a_config(pipetune, tmp_path):
         (["train", *RUN[:2]], "output_dir is not set"),
         (["train", *RUN, "--nproc", "0"], "--nproc: needs a whole number"),
         (["train", *RUN, "--nproc", "2", "--hostfile", "f"], "not allowed with"),
-        (["train", *RUN, "--learning_rate", "1"], "Settings have no dashes"),
+        (["train", *RUN, "--lerning-rate", "1"], "Did you mean learning_rate?"),
+        (["train", *RUN, "--seed"], "--seed needs a value"),
+        (["train", *RUN, "-x"], "-x is not an option"),
+        (["train", *RUN, "a.yaml", "--config", "b.yaml"], "one config file, not b.yaml and a.yaml"),
+        (["eval", *RUN, "-m"], "-m sweeps over training runs"),
         (["train", *RUN, "--hostfile", "absent"], "Cannot read the hostfile absent"),
         (["train", *RUN, "--hostfile", ""], "cannot be empty"),
         (["train", *RUN, "--env", "TOKEN=hidden"], "--env TOKEN: give the name"),
@@ -88,6 +94,32 @@ def test_a_mistake_gets_one_line(pipetune, arguments, words):
     assert line.startswith("error: ") and words in line and "hidden" not in line
 
 
+def test_settings_may_come_as_options_and_as_a_bare_file(pipetune, tmp_path):
+    (tmp_path / "lr=1").mkdir()
+    (tmp_path / "lr=1" / "run.yaml").write_text("seed: 7\npacking: false\nmax_steps: 1")
+    words = [
+        "--learning_rate",
+        "1e-5",
+        "lr=1/run.yaml",
+        "--packing",
+        "max_steps=3",
+        "--lora.rank=4",
+        "--exp-name",
+        "a b",
+    ]
+    shown = yaml.safe_load(pipetune("train", *words, "ds_cfg=d.yaml", "--cfg", "job"))
+    expected = dict(learning_rate=1e-5, seed=7, packing=True, max_steps=3, exp_name="a b", ds_cfg="d.yaml")
+    assert shown == config_from(lora={"rank": 4}, **expected).model_dump()
+
+
+def test_a_path_that_looks_like_an_interpolation_is_literal_and_warned_of(capfd):
+    assert cli.main(["train", "output_dir=runs/${exp_name}", "exp_notes=${x}", "--cfg", "job"]) == 0
+    printed = capfd.readouterr()
+    assert yaml.safe_load(printed.out)["output_dir"] == "runs/${exp_name}"
+    (line,) = printed.err.splitlines()
+    assert line.startswith("warning: output_dir is") and "RESUMES" in line and "defaults: [_self_]" in line
+
+
 def test_hosts_are_compared_by_gpus_and_code():
     ours = {"pipetune": "0.1.0 (code 1)", "torch": "2"}
 
@@ -96,8 +128,8 @@ def test_hosts_are_compared_by_gpus_and_code():
         return attempt.compare(Host("b", slots), report, Host("a", 8), {"gpus": 8, "versions": ours}, ours["pipetune"])
 
     assert problems(8, 8) == problems(4, 8) == []
-    assert "b has 4 GPU(s), too few for 8 ranks" in problems(8, 4)[0]
-    assert "b has 0 GPU(s), but a has 8" in problems(8, 0)[0]
+    assert "b has 4 GPUs, too few for 8 ranks" in problems(8, 4)[0]
+    assert "b has 0 GPUs, but a has 8" in problems(8, 0)[0]
     assert "b has pipetune 0.1.0 (code 2), but this host has" in problems(8, 8, pipetune="0.1.0 (code 2)")[0]
 
 

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from pipetune.general_util.config.loading import load_config
+from pipetune.general_util.config.yaml_file import settings_as_yaml
 from support import ranks
 from support.cluster import ADDRESSES, Cluster, need_namespaces
 from support.commands import BIN, REPOSITORY, overrides
@@ -78,13 +79,47 @@ def assert_same_weights(folder, unbroken, tolerance=0):
 
 
 @pytest.mark.slow
-def test_deepspeed_over_pdsh_gives_the_weights_of_one_host(cluster, provision, unbroken):
-    job = cluster.run(
-        BIN / "deepspeed", "--hostfile", cluster.hostfile, REPOSITORY / "trainer_pipe.py", *run_settings()
+def test_a_hydra_config_under_deepspeed_is_stopped_and_resumes_to_the_weights_of_one_host(cluster, provision, unbroken):
+    """Only the first host has the config, and each rank's RANK would give another seed."""
+    conf = cluster.alpha.disk / "conf"
+    (conf / "size").mkdir(parents=True)
+    (conf / "size" / "tiny.yaml").write_text("# @package _global_\n" + settings_as_yaml(RUN))
+    (conf / "job.yaml").write_text(
+        "defaults: [{size: tiny}, _self_]\nmodel_name_or_path: model\ntrain_file: train.jsonl\n"
+        "output_dir: ${exp_name}\nseed: ${oc.decode:${seeds.${oc.env:RANK}}}\nseeds: ['42', '43']\nhold: 0\n"
+        "callbacks: [{_target_: support.cluster.Gate, step: '${hold}'}]"
     )
-    job.ends_with(0, f"alpha: step {STEPS}/{STEPS}")
+    command = [
+        BIN / "deepspeed",
+        "--hostfile",
+        cluster.hostfile,
+        REPOSITORY / "trainer_pipe.py",
+        "-cp",
+        "conf",
+        "-cn",
+        "job",
+    ]
+    job = cluster.run(*command, "exp_name=run", "hold=2")
+    job.wait_until(lambda: all((host.disk / "at-step-2").exists() for host in (cluster.alpha, cluster.beta)))
+    cluster.beta.start(BIN / "pipetune", "stop", "--wait", "run").ends_with(0)
+    job.ends_with(75, "Stopped after step 2")
+    cluster.wait_until_idle()
+    cluster.run(*command, "exp_name=run").ends_with(0, "checkpoint-2", f"alpha: step {STEPS}/{STEPS}")
     assert_same_weights(cluster.alpha.disk / "run", unbroken)
     cluster.wait_until_idle()
+
+
+@pytest.mark.slow
+def test_rows_in_memory_reach_the_hosts_and_the_metrics_come_back(cluster, provision, unbroken, token_file):
+    settings = RUN | dict(
+        model_name_or_path="model", output_dir="run", cache_dir="cache", hostfile=str(cluster.hostfile)
+    )
+    script = (
+        f"import json, pipetune; rows = list(map(json.loads, open({str(token_file)!r}))); "
+        f"print('steps:', [row['step'] for row in pipetune.train(train_file=rows, **{settings!r}).metrics])"
+    )
+    cluster.run(sys.executable, "-c", script).ends_with(0, f"steps: {list(range(1, STEPS + 1))}")
+    assert_same_weights(cluster.alpha.disk / "run", unbroken)
 
 
 @pytest.mark.slow

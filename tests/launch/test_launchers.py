@@ -68,6 +68,7 @@ def test_an_installed_pipetune_trains_from_any_folder(source, ranks, checkout, s
         (package,) = tmp_path.glob("*.whl")
     site = tmp_path / "site"
     Command(*pip, "install", *offline, "--target", site, package).ends_with(0)
+    assert {path.name for path in (site / "pipetune").glob("*.*")} == {"__init__.py", "trainer_pipe.py", "py.typed"}
     assert {path.name for path in site.iterdir() if path.suffix != ".dist-info"} == {"bin", "pipetune"}
 
     # The user's own modules are found, and hide none of ours or Python's.

@@ -4,7 +4,8 @@ import json
 
 import pytest
 
-from pipetune.engine.backend.ds_config import adopt_ds_cfg, read_ds_cfg
+from pipetune.engine.backend.ds_config import adopt_ds_cfg
+from pipetune.general_util.config.ds_cfg import read_ds_cfg
 from pipetune.general_util.config.loading import config_from
 from pipetune.general_util.errors import UserError
 from support.ranks import run, train
@@ -70,6 +71,34 @@ def test_it_decides_the_keys_that_are_left_open():
     own = read_ds_cfg({"bfloat16": {"enabled": True}, "train_batch_size": 6, "zero_optimization": {"stage": 1}})
     config = adopt_ds_cfg(config_from(), own)
     assert (config.precision, config.global_batch_size, config.zero_stage) == ("bf16", 6, 1)
+
+
+USUAL = {
+    "train_micro_batch_size_per_gpu": 2,
+    "gradient_clipping": 0.5,
+    "optimizer": {"type": "Adam", "params": {"lr": 1e-3, "betas": [0.8, 0.9], "eps": 1e-4, "weight_decay": 0.1}},
+    "scheduler": {
+        "type": "WarmupCosineLR",
+        "params": {"warmup_num_steps": 1, "total_num_steps": 3, "cos_min_ratio": 0.3},
+    },
+}
+IMPLIED = dict(
+    per_gpu_train_batch_size=2, max_grad_norm=0.5, optimizer="adamw", learning_rate=1e-3, adam_betas=[0.8, 0.9]
+)
+IMPLIED |= dict(
+    adam_epsilon=1e-4, weight_decay=0.1, lr_scheduler="cosine", warmup_steps=1, max_steps=3, min_learning_rate=3e-4
+)
+
+
+def test_a_usual_file_decides_the_settings_that_are_not_given(settings):
+    settings = {key: value for key, value in settings.items() if key not in IMPLIED}
+    train(2, ds_cfg=USUAL, **settings)
+    assert_same_update(settings["output_dir"] / "final", train_plainly(settings | IMPLIED))
+
+
+def test_a_setting_that_is_given_at_its_default_is_not_decided_by_the_file():
+    config = config_from(ds_cfg=USUAL, learning_rate=2e-5, num_train_epochs=1, warmup_proportion=0.1)
+    assert (config.learning_rate, config.max_steps, config.warmup_steps, config.weight_decay) == (2e-5, None, 0, 0.1)
 
 
 @pytest.mark.parametrize(

@@ -155,6 +155,20 @@ def test_a_bad_file_is_named(from_file, text, words):
         from_file(text, encoding="latin-1")
 
 
+def test_all_mistakes_come_in_one_message(from_file):
+    with pytest.raises(UserError) as refusal:
+        from_file("micro_batch_size: 2\nmodel: {a: {b: 1}}\nlora: {rnak: 1}\nmax_steps: -1", "--lr=1", "sead=1")
+    expected = ["line 1: micro_batch_size is not a setting. Did you mean per_gpu_train_batch_size?", "line 2: model is"]
+    expected += [
+        "Did you mean lora.rank?",
+        "--lr is neither",
+        "Did you mean seed?",
+        "max_steps must",
+        "pipetune migrate",
+    ]
+    assert all(words in line for words, line in zip(expected, str(refusal.value).splitlines(), strict=True))
+
+
 def test_a_missing_file_is_named():
     with pytest.raises(UserError, match=re.escape("absent.yaml is neither a file nor a recipe")):
         load_config(file="absent.yaml")

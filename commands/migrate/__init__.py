@@ -1,0 +1,1 @@
+"""`pipetune migrate`: another tool's config, rewritten in pipetune's keys."""

@@ -1,0 +1,172 @@
+"""Translating the keys that name the data and say how it is read."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from pipetune.general_util.config.loading import config_from
+from pipetune.general_util.errors import PipetuneError
+from pipetune.general_util.text import decode_text
+
+from .draft import Draft, as_list
+
+_FILE_SUFFIXES = {".json", ".jsonl", ".parquet", ".arrow", ".csv", ".tsv", ".txt", ".gz", ".zst"}
+_LOADERS = ("json", "parquet", "csv", "arrow", "text")
+_TEMPLATES = ("chatml", "llama3")
+_KNOWN_ROW_TYPES = ("alpaca", "chat_template", "completion", "sharegpt", "chatml", "llama3")
+
+
+def sources(draft: Draft) -> None:
+    for name, key in {"datasets": "train_file", "test_datasets": "eval_file"}.items():
+        draft.put(
+            key, _one_or_list([path for entry in as_list(draft.take(name)) for path in _entry(draft, name, entry)])
+        )
+    if draft.has("dataset", "eval_dataset"):
+        folder = Path(str(draft.take("dataset_dir") or "data"))
+        for name, key in {"dataset": "train_file", "eval_dataset": "eval_file"}.items():
+            found = [_registered(draft, folder, str(each)) for each in as_list(draft.take(name))]
+            draft.put(key, _one_or_list([path for path in found if path]))
+    if "dataset_name" in draft.left:
+        name, subset = str(draft.value("dataset_name")), draft.take("dataset_config")
+        if _is_local(name):
+            draft.carry("dataset_name", "train_file")
+        else:
+            draft.put("train_file", _on_hub(draft.take("dataset_name"), subset, draft.take("dataset_train_split")))
+            if draft.value("eval_strategy") not in (None, False, "no"):
+                draft.put("eval_file", _on_hub(name, subset, draft.take("dataset_test_split") or "test"))
+    draft.skip("no split of a data set on the hub is read", "dataset_train_split", "dataset_test_split", "dataset_dir")
+    if draft.value("dataset_text_field") == "text":
+        draft.skip("that is where pipetune looks", "dataset_text_field")
+    if (share := draft.take("val_set_size", "val_size")) and isinstance(share, float) and share < 1:
+        draft.put("eval_fraction", share)
+    elif share:
+        draft.cannot("a number of held-out rows", "give their share as eval_fraction")
+
+
+def _entry(draft: Draft, key: str, entry: Any) -> list[str]:
+    """The sources of one of axolotl's or TRL's data sets."""
+    if not isinstance(entry, dict) or "path" not in entry:
+        draft.cannot(key, "an item has no path")
+        return []
+    entry = {name: value for name, value in entry.items() if value is not None and name != "ds_type"}
+    path, files = str(entry.pop("path")), list(map(str, as_list(entry.pop("data_files", None))))
+    subset, split, kind = entry.pop("name", None), entry.pop("split", None), entry.pop("type", "alpaca")
+    if kind == "alpaca":
+        draft.notes.changed.append("Alpaca rows become a user's and an assistant's message, without Alpaca's preamble.")
+    elif not str(kind).startswith(_KNOWN_ROW_TYPES):
+        draft.cannot(
+            f"{key}: type", "pipetune knows a row by its fields. For others, set columns.prompt and columns.completion"
+        )
+    if split is not None and "[" in str(split):
+        draft.cannot(f"{key}: split", "a split is read whole")
+        split = str(split).partition("[")[0]
+    if entry:
+        draft.cannot(
+            f"{key}: {', '.join(map(str, entry))}", "pipetune knows a row by its fields. Check with `pipetune data`"
+        )
+    if files and (path in _LOADERS or _is_local(path)):
+        return [str(Path(path, file)) if Path(path, file).exists() else file for file in files]
+    if files:
+        draft.cannot(f"{key}: data_files", "a data set on the hub is read by its split")
+    return [path if _is_local(path) else _on_hub(path, subset, split)]
+
+
+def _registered(draft: Draft, folder: Path, name: str) -> str | None:
+    """The source that LLaMA-Factory's dataset_info.json has under this name."""
+    index = folder / "dataset_info.json"
+    try:
+        entry = json.loads(decode_text(index.read_bytes()))[name]
+        source = (
+            _on_hub(entry["hf_hub_url"], entry.get("subset"), entry.get("split"))
+            if "hf_hub_url" in entry
+            else str(folder / entry["file_name"])
+        )
+    except (OSError, ValueError, LookupError, TypeError):
+        if _is_local(name):
+            return name
+        draft.cannot(f"the data set {name}", f"{index} gives no file for it. Add its path by hand")
+        return None
+    if {"columns", "tags"} & entry.keys():
+        draft.notes.changed.append(
+            f"pipetune knows the rows of {name} by their fields, not by {index}. Check with `pipetune data`."
+        )
+    return source
+
+
+def _is_local(name: str) -> bool:
+    looks_like_a_path = name.startswith((".", "/", "~", "hf:", "$")) or "://" in name or name.count("/") > 1
+    return looks_like_a_path or Path(name).suffix in _FILE_SUFFIXES or os.path.exists(name)
+
+
+def _on_hub(name: str, subset: Any, split: Any) -> str:
+    return ":".join(["hf", name, *(str(part) for part in (subset, split) if part)])
+
+
+def _one_or_list(paths: list[str]) -> str | list[str] | None:
+    return paths[0] if len(paths) == 1 else paths or None
+
+
+def template(draft: Draft) -> None:
+    for name in ("chat_template_jinja", "chat_template_path"):
+        draft.carry(name, "chat_template")
+    for name in ("chat_template", "template"):
+        value = str(draft.value(name))
+        if "chat_template" in draft.ours or value.startswith("tokenizer_default"):
+            draft.skip("the template is given elsewhere, or is the tokenizer's own", name)
+        elif value in _TEMPLATES or not value.replace("-", "_").isidentifier():
+            draft.carry(name, "chat_template")
+        elif draft.take(name):
+            draft.notes.changed.append(
+                f"{name}: the tokenizer's own template stands in for {value}. Named ones: {', '.join(_TEMPLATES)}."
+            )
+
+
+def template_tokens(draft: Draft) -> None:
+    """Runs late. Under LoRA, tokens that a named template adds to the vocabulary need rows that train."""
+    ours = draft.ours
+    if ours.get("chat_template") not in _TEMPLATES or "lora.rank" not in ours or "lora.train_modules" in ours:
+        return
+    from pipetune.checkpoint.open_model import open_model_outline  # It imports torch.
+
+    model = next((draft.value(name) for name, key in draft.renamed.items() if key == "model_name_or_path"), None)
+    remedy = "lora.train_modules has the embedding and the head, which takes more memory"
+    try:
+        plain, chatting = (
+            open_model_outline(config_from(model_name_or_path=model, chat_template=name)).tokenizer
+            for name in (None, ours["chat_template"])
+        )
+    except PipetuneError:
+        draft.notes.changed.append(
+            f"The model cannot be opened here. If it lacks the template's tokens, see that {remedy}."
+        )
+        return
+    if plain is not None and chatting is not None and len(plain) < len(chatting):
+        draft.put("lora.train_modules", ["embed_tokens", "lm_head"])
+        draft.notes.changed.append(f"The template's tokens are new to the model, so {remedy}.")
+
+
+def supervision(draft: Draft) -> None:
+    only_replies = [draft.take(name) for name in ("assistant_only_loss", "completion_only_loss")]
+    if draft.take("train_on_inputs", "train_on_prompt") or only_replies[1] is False:
+        draft.put("train_on", "all")
+    elif draft.has("dataset_name") and not any(only_replies) and "objective" not in draft.ours:
+        draft.notes.changed.append(
+            "In conversations, only replies are trained. TRL trains all their tokens: train_on=all."
+        )
+    if draft.take("mask_history"):
+        draft.put("train_on", "last_reply")
+    if (too_long := draft.take("excess_length_strategy")) is not None:
+        draft.put("too_long", "error" if too_long == "raise" else too_long)
+    if draft.take("disable_shuffling"):
+        draft.put("shuffle", False)
+    draft.skip("pipetune shuffles in each epoch, unless shuffle=false", "shuffle_dataset")
+
+
+def packing(draft: Draft) -> None:
+    wanted = [draft.take(name) for name in ("packing", "sample_packing", "neat_packing")]
+    draft.put("packing", any(wanted))
+    if not any(wanted):
+        draft.notes.changed.append(
+            "packing is false, so that a batch counts examples as before. packing=true is faster, in larger steps."
+        )

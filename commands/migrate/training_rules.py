@@ -1,0 +1,188 @@
+"""Translating the keys of the optimiser, the schedule, evaluation, saving and logging."""
+
+import re
+from typing import Any
+
+from pipetune.general_util.config.ds_cfg import implied_settings, read_ds_cfg
+from pipetune.general_util.config.overrides import scalar
+from pipetune.general_util.errors import UserError
+
+from .draft import Draft, as_list
+
+_SCHEDULES = {
+    **{name: name for name in ("cosine", "linear", "constant", "wsd")},
+    "constant_with_warmup": "constant",
+    "cosine_with_min_lr": "cosine",
+    "warmup_stable_decay": "wsd",
+}
+_SCHEDULE_ARGUMENTS = {"min_lr": "min_learning_rate", "num_decay_steps": "decay_steps"}
+_ADAMW = re.compile(r"adamw(_(torch(_fused|_xla)?|hf|apex_fused))?|fusedadam")
+_HOOKS = ("pp_loss_fn", "read_tensor_train", "collator", "callbacks")
+
+
+def optimizer(draft: Draft) -> None:
+    name = str(draft.take("optimizer", "optim") or "").lower()
+    if name in ("adam", "sgd"):
+        draft.put("optimizer", name)
+    elif name and not _ADAMW.fullmatch(name):
+        draft.cannot(f"the optimiser {name}", "there are adamw, adam and sgd, so this is AdamW with fp32 state")
+    if isinstance(draft.value("adam_betas"), str):  # Such scripts hand "(0.9, 0.95)" to eval.
+        draft.put("adam_betas", [scalar(part) for part in as_list(draft.take("adam_betas").strip("()[] "))])
+    elif draft.has("adam_beta1", "adam_beta2"):
+        betas = [draft.take("adam_beta1"), draft.take("adam_beta2")]
+        draft.put(
+            "adam_betas", [usual if beta is None else beta for beta, usual in zip(betas, (0.9, 0.999), strict=True)]
+        )
+
+
+def schedule(draft: Draft) -> None:
+    if (shape := draft.take("lr_scheduler", "lr_scheduler_type")) is not None:
+        if str(shape) in _SCHEDULES:
+            draft.put("lr_scheduler", _SCHEDULES[shape])
+        else:
+            draft.cannot(f"the schedule {shape}", "there are cosine, linear, constant and wsd")
+    arguments = dict(draft.take("lr_scheduler_kwargs")) if isinstance(draft.value("lr_scheduler_kwargs"), dict) else {}
+    ratios = [
+        draft.take("cosine_min_lr_ratio"),
+        arguments.pop("min_lr_rate", None),
+        arguments.pop("min_lr_ratio", None),
+    ]
+    peak = draft.value("learning_rate") or draft.value("lr")
+    if ratio := next(filter(None, ratios), None):
+        if isinstance(peak, int | float) and isinstance(ratio, int | float):
+            draft.put("min_learning_rate", float(f"{peak * ratio:.12g}"))
+        else:
+            draft.cannot("the floor as a share of the learning rate", "set min_learning_rate")
+    for name, value in arguments.items():
+        if name in _SCHEDULE_ARGUMENTS:
+            draft.put(_SCHEDULE_ARGUMENTS[name], value)
+        else:
+            draft.cannot(f"lr_scheduler_kwargs.{name}", "see the schedules in docs/training.md")
+    if _is_share(draft.value("warmup_steps")):
+        draft.put("warmup_proportion", draft.take("warmup_steps"))
+    if draft.value("warmup_steps"):
+        draft.skip("warmup_steps wins", "warmup_ratio", "warmup_proportion")
+    if isinstance(steps := draft.value("max_steps"), int) and steps <= 0:
+        draft.skip("it means no limit", "max_steps")
+
+
+def intervals(draft: Draft) -> None:
+    strategies = {"save": draft.take("save_strategy"), "eval": draft.take("eval_strategy", "evaluation_strategy")}
+    if draft.take("evaluate_during_training") is False:
+        strategies["eval"] = "no"
+    has_eval_data = (
+        draft.has("eval_file", "dev_file", "validation_file", "eval_fraction")
+        or {"eval_file", "eval_fraction"} & draft.ours.keys()
+    )
+    for action, strategy in strategies.items():
+        key, each_epoch = f"{action}_steps", draft.take(f"{action}s_per_epoch")
+        if action == "eval" and not has_eval_data:
+            if strategy not in (None, False, "no") or each_epoch:
+                draft.notes.changed.append(
+                    "Nothing is evaluated, as the file names no data for it. Add eval_file or eval_fraction."
+                )
+            draft.skip(
+                "there is no data to evaluate on",
+                key,
+                "load_best_model_at_end",
+                "early_stopping_patience",
+                "early_stopping_steps",
+            )
+        elif strategy in (False, "no"):  # YAML reads a bare `no` as false.
+            draft.skip(f"{action}_strategy is no", key)
+        elif strategy == "best":
+            draft.put("save_best", True)
+        elif strategy == "epoch" or each_epoch:
+            draft.skip(f"{action}_strategy is epoch", key)
+            draft.put(key, "epoch")
+            if each_epoch not in (None, 1):
+                draft.notes.changed.append(f"{action}s_per_epoch: it is once an epoch. For more, give {key} a number.")
+    for key in ("save_steps", "eval_steps", "logging_steps"):
+        if key in draft.left and _is_share(draft.value(key)):
+            draft.cannot(key, "it is a number of steps here, not a share of the run")
+        elif isinstance(draft.value(key), int) and draft.value(key) < 0:
+            draft.skip("it means never", key)
+
+
+def best_checkpoint(draft: Draft) -> None:
+    if draft.take("load_best_model_at_end"):
+        draft.put("save_best", True)
+        draft.notes.changed.append(
+            "load_best_model_at_end: the best checkpoint is kept, and final/ is the last. Export the best."
+        )
+    metric, greater = draft.take("metric_for_best_model"), draft.take("greater_is_better")
+    if isinstance(draft.value("prediction_cfg"), dict):
+        prediction = draft.take("prediction_cfg")
+        metric, greater = prediction.get("metric"), {1: True, -1: False}.get(prediction.get("measure"))
+    if metric:
+        draft.put("best_metric", f"eval_{str(metric).removeprefix('eval_')}")
+    if greater is not None:
+        draft.put("best_direction", "max" if greater else "min")
+
+
+def resuming(draft: Draft) -> None:
+    if isinstance(draft.value("resume_from_checkpoint"), bool):
+        draft.skip("resume=auto goes on from the newest checkpoint", "resume_from_checkpoint")
+    elif "resume" in draft.theirs and not draft.theirs["resume"]:
+        draft.left.pop("resume", None)
+        draft.notes.changed.append(
+            "resume was empty. The same command now goes on from the newest checkpoint; resume=null starts over."
+        )
+    elif draft.has("resume", "resume_from_checkpoint") and draft.value("resume") != "auto":
+        draft.left.pop("resume", None)
+        draft.left.pop("resume_from_checkpoint", None)
+        draft.cannot("resuming another tool's checkpoint", "give it as model_name_or_path, to start from its weights")
+
+
+def logging(draft: Draft) -> None:
+    sinks = as_list(draft.take("report_to"))
+    if "wandb" in sinks and not draft.has("wandb_project"):
+        draft.put("wandb.project", "huggingface")  # Trainer's default
+    if "tensorboard" in sinks:
+        draft.put("tensorboard", True)
+    if others := [str(sink) for sink in sinks if sink not in ("wandb", "tensorboard", "none", "all")]:
+        draft.cannot(f"report_to: {', '.join(others)}", "send metrics there from a callback (docs/hooks.md)")
+
+
+def hooks(draft: Draft) -> None:
+    layers = draft.value("get_layers")
+    if isinstance(layers, dict) and layers.get("activation_checkpointing") is True:
+        draft.ours.setdefault("activation_checkpointing", True)
+    draft.skip("pipetune cuts the model into layers itself", "get_layers")
+    for name in _HOOKS:
+        if draft.take(name):
+            draft.cannot(name, "pipetune's own takes its place. Yours can come back once it fits docs/hooks.md")
+
+
+def deepspeed(draft: Draft) -> None:
+    """Runs last, to settle what `ds_cfg` and the other keys both say. In those tools, DeepSpeed's values win."""
+    if not draft.ours.get("ds_cfg"):
+        return
+    source = next(name for name, key in draft.renamed.items() if key == "ds_cfg")
+    try:
+        user_keys = read_ds_cfg(draft.value(source))
+    except UserError as error:
+        draft.notes.changed.append(f"{str(error).rstrip('.')}. So it has not been compared with the other keys.")
+        return
+    current = {key: draft.value(name) for name, key in draft.renamed.items()}
+    for key, value in implied_settings(user_keys).items():
+        if key in draft.ours and current.get(key, draft.ours[key]) != value:
+            draft.notes.changed.append(
+                f"{key} is {value}, not {draft.ours[key]}: the DeepSpeed config says so, and it won there."
+            )
+            draft.ours[key] = value
+        draft.decided.add(key)
+    if user_keys.get("zero_optimization.stage") not in (None, 0, 1):
+        draft.cannot(
+            f"{source}: ZeRO stage {user_keys['zero_optimization.stage']}", "the pipeline splits the model instead"
+        )
+        del draft.ours["ds_cfg"]
+        draft.ours |= implied_settings(user_keys)
+    elif "scheduler.type" in user_keys and "scheduler.params.warmup_type" not in user_keys:
+        draft.notes.changed.append(
+            "The warm-up is linear. DeepSpeed's own is logarithmic, unless warmup_type says linear."
+        )
+
+
+def _is_share(value: Any) -> bool:
+    return isinstance(value, float) and 0 < value < 1

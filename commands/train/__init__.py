@@ -1,0 +1,1 @@
+"""`pipetune train`. Its ranks run trainer_pipe.py."""

@@ -1,0 +1,130 @@
+"""What other fine-tuning tools call their settings, and what becomes of each here.
+
+The tools are Hydra-driven DeepSpeed pipeline scripts, transformers' Trainer, TRL, axolotl and LLaMA-Factory. Errors
+take their advice from this table, and `pipetune migrate` its translation.
+"""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class ForeignKey:
+    """One of the three fields is set."""
+
+    ours: str | None = None
+    """The key that does this job here."""
+    needless: str | None = None
+    """Why it has no effect here."""
+    missing: str | None = None
+    """What pipetune lacks, if the key is turned on."""
+
+
+_OURS = {
+    "model_name_or_path": "base_model model_name model_path pretrained_model_name_or_path model_revision "
+    "revision_of_model adapter_name_or_path lora_model_dir",
+    "extended_vocab": "tokens add_tokens add_special_tokens new_special_tokens",
+    "eos_token": "special_tokens",
+    "attention": "attn_implementation flash_attention enable_flash_attention flash_attn sdp_attention",
+    "compile": "torch_compile",
+    "liger": "use_liger_kernel use_liger enable_liger_kernel liger_rms_norm liger_rope liger_glu_activation",
+    "activation_checkpointing": "gradient_checkpointing activation_checkpoint_interval disable_gradient_checkpointing",
+    "lora.rank": "lora_r lora_rank adapter use_peft finetuning_type",
+    "lora.alpha": "lora_alpha",
+    "lora.dropout": "lora_dropout",
+    "lora.targets": "lora_target_modules lora_target lora_target_linear",
+    "lora.train_modules": "lora_modules_to_save additional_target",
+    "objective": "rl stage",
+    "dpo.beta": "beta rl_beta dpo_beta pref_beta orpo_alpha",
+    "dpo.gamma": "simpo_gamma",
+    "dpo.loss": "loss_type pref_loss",
+    "dpo.reference": "ref_model",
+    "train_file": "datasets dataset dataset_name dataset_dir dataset_config dataset_train_split data_path train_data",
+    "chat_template": "template chat_template_path chat_template_jinja",
+    "train_on": "train_on_inputs train_on_prompt mask_history assistant_only_loss completion_only_loss",
+    "max_seq_length": "max_length sequence_len cutoff_len block_size model_max_length max_seq_len",
+    "too_long": "excess_length_strategy",
+    "packing": "sample_packing neat_packing",
+    "shuffle": "shuffle_dataset disable_shuffling",
+    "cache_dir": "dataset_prepared_path",
+    "num_workers": "preprocessing_num_workers dataset_num_proc dataset_processes",
+    "device": "no_cuda use_cpu",
+    "num_stages": "pipeline_stages pipeline_parallel_size pipe_parallel_size",
+    "precision": "bf16 fp16 fp16_bfloat16 pure_bf16 bfloat16 float16",
+    "ds_cfg": "deepspeed deepspeed_config ds_config",
+    "per_gpu_train_batch_size": "per_device_train_batch_size micro_batch_size train_micro_batch_size_per_gpu",
+    "global_batch_size": "batch_size train_batch_size",
+    "optimizer": "optim",
+    "learning_rate": "lr",
+    "min_learning_rate": "min_lr cosine_min_lr_ratio lr_scheduler_kwargs",
+    "adam_betas": "adam_beta1 adam_beta2",
+    "max_grad_norm": "gradient_clipping",
+    "lr_scheduler": "lr_scheduler_type",
+    "warmup_proportion": "warmup_ratio",
+    "num_train_epochs": "num_epochs epochs",
+    "deterministic": "full_determinism",
+    "eval_file": "test_datasets eval_dataset dev_file validation_file dataset_test_split",
+    "eval_fraction": "val_set_size val_size",
+    "eval_steps": "eval_strategy evaluation_strategy evals_per_epoch evaluate_during_training",
+    "early_stopping": "early_stopping_patience early_stopping_steps",
+    "save_steps": "save_strategy saves_per_epoch",
+    "save_best": "load_best_model_at_end",
+    "best_metric": "metric_for_best_model prediction_cfg",
+    "best_direction": "greater_is_better",
+    "resume": "resume_from_checkpoint",
+    "exp_name": "run_name wandb_name",
+    "wandb.project": "wandb_project report_to",
+    "tensorboard": "use_tensorboard",
+}
+
+_NEEDLESS = {
+    "the launcher sets it": "local_rank n_gpu world_size rank ddp_backend",
+    "the command says what to do": "do_train do_eval do_predict do_preprocess",
+    "pipetune opens the model and its tokenizer itself": "model model_type tokenizer_type tokenizer_use_fast "
+    "use_fast_tokenizer torch_dtype dtype low_cpu_mem_usage use_cache trust_remote_code resize_vocab strict "
+    "lora_task_type device_map",
+    "pipetune counts, reads and caches the data itself": "total_dataset_len prefetch_factor dataloader_num_workers "
+    "dataloader_pin_memory dataloader_prefetch_factor dataloader_persistent_workers dataloader_drop_last "
+    "remove_unused_columns overwrite_cache tokenized_path label_names dataset_kwargs streaming dataset_streaming",
+    "nothing is padded": "pad_to_sequence_len padding_free pad_to_multiple_of group_by_length pad_token "
+    "packing_strategy",
+    "evaluation batches and packs as training does": "per_device_eval_batch_size per_gpu_eval_batch_size "
+    "eval_batch_size eval_accumulation_steps eval_sample_packing eval_packing",
+    "`seed` decides the data's order too": "data_seed",
+    "pipetune always does this": "liger_fused_linear_cross_entropy cut_cross_entropy average_tokens_across_devices "
+    "precompute_ref_log_probs save_safetensors auto_resume_from_checkpoints",
+    "pipetune chooses its own kernels and communication": "xformers_attention gradient_checkpointing_kwargs plugins "
+    "ddp_timeout ddp_find_unused_parameters fp16_opt_level use_unsloth lora_mlp_kernel lora_qkv_kernel lora_o_kernel "
+    "liger_layer_norm lora_fan_in_fan_out",
+    "the same command resumes, and resume=null starts over": "overwrite_output_dir",
+    "a checkpoint always holds all that a resume needs": "save_only_model save_on_each_node",
+    "every step is in metrics.jsonl, which `pipetune report` draws": "logging_strategy logging_dir logging_first_step "
+    "log_level disable_tqdm plot_loss summary_helper include_num_input_tokens_seen debug",
+    "pipetune watches for divergence by itself": "loss_watchdog_threshold loss_watchdog_patience",
+    "wandb reads this from its WANDB_* variables": "wandb_entity wandb_mode wandb_watch wandb_log_model wandb_run_id "
+    "wandb_api_key",
+    "the hub's token is read from HF_TOKEN, and never from a config": "hub_token hf_hub_token hf_token token "
+    "hf_use_auth_token",
+}
+
+_MISSING = {
+    "there is no quantised training": "load_in_4bit load_in_8bit quantization_bit quantization_method gptq "
+    "bnb_4bit_quant_type use_bnb_nested_quant",
+    "a model is split by num_stages, and not by FSDP": "fsdp fsdp_config fsdp_version",
+    "there is no tensor or context parallelism": "tensor_parallel_size context_parallel_size sequence_parallel_degree",
+    "there is only plain LoRA": "use_dora peft_use_dora use_rslora peft_use_rslora loraplus_lr_ratio pissa_init "
+    "relora_steps",
+    "write it as a hook (docs/hooks.md)": "label_smoothing_factor label_smoothing neftune_noise_alpha "
+    "unfrozen_parameters freeze_trainable_layers",
+    "upload the result with `pipetune export --push REPO`": "push_to_hub hub_model_id hub_strategy hub_private_repo",
+    "the tokenizer is the one in the model's folder": "tokenizer_name tokenizer_name_or_path tokenizer_config",
+    "cut the data file, or set max_steps": "max_samples max_train_samples",
+    "score it afterwards with `pipetune eval`": "test_file",
+    "rename that field to text": "dataset_text_field",
+    "the model's config is taken as it is": "rope_scaling overrides_of_model_config",
+}
+
+FOREIGN_KEYS = {
+    **{name: ForeignKey(ours=ours) for ours, names in _OURS.items() for name in names.split()},
+    **{name: ForeignKey(needless=reason) for reason, names in _NEEDLESS.items() for name in names.split()},
+    **{name: ForeignKey(missing=reason) for reason, names in _MISSING.items() for name in names.split()},
+}
