@@ -91,7 +91,7 @@ def test_a_bad_row_is_an_error_or_is_counted(tmp_path):
     with pytest.raises(UserError, match=r"a\.jsonl.*2: .*set columns\.prompt"):
         read(path)
     prompts, (note,) = read(path, bad_rows="skip", columns={"prompt": "ask"})
-    assert [prompt.shown for prompt in prompts] == ["b"] and "1 row(s) were skipped" in note
+    assert [prompt.shown for prompt in prompts] == ["b"] and "Skipped 1 row." in note
 
 
 def test_raw_text_has_no_template_and_a_long_prompt_is_refused():
