@@ -92,7 +92,8 @@ class Fields:
         if isinstance(value, list):
             nulls = f", {value.count(None):,} of them null" if None in value else ""
             return f"{spell(steps)} is a list of {counted(len(value), 'item')}{nulls}, counted from 0"
-        return f"{spell(steps)} is {json.dumps(value, default=repr)[:QUOTED_CHARACTERS]}, which is no object or list"
+        as_json = ", nor one in valid JSON" if isinstance(value, str) else ""
+        return f"{spell(steps)} is {repr(value)[:QUOTED_CHARACTERS]}, which is no object or list{as_json}"
 
 
 def _describe(values: dict[str, Any]) -> str:

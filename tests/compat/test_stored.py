@@ -57,6 +57,19 @@ def test_a_stored_adapter_with_a_new_end_token_and_a_checksum_for_each_layer_goe
     assert source.tokenizer.chat_template == (sample / "template.jinja").read_text()
 
 
+@pytest.mark.slow
+def test_a_stored_orpo_run_goes_on_with_its_count_for_early_stopping(tmp_path):
+    """Its best evaluation was the first, as the highest loss counts as best."""
+    sample = VERSIONS[0] / "orpo-plateau"
+    settings = SETTINGS | DPO_LORA | dict(model_name_or_path=VERSIONS[0] / "shards", cache_dir=tmp_path / "cache")
+    settings |= dict.fromkeys(["train_file", "eval_file"], VERSIONS[0] / "dpo-lora/pairs.jsonl")
+    settings |= dict(dpo=dict(loss="orpo"), eval_steps=1, early_stopping=2, best_direction="max")
+    resumed = train(1, output_dir=shutil.copytree(sample, tmp_path / "run"), **settings)
+    resumed.ended_with(0, "Resuming from", "Stopped early, after step 3")
+    unbroken = train(1, output_dir=tmp_path / "unbroken", **settings)
+    torch.testing.assert_close(*(stored_tensors(result.output_dir / "final") for result in (resumed, unbroken)))
+
+
 @pytest.mark.parametrize("name", ["idle-first-stage", "diverged"])
 def test_a_stored_run_goes_on_with_the_right_count_and_from_its_sound_checkpoint(name, tmp_path):
     """The first has 0 as Adam's count. The second has left its checkpoint-3 behind."""

@@ -10,13 +10,12 @@ import random
 from functools import partial
 
 import pytest
-import torch
 
 from support import ranks, tiny
 from support.adapters import save_adapter, with_adapter
 from support.gpus import simulated
 from support.plugins import hook
-from support.preferences import BETA, TEMPLATE, pairs
+from support.preferences import BETA, TEMPLATE, pairs, plain_loss
 from support.reference import assert_same_update, load_model, train_plainly
 
 QUICK, IN_CI = 2, 10
@@ -59,23 +58,6 @@ def draw_layout(draw):
     )
 
 
-def plain_dpo(reference, tokenizer):
-    def log_probability(model, prompt, reply):
-        start = len(tokenizer.apply_chat_template(prompt, add_generation_prompt=True)["input_ids"])
-        ids = torch.tensor(tokenizer.apply_chat_template(prompt + reply)["input_ids"])
-        logits = model(ids[None]).logits[0, start - 1 : -1].double()
-        return -torch.nn.functional.cross_entropy(logits, ids[start:], reduction="sum")
-
-    def loss(model, rows):
-        def reward(row, key):
-            return log_probability(model, row["prompt"], row[key]) - log_probability(reference, row["prompt"], row[key])
-
-        margins = torch.stack([reward(row, "chosen") - reward(row, "rejected") for row in rows])
-        return -torch.nn.functional.logsigmoid(BETA * margins).mean()
-
-    return loss
-
-
 @pytest.mark.parametrize("seed", seeds())
 def test_a_random_combination(seed, token_file, tmp_path):
     draw = random.Random(seed)
@@ -92,7 +74,11 @@ def test_a_random_combination(seed, token_file, tmp_path):
     settings |= dict(
         lr_scheduler=draw.choice(["constant", "cosine"]), save_steps=draw.choice([0, 1]), save_total_limit=1
     )
-    print(json.dumps([family, is_tied, has_lora, is_dpo, frozen, stop, layouts, settings], default=str))
+    if draw.random() < 0.4:
+        settings |= dict(min_learning_rate=0.002, warmup_steps=1, save_steps="epoch")
+        settings |= draw.choice([{}, dict(lr_scheduler="linear"), dict(lr_scheduler="wsd", decay_steps=2)])
+    dpo = dict(beta=BETA, loss=draw.choice(["sigmoid", "ipo", "simpo", "orpo"]))
+    print(json.dumps([family, is_tied, has_lora, is_dpo and dpo, frozen, stop, layouts, settings], default=str))
 
     model = dict(model_type=family, num_hidden_layers=BLOCKS, tie_word_embeddings=is_tied, **FAMILIES[family])
     base = settings["model_name_or_path"] = tiny.save_model(tmp_path / "model", **model)
@@ -100,9 +86,9 @@ def test_a_random_combination(seed, token_file, tmp_path):
     load, options = partial(with_adapter, base) if has_lora else load_model, {}
     if is_dpo:  # each step has all the pairs, so their order does not matter
         rows = pairs(3, seed)
-        settings |= dict(objective="dpo", dpo=dict(beta=BETA), chat_template=TEMPLATE, max_seq_length=200)
+        settings |= dict(objective="dpo", dpo=dpo, chat_template=TEMPLATE, max_seq_length=200)
         settings |= dict(train_file=tiny.write_jsonl(tmp_path / "pairs.jsonl", rows), global_batch_size=len(rows))
-        loss = plain_dpo(load(start).requires_grad_(False), tiny.byte_tokenizer(TEMPLATE))
+        loss = plain_loss(dpo, load(start).requires_grad_(False), tiny.byte_tokenizer(TEMPLATE))
         options = dict(loss=loss, steps=[rows] * STEPS)
     reference = train_plainly(settings, frozen, model=load(start), **options)
 

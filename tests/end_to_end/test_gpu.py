@@ -14,7 +14,7 @@ from support.attention import assert_like_masked_attention
 from support.generating import answer_cases, answers_of, plain_answers, plain_model, uneven_prompts
 from support.gpus import TOLERANCES
 from support.plugins import hook
-from support.preferences import assert_like_trl, dpo_settings, train_with_trl
+from support.preferences import BETA, assert_like_trl, dpo_settings, train_with_trl
 from support.reference import (
     assert_same_metrics,
     assert_same_update,
@@ -144,6 +144,17 @@ def test_dpo(gpus, tied, tmp_path):
     first = gpus.train(2, **settings | dict(output_dir=tmp_path / "bf16", max_steps=1)).metrics[0]
     assert first["loss"] == pytest.approx(math.log(2)), "the reference is rounded as the model is"
     assert first["grad_norm"] == pytest.approx(float(by_trl.metrics[0]["grad_norm"]), rel=TOLERANCES["bf16"])
+
+
+@pytest.mark.quick_cases("orpo")
+@pytest.mark.parametrize("loss", ["ipo", "simpo", "orpo"])
+def test_other_preference_losses(loss, gpus, tied, tmp_path):
+    settings = dpo_settings(tied, tmp_path) | dict(dpo=dict(loss=loss, beta=BETA, gamma=0.5))
+    by_trl = train_with_trl(load_model(tied), load_model(tied), settings)
+    assert_like_trl(gpus.train(2, precision="fp32", schedule="zero_bubble", **settings), by_trl)
+    first = gpus.train(1, **settings | dict(output_dir=tmp_path / "bf16", max_steps=1)).metrics[0]
+    for key in ("loss", "grad_norm"):
+        assert first[key] == pytest.approx(float(by_trl.metrics[0][key]), rel=TOLERANCES["bf16"])
 
 
 @pytest.mark.quick_cases("bf16")

@@ -74,7 +74,7 @@ def test_paths_are_ignored_at_their_places_in_the_given_row(tmp_path):
         ("x.y", "the row's fields are 'a'"),
         ("a.x", "the fields of a are 'b'"),
         ("a.b.2.c", "a.b is a list of 2 items, counted from 0"),
-        ("a.b.0.c.d", 'a.b.0.c is "Why\\?", which is no object or list'),
+        ("a.b.0.c.d", r"a.b.0.c is 'Why\?', which is no object or list, nor one in valid JSON"),
     ],
 )
 def test_a_path_that_the_row_lacks_is_explained(path, words, tmp_path):
