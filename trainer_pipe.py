@@ -55,7 +55,7 @@ def train(config: Config, world: "World", console: Console) -> None:
         meter = ThroughputMeter(config, source, grid, setup.numerics.precision, world)
         Loop(config, setup, engine, checkpoints, reporter, callbacks, meter).run()
 
-        checkpoints.save_final(setup.state.step, engine.stage_state.final_files())
+        checkpoints.save_final(setup.state.step, engine.stage_state.final_files(), setup.state.to_json())
         checkpoints.finish()
         console.say(f"Done. The {'adapter' if source.adapter else 'model'} is in {checkpoints.folder / FINAL}")
 

@@ -1,6 +1,7 @@
 """`pipetune convert` and `pipetune export`: rewriting a model with one layer in memory at a time."""
 
 import hashlib
+import json
 import math
 import os
 import shutil
@@ -9,15 +10,19 @@ from typing import Any, BinaryIO, Literal, get_args
 
 import torch
 
+from pipetune.checkpoint.card.of_export import card_of_export
 from pipetune.checkpoint.format import deepspeed_layers, file_names
 from pipetune.checkpoint.format.manifest import MANIFEST, FileEntry, Manifest
 from pipetune.checkpoint.format.safetensors_writer import write_file, writing
+from pipetune.checkpoint.format.shard_writer import SINGLE_FILE, ShardWriter, parse_size
 from pipetune.general_util.errors import PipetuneError, UserError
+from pipetune.general_util.remote.hub import is_hub_id
+from pipetune.general_util.remote.hub_upload import HubUpload
 from pipetune.models.arch.param_names import EMBEDDING, HEAD, INDEX
-from pipetune.models.io.files import LocalFiles, ModelFiles
+from pipetune.models.io.files import LocalFiles, ModelFiles, list_folder
 from pipetune.models.io.finite import check_finite, checked_cast
 from pipetune.models.io.weights import TensorLocation, Weights
-from pipetune.models.lora.peft_format import ADAPTER_WEIGHTS, base_record, under_pefts_names
+from pipetune.models.lora.peft_format import ADAPTER_CONFIG, ADAPTER_WEIGHTS, base_record, under_pefts_names
 from pipetune.models.source import ModelSource
 
 from .atomic_folder import AtomicFolder, atomic_folder
@@ -27,6 +32,8 @@ Format = Literal["pipetune", "deepspeed"]
 FileContents = dict[str, dict[str, str]]
 """For each file to write, its keys and the parameters that they hold."""
 
+# Loaders would take an earlier model's files in the repository for this one's.
+OUTDATED_BY_A_PUSH = ("model*.safetensors", "pytorch_model*.bin", "*.index.json", "adapter_*", "config.json")
 _GB = 1e9
 DTYPES = {
     **dict.fromkeys(["fp32", "float32"], torch.float32),
@@ -44,8 +51,8 @@ def convert(
     extended_vocab: list[str] | str | None = None,
     overwrite: bool = False,
     eos_token: str | None = None,
-) -> None:
-    """Write a model as one file for each pipeline layer. Without `dtype`, every tensor keeps its own."""
+) -> Path:
+    """Writes a model as one file for each pipeline layer, and returns `dst`. Without `dtype`, tensors keep theirs."""
     if format not in get_args(Format):
         raise UserError(f"--format must be pipetune or deepspeed, not {format!r}.")
     cast = _parse_dtype(dtype)
@@ -53,6 +60,7 @@ def convert(
         entries = _rewrite(_open(os.fspath(src), output, extended_vocab, eos_token=eos_token), output, format, cast)
         _write_verified(output.result / MANIFEST, Manifest("shards", entries).to_bytes())
         output.publish()
+    return output.destination
 
 
 def export(
@@ -63,19 +71,53 @@ def export(
     overwrite: bool = False,
     base: str | None = None,
     adapter: bool = False,
-) -> None:
-    """Write shards or a checkpoint as a plain Hugging Face model.
+    max_shard_size: int | str | None = None,
+    push: str | None = None,
+    public: bool = False,
+) -> Path:
+    """Writes shards or a checkpoint as a plain Hugging Face model with a model card, and returns `dst`.
 
-    An adapter is merged into its base, or into `base`. With `adapter` it stays one, in peft's layout.
+    An adapter is merged into its base, or into `base`. With `adapter` it stays one, in peft's layout. The weights have
+    a file for each layer, or files of up to `max_shard_size`, such as "5GB". `push` also uploads the result to that
+    repository on the hub, which is private unless `public`.
     """
     cast = _parse_dtype(dtype)
+    shard_bytes = None if max_shard_size is None else parse_size(max_shard_size)
+    if adapter and shard_bytes:
+        raise UserError("--max-shard-size does not go with --adapter, since peft reads a single file.")
+    if public and push is None:
+        raise UserError("--public goes with --push REPO.")
+    upload = None if push is None else HubUpload(push, public)
     with atomic_folder(os.fspath(dst), overwrite) as output:
-        source = _open(os.fspath(src), output, None, base)
+        source = _open(os.fspath(src), output, None, base and os.fspath(base))
+        if adapter and not source.adapter:
+            raise UserError(f"--adapter needs an adapter or a checkpoint of one, and {source.name} is a whole model.")
+        _write_verified(output.result / file_names.CARD, card_of_export(source, adapter, output.scratch))
+        if upload:
+            upload.prepare()
         if adapter:
             _write_adapter(source, output, cast)
         else:
-            _rewrite(source, output, "pipetune", cast)
+            _rewrite(source, output, "pipetune", cast, shard_bytes)
         output.publish()
+    if upload:
+        _push(upload, output.destination)
+    return output.destination
+
+
+def _push(upload: HubUpload, folder: Path) -> None:
+    files: dict[str, Path | bytes] = {name: folder / name for name in sorted(list_folder(folder))}
+    if ADAPTER_CONFIG in files:
+        settings = json.loads((folder / ADAPTER_CONFIG).read_bytes())
+        if not is_hub_id(settings["base_model_name_or_path"]):  # A folder or an S3 address is private.
+            files[ADAPTER_CONFIG] = json.dumps(settings | {"base_model_name_or_path": None}, indent=2).encode()
+    try:
+        upload.send(files, OUTDATED_BY_A_PUSH)
+    except PipetuneError as error:
+        raise type(error)(
+            f"{error} The export is whole, in {folder}. To try again, repeat the command with --overwrite, or upload "
+            "that folder with `hf upload`."
+        ) from error
 
 
 def _parse_dtype(name: str | None) -> torch.dtype | None:
@@ -115,8 +157,7 @@ def _has_optimizer(files: ModelFiles) -> bool:
 
 
 def _write_adapter(source: ModelSource, output: AtomicFolder, cast: torch.dtype | None) -> None:
-    if not source.adapter:
-        raise UserError(f"--adapter needs an adapter or a checkpoint of one, and {source.name} is a whole model.")
+    assert source.adapter
     tensors = {name: _cast(source.read(name), cast, source.describe(name)) for name in source.adapter.names}
     _write_verified(output.result / ADAPTER_WEIGHTS, under_pefts_names(tensors, source.tied))
     assert source.weights
@@ -136,7 +177,7 @@ def _check_base_layer(source: ModelSource, layer: int) -> None:
 
 
 def _rewrite(
-    source: ModelSource, output: AtomicFolder, format: Format, cast: torch.dtype | None
+    source: ModelSource, output: AtomicFolder, format: Format, cast: torch.dtype | None, shard_bytes: int | None = None
 ) -> dict[str, FileEntry]:
     weights = source.weights
     assert weights
@@ -148,15 +189,24 @@ def _rewrite(
     entries, total_size = {}, 0
     kept = source.dtype if source.adapter else None  # Merging gives fp32, which is cast back.
     downloads = _Downloads(source, weights, contents)
+    shards = ShardWriter(output.result, source.all_shapes(), shard_bytes) if shard_bytes else None
     for layer, (file, keys) in enumerate(contents.items()):
         _check_base_layer(source, min(layer, source.layer_count - 1))  # DeepSpeed splits the last layer in two.
         tensors = {key: _merged(source, name, cast or kept) for key, name in keys.items()}
         total_size += sum(tensor.nbytes for tensor in tensors.values())
-        entries[file] = _write_verified(output.result / file, tensors)
+        if shards:
+            for key in tensors:
+                shards.add(key, tensors[key])
+        else:
+            entries[file] = _write_verified(output.result / file, tensors)
         del tensors  # This frees the layer before the next is read.
         downloads.drop_after(file)
 
     side_files: dict[str, Any] = source.side_files(cast or source.dtype, total_size)
+    if shards:
+        index = json.loads(side_files.pop(INDEX)) | {"weight_map": shards.finish()}
+        if SINGLE_FILE not in index["weight_map"].values():
+            side_files[INDEX] = json.dumps(index, indent=2, sort_keys=True).encode() + b"\n"
     if format == "deepspeed":
         del side_files[INDEX]
         side_files[deepspeed_layers.ENGINE_FILE] = deepspeed_layers.ENGINE_STATE

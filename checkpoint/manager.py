@@ -13,6 +13,7 @@ Old checkpoints are pruned last, once the new one is complete wherever the run i
 whose weights a later step has shown not to have diverged, is always kept, so that a run can go back to it.
 """
 
+import itertools
 import math
 import os
 import threading
@@ -20,8 +21,9 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from types import TracebackType
-from typing import Self
+from typing import Any, Self
 
+from pipetune.checkpoint.card.render import Form, card_of_run
 from pipetune.checkpoint.format import file_names, run_layout
 from pipetune.checkpoint.format.file_names import CHOICE
 from pipetune.checkpoint.format.lineage import History
@@ -46,6 +48,7 @@ from pipetune.general_util.files import write_atomically
 from pipetune.general_util.remote.retry import patience, with_retries
 from pipetune.general_util.remote.s3 import S3Folder
 from pipetune.general_util.text import some_of
+from pipetune.general_util.tracking.metrics_file import METRICS
 
 __all__ = ["CheckpointManager", "ResumePoint"]
 
@@ -232,8 +235,13 @@ class CheckpointManager:
             self._writer.join()
         self._raise_background_failure()
 
-    def save_final(self, step: int, files: Files) -> Path:
-        """Writes final/ on the first host, and starts its upload."""
+    def save_final(self, step: int, files: Files, state: dict[str, Any] | None = None) -> Path:
+        """Writes final/ on the first host, and starts its upload. With the run's `state`, it gets a model card."""
+        if state and self._world.rank == 0:
+            metrics = self.folder / METRICS
+            form: Form = "adapter" if state["model"]["architecture"].get("lora") else "model"
+            card = card_of_run(state, metrics if metrics.is_file() else None, form)
+            files = itertools.chain(files, [(file_names.CARD, card)])
         self.wait_written()
         self._writer.snapshot.release()
         history = self._require_history()

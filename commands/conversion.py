@@ -19,6 +19,11 @@ def add_export_options(parser: argparse.ArgumentParser) -> None:
     _add_copy_options(parser, "shards, a checkpoint, an adapter or DeepSpeed layer files, in a folder or on S3")
     parser.add_argument("--base", type=nonempty, metavar="MODEL", help="an adapter's base model, if it has moved")
     parser.add_argument("--adapter", action="store_true", help="write an adapter for peft instead of merging it")
+    parser.add_argument("--max-shard-size", metavar="SIZE", help="such as 5GB; default: a file for each layer")
+    parser.add_argument(
+        "--push", type=nonempty, metavar="REPO", help="also upload it to OWNER/NAME on the hub, privately"
+    )
+    parser.add_argument("--public", action="store_true", help="with --push: let everyone see it")
 
 
 def run_convert(arguments: argparse.Namespace) -> None:
@@ -42,6 +47,8 @@ def run_convert(arguments: argparse.Namespace) -> None:
 def run_export(arguments: argparse.Namespace) -> None:
     from pipetune.checkpoint.conversion import export
 
+    # A released caller's namespace lacks these.
+    later = {key: getattr(arguments, key) for key in ("max_shard_size", "push", "public") if key in arguments}
     _exit_on_sigterm()
     export(
         arguments.src,
@@ -50,8 +57,11 @@ def run_export(arguments: argparse.Namespace) -> None:
         overwrite=arguments.overwrite,
         base=arguments.base,
         adapter=arguments.adapter,
+        **later,
     )
     print(f"Wrote {arguments.dst}")
+    if later.get("push"):
+        print(f"Pushed it to {arguments.push}, which is {'public' if arguments.public else 'private'}")
 
 
 def _add_copy_options(parser: argparse.ArgumentParser, source: str) -> None:

@@ -21,6 +21,9 @@ RANDOM_FILE_PREFIX = f"{RANDOM_FOLDER}/rank-"
 MASTER = "master"
 """In an optimiser file, the last part of the key of a parameter's fp32 master weights."""
 
+# In final/ and in exports.
+CARD = "README.md"
+
 
 def checkpoint_name(step: int) -> str:
     return f"checkpoint-{step}"

@@ -57,21 +57,36 @@ def write_file(path: Path, content: Content) -> FileEntry:
     return FileEntry(size, digest.hexdigest())
 
 
+def header_entry(tensor: torch.Tensor, offset: int) -> dict[str, object]:
+    return {
+        "dtype": _DTYPES[tensor.dtype],
+        "shape": list(tensor.shape),
+        "data_offsets": [offset, offset + tensor.nbytes],
+    }
+
+
+def encode_header(entries: dict[str, dict[str, object]], size: int = 0) -> bytes:
+    """All that precedes the tensors' bytes, padded to at least `size` bytes."""
+    encoded = json.dumps({"__metadata__": {"format": "pt"}} | entries, separators=(",", ":")).encode()
+    encoded = encoded.ljust(size - _LENGTH_BYTES)
+    encoded += b" " * (-len(encoded) % _ALIGNMENT_BYTES)
+    return len(encoded).to_bytes(_LENGTH_BYTES, "little") + encoded
+
+
+def bytes_of(tensor: torch.Tensor) -> bytes | memoryview:
+    if not (count := tensor.numel()):
+        return b""
+    # A contiguous tensor of one element may have any stride, so as_strided sets it.
+    return tensor.detach().cpu().contiguous().as_strided((count,), (1,)).view(torch.uint8).numpy().data
+
+
 def _safetensors(tensors: dict[str, torch.Tensor]) -> Iterator[bytes | memoryview]:
     # The widest types go first, so that every tensor is aligned when the file is mapped.
     names = sorted(tensors, key=lambda name: (-tensors[name].element_size(), name))
-    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
-    offset = 0
+    entries, offset = {}, 0
     for name in names:
-        tensor = tensors[name]
-        end = offset + tensor.nbytes
-        header[name] = {"dtype": _DTYPES[tensor.dtype], "shape": list(tensor.shape), "data_offsets": [offset, end]}
-        offset = end
-    encoded = json.dumps(header, separators=(",", ":")).encode()
-    encoded += b" " * (-len(encoded) % _ALIGNMENT_BYTES)
-    yield len(encoded).to_bytes(_LENGTH_BYTES, "little") + encoded
+        entries[name] = header_entry(tensors[name], offset)
+        offset += tensors[name].nbytes
+    yield encode_header(entries)
     for name in names:
-        if count := tensors[name].numel():
-            # A contiguous tensor of one element may have any stride, so as_strided sets it.
-            flat = tensors[name].detach().cpu().contiguous().as_strided((count,), (1,))
-            yield flat.view(torch.uint8).numpy().data
+        yield bytes_of(tensors[name])

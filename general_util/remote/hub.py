@@ -145,10 +145,10 @@ class HubRepo:
             raise UserError(f"{wanted} on the hub is not a safetensors file.") from error
         except (*UNREACHABLE, errors.RevisionResolutionError, errors.XetDownloadError, OSError) as error:
             failed = f"{wanted} is {'' if name else 'not a folder, is '}not in the hub's cache and cannot be fetched"
-            raise _failure(failed, error.__cause__ or error) from error
+            raise request_failure(failed, error.__cause__ or error) from error
 
 
-def _failure(failed: str, cause: BaseException) -> PipetuneError:
+def request_failure(failed: str, cause: BaseException) -> PipetuneError:
     """Our error for a failed request. It omits the cause's text, which may hold a signed download address."""
     if isinstance(cause, ConnectionError) and constants.is_offline_mode():  # datasets raises the plain class
         return UserError(f"{failed} while HF_HUB_OFFLINE is set. Check the name, or unset it.")

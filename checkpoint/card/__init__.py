@@ -1,0 +1,1 @@
+"""The model card of final/ and of exports."""

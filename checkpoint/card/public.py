@@ -1,0 +1,80 @@
+"""What a card may say of a run. Cards get published, so a value is shown only if it is known to be harmless."""
+
+import json
+import os
+import re
+from operator import attrgetter
+from typing import Any
+
+from pipetune.general_util.config.loading import config_from
+from pipetune.general_util.config.overrides import all_keys, forms, section_of, type_of
+from pipetune.general_util.remote.hub import is_hub_id
+
+HIDDEN = "set, not shown"
+# These are shown even at their defaults.
+MAIN_KEYS = (
+    *("objective", "max_seq_length", "global_batch_size", "optimizer", "learning_rate", "lr_scheduler"),
+    *("num_train_epochs", "seed"),
+)
+# Of the settings that can hold text, these name only parts of the model.
+NAME_KEYS = ("lora.targets", "lora.train_modules")
+# These change what is learnt, so the card says that they were set. No other text is mentioned.
+HIDDEN_KEYS = (
+    *("extended_vocab", "eos_token", "chat_template", "dpo.reference", "ds_cfg", "model_overrides"),
+    *("get_layers", "pp_loss_fn", "read_tensor_train", "collator"),
+)
+# These decide how a run is laid out, saved or watched, and not what it learns.
+OPERATIONAL = re.compile(
+    r"attention|compile|liger|activation_checkpointing|num_workers|device.*|num_stages|schedule|partition|span_hosts|"
+    r".*_parallel|zero_stage|offload_.*|share_prefixes|per_gpu_train_batch_size|gradient_accumulation_steps|save_.*|"
+    r"stall_seconds|spot_notice|logging_steps|tensorboard|profile|peak_tflops|generation\.batch_size"
+)
+_PLAIN_VALUE = re.compile(r'[\w.+\-\[\]", ]{1,200}')
+_HUB_DATA = re.compile(r"(?:hf://datasets/|hf:)(?P<id>[\w-][\w.-]*/[\w-][\w.-]*)(?P<part>(@[\w.-]+)?(:[\w.-]*){0,2})")
+
+
+def public_settings(state: dict[str, Any]) -> dict[str, str]:
+    """The main settings and those that are not at their defaults, from a state.json."""
+    older = {key: json.dumps(value) for key, value in state["data"].items()}  # for a checkpoint without `settings`
+    recorded = older | state.get("settings", {}) | {"global_batch_size": str(state["batch"]["global_batch_size"])}
+    if recorded.get("max_steps", "null") != "null":
+        del recorded["num_train_epochs"]
+    defaults, shown = config_from(), {}
+    for key in all_keys():
+        if key not in recorded or section_of(type_of(key.split("."))) or OPERATIONAL.fullmatch(key):
+            continue
+        text, default = recorded[key], attrgetter(key)(defaults)
+        if key not in MAIN_KEYS and text in (default, json.dumps(default)):
+            continue
+        if (key in NAME_KEYS or not _can_hold_text(type_of(key.split(".")))) and _PLAIN_VALUE.fullmatch(text):
+            shown[key] = text.replace('"', "")
+        elif key in HIDDEN_KEYS:
+            shown[key] = HIDDEN
+    return shown
+
+
+def hub_model(model: dict[str, Any]) -> str | None:
+    """The `owner/name[@revision]` of a state.json's model. A folder's `location` is absolute, so it never passes."""
+    location = model.get("location") or ""
+    return location if is_hub_id(location) and re.fullmatch(r"[\w./@-]+", location) else None
+
+
+def hub_data(recorded: str) -> tuple[list[tuple[str, str]], bool]:
+    """Of a recorded train_file or eval_file: each hub data set's id and address, and whether there is other data."""
+    try:
+        value = json.loads(recorded)
+    except ValueError:
+        value = recorded
+    groups = list(value.values()) if isinstance(value, dict) else [value]
+    items = [item for group in groups for item in (group if isinstance(group, list) else [group]) if item is not None]
+    matches = [match for item in items if (match := _HUB_DATA.fullmatch(str(item)))]
+    named = [(match["id"], match["id"] + match["part"]) for match in matches if not os.path.isdir(match["id"])]
+    return named, len(named) < len(items)
+
+
+def _can_hold_text(annotation: Any) -> bool:
+    def is_open(form: Any) -> bool:
+        origin = getattr(form, "__origin__", None)
+        return _can_hold_text(form.__args__[0]) if origin is list else form in (str, Any) or origin is dict
+
+    return any(map(is_open, forms(annotation)))
