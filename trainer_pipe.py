@@ -38,7 +38,8 @@ def train(config: Config, world: "World", console: Console) -> None:
             if setup.saved and not setup.stored:
                 checkpoints.begin_finished(setup.saved)
                 checkpoints.finish()
-                finished = f"This run has finished, at step {setup.state.step}. Raise max_steps or the epochs to go on."
+                advice = "" if setup.stopped_early else " Raise max_steps or the epochs to go on."
+                finished = f"This run has finished, at step {setup.state.step}.{advice}"
                 console.say("\n".join([finished, *setup.resume_notes]))
                 return
 

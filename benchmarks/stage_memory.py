@@ -11,6 +11,8 @@ from harness import Work, describe_hardware, option_parser, positive, scratch_fo
 from race import Contender, race
 from transformers import AutoConfig, AutoTokenizer
 
+from pipetune.general_util.text import counted
+
 
 def main() -> None:
     parser = option_parser(__doc__)
@@ -28,7 +30,7 @@ def main() -> None:
         settings = dict(from_scratch=True, activation_checkpointing=True, save_seconds=0, max_seq_length=options.row)
         work = Work.prepare(options, folder, options.examples, 2, **settings)
         one, many = (
-            Contender(f"{ranks} stage(s)", partial(work.through_pipetune, "run", ranks=ranks))
+            Contender(counted(ranks, "stage"), partial(work.through_pipetune, "run", ranks=ranks))
             for ranks in (1, options.ranks)
         )
         race([one, many], options.rounds)

@@ -15,6 +15,7 @@ from pipetune.data.dataset import PackedDataset, open_dataset, set_label
 from pipetune.data.schema.preference import SIDES
 from pipetune.data.schema.token_rows import IGNORE
 from pipetune.general_util.config.schema import Config
+from pipetune.general_util.text import counted
 
 from .output import for_terminal, print_line
 
@@ -68,7 +69,7 @@ def _steps(rows: int, config: Config) -> str:
     """The steps per epoch, in words."""
     if config.gradient_accumulation_steps:
         batch = config.gradient_accumulation_steps * config.per_gpu_train_batch_size
-        return f"{-(-rows // batch):,} per epoch with one replica, which takes {batch:,} row(s) a step"
+        return f"{-(-rows // batch):,} per epoch with one replica, which takes {counted(batch, 'row')} a step"
     batch = config.global_batch_size or DEFAULT_GLOBAL_BATCH_SIZE
     return f"{-(-rows // batch):,} per epoch at global_batch_size={batch}"
 

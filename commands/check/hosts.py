@@ -19,6 +19,7 @@ from pipetune.general_util.remote import s5cmd
 from pipetune.general_util.remote.retry import with_retries
 from pipetune.general_util.remote.s3 import S3Folder
 from pipetune.general_util.remote.s3_probe import probe_file
+from pipetune.general_util.text import counted
 from pipetune.launch.supervisor import preflight
 
 MEGABYTE = 10**6
@@ -56,7 +57,7 @@ def describe_devices(world: World) -> Iterator[str]:
         devices, frees, memories = zip(
             *(r for r, at in zip(reports, world.hosts, strict=True) if at == host), strict=True
         )
-        ranks = ", ".join(f"{count} rank(s) on {name}" for name, count in Counter(devices).items())
+        ranks = ", ".join(f"{counted(count, 'rank')} on {name}" for name, count in Counter(devices).items())
         room = "" if None in frees else f", each with {min(frees) / _GIGA:.0f} GB free or more"
         yield f"{host}: {ranks}{room}; {memories[0]}"
 

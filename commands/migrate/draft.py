@@ -6,6 +6,9 @@ from typing import Any
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from pipetune.general_util.config.other_tools import FOREIGN_KEYS
+from pipetune.general_util.config.overrides import is_setting, is_text, scalar, type_of
+
 
 @dataclass
 class Notes:
@@ -19,7 +22,7 @@ class Notes:
 
 class Draft:
     def __init__(self, theirs: dict[str, Any]) -> None:
-        self.theirs = theirs
+        self.theirs = {name: _as_number(name, value) for name, value in theirs.items()}
         self.ours: dict[str, Any] = {}
         """By dotted key."""
         self.renamed: dict[str, str] = {}
@@ -81,3 +84,9 @@ def as_list(value: Any) -> list[Any]:
     if isinstance(value, str):
         return [item.strip() for item in value.split(",") if item.strip()]
     return [] if value is None else list(value) if isinstance(value, list) else [value]
+
+
+def _as_number(name: str, value: Any) -> Any:
+    """Those tools read "2e-4" as a number where they expect one."""
+    key = (FOREIGN_KEYS[name].ours or name if name in FOREIGN_KEYS else name).split(".")
+    return scalar(value) if isinstance(value, str) and is_setting(key) and not is_text(type_of(key)) else value

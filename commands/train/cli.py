@@ -3,6 +3,7 @@
 import argparse
 from typing import TYPE_CHECKING
 
+from pipetune.commands.output import print_line
 from pipetune.commands.ranks import run_job
 from pipetune.general_util.errors import Stopped
 from pipetune.general_util.tracking.metrics_file import Row
@@ -50,7 +51,7 @@ def run(arguments: argparse.Namespace) -> int:
     elif arguments.multirun:
         return _sweep(arguments)
     elif arguments.cfg:
-        print(config_as_yaml(read_config(arguments)), end="")
+        print_line(config_as_yaml(read_config(arguments)).rstrip())
     else:
         train(read_config(arguments), **vars(LaunchOptions.of(arguments)))
     return 0
@@ -66,7 +67,7 @@ def _sweep(arguments: argparse.Namespace) -> int:
 
     sweep, screen = plan_sweep(config_request(arguments), warn), Screen()
     if arguments.cfg:
-        print(*(config_as_yaml(job.config) for job in sweep.jobs), sep="---\n", end="")
+        print_line("---\n".join(config_as_yaml(job.config) for job in sweep.jobs).rstrip())
         return 0
     for job in sweep.jobs:
         check_complete(job.config)

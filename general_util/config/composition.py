@@ -208,13 +208,13 @@ def _resolved(node: DictConfig, given: Mapping[str, Any], section: Key) -> dict[
                 if OmegaConf.is_config(value)
                 else value
             )
-            settings[name] = _typed(plain, key, interpolated="${" in str(unresolved))
+            settings[name] = _typed(plain, key)
     return settings
 
 
-def _typed(value: Any, key: Key, interpolated: bool) -> Any:
+def _typed(value: Any, key: Key) -> Any:
     """`${oc.env:STEPS}` gives text for a number, and `exp_name=7` a number for a text."""
     annotation = type_of(key)
     if is_text(annotation):
         return str(value) if type(value) in (int, float) else value
-    return scalar(value) if interpolated and isinstance(value, str) and annotation is not Any else value
+    return scalar(value) if isinstance(value, str) and annotation is not Any else value

@@ -25,10 +25,10 @@ def test_two_real_hosts_pass_with_a_runs_own_settings_and_keep_no_file(tmp_path)
         output = cluster.run(*command, env={"TMPDIR": cluster.disk / "scratch"}).ends_with(
             0,
             f"torch {torch.__version__.partition('+')[0]}",
-            *(f"{host}: 1 rank(s) on CPU" for host in ("alpha", "beta")),
+            *(f"{host}: 1 rank on CPU" for host in ("alpha", "beta")),
             *(f"{host}: 64 MB to s3://bucket/run and back" for host in ("alpha", "beta")),
             "beta -> alpha",
-            "2 stage(s) x 1 replica(s), 1f1b, bf16",
+            "2 stages x 1 replica, 1f1b, bf16",
             "All checks passed.",
         )
         # A busy machine can only lower it.
@@ -42,7 +42,7 @@ def test_two_real_hosts_pass_with_a_runs_own_settings_and_keep_no_file(tmp_path)
 
 def test_stages_and_replicas_pass_in_fp32(tmp_path):
     result = ranks.train(4, check, output_dir=tmp_path / "check", num_stages=2)
-    result.ended_with(0, "all-reduce of 4 ranks", "S3\n  not tried", "2 stage(s) x 2 replica(s), zero_bubble, fp32")
+    result.ended_with(0, "all-reduce of 4 ranks", "S3\n  not tried", "2 stages x 2 replicas, zero_bubble, fp32")
 
 
 def deepen():

@@ -145,6 +145,7 @@ def test_llama_factory():
         ("warmup_steps: 0.1\nbf16: false", {"warmup_proportion": 0.1, "precision": "fp32"}),
         ("warmup_steps: 5\nwarmup_ratio: 0.1", {"warmup_steps": 5, "warmup_proportion": 0}),
         ("lr: 1e-3\nlr_scheduler_kwargs: {min_lr_rate: 0.1}", {"min_learning_rate": 1e-4}),
+        ("lr: '2e-4'\nrun_name: '7'", {"learning_rate": 2e-4, "exp_name": "7"}),
         ("half: true\nfp16: ${half}", {"precision": "fp16"}),
         ("base_model: ${PATH}/m\nchat_template_jinja: '{{ x }}${{ y }}'", {"chat_template": "{{ x }}${{ y }}"}),
         ("train_on_inputs: true\nspecial_tokens: {eos_token: E, pad_token: P}", {"train_on": "all", "eos_token": "E"}),
