@@ -54,6 +54,7 @@ def arguments_of_command_line(arguments: argparse.Namespace) -> Arguments:
         "--config": arguments.config,
         "-cp": getattr(arguments, "config_path", None),
         "-cn": getattr(arguments, "config_name", None),
+        "-cd": getattr(arguments, "config_dir", None),
     }
     options = [word for flag, name in files.items() if name for word in _option(flag, name)]
     return Arguments(tuple(options), tuple(arguments.settings))
@@ -61,17 +62,16 @@ def arguments_of_command_line(arguments: argparse.Namespace) -> Arguments:
 
 def arguments_of_call(source: "ConfigSource", settings: Mapping[str, Any], resolved: "Config") -> Arguments:
     """The words that give `resolved`. A file is named and not spelt out, since it may hold secrets."""
-    from pipetune.general_util.config.loading import config_from
+    from pipetune.general_util.config.loading import ConfigRequest, config_from
 
     values = dict(_dotted(resolved))
-    if isinstance(source, str | os.PathLike):
-        given = {name.partition(".")[0] for name in settings}
-        keys = [key for key in values if key.partition(".")[0] in given]
-        options = _option("--config", os.fspath(source))
-    else:
+    if not isinstance(source, str | os.PathLike):
         defaults = dict(_dotted(config_from()))
-        keys, options = [key for key, value in values.items() if value != defaults[key]], ()
-    return Arguments(options, tuple(_override(key, values[key]) for key in keys))
+        return Arguments((), tuple(_override(key, value) for key, value in values.items() if value != defaults[key]))
+    file, given = os.fspath(source), {name.partition(".")[0] for name in settings}
+    spell = _hydra_override if ConfigRequest(file=file).primary() else _override
+    spelt = [spell(key, value) for key, value in values.items() if key.partition(".")[0] in given]
+    return Arguments(_option("--config", file), (*settings.get("overrides", ()), *spelt))
 
 
 def _dotted(section: "Section", prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -93,3 +93,19 @@ def _override(key: str, value: Any) -> str:
         value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, separators=(",", ":"), default=str)
     )
     return f"{key}={text}"
+
+
+def _hydra_override(key: str, value: Any) -> str:
+    """The override in Hydra's grammar, which reads those of a composed config."""
+    from hydra.core.override_parser.types import Quote, QuotedString
+
+    from pipetune.general_util.config.interpolation import escaped
+
+    def spell(item: Any) -> str:
+        if isinstance(item, list):
+            return f"[{','.join(map(spell, item))}]"
+        if isinstance(item, dict):
+            return "{" + ",".join(f"{name}:{spell(each)}" for name, each in item.items()) + "}"
+        return QuotedString(escaped(item), Quote.double).with_quotes() if isinstance(item, str) else json.dumps(item)
+
+    return f"{key}={spell(value)}"

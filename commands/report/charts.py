@@ -9,6 +9,7 @@ import matplotlib
 import numpy as np
 from markupsafe import Markup
 from matplotlib.axes import Axes
+from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
@@ -43,6 +44,7 @@ class Chart:
     from_zero: bool = False
     percent: bool = False
     wide: bool = False
+    colours: dict[str, str] | None = None  # by label, where the page has one key for all charts in place of legends
 
 
 def draw(chart: Chart, record: RunRecord) -> Markup:
@@ -54,6 +56,14 @@ def draw(chart: Chart, record: RunRecord) -> Markup:
         _scale_steps(axes, record)
         _mark_events(axes, record)
         return as_svg(figure)
+
+
+def distinct_colours(count: int) -> list[str]:
+    palette = matplotlib.colormaps["tab10" if count <= MOST_IN_LEGEND else "turbo"]
+    return [
+        to_hex(colour)
+        for colour in palette(np.arange(count) if count <= MOST_IN_LEGEND else np.linspace(0.05, 0.95, count))
+    ]
 
 
 def as_svg(figure: Figure) -> Markup:
@@ -85,12 +95,15 @@ def _plot_lines(axes: Axes, chart: Chart) -> None:
     for number, (label, series) in enumerate(chart.lines.items()):
         steps, means, lowest, highest = condense(series)
         marker = "o" if len(steps) <= MOST_DOTS else ""
-        (line,) = axes.plot(steps, means, marker=marker, markersize=3.5, linewidth=1.3, gid=f"curve-{number}")
+        colour = chart.colours[label] if chart.colours else None
+        (line,) = axes.plot(
+            steps, means, color=colour, marker=marker, markersize=3.5, linewidth=1.3, gid=f"curve-{number}"
+        )
         if number in named:
             legend[label] = line
         if len(steps) < len(series.steps):
             axes.fill_between(steps, lowest, highest, color=line.get_color(), alpha=0.22, linewidth=0)
-    if count > 1:
+    if count > 1 and not chart.colours:
         place: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (1, 1), "borderaxespad": 0.3}
         labels = ["\n".join(textwrap.wrap(label, LEGEND_WIDTH)) for label in legend]
         axes.legend(list(legend.values()), labels, handlelength=1.2, **place)

@@ -15,6 +15,7 @@ from pipetune.commands.output import format_metric
 from pipetune.general_util.tracking.metrics_file import MEMORY_PREFIX, SAMPLES, TIMELINE, USES_OF_TIME, share_key
 
 from .charts import COLOURS, MOST_POINTS, Chart, draw
+from .inputs import describe_inputs, without_defaults
 from .run_data import RunRecord, Series
 from .timeline import Timeline, draw_timeline
 
@@ -47,6 +48,7 @@ class Table:
     rows: list[list[str]]
     prose: bool = False  # its cells hold long text, not numbers
     folded: bool = False
+    text: bool = False  # its cells hold names and short values
 
 
 @dataclass(frozen=True)
@@ -60,16 +62,41 @@ class Section:
 
 
 def render_page(record: RunRecord) -> str:
-    sections = [section for make in SECTIONS if (section := make(record)).pictures or section.tables]
+    sections = [make(record) for make in SECTIONS]
+    return fill_template(record.folder.resolve().name, record, facts_of(record), sections, is_condensed(record))
+
+
+def fill_template(name: str, record: RunRecord, facts: dict[str, str], sections: list[Section], condensed: bool) -> str:
+    """The page. `record` gives its warnings, and the events that its key explains."""
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     return environment.from_string(TEMPLATE.read_text(encoding="utf-8")).render(
-        name=record.folder.resolve().name,
+        name=name,
         record=record,
-        facts=_facts(record),
-        sections=sections,
+        facts=facts,
+        sections=[section for section in sections if section.pictures or section.tables],
         colours=COLOURS,
-        condensed=any(len(series.steps) > MOST_POINTS for series in record.series.values()),
+        condensed=condensed,
     )
+
+
+def is_condensed(record: RunRecord) -> bool:
+    return any(len(series.steps) > MOST_POINTS for series in record.series.values())
+
+
+def settings_tables(inputs: dict[str, str], settings: dict[str, str]) -> list[Table]:
+    """The model and the data, the settings that are not at their defaults, and all of them."""
+    parts = [
+        ("Model and data", inputs, False),
+        ("Settings that are not the defaults", without_defaults(settings), False),
+        ("All settings", settings, True),
+    ]
+    return [
+        Table(title, [], [*map(list, rows.items())], folded=folded, text=True) for title, rows, folded in parts if rows
+    ]
+
+
+def _setup(record: RunRecord) -> Section:
+    return Section("Model, data and settings", tables=settings_tables(describe_inputs(record), record.settings))
 
 
 def _training(record: RunRecord) -> Section:
@@ -156,7 +183,7 @@ def _samples(record: RunRecord) -> Section:
     return Section("Sample answers", tables=tables, note=note)
 
 
-SECTIONS: list[Callable[[RunRecord], Section]] = [_training, _evaluation, _throughput, _time, _samples]
+SECTIONS: list[Callable[[RunRecord], Section]] = [_setup, _training, _evaluation, _throughput, _time, _samples]
 
 
 def _lines(record: RunRecord, **keys: str) -> dict[str, Series]:
@@ -167,7 +194,7 @@ def _pictures(record: RunRecord, charts: list[Chart]) -> list[Picture]:
     return [Picture(chart.title, draw(chart, record), chart.wide) for chart in charts if chart.lines]
 
 
-def _facts(record: RunRecord) -> dict[str, str]:
+def facts_of(record: RunRecord) -> dict[str, str]:
     series = record.series
     facts = {"Last step": f"{record.last_step:,}"}
     if loss := series.get("loss"):

@@ -3,6 +3,8 @@
 import io
 import json
 import math
+import os
+import re
 from array import array
 from collections import defaultdict
 from collections.abc import Iterator
@@ -12,12 +14,13 @@ from typing import Any
 
 import numpy as np
 
-from pipetune.checkpoint.format.file_names import TRAINING_CONFIG, step_of
+from pipetune.checkpoint.format.file_names import STATE, TRAINING_CONFIG, checkpoint_name, step_of
 from pipetune.checkpoint.format.lineage import History, newest
 from pipetune.checkpoint.format.manifest import MANIFEST, Manifest
-from pipetune.general_util.config.yaml_file import read_settings
+from pipetune.engine.resume.settings_record import record_settings
+from pipetune.general_util.config.loading import load_config
 from pipetune.general_util.errors import PipetuneError, UserError
-from pipetune.general_util.text import encoding_of
+from pipetune.general_util.text import counted, encoding_of
 from pipetune.general_util.tracking.metrics_file import METRICS, SAMPLES, Row
 from pipetune.general_util.tracking.sink import SAMPLE_FIELDS
 
@@ -48,6 +51,8 @@ class RunRecord:
     skipped: set[int] = field(default_factory=set)
     samples: dict[int, list[dict[str, str]]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)  # what could not be read
+    settings: dict[str, str] = field(default_factory=dict)  # as text by dotted key, without hooks' arguments
+    state: dict[str, Any] = field(default_factory=dict)  # the newest checkpoint's state.json
 
 
 def read_run(folder: Path) -> RunRecord:
@@ -59,11 +64,27 @@ def read_run(folder: Path) -> RunRecord:
         if (folder / SAMPLES).is_file():
             _read_samples(record)
         _read_checkpoints(record)
-        if record.best is not None and (folder / TRAINING_CONFIG).is_file():
-            _read_best_metric(record)
+        _read_settings(record)
     except OSError as error:
         raise UserError(f"Cannot read {error.filename or folder}: {error.strerror}.") from error
     return record
+
+
+def runs_in(folder: Path) -> list[Path]:
+    """The sub-folders that are runs, or will be once they have started, unless the folder is a run itself."""
+    try:
+        if (folder / METRICS).is_file() or not folder.is_dir():
+            return []
+        inside = [path for path in folder.iterdir() if os.path.isfile(path / METRICS) or os.path.isdir(path / "logs")]
+    except OSError as error:
+        raise UserError(f"Cannot read {error.filename or folder}: {error.strerror}.") from error
+    return sorted(inside, key=_natural_order)
+
+
+def _natural_order(path: Path) -> list[str | float]:
+    """Numbers count by their value, so that rank=8 comes before rank=16, and lr=5e-5 before lr=1e-4."""
+    parts = re.split(r"([0-9]+(?:\.[0-9]+)?(?:e-?[0-9]+)?)", path.name)
+    return [float(part) if index % 2 else part for index, part in enumerate(parts)]
 
 
 def _why_no_metrics(folder: Path) -> str:
@@ -134,16 +155,36 @@ def _read_checkpoints(record: RunRecord) -> None:
     if not manifests:
         return
     record.kept = set(manifests)
+    _read_state(record, max(manifests))
     record.saves |= record.kept
     record.best = manifests[max(manifests)].best_step
     record.restarts |= set(_restarts(newest(manifest.history for manifest in manifests.values())))
 
 
-def _read_best_metric(record: RunRecord) -> None:
+def _read_state(record: RunRecord, step: int) -> None:
     try:
-        record.best_metric = str(read_settings(record.folder / TRAINING_CONFIG).get("best_metric", "eval_loss"))
-    except UserError as error:
-        record.notes.append(f"The best checkpoint's metric is not known. {error}")
+        state = json.loads((record.folder / checkpoint_name(step) / STATE).read_bytes())
+    except FileNotFoundError:  # It is on another host, or the job has just pruned it.
+        return
+    except ValueError:
+        state = None
+    if isinstance(state, dict):
+        record.state = state
+    else:
+        record.notes.append(
+            f"The {STATE} of {checkpoint_name(step)} is damaged, so the sizes of model and data are left out."
+        )
+
+
+def _read_settings(record: RunRecord) -> None:
+    record.settings = record.state.get("settings") or {}
+    if (file := record.folder / TRAINING_CONFIG).is_file():
+        try:
+            record.settings = record_settings(load_config(file=str(file)))
+        except UserError as error:
+            record.notes.append(f"{TRAINING_CONFIG} is left out. {error}")
+    if record.best is not None:
+        record.best_metric = record.settings.get("best_metric", "")
 
 
 def _restarts(history: History) -> Iterator[int]:
@@ -169,9 +210,9 @@ def _rows(record: RunRecord, name: str) -> Iterator[Row]:
             elif line.strip():
                 unreadable.append(number)
     if unreadable:
+        lines_left_out = counted(len(unreadable), "line")
         record.notes.append(
-            f"{name}: {len(unreadable):,} line(s) are cut off or are not rows with a step, and are left out. "
-            f"The first is line {unreadable[0]}."
+            f"{name}: left out {lines_left_out} without a whole row and its step. The first is line {unreadable[0]}."
         )
 
 

@@ -1,6 +1,5 @@
 """What `pipetune plan` answers, on the command line and as a function."""
 
-import argparse
 import json
 import os
 import shlex
@@ -13,9 +12,9 @@ import torch
 from pipetune.commands import main as cli
 from pipetune.commands.plan.api import plan
 from pipetune.commands.plan.result import NothingFits
-from pipetune.commands.plan.train_command import arguments_of_command_line
 from pipetune.general_util.config.loading import config_from, load_config
 from pipetune.general_util.errors import UserError
+from pipetune.launch.arguments import Parser, add_settings, read_config
 from support import planning
 
 
@@ -89,24 +88,35 @@ def test_every_faster_layout_that_is_passed_over_says_why(llama_8b, capsys):
     assert faster[0].passed_over in printed(capsys, *words_of(given), "--gpu", "H100", "--count", "4")
 
 
-@pytest.mark.parametrize("source", ["keywords", "config", "file"])
+@pytest.mark.parametrize("source", ["keywords", "config", "file", "composed"])
 def test_the_functions_command_gives_back_the_same_settings(source, llama_8b, tmp_path):
     first = dict(learning_rate=3e-7, exp_name="it's $HOME; `x`", callbacks=[{"_target_": "a.b", "key": "hunter2"}])
     more = llama_8b | dict(
         lora={"rank": 8, "targets": ["q_proj", "v_proj"]}, output_dir="a b", eval_file={"a": ["x,y"]}
     )
-    (file := tmp_path / "my run.yaml").write_text(json.dumps(first | dict(seed=1)))
-    config = {"keywords": None, "config": config_from(**first), "file": file}[source]
-    planned = plan(config, gpu="H100", **more, **({} if config else first), seed=42)
+    more |= dict(exp_notes='a, "b" ${c} \\')
+    composed = {"defaults": ["_self_"]} if source == "composed" else {}
+    (file := tmp_path / "my run.yaml").write_text(json.dumps(first | dict(seed=1) | composed))
+    config = {
+        "keywords": None,
+        "config": config_from(**first),
+    }.get(source, file)
+    planned = plan(config, gpu="H100", **more, **({} if config else first), overrides=["seed=42"])
     words = shlex.split(planned.command)[4:]
-    again = load_config(words[2:], words[1]) if source == "file" else load_config(words)
+    again = load_config(words[2:], words[1]) if config == file else load_config(words)
     assert again == config_from(**first, **more, **planned.best.settings, train_file="FILE")
-    assert ("hunter2" in planned.command) == (source != "file")
+    assert ("hunter2" in planned.command) == (config != file)
 
 
-def test_hydras_flags_are_repeated():
-    arguments = argparse.Namespace(config=None, config_path="my conf", config_name="big", settings=["seed=1"])
-    assert arguments_of_command_line(arguments).options == ("-cp", "my conf", "-cn", "big")
+def test_hydras_flags_are_repeated(llama_8b, tmp_path, capsys):
+    (folder := tmp_path / "my conf").mkdir()
+    (folder / "big.yaml").write_text(json.dumps(llama_8b | dict(train_file=None, output_dir="run"), default=str))
+    [best] = planning.plan(capsys, "-cp", folder, "-cn", "big", "+seed=1", "--gpu", "B200", "lora.rank=8")
+    words = shlex.split(best["command"])[4:]
+    assert words[:5] == ["-cp", str(folder), "-cn", "big", "+seed=1"]
+    add_settings(parser := Parser())
+    config = read_config(parser.parse_settings(words))
+    assert (config.max_seq_length, config.seed, config.num_stages, config.train_file) == (4096, 1, 1, "FILE")
 
 
 @pytest.mark.parametrize(

@@ -164,7 +164,7 @@ def test_a_file_that_an_editor_has_saved(encoding, tmp_path):
 def test_a_line_that_is_no_row_is_counted(line, tmp_path):
     (tmp_path / "metrics.jsonl").write_bytes(b'{"step": 1, "loss": 3}\n%s\n{"step": 3, "loss": 2}\n%s' % (line, line))
     values, (note,) = read(tmp_path)
-    assert values == [(1, 3), (3, 2)] and "2 line(s)" in note and "The first is line 2" in note
+    assert values == [(1, 3), (3, 2)] and "2 lines" in note and "The first is line 2" in note
 
 
 def test_odd_values_and_a_damaged_checkpoint_are_left_out_and_named(tmp_path, capsys):
@@ -198,7 +198,7 @@ def test_a_run_that_has_just_begun(rows, charts, tmp_path):
     "arguments, words",
     [
         (["absent"], "absent does not exist"),
-        (["."], "has no metrics.jsonl"),
+        (["empty"], "has no metrics.jsonl"),
         (["run/metrics.jsonl"], "Name the folder itself: run"),
         (["s3://bucket/run"], "is a local folder"),
         ([""], "cannot be empty"),
@@ -211,6 +211,7 @@ def test_a_mistake_gets_one_line(arguments, words, tmp_path, monkeypatch, capsys
     monkeypatch.chdir(tmp_path)
     write_rows(tmp_path / "run" / "metrics.jsonl", [dict(step=1)])
     write_rows(tmp_path / "table" / "metrics.jsonl", ["step,loss"])
+    (tmp_path / "empty").mkdir()
     assert cli.main(["report", *arguments]) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert words in line and (tmp_path / "run" / "metrics.jsonl").read_text() == '{"step": 1}\n'
