@@ -53,7 +53,8 @@ class ShardWriter:
     def finish(self) -> dict[str, str]:
         """Gives the shards transformers' names, and returns each tensor's file."""
         self._shards[-1].seal()
-        count, places = len(self._shards), {}
+        count = len(self._shards)
+        places: dict[str, str] = {}
         for number, shard in enumerate(self._shards, 1):
             file = SINGLE_FILE if count == 1 else f"model-{number:05d}-of-{count:05d}.safetensors"
             with writing(self._folder / file):
@@ -63,7 +64,8 @@ class ShardWriter:
 
     def _header_room(self) -> int:
         """The longest header that the next shard can need: for as many tensors as fit at 16 bits, at any offset."""
-        entries, size = {}, 0
+        entries: dict[str, dict[str, object]] = {}
+        size = 0
         for name, shape in self._waiting.items():
             narrowest = torch.empty(shape, dtype=torch.bfloat16, device="meta")
             if (size := size + narrowest.nbytes) > self._max_bytes and entries:

@@ -44,11 +44,8 @@ def _architecture(state: dict[str, Any]) -> str:
                 }
             }
         }:
-            lora = (
-                f", with a LoRA adapter of rank {rest['lora'].get('rank')}"
-                if isinstance(rest.get("lora"), dict)
-                else ""
-            )
+            adapter = rest.get("lora")
+            lora = f", with a LoRA adapter of rank {adapter.get('rank')}" if isinstance(adapter, dict) else ""
             return f"{kind}, {counted(blocks, 'block')} of width {width:,}{lora}"
     return ""
 

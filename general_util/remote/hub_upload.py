@@ -5,7 +5,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, TypeVar
 
-from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, errors, get_token
+from huggingface_hub import CommitOperation, CommitOperationAdd, CommitOperationDelete, HfApi, errors, get_token
 
 from pipetune.general_util.errors import UserError
 
@@ -51,7 +51,7 @@ class HubUpload:
             others = sorted(set(self._api.list_repo_files(self.repo)) - files.keys())
             stale = [name for name in others if "/" not in name and any(fnmatchcase(name, each) for each in outdated)]
             additions = [CommitOperationAdd(name, content) for name, content in files.items()]
-            operations = [*map(CommitOperationDelete, stale), *additions]
+            operations: list[CommitOperation] = [*map(CommitOperationDelete, stale), *additions]
             self._api.create_commit(self.repo, operations, commit_message="Upload a model with pipetune")
 
         self._ask(commit)
