@@ -89,6 +89,7 @@ def _open(
         adapter_files=adapter_files,
         eos_token=config.eos_token,
         keep_rows=keep_rows,
+        overrides=config.model_overrides,
     )
     if packed:
         check_rope_is_fixed(source.config, config.max_seq_length, source.name)
@@ -166,11 +167,11 @@ class VerifiedFiles(ModelFiles):
         self.manifest = manifest
         self._files = files
         self._unchecked = set(manifest.files)
-        # The weights are usable without the optimiser's and the random generators' states.
+        # The weights are usable without the optimiser's and the random generators' states, and without the card.
         needed = {
             name
             for name in manifest.files
-            if not (file_names.is_optimizer_file(name) or file_names.is_random_file(name))
+            if not (file_names.is_optimizer_file(name) or file_names.is_random_file(name) or name == file_names.CARD)
         }
         if files.fully_listed and (missing := sorted(needed - files.names)):
             raise UserError(

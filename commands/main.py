@@ -72,7 +72,7 @@ def _parser() -> Parser:
     plan.add_options(add("plan", plan.run, "compare the layouts for a model and some hardware, before any launch"))
     evaluate.add_options(add("eval", evaluate.run, "score a model, a checkpoint, or all checkpoints in a run's folder"))
     generate.add_options(add("generate", generate.run, "answer prompts with a model that is spread over the stages"))
-    report.add_options(add("report", report.run, "draw a run's charts and sample answers into one HTML file"))
+    report.add_options(add("report", report.run, "draw a run's charts into one HTML file, or compare several runs"))
 
     conversion.add_convert_options(
         add("convert", conversion.run_convert, "write a model as one shard for each pipeline layer")

@@ -2,6 +2,7 @@
 
 # Model
 model_name_or_path: null  # Hub id, folder or s3:// address: an HF model, shards, a checkpoint or DeepSpeed layer files
+model_overrides: null  # Laid over the model's config, and saved with the result: {max_position_embeddings: 131072}
 from_scratch: false  # Start from random weights; only the model's config and tokenizer are read
 extended_vocab: null  # Tokens to add: a list, or a file with one token a line
 eos_token: null  # The token that ends replies, new or known; null takes the one that the template or tokenizer gives
@@ -44,11 +45,13 @@ num_workers: null  # Tokenising processes; null picks by the data's size, 0 uses
 
 # Layout
 device: auto  # cuda, cpu, or auto for the GPUs where the host has any
-num_stages: null  # Pipeline stages; replicas = ranks / stages. null makes every rank a stage
+num_stages: null  # Pipeline stages; ranks = stages x the next two x replicas. null makes as many as it can, or 1 under ZeRO-2 and 3
+tensor_parallel: 1  # Ranks of one host that each hold a slice of a stage's weights and activations (docs/parallelism.md)
+context_parallel: 1  # Ranks that each hold a slice of a micro-batch's tokens, for long rows
 schedule: auto  # auto, 1f1b, dualpipev or zero_bubble
 partition: auto  # auto, or the layers on each stage, counting the embedding and the head: [17,15]
 span_hosts: auto  # What crosses between hosts: stages, replicas, or auto for the lighter traffic
-zero_stage: auto  # 0 or 1; auto is 1 with 16 bits, offload or several replicas
+zero_stage: auto  # 0 or 1; or 2 or 3 with num_stages=1. auto is 1 with 16 bits, offload or several copies of a weight
 offload_optimizer: false  # Keep the optimiser in host memory
 precision: auto  # fp32, bf16 or fp16; auto is fp32 on a CPU, bf16 on a GPU that has it, else fp16
 tf32: false  # Let a GPU round the inputs of fp32 matmuls to TF32: faster, with 10 bits of mantissa

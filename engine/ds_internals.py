@@ -87,6 +87,25 @@ def is_excluded_from_norm(parameter: nn.Parameter) -> bool:
     return getattr(parameter, "ds_pipe_replicated", False)
 
 
+def mark_split(parameter: nn.Parameter) -> None:
+    """Count every tensor-parallel rank's slice in the gradient norm. Other parameters count on the first rank alone."""
+    vars(parameter)["tensor_model_parallel"] = True
+
+
+def is_split(parameter: nn.Parameter) -> bool:
+    return getattr(parameter, "tensor_model_parallel", False)
+
+
+def whole_shape(parameter: nn.Parameter) -> torch.Size:
+    """ZeRO-3 leaves a parameter empty between its uses."""
+    return getattr(parameter, "ds_shape", parameter.shape)
+
+
+def flat_masters(optimizer: Any) -> list[Tensor]:
+    """What ZeRO-3 hands the torch optimiser in a step. Outside one, that has no parameters."""
+    return optimizer.fp32_partitioned_groups_flat
+
+
 def own_fragment(parameter: Any, moment: str | None) -> Tensor:
     """A view of this replica's part of a master or a moment. The public getters make a copy on the device."""
     return parameter._hp_mapping.get_hp_fragment(moment)

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from pipetune.engine.ds_internals import whole_shape
 from pipetune.general_util.config.schema import Config
 
 ADAM_MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -53,8 +54,11 @@ def group_parameters(parameters: list[nn.Parameter], weight_decay: float) -> lis
     if not weight_decay:
         return [{"params": trained, "weight_decay": 0.0}]
     return [
-        {"params": [parameter for parameter in trained if parameter.dim() > 1], "weight_decay": weight_decay},
-        {"params": [parameter for parameter in trained if parameter.dim() <= 1], "weight_decay": 0.0},
+        {
+            "params": [parameter for parameter in trained if len(whole_shape(parameter)) > 1],
+            "weight_decay": weight_decay,
+        },
+        {"params": [parameter for parameter in trained if len(whole_shape(parameter)) <= 1], "weight_decay": 0.0},
     ]
 
 
@@ -62,17 +66,16 @@ def moment_names(optimizer: torch.optim.Optimizer) -> tuple[str, ...]:
     return OPTIMIZERS[name_of(optimizer)].moments
 
 
-def create_moments(optimizer: torch.optim.Optimizer) -> None:
+def create_moments(optimizer: torch.optim.Optimizer, parameters: list[Tensor] | None = None) -> None:
     """Creates the state as zeros. torch would wait for the first step, but a checkpoint is loaded before that."""
     spec = OPTIMIZERS[name_of(optimizer)]
     if not spec.moments:
         return
-    for group in optimizer.param_groups:
-        for parameter in group["params"]:
-            optimizer.state[parameter] = {
-                "step": torch.zeros((), dtype=torch.float32, device=parameter.device),
-                **{name: torch.zeros_like(parameter, dtype=spec.moment_dtype) for name in spec.moments},
-            }
+    for parameter in parameters or [each for group in optimizer.param_groups for each in group["params"]]:
+        optimizer.state[parameter] = {
+            "step": torch.zeros((), dtype=torch.float32, device=parameter.device),
+            **{name: torch.zeros_like(parameter, dtype=spec.moment_dtype) for name in spec.moments},
+        }
 
 
 def updates_made(optimizer: torch.optim.Optimizer) -> int:

@@ -49,7 +49,7 @@ class Numerics:
 
 
 def choose_numerics(config: Config, source: ModelSource, world: World, replicas: int) -> Numerics:
-    """Collective. The numerics for training."""
+    """Collective. The numerics for training, where each weight is on so many `replicas`, counting context ranks."""
     numerics = choose_inference_numerics(config, source, world)
     return replace(numerics, zero_stage=_zero_stage(config, numerics.precision, replicas))
 

@@ -11,13 +11,16 @@ from torch import Tensor, nn
 from pipetune.general_util.config.schema import Config
 from pipetune.general_util.errors import UserError
 from pipetune.general_util.hooks import load_hook
+from pipetune.models.arch.tensor_plan import config_of_rank, projection_styles
 from pipetune.models.attention.packed import IMPLEMENTATION, Kernel
 from pipetune.models.kernels.compiled_linear import redirect_compiled_gradients
 from pipetune.models.kernels.deferred_wgrad import WeightGradients
 from pipetune.models.kernels.elementwise import Kernels, choose_kernels
-from pipetune.models.kernels.linear import redirect_gradients
+from pipetune.models.kernels.linear import keep_no_weights, redirect_gradients
 from pipetune.models.kernels.patching import fuse
 from pipetune.models.lora.linear import with_lora
+from pipetune.models.parallel.group import UNSPLIT, Groups
+from pipetune.models.parallel.tensor import split_block
 
 from .layers import Block, BlockArguments, Embedding, Head
 from .source import ModelSource
@@ -62,12 +65,14 @@ class ModelLayers:
         recomputed: Container[int] = (),
         defers_wgrad: bool = False,
         elementwise: Kernels | None = None,
+        groups: Groups = UNSPLIT,
+        partition: Callable[[nn.Module], None] | None = None,
     ) -> None:
-        """`read` returns a stored tensor by its name, in the run's dtype.
+        """`read` returns this rank's slice of a stored tensor by its name, in the run's dtype.
 
         `recomputed` names the layers with activation checkpointing, unless the config says all. With `defers_wgrad`,
         blocks are not compiled whole, since compiled code cannot defer. `elementwise` are kernels that have passed
-        their trial.
+        their trial. `partition` hands a finished block's parameters to ZeRO-3.
         """
         self.parameters: dict[str, nn.Parameter] = {}
         self.model_config = source.config
@@ -77,7 +82,9 @@ class ModelLayers:
         self._source = source
         self._read = read
         self._device = device
-        self._compile_whole = config.compile and not (defers_wgrad or config.liger)
+        self.groups, self._partition = groups, partition
+        has_hooks_inside = groups.tensor.size > 1 or partition is not None
+        self._compile_whole = config.compile and not (defers_wgrad or config.liger or has_hooks_inside)
         self._kernels = (
             None if self._compile_whole else elementwise or choose_kernels(config.liger, config.compile, device)
         )
@@ -86,24 +93,25 @@ class ModelLayers:
 
         model_config = copy.deepcopy(source.config)
         model_config._attn_implementation = IMPLEMENTATION
-        self.block_arguments = shared = BlockArguments(model_config, kernel, device, self._kernels)
+        self.block_arguments = shared = BlockArguments(model_config, kernel, device, self._kernels, groups.context)
+        own_config = config_of_rank(model_config, groups.tensor.index, groups.tensor.size)
         recompute_all = config.activation_checkpointing is True
         last = source.layer_count - 1
         self.specs: list[Any] = [
-            ModelLayerSpec(0, self.build_layer, Embedding, model_config),
+            ModelLayerSpec(0, self.build_layer, Embedding, model_config, groups.tensor),
             *(
                 ModelLayerSpec(
                     layer,
                     self.build_layer,
                     Block,
-                    model_config,
+                    own_config,
                     layer - 1,
                     shared,
                     recompute_all or layer in recomputed,
                 )
                 for layer in range(1, last)
             ),
-            ModelLayerSpec(last, self.build_layer, Head, model_config),
+            ModelLayerSpec(last, self.build_layer, Head, model_config, groups.tensor),
         ]
         self.has_users_code = bool(config.get_layers)
         if config.get_layers:
@@ -113,7 +121,11 @@ class ModelLayers:
         """All that happens to a layer, in order. `module` is an `Embedding`, `Block` or `Head` on the meta device."""
         self._add_lora(module)
         self._load(module)
-        compiled = module.decoder if self._compile_whole and isinstance(module, Block) else None
+        block = module if isinstance(module, Block) else None
+        if block and self.groups.tensor.size > 1:
+            styles = projection_styles(self.model_config)
+            split_block(block.decoder, styles, self.groups.tensor, self.gradients, regathers=not block.recompute)
+        compiled = block.decoder if block and self._compile_whole else None
         for change in changes:
             changed = change(module)
             module = module if changed is None else changed
@@ -124,6 +136,9 @@ class ModelLayers:
             self._redirect_gradients(module)
         if compiled is not None:
             compiled.compile(dynamic=True)
+        if block and self._partition:
+            keep_no_weights(module)
+            self._partition(module)
         return module
 
     def spec_edges(self, layer_edges: list[int]) -> list[int]:

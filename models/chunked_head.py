@@ -7,6 +7,10 @@ hidden states and the head's weight. No logits are kept or computed twice, and t
 result.
 
 The price is that the forward pass must know the factor that the backward pass will apply: see `HeadLoss`.
+
+Under tensor parallelism a rank has a part of the vocabulary, and under context parallelism the hidden states of only
+some targets. Either way, `weighted`, `token_losses` and `score` give every rank the whole micro-batch's result. So a
+loss that is built on them need not know.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -14,11 +18,13 @@ from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from pipetune.general_util.errors import UserError
 from pipetune.models.kernels.deferred_wgrad import WeightGradients
 from pipetune.models.kernels.matmul import Workspace, add_matmul, aligned_parts, matmul
+from pipetune.models.parallel.group import ALONE, Groups, upload
+from pipetune.models.parallel.vocabulary import SplitVocabulary
 
 IGNORED = -100
 LOGITS_PER_CHUNK = {"cpu": 2**25, "cuda": 2**28}
@@ -33,6 +39,7 @@ class Targets(NamedTuple):
     places: Tensor  # their indices among the tokens
     labels: Tensor
     extras: Mapping[str, Tensor] = MappingProxyType({})  # what else the objective's loss needs, by name
+    local: Tensor | None = None  # under context parallelism, each one's index in this rank's slice, or -1; on the CPU
 
     @classmethod
     def of(cls, labels: Tensor) -> "Targets":
@@ -40,7 +47,26 @@ class Targets(NamedTuple):
         return cls(places, labels[places])
 
     def map(self, move: Callable[[Tensor], Tensor]) -> "Targets":
-        return Targets(move(self.places), move(self.labels), {name: move(each) for name, each in self.extras.items()})
+        extras = {name: move(each) for name, each in self.extras.items()}
+        return Targets(move(self.places), move(self.labels), extras, self.local)
+
+    def part(self, which: slice) -> "Targets":
+        return Targets(
+            self.places[which], self.labels[which], self.extras, None if self.local is None else self.local[which]
+        )
+
+    def seen_from(self, own: range) -> "Targets":
+        """These targets, for a rank that has the hidden states of the tokens `own`."""
+        is_own = (own.start <= self.places) & (self.places < own.stop)
+        return self._replace(local=torch.where(is_own, self.places - own.start, -1))
+
+    def own(self) -> tuple["Targets", Tensor | slice]:
+        """Those whose hidden states this rank has, and their indices among all."""
+        if self.local is None:
+            return self, slice(None)
+        indices = (self.local >= 0).nonzero().flatten()
+        indices, places = upload(torch.stack([indices, self.local[indices]]), self.places.device)
+        return Targets(places, self.labels[indices]), indices
 
 
 class HeadLoss:
@@ -59,6 +85,13 @@ class HeadLoss:
         self.factor = 1.0
         self.gradient_scale = 1.0
         self.step_sums: list[Tensor] = []
+        self.vocabulary: SplitVocabulary | None = None
+        self._context = ALONE
+
+    def split(self, groups: Groups, vocab_size: int) -> None:
+        """Names the ranks that share each micro-batch. From then on, the methods are collective among those."""
+        self.vocabulary = SplitVocabulary(groups.tensor, vocab_size) if groups.tensor.size > 1 else None
+        self._context = groups.context
 
     def targets(self, labels: Tensor, positions: Tensor, extras: Mapping[str, Tensor]) -> Targets:
         """What `on` and `score` need of a micro-batch, from its tensors on the CPU."""
@@ -66,6 +99,11 @@ class HeadLoss:
 
     def logits(self, hidden: Tensor, weight: Tensor) -> Tensor:
         """[tokens, vocabulary] in fp32, outside autograd, and valid until the next call."""
+        own = self.own_logits(hidden, weight)
+        return self.vocabulary.whole(own) if self.vocabulary else own
+
+    def own_logits(self, hidden: Tensor, weight: Tensor) -> Tensor:
+        """The same for the rows of the vocabulary that this rank has."""
         if self.token_loss and hidden.is_cpu:  # the user's loss may keep what it is given
             logits = matmul(hidden, weight.T).float()
         else:
@@ -93,23 +131,58 @@ class HeadLoss:
             weight, main_gradient = weight.detach(), gradients.main_gradient(parameter)
         if not torch.is_grad_enabled():
             hidden, weight = hidden.detach(), weight.detach()
-        hidden = hidden.index_select(0, targets.places)
-        return _ChunkedHead.apply(hidden, weight, targets.labels, self, weights, main_gradient)
+        own, indices = targets.own()
+        hidden, weights = hidden.index_select(0, own.places), None if weights is None else weights[indices]
+        total = _ChunkedHead.apply(hidden, weight, own.labels, self, weights, main_gradient)
+        return total if self._context.size == 1 else total - total.detach() + self._context.sum_(total.detach().clone())
+
+    @torch.no_grad()
+    def token_losses(self, outputs: tuple[Tensor, Tensor], targets: Targets) -> Tensor:
+        """Each target's cross-entropy, in fp32."""
+        (hidden, weight), (own, indices) = outputs, targets.own()
+        of_own = hidden.new_empty(len(own.labels), dtype=torch.float32)
+        for chunk in self.chunks(len(own.labels), weight, whole=False):
+            logits, labels = self.own_logits(hidden[own.places[chunk]], weight), own.labels[chunk]
+            if self.vocabulary:
+                of_own[chunk] = self.vocabulary.cross_entropy(logits, labels, None)[0]
+            else:
+                of_own[chunk] = nn.functional.cross_entropy(logits, labels, reduction="none")
+        losses = of_own.new_zeros(len(targets.labels))
+        losses[indices] = of_own
+        return self._context.sum_(losses)
+
+    def chunks(self, tokens: int, weight: Tensor, whole: bool) -> list[slice]:
+        """The same on all tensor-parallel ranks. With `whole`, a chunk's logits are gathered."""
+        rows = len(weight) if not self.vocabulary else self.vocabulary.size if whole else self.vocabulary.widest
+        size = max(1, LOGITS_PER_CHUNK[weight.device.type] // rows)
+        return [slice(start, start + size) for start in range(0, tokens, size)]
 
     def chunks_of_logits(self, outputs: tuple[Tensor, Tensor], targets: Targets) -> Iterator[tuple[slice, Tensor]]:
         hidden, weight = outputs
-        for chunk in _chunks(len(targets.places), weight):
+        for chunk in self.chunks(len(targets.places), weight, whole=True):
             yield chunk, self.logits(hidden[targets.places[chunk]], weight)
 
     @torch.no_grad()
     def score(self, outputs: tuple[Tensor, Tensor], targets: Targets) -> Tensor:
         """Two fp64 numbers: the summed loss, and how many targets are the likeliest token."""
-        sums = outputs[0].new_zeros(2, dtype=torch.float64)
-        for chunk, logits in self.chunks_of_logits(outputs, targets):
-            labels = targets.labels[chunk]
+        sums, (own, _) = outputs[0].new_zeros(2, dtype=torch.float64), targets.own()
+        for chunk, logits in self.chunks_of_logits(outputs, own):
+            labels = own.labels[chunk]
             sums[1] += (logits.argmax(dim=1) == labels).sum()
             sums[0] += _loss(self.token_loss, logits, labels, None)[0]
-        return sums
+        return self._context.sum_(sums)
+
+    def of_own_logits(
+        self, logits: Tensor, labels: Tensor, scale: Tensor | float | None
+    ) -> tuple[Tensor, Tensor | None]:
+        """The summed loss and, given a scale, the gradient of `own_logits`."""
+        if not (vocabulary := self.vocabulary):
+            return _loss(self.token_loss, logits, labels, scale)
+        if not self.token_loss:
+            losses, gradient = vocabulary.cross_entropy(logits, labels, scale)
+            return losses.sum(), gradient
+        loss, gradient = _own_loss(self.token_loss, vocabulary.whole(logits), labels, scale)
+        return loss, None if gradient is None else gradient[:, vocabulary.own.start : vocabulary.own.stop]
 
 
 class _ChunkedHead(torch.autograd.Function):
@@ -130,11 +203,11 @@ class _ChunkedHead(torch.autograd.Function):
         main_gradient = weight_gradient if main_gradient is None else main_gradient
         training = hidden_gradient is not None or main_gradient is not None
         total, scale = hidden.new_zeros((), dtype=torch.float32), head.gradient_scale
-        for chunk in _chunks(len(labels), weight):
-            logits = head.logits(hidden[chunk], weight)
+        for chunk in head.chunks(len(labels), weight, whole=head.token_loss is not None):
+            logits = head.own_logits(hidden[chunk], weight)
             slopes = (logits / head.cap).square_().neg_().add_(1) if head.cap and training else None
             scales = scale if weights is None else scale * weights[chunk].unsqueeze(1)
-            loss, gradient = _loss(head.token_loss, logits, labels[chunk], scales if training else None)
+            loss, gradient = head.of_own_logits(logits, labels[chunk], scales if training else None)
             total += loss
             if gradient is None:
                 continue
@@ -160,11 +233,6 @@ def _viewed_whole(view: Tensor) -> Tensor | None:
     """The parameter behind the head's output, unless a user's layer has made something else of it."""
     base = view._base
     return base if base is not None and view.requires_grad and view.is_set_to(base) else None
-
-
-def _chunks(tokens: int, weight: Tensor) -> list[slice]:
-    size = max(1, LOGITS_PER_CHUNK[weight.device.type] // len(weight))
-    return [slice(start, start + size) for start in range(0, tokens, size)]
 
 
 def _loss(

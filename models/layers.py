@@ -1,7 +1,8 @@
 """The three kinds of pipeline layer, around transformers' own modules.
 
 A micro-batch is one flat run of examples with no padding. Layers pass on `(hidden [tokens, width], positions)`.
-Positions restart at 0, so they also mark the examples' boundaries.
+Positions restart at 0, so they also mark the examples' boundaries. Under context parallelism both are those of
+this rank's slice of the tokens. Under tensor parallelism `hidden` has only this rank's share of those.
 """
 
 from typing import Any
@@ -10,10 +11,14 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from pipetune.general_util.errors import UserError
 from pipetune.models.arch.families import family_of
 from pipetune.models.attention.packed import Boundaries, Kernel
 from pipetune.models.kernels.elementwise import Kernels
 from pipetune.models.kernels.patching import with_kernel
+from pipetune.models.parallel.group import ALONE, Group
+from pipetune.models.parallel.tensor import gather_tokens, scatter_tokens
+from pipetune.models.parallel.vocabulary import SplitVocabulary
 
 LayerIO = tuple[Tensor, Tensor]
 
@@ -24,7 +29,15 @@ class BlockArguments:
     This is no module, so that nothing casts the rotary frequencies to 16 bits.
     """
 
-    def __init__(self, model_config: Any, kernel: Kernel, device: torch.device, kernels: Kernels | None = None) -> None:
+    def __init__(
+        self,
+        model_config: Any,
+        kernel: Kernel,
+        device: torch.device,
+        kernels: Kernels | None = None,
+        context: Group = ALONE,
+    ) -> None:
+        self._context = context
         family = family_of(model_config)
         self._rotary = family.part("RotaryEmbedding")(model_config).to(device)
         self._kernel, self._kernels = kernel, kernels if "rotate" in family.like_llama else None
@@ -33,26 +46,44 @@ class BlockArguments:
         self._tables: dict[tuple[str, ...], LayerIO] = {}
         self._announced: tuple[Tensor, Boundaries] | None = None
 
-    def announce(self, positions: Tensor, boundaries: Boundaries) -> None:
+    def announce(self, positions: Tensor, boundaries: Boundaries | None) -> None:
         """Spares reading these positions, for which the host would wait until a GPU has caught up."""
-        self._announced = positions, boundaries
+        self._announced = (positions, boundaries) if boundaries else None
 
     def __call__(self, hidden: Tensor, positions: Tensor, *rope_kind: str) -> dict[str, Any]:
         """`rope_kind` is the layer's type, in a family whose RoPE depends on it."""
         if positions is not self._positions:
-            known = self._announced[1] if self._announced and self._announced[0] is positions else None
-            self._positions, self._tables = positions, {}
-            self._boundaries = known or Boundaries.from_positions(positions)
+            self._positions, self._tables, self._boundaries = positions, {}, self._boundaries_of(positions)
         if rope_kind not in self._tables:
             tables = self._rotary(hidden, positions.unsqueeze(0), *rope_kind)
             self._tables[rope_kind] = with_kernel(tables, self._kernels) if self._kernels else tables
-        return {"position_embeddings": self._tables[rope_kind], "boundaries": self._boundaries, "kernel": self._kernel}
+        return {
+            "position_embeddings": self._tables[rope_kind],
+            "boundaries": self._boundaries,
+            "kernel": self._kernel,
+            "context": self._context,
+        }
+
+    def _boundaries_of(self, positions: Tensor) -> Boundaries:
+        if self._announced:
+            announced, boundaries = self._announced
+            if announced is positions or (boundaries.slices and torch.equal(announced, positions)):
+                return boundaries
+            if boundaries.slices:
+                raise UserError(
+                    "A layer from get_layers has changed the positions. Under context_parallel a rank has only a slice "
+                    "of them, so that cannot move the examples' boundaries. Remove one of the two."
+                )
+        return Boundaries.from_positions(positions)
 
 
 class Embedding(nn.Module):
-    def __init__(self, model_config: Any) -> None:
+    def __init__(self, model_config: Any, tensor: Group = ALONE) -> None:
         super().__init__()
-        self.embed_tokens = nn.Embedding(model_config.vocab_size, model_config.hidden_size, model_config.pad_token_id)
+        self.vocabulary = SplitVocabulary(tensor, model_config.vocab_size)
+        own, pad = self.vocabulary.own, model_config.pad_token_id
+        pad_row = own.index(token) if pad is not None and (token := pad % model_config.vocab_size) in own else None
+        self.embed_tokens = nn.Embedding(len(own), model_config.hidden_size, pad_row)
         self.scale = model_config.hidden_size**0.5 if family_of(model_config).scales_embedding else None
 
     def stored_name(self, name: str) -> str:
@@ -60,7 +91,11 @@ class Embedding(nn.Module):
 
     def forward(self, inputs: LayerIO) -> LayerIO:
         input_ids, positions = inputs
-        hidden = self.embed_tokens(input_ids)
+        if self.vocabulary.group.size == 1:
+            hidden = self.embed_tokens(input_ids)
+        else:
+            rows, is_own = self.vocabulary.local(input_ids)
+            hidden = scatter_tokens(self.embed_tokens(rows).masked_fill(~is_own, 0), self.vocabulary.group)
         if self.scale:  # transformers rounds the factor to the weights' format
             hidden = hidden * torch.tensor(self.scale, device="cpu").to(hidden.dtype).item()
         return hidden, positions
@@ -93,15 +128,19 @@ class Block(nn.Module):
 class Head(nn.Module):
     """The final norm. The head's weight goes to the loss, which alone knows the tokens that need logits."""
 
-    def __init__(self, model_config: Any) -> None:
+    def __init__(self, model_config: Any, tensor: Group = ALONE) -> None:
         super().__init__()
+        self.tensor = tensor
+        rows = len(SplitVocabulary(tensor, model_config.vocab_size).own)
         self.norm = family_of(model_config).part("RMSNorm")(model_config.hidden_size, eps=model_config.rms_norm_eps)
-        self.lm_head = nn.Linear(model_config.hidden_size, model_config.vocab_size, bias=False)
+        self.lm_head = nn.Linear(model_config.hidden_size, rows, bias=False)
 
     def stored_name(self, name: str) -> str:
         return name if name.startswith("lm_head.") else f"model.{name}"
 
     def forward(self, inputs: LayerIO) -> LayerIO:
-        weight = self.lm_head.weight
+        hidden, weight = self.norm(inputs[0]), self.lm_head.weight
+        if self.tensor.size > 1:
+            hidden = gather_tokens(hidden, self.tensor)
         # A view, since DeepSpeed hooks every output, and hooks on a parameter would pile up.
-        return self.norm(inputs[0]), weight.view_as(weight)
+        return hidden, weight.view_as(weight)

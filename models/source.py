@@ -16,9 +16,11 @@ from pipetune.models.arch import param_names
 from pipetune.models.arch.families import family_of
 from pipetune.models.arch.hf_config import describe_architecture, parse_config, portable
 from pipetune.models.arch.init import draw_parameter
+from pipetune.models.arch.overrides import with_overrides
 from pipetune.models.arch.param_names import CONFIG, EMBEDDING, GENERATION_CONFIG, HEAD, INDEX, Shape
-from pipetune.models.arch.param_spec import ParamSpec
+from pipetune.models.arch.param_spec import ParamSpec, Slice
 from pipetune.models.arch.rope_spelling import with_older_rope_keys
+from pipetune.models.arch.tensor_plan import split_of
 from pipetune.models.io.checksums import differing_layers, exact_checksum, rounded_checksum
 from pipetune.models.io.files import ModelFiles
 from pipetune.models.io.finite import WIDER_PRECISION, checked_cast
@@ -32,6 +34,7 @@ from pipetune.models.lora.peft_format import (
     base_record,
     read_adapter,
     rows_of_tables,
+    stored_overrides,
     with_settings,
 )
 from pipetune.models.tokenizer.end_tokens import EndTokens
@@ -54,10 +57,12 @@ class ModelSource:
         adapter_files: ModelFiles | None = None,
         eos_token: str | None = None,
         keep_rows: bool = False,
+        overrides: Mapping[str, Any] | None = None,
     ) -> None:
         """Without `weights`, parameters are drawn at random from `seed`. With an adapter, `files` are its base.
 
-        With `keep_rows`, as under an adapter, tokens that only the tokenizer has add no rows.
+        With `keep_rows`, as under an adapter, tokens that only the tokenizer has add no rows. `overrides` are laid
+        over the config, after those that a stored adapter was trained with.
         """
         self.name, self.location = (adapter_files or files).where, (adapter_files or files).location
         self.adapter: Adapter | None = None
@@ -65,8 +70,11 @@ class ModelSource:
         self.weights = weights
         self._seed = seed
         self._checksums: dict[int, str] = {}
-        self._settings = portable(files.json(CONFIG))
-        self.config = parse_config(self._settings, files.describe(CONFIG))
+        self._overrides = {**stored_overrides(adapter_files), **(overrides or {})}
+        self._settings = with_overrides(portable(files.json(CONFIG)), self._overrides, files.describe(CONFIG))
+        self.config = parse_config(
+            self._settings, files.describe(CONFIG) + (" with model_overrides" if self._overrides else "")
+        )
         self.tied = bool(self.config.tie_word_embeddings)
         self.layer_count: int = self.config.num_hidden_layers + 2
         self._stored_rows: int = self.config.vocab_size
@@ -137,7 +145,11 @@ class ModelSource:
 
         def of_layer(layer: int) -> list[ParamSpec]:
             trained = self.trained_shapes(layer)
-            return [ParamSpec(name, shape, name in trained) for name, shape in (self.shapes(layer) | trained).items()]
+            shapes = self.shapes(layer) | trained
+            return [
+                ParamSpec(name, shape, name in trained, split_of(self.config, name, shape))
+                for name, shape in shapes.items()
+            ]
 
         return [of_layer(layer) for layer in range(self.layer_count)]
 
@@ -163,10 +175,14 @@ class ModelSource:
     def layer_file(self, layer: int) -> str:
         return param_names.layer_file(layer, self.layer_count)
 
-    def read(self, name: str) -> torch.Tensor:
-        """A parameter in CPU memory of its own and in its stored dtype, the same on every rank."""
+    def read(self, name: str, part: Slice | None = None) -> torch.Tensor:
+        """A parameter, or a part of it, in CPU memory of its own and in its stored dtype, the same on every rank."""
         if self.tied and name == HEAD:
             name = EMBEDDING
+        if part and self._is_as_stored(name):
+            return self._read_base(name, part)
+        if part:
+            return part.of(self.read(name))
         if self.adapter and name in self.adapter.names:
             if self.adapter.stored:
                 return self._grown(name, self.adapter.stored.read(name))
@@ -175,9 +191,9 @@ class ModelSource:
                 return self.adapter.draw(name, self.adapter.shapes({base: self._stored_shapes[base]})[name], self._seed)
         return self._draw(name) if self.weights is None else self._grown(name, self._read_base(name))
 
-    def read_as(self, name: str, dtype: torch.dtype) -> torch.Tensor:
+    def read_as(self, name: str, dtype: torch.dtype, part: Slice | None = None) -> torch.Tensor:
         """A parameter in a run's precision, which it must fit."""
-        return checked_cast(self.read(name), dtype, self.describe(name), WIDER_PRECISION)
+        return checked_cast(self.read(name, part), dtype, self.describe(name), WIDER_PRECISION)
 
     def describe(self, name: str) -> str:
         """A parameter's name and its file, for messages."""
@@ -229,12 +245,22 @@ class ModelSource:
             checksum.update(exact_checksum(self.adapter.stored.read(name)))
         return checksum.hexdigest()
 
-    def _read_base(self, name: str) -> torch.Tensor:
+    def _is_as_stored(self, name: str) -> bool:
+        """Whether a part of it can be read alone. Drawing it, or new tokens' rows, takes the whole."""
+        is_adapters = (
+            self.adapter and name in self.adapter.names and (self.adapter.stored or name not in self.adapter.full)
+        )
+        grows = name in (EMBEDDING, HEAD) and self._growth.changes(self._stored_rows)
+        return self.weights is not None and not is_adapters and not grows
+
+    def _read_base(self, name: str, part: Slice | None = None) -> torch.Tensor:
         if self.weights is None:
             return self._draw(name)
         if name == EMBEDDING and self.tied and HEAD in self.weights.places:
             self._check_head_is_tied(self.weights)
-        tensor = self.weights.read(name)
+        if part:  # A slice of another shape could pass unseen.
+            self._check_stored(self.weights, name)
+        tensor = self.weights.read(name, part)
         self._check_stored(self.weights, name)
         return tensor
 
@@ -270,9 +296,10 @@ class ModelSource:
     ) -> dict[str, bytes]:
         """What lies beside an adapter's tensors: in a checkpoint's files `by_layer`, or else in peft's one."""
         assert self.adapter
+        optional = {"layers": base_layers, "model_overrides": self._overrides}
         described = {
             ADAPTER_CONFIG: adapter_config(self.adapter, self.files, self.all_shapes(), self.tied),
-            BASE_RECORD: {"checksum": base_checksum} | ({"layers": base_layers} if base_layers else {}),
+            BASE_RECORD: {"checksum": base_checksum} | {key: value for key, value in optional.items() if value},
             GENERATION_CONFIG: self._ends.generation,
         }
         return self._with_tokenizer(

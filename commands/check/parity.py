@@ -21,7 +21,6 @@ from pipetune.general_util.config.schema import Config
 from pipetune.general_util.console import Console
 from pipetune.general_util.distributed import World
 from pipetune.general_util.errors import PipetuneError
-from pipetune.general_util.text import counted
 from pipetune.trainer_pipe import train
 
 TOLERANCES = {"fp32": 1e-4, "fp16": 1e-2, "bf16": 8e-2}
@@ -54,8 +53,8 @@ def compare_training(config: Config, folder: Path, world: World) -> Iterator[str
     # So small a model's speed should not decide. Where both are possible, the V tries more of the code than 1F1B.
     grid = possible_grids(config, source, world.hosts)[-1]
     config = config.with_settings(schedule=grid.schedule)
-    numerics = choose_numerics(config, source, world, grid.replicas)
-    yield f"{counted(grid.stages, 'stage')} x {counted(grid.replicas, 'replica')}, {grid.schedule}, {numerics.describe()}"
+    numerics = choose_numerics(config, source, world, grid.copies)
+    yield f"{grid.describe_axes()}, {grid.schedule}, {numerics.describe()}"
     train(config, world, Console(world.rank))  # this console writes to stdout, which is the rank's log by now
     if world.rank:
         return

@@ -39,7 +39,7 @@ def answer(config: Config, world: "World", console: Console) -> None:
     stage, layout = load_for_inference(config, source, world, console=console)
     console.say(
         f"Answering {counted(len(prompts), 'prompt')} with {source.name}, {'with' if encoder.chats else 'without'} a "
-        f"chat template, on {counted(layout.grid.stages, 'stage')} x {counted(layout.grid.replicas, 'replica')}."
+        f"chat template, on {layout.grid.describe_axes()}."
     )
     for note in note_unapplied_settings(source):
         console.say(note)

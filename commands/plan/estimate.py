@@ -59,7 +59,8 @@ def _workload(config: Config, source: ModelSource) -> Workload:
         return Workload.heaviest(config)
     dataset = open_dataset("train_file", config, source.tokenizer, source.config.vocab_size)
     source.add_stop_tokens(dataset.summary.end_token_ids)  # refuses an eos_token that the data does not end with
-    return Workload.of(dataset.summary, config.max_seq_length if config.packing else int(dataset.lengths.max()))
+    longest = config.max_seq_length if config.packing else int(dataset.lengths.max())
+    return Workload.of(dataset.summary, longest, config.objective_rules.scored_prompts)
 
 
 def _this_machine(

@@ -169,7 +169,7 @@ class CheckpointMethods:
         stage, shapes = self.stage_state, functools.cache(stored.shapes)
         for name, parameter in stage.saved.items():
             shape = shapes(files[name]).get(name) if name in files else None
-            if shape != tuple(parameter.shape):
+            if shape != stage.source.spec(name).shape:
                 problems.append(f"{name} ({'missing' if shape is None else f'stored as {list(shape)}'})")
                 continue
             state_file = optimizer_file(files[name])

@@ -9,6 +9,7 @@ from pydantic import ValidationError
 
 from pipetune.engine.lr_schedule import LRSchedule
 from pipetune.engine.parallel.layout import Grid
+from pipetune.engine.planner.memory import KEPT_WIDTHS, PREFETCHED_SQUARES
 from pipetune.engine.precision import Numerics
 from pipetune.general_util.config.ds_cfg import SCHEDULERS, optimizer_of, same_value
 from pipetune.general_util.config.schema import Config
@@ -27,6 +28,11 @@ FREE_KEYS = {
     *(f"zero_optimization.{key}" for key in ("reduce_bucket_size", "allgather_bucket_size", "allgather_partitions")),
     *(f"zero_optimization.{key}" for key in ("reduce_scatter", "contiguous_gradients", "overlap_comm")),
     "zero_optimization.offload_optimizer.pin_memory",
+    *(f"zero_optimization.{key}" for key in ("round_robin_gradients", "sub_group_size", "stage3_prefetch_bucket_size")),
+    *(f"zero_optimization.stage3_{key}" for key in ("max_live_parameters", "max_reuse_distance")),
+    "zero_optimization.stage3_param_persistence_threshold",
+    "zero_optimization.stage3_gather_16bit_weights_on_model_save",
+    "zero_optimization.offload_param.pin_memory",
     "optimizer.params.torch_adam",
 }
 FIXED_KEYS = {
@@ -46,8 +52,8 @@ def adopt_ds_cfg(config: Config, user_keys: dict[str, Any]) -> Config:
     """Let `ds_cfg` decide those of our keys that are left open."""
     changes: dict[str, Any] = {}
     stage = user_keys.get("zero_optimization.stage")
-    if stage not in (None, 0, 1):
-        raise UserError(f"ds_cfg has zero_optimization.stage={stage}, but a pipeline takes only zero_stage 0 or 1.")
+    if stage not in (None, 0, 1, 2, 3):
+        raise UserError(f"ds_cfg has zero_optimization.stage={stage}, and ZeRO has the stages 0 to 3.")
     if config.zero_stage == "auto" and stage is not None:
         changes["zero_stage"] = stage
     enabled = [name for name in ("bf16", "fp16") if user_keys.get(f"{name}.enabled")]
@@ -61,7 +67,10 @@ def adopt_ds_cfg(config: Config, user_keys: dict[str, Any]) -> Config:
     try:
         return Config.model_validate(config.model_dump() | changes)
     except ValidationError as error:
-        raise UserError(f"ds_cfg asks for {changes}: {error.errors()[0]['msg']}") from error
+        problem = error.errors()[0]["msg"].removeprefix("Value error, ")
+        raise UserError(
+            f"ds_cfg asks for {' '.join(f'{key}={value}' for key, value in changes.items())}: {problem}."
+        ) from error
 
 
 def build_ds_config(
@@ -85,11 +94,21 @@ def build_ds_config(
         "zero_optimization.stage": numerics.zero_stage,
         "zero_optimization.reduce_bucket_size": hidden_size**2,
     }
+    if grid.tensor > 1:  # Hidden states are already split when they are sent.
+        values |= {"pipeline.pipe_partitioned": False, "pipeline.grad_partitioned": False}
+    if numerics.zero_stage > 1:
+        values["timers.throughput.enabled"] = False  # It would wait for the GPU in every pass.
+    if numerics.zero_stage == 3:
+        # A rank holds about a block at a time. DeepSpeed's defaults would keep all of a model below a billion.
+        values["zero_optimization.stage3_param_persistence_threshold"] = KEPT_WIDTHS * hidden_size
+        values["zero_optimization.stage3_prefetch_bucket_size"] = PREFETCHED_SQUARES * hidden_size**2 // grid.tensor
+        values["zero_optimization.stage3_max_reuse_distance"] = 0
     if config.offload_optimizer:
         values["zero_optimization.offload_optimizer.device"] = "cpu"
         values["zero_optimization.offload_optimizer.pin_memory"] = True
     absent = ("optimizer.",) if config.offload_optimizer else ("optimizer.", "zero_optimization.offload_optimizer.")
-    values |= {key: value for key, value in user_keys.items() if key in FREE_KEYS and not key.startswith(absent)}
+    unused = (*absent, "zero_optimization.offload_param.")
+    values |= {key: value for key, value in user_keys.items() if key in FREE_KEYS and not key.startswith(unused)}
     nested: dict[str, Any] = {}
     for key, value in values.items():
         *path, name = key.split(".")

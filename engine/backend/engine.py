@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -20,17 +20,15 @@ from pipetune.engine.optimizer import create_moments
 from pipetune.engine.parallel.ds_schedule import StepSchedule
 from pipetune.engine.parallel.simulator import Action, Transfer
 from pipetune.engine.pipeline.executor import StepExecutor
-from pipetune.engine.pipeline.forward_only import add_up, over_replicas
 from pipetune.engine.pipeline.stage import Stage
-from pipetune.engine.pipeline.timers import StepTimer
 from pipetune.engine.run_state import RunState
 from pipetune.general_util.console import Console
 from pipetune.general_util.distributed import World
 from pipetune.models.chunked_head import IGNORED
-from pipetune.models.kernels.deferred_wgrad import Job, count_hooks
+from pipetune.models.kernels.deferred_wgrad import Job, count_hooks, run_jobs
 from pipetune.models.layers import LayerIO
 
-from .checkpoint_io import CheckpointMethods
+from .base import StepResult, TrainingEngine
 from .stage_state import StageState
 
 CLIP_EPSILON = 1e-6  # as in torch's clip_grad_norm_
@@ -44,17 +42,8 @@ class TiedWeight:
     group: torch.distributed.ProcessGroup
 
 
-@dataclass(frozen=True)
-class StepResult:
-    loss: float
-    grad_norm: float
-    lr: float
-    skipped: bool
-    metrics: dict[str, float] = field(default_factory=dict)  # the head loss's other means
-
-
 @ds_internals.with_own_instructions
-class Engine(CheckpointMethods, PipelineEngine):
+class Engine(TrainingEngine, PipelineEngine):
     def __init__(
         self,
         stage: Stage,
@@ -79,54 +68,32 @@ class Engine(CheckpointMethods, PipelineEngine):
             config_class=DeepSpeedConfig(ds_config, stage.mpu()),
             dist_init_required=False,
         )
-        self.lr_schedule = lr_schedule
         self.tie = tie
-        self.stage_state = stage_state
-        self.run_state = run_state
-        self.world = world
-        self.console = console
-        self.client_state = {}
-        self.objective_files = {}
-        self.skipped_on_load = []
         self.uses_zero = self.optimizer is not optimizer
         create_moments(optimizer)
         if self.uses_zero:
             ds_internals.link_moments(self.optimizer)
-        stage_state.attach(self.optimizer, optimizer)
-        if self.fp16_enabled():
-            self.optimizer.loss_scaler.raise_error_at_min_scale = False  # the loop ends a run of skips, and says why
+        self._join_run(lr_schedule, stage_state, run_state, world, console)
         if not self.is_data_parallel and (not self.uses_zero or isinstance(self.optimizer, BF16_Optimizer)):
             self.pipeline_enable_backward_allreduce = False  # it would only copy every gradient twice
-        self.timer = StepTimer(world.device)
         self._gradients = stage.gradients
         self._gradients.track(unhooked, partial(ds_internals.main_gradient, self.optimizer))
         self._deferred: dict[tuple[int, int], list[Job]] = {}
         self._meanwhile: Callable[[], None] | None = None
 
+    @property
+    def stage(self) -> Stage:
+        return self.module
+
     def train_step(
         self, batches: list[MicroBatch], denominator: int, meanwhile: Callable[[], None] | None = None
     ) -> StepResult:
-        """Collective. One optimiser step on the mean loss. `denominator` is the objective's, for all replicas together.
-
-        `meanwhile` is called when the passes are queued, and a GPU is still busy with them.
-        """
-        self._meanwhile = meanwhile
-        rate = self.lr_schedule.rate(self.global_steps)
-        for group in self.basic_optimizer.param_groups:
-            group["lr"] = rate
-        # DeepSpeed takes the mean over micro-batches, then over replicas; this factor replaces both.
+        self._meanwhile, rate = meanwhile, self._set_rate()
+        # DeepSpeed takes the mean over micro-batches, then over copies; this factor replaces both.
         self.module.loss_fn.factor = self.micro_batches * self.dp_world_size / max(1, denominator)
         loss = self.train_batch(_as_tuples(batches))
         norm = self.get_global_grad_norm()
         return StepResult(float(loss), float(norm), rate, not self.was_step_applied(), self._metrics(denominator))
-
-    def _metrics(self, denominator: int) -> dict[str, float]:
-        head_loss = self.module.loss_fn
-        if not head_loss.logs_step_metrics:
-            return {}
-        own = add_up(head_loss.step_sums, len(head_loss.metric_names))
-        sums = zip(head_loss.metric_names, over_replicas(own, self.module.layout.grid, self.world), strict=True)
-        return {name: total / denominator for name, total in sums if name != "loss"}
 
     def summed_loss(self, batches: list[MicroBatch]) -> float:
         """The loss summed over this replica's targets on the stage with the head, and 0 on the others."""
@@ -135,7 +102,6 @@ class Engine(CheckpointMethods, PipelineEngine):
         return math.fsum(torch.stack(losses).tolist()) if losses else 0.0
 
     def try_weights(self, batches: list[MicroBatch], denominator: int) -> float:
-        """Collective. The mean loss, or NaN if a gradient is not finite. Nothing is updated, and no gradient stays."""
         self.module.loss_fn.factor = 1 / max(1, denominator)
         self.module.train()
         for item in self._prepare_passes(batches, loss_gradient=1.0).program:
@@ -150,8 +116,7 @@ class Engine(CheckpointMethods, PipelineEngine):
                 if gradient is not None:
                     probe += gradient.mul_(0).sum()  # NaN where it was not finite
                     gradient.zero_()
-        (loss,) = over_replicas([self._own_loss().item()], self.module.layout.grid, self.world)
-        return math.nan if self.world.channel.any(math.isnan(probe.item())) else loss
+        return self._loss_unless_broken(self._own_loss(), probe)
 
     def _own_loss(self) -> torch.Tensor:
         return sum(self._executor.head_results, torch.zeros((), device=self.device))
@@ -187,20 +152,30 @@ class Engine(CheckpointMethods, PipelineEngine):
                     self._executor.backward(action, self._loss_gradient)
                 self._deferred[action.chunk, action.batch] = jobs
             else:
-                jobs = self._deferred.pop((action.chunk, action.batch))
-                while jobs:
-                    jobs.pop()()
+                run_jobs(self._deferred.pop((action.chunk, action.batch)))
 
     def end_passes(self) -> None:
         self._executor.finish()
-        self.total_loss = self._own_loss()
+        self.total_loss = self._own_loss() / self.module.layout.grid.context  # Each slice has the whole loss.
         if self.uses_zero or self.is_data_parallel or not len(self._executor):
             for parameter in self._trained:  # a replica that has had no rows must send the same messages
                 if parameter.requires_grad:
                     self._gradients.main_gradient(parameter)
+        self._sum_unsplit_gradients()
         meanwhile, self._meanwhile = self._meanwhile, None
         if meanwhile:
             meanwhile()
+
+    def _sum_unsplit_gradients(self) -> None:
+        """A tensor-parallel rank has only its own tokens' or heads' part of the gradient of a weight that all hold."""
+        tensor = self.module.groups.tensor
+        unsplit = [each for each in self._trained if each.requires_grad and not ds_internals.is_split(each)]
+        if tensor.size > 1 and unsplit:
+            gradients = list(map(self._gradients.main_gradient, unsplit))
+            with self.timer.timing("exchange"):
+                sums = tensor.sum_(torch.cat([gradient.flatten() for gradient in gradients]))
+            for gradient, total in zip(gradients, sums.split(list(map(torch.numel, gradients))), strict=True):
+                gradient.copy_(total.view_as(gradient))
 
     def reduce_tied_gradient(self) -> None:
         if self.tie:
@@ -219,10 +194,11 @@ class Engine(CheckpointMethods, PipelineEngine):
         trained = [parameter for parameter in self.module.parameters() if parameter.grad is not None]
         squares = torch.zeros((), dtype=torch.float64, device=self.device)
         for parameter in trained:
-            if not ds_internals.is_excluded_from_norm(parameter):
+            counts_here = ds_internals.is_split(parameter) or self.module.groups.tensor.index == 0
+            if counts_here and not ds_internals.is_excluded_from_norm(parameter):
                 # Row by row: a CPU's fp32 norm of millions of numbers is wrong in the fourth digit.
                 squares += torch.linalg.vector_norm(parameter.grad, dim=-1).double().square().sum()
-        torch.distributed.all_reduce(squares, group=self.grid.get_pipe_parallel_group())
+        torch.distributed.all_reduce(squares, group=self.grid.get_model_parallel_group())
         norm = math.sqrt(squares.item())
         ds_internals.report_norm(self.optimizer, norm, skip=not math.isfinite(norm))
         if not math.isfinite(norm):

@@ -4,11 +4,14 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
+from deepspeed.runtime.zero import GatheredParameters
 from deepspeed.utils import (
     safe_get_full_fp32_param,
     safe_get_full_optimizer_state,
     safe_set_full_fp32_param,
     safe_set_full_optimizer_state,
+    safe_set_local_fp32_param,
+    safe_set_local_optimizer_state,
 )
 from safetensors.torch import load, save
 from torch import Tensor, nn
@@ -18,10 +21,13 @@ from pipetune.checkpoint.format.safetensors_writer import Content
 from pipetune.engine import ds_internals
 from pipetune.engine.optimizer import moment_names
 from pipetune.engine.parallel.layout import Layout
+from pipetune.engine.parallel.mesh import COPIES
 from pipetune.general_util.distributed import Channel
 from pipetune.general_util.errors import UserError
+from pipetune.models.arch.param_spec import Slice
 from pipetune.models.io.finite import check_finite, checked_cast
 from pipetune.models.lora.peft_format import ADAPTER_WEIGHTS, under_pefts_names
+from pipetune.models.parallel.group import ALONE, Group
 from pipetune.models.source import ModelSource
 
 DIVERGED = "The run has diverged. Set resume to an earlier checkpoint, and lower learning_rate."
@@ -38,7 +44,7 @@ def layers_to_read(source: ModelSource, layout: Layout, rank: int) -> list[int]:
 
 
 class StageState:
-    """A method that reads masters or moments is collective among the replicas of a stage."""
+    """Methods take and give whole tensors, and are collective among the ranks of a stage."""
 
     def __init__(
         self,
@@ -50,9 +56,11 @@ class StageState:
         channel: Channel | None = None,
         base_checksum: str = "",
         base_layers: Sequence[str] = (),
+        tensor: Group = ALONE,
     ) -> None:
         """An adapter needs `channel` and its base's checksums."""
         self._channel, self._base_checksum, self._base_layers = channel, base_checksum, base_layers
+        self._tensor = tensor
         self.source = source
         self.parameters = parameters
         adapter = source.adapter
@@ -69,18 +77,16 @@ class StageState:
 
     def set_weight(self, name: str, value: Tensor) -> None:
         """Sets the master too, from which the next step would otherwise restore the old weight."""
-        parameter = self.parameters[name]
-        with torch.no_grad():
-            parameter.copy_(value)
-        if self._partitioned and parameter.requires_grad:
-            safe_set_full_fp32_param(parameter, value.float())
+        self._set_weight(self.parameters[name], self._own(name, value))
 
     def set_moment(self, name: str, moment: str, value: Tensor) -> None:
-        parameter = self.parameters[name]
-        if self._partitioned:
-            safe_set_full_optimizer_state(parameter, value, moment)
-        else:
-            self._optimizer.state[parameter][moment].copy_(value)
+        self._set_state(self.parameters[name], moment, self._own(name, value))
+
+    def unround_master(self, name: str) -> None:
+        """DeepSpeed makes a master from the 16-bit weight. Unless a hook changed that, it gets the source's."""
+        exact, live = self.source.read(name, self._slice(name)), self._live(name)
+        if torch.equal(exact.to(live), live):
+            self._set_weight(self.parameters[name], exact)
 
     def checkpoint_files(self) -> Iterator[tuple[str, Content]]:
         """This rank's share of the layer and optimiser files. The tensors may be views of live ones."""
@@ -88,9 +94,14 @@ class StageState:
         for layer in self._layers:
             names, file = self.source.trained_shapes(layer), self.source.checkpoint_file(layer)
             trained = [name for name in names if self.parameters[name].requires_grad]
-            state = {f"{name}.{kind}": self._whole(layer, name, kind) for name in trained for kind in kinds}
+            state = {
+                f"{name}.{kind}": self._joined(layer, name, self._state(layer, name, kind))
+                for name in trained
+                for kind in kinds
+            }
+            weights = {name: self._joined(layer, name, self._live(name)) for name in names}
             if names and self._writes(layer):
-                yield file, {name: self.parameters[name].detach() for name in names}
+                yield file, weights
                 if state:
                     yield optimizer_file(file), state
 
@@ -138,36 +149,105 @@ class StageState:
         yield ADAPTER_WEIGHTS, under_pefts_names(tensors, self.source.tied)
         yield from self.source.adapter_side_files(self._base_checksum, False, self._base_layers).items()
 
-    def _writes(self, layer: int) -> bool:
-        return layer % self._grid.replicas == self._grid.replica_of(self._rank)
+    def _copy_writes(self, layer: int) -> bool:
+        return layer % self._grid.copies == self._grid.mesh.coordinate(self._rank, *COPIES)
 
-    def _whole(self, layer: int, name: str, kind: str) -> Tensor:
-        """A master or moment, gathered from ZeRO's shards to the CPU. It is empty where another replica writes it."""
+    def _writes(self, layer: int) -> bool:
+        """The ranks of a stage take its layers in turn."""
+        return self._copy_writes(layer) and layer // self._grid.copies % self._tensor.size == self._tensor.index
+
+    def _slice(self, name: str) -> Slice | None:
+        return self.source.spec(name).slice(self._tensor.index, self._tensor.size)
+
+    def _own(self, name: str, whole: Tensor) -> Tensor:
+        return part.of(whole) if (part := self._slice(name)) else whole
+
+    def _joined(self, layer: int, name: str, own: Tensor) -> Tensor:
+        """The whole tensor from the tensor-parallel ranks' slices, on the rank that writes it. Others get it empty."""
+        split = self.source.spec(name).split
+        if split and self._tensor.size > 1 and self._copy_writes(layer):
+            shape = list(own.shape)
+            shape[split.dim] = split.slices(self._tensor.size)[0].length  # the longest
+            padded = own.new_zeros(shape, device=self.parameters[name].device)
+            padded.narrow(split.dim, 0, own.shape[split.dim]).copy_(own)
+            parts = self._tensor.stack(padded)
+            return split.join(parts.cpu().unbind()) if self._writes(layer) else torch.empty(0)
+        return own if self._writes(layer) else torch.empty(0)
+
+    def _live(self, name: str) -> Tensor:
+        """This rank's slice of the weight that the passes use."""
+        return self.parameters[name].detach()
+
+    def _state(self, layer: int, name: str, kind: str) -> Tensor:
+        """This rank's slice of a master or a moment. It is empty where another copy writes it."""
         parameter = self.parameters[name]
         if not self._partitioned:
             return self._optimizer.state[parameter][kind]
-        if self._grid.replicas == 1:
+        if self._grid.copies == 1:
             return ds_internals.own_fragment(parameter, None if kind == MASTER else kind).view_as(parameter)
+        return self._gathered_state(layer, parameter, kind)
+
+    def _gathered_state(self, layer: int, parameter: nn.Parameter, kind: str) -> Tensor:
         if kind == MASTER:
             gathered = safe_get_full_fp32_param(parameter)
         else:
             gathered = safe_get_full_optimizer_state(parameter, kind)
-        return gathered.cpu() if self._writes(layer) else torch.empty(0)
+        if not self._copy_writes(layer):
+            return torch.empty(0)
+        return gathered if self._tensor.size > 1 else gathered.cpu()  # Slices are joined on the device.
+
+    def _set_weight(self, parameter: nn.Parameter, own: Tensor) -> None:
+        with torch.no_grad():
+            parameter.copy_(own)
+        if self._partitioned and parameter.requires_grad:
+            safe_set_full_fp32_param(parameter, own.float())
+
+    def _set_state(self, parameter: nn.Parameter, moment: str, own: Tensor) -> None:
+        if self._partitioned:
+            safe_set_full_optimizer_state(parameter, own, moment)
+        else:
+            self._optimizer.state[parameter][moment].copy_(own)
 
     def _final_weight(self, layer: int, name: str, dtype: torch.dtype, refusals: list[UserError]) -> Tensor:
         weight = self._exact_weight(layer, name, dtype)
         try:
-            return checked_cast(check_finite(weight, name, DIVERGED), dtype, name, TOO_NARROW)
+            weight = checked_cast(check_finite(weight, name, DIVERGED), dtype, name, TOO_NARROW)
         except UserError as refusal:
             refusals.append(refusal)
-            return weight
+        return self._joined(layer, name, weight.to(dtype))
 
     def _exact_weight(self, layer: int, name: str, dtype: torch.dtype) -> Tensor:
-        """The weight from which `dtype` is rounded best."""
-        live = self.parameters[name].detach()
+        """This rank's slice of the weight from which `dtype` is rounded best."""
         if self.dtype in (torch.float32, dtype):
-            return live
+            return self._live(name)
         if self.parameters[name].requires_grad:
-            return self._whole(layer, name, MASTER)
-        original = self.source.read(name)  # a frozen weight has no master, and should not come back rounded
+            return self._state(layer, name, MASTER)
+        # A frozen weight has no master, and should not come back rounded.
+        original, live = self.source.read(name, self._slice(name)), self._live(name)
         return original if torch.equal(original.to(live), live) else live
+
+
+class PartitionedState(StageState):
+    """Under ZeRO-3, where the copies divide the weights too."""
+
+    def _live(self, name: str) -> Tensor:
+        with GatheredParameters(self.parameters[name]):
+            return self.parameters[name].detach().clone()
+
+    def _state(self, layer: int, name: str, kind: str) -> Tensor:
+        return self._gathered_state(layer, self.parameters[name], kind)
+
+    def _set_weight(self, parameter: nn.Parameter, own: Tensor) -> None:
+        with GatheredParameters(parameter, modifier_rank=0), torch.no_grad():
+            parameter.copy_(own)
+        if parameter.requires_grad:
+            safe_set_local_fp32_param(parameter, self._partition(own))
+
+    def _set_state(self, parameter: nn.Parameter, moment: str, own: Tensor) -> None:
+        safe_set_local_optimizer_state(parameter, self._partition(own), moment)
+
+    def _partition(self, own: Tensor) -> Tensor:
+        """This copy's part. DeepSpeed's setters of whole tensors fail where the copies do not divide the size."""
+        size, index = -(-own.numel() // self._grid.copies), self._grid.mesh.coordinate(self._rank, *COPIES)
+        part = own.flatten()[index * size : (index + 1) * size].float()
+        return nn.functional.pad(part, (0, size - len(part)))

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from pipetune.engine.parallel.layout import Grid, Layout
-from pipetune.engine.parallel.mesh import DATA
+from pipetune.engine.parallel.mesh import COPIES
 from pipetune.engine.pipeline.eval_mode import eval_mode
 from pipetune.engine.pipeline.stage import Stage
 from pipetune.general_util.config.schema import Generation
@@ -61,7 +61,7 @@ class _Chunks:
     def __init__(
         self, stage: Stage, ring: Ring, world: World, batcher: Batcher | None, settings: Generation, seed: int
     ) -> None:
-        self._layers = dict(zip(ring.own, stage.chunks(), strict=True))
+        self._stage, self._own = stage, ring.own
         self._head, self._logits = ring.size - 1, stage.loss_fn.logits
         self._world, self._batcher, self._settings, self._seed = world, batcher, settings, seed
         self._caches: defaultdict[tuple[int, int], KeyValueCache] = defaultdict(KeyValueCache)
@@ -72,11 +72,8 @@ class _Chunks:
         if not message.spans:
             self._caches.pop((chunk, message.slot), None)
             return message
-        tensors: Any = message.tensors  # whatever one layer hands to the next
         with self._caches[chunk, message.slot].serving(message.spans, self._world.device):
-            for layer in self._layers[chunk]:
-                tensors = layer(tensors)
-        self._world.heartbeat()
+            tensors = self._stage.run(message.tensors, self._own.index(chunk))
         if chunk == self._head:
             return Message(message.slot, tokens=self._choose(message.spans, *tensors))
         return Message(message.slot, message.spans, tuple(tensors))
@@ -84,13 +81,28 @@ class _Chunks:
     def _feed(self, returned: Message) -> Message:
         assert self._batcher
         self._batcher.extend(returned.slot, returned.tokens)
-        if self._batcher.finished or self._world.stop_request():
+        if self._is_over(self._batcher):
             return Message(returned.slot, last=True)
         spans, tokens = self._batcher.next_pass(returned.slot)
         if not spans:
             return Message(returned.slot)
         positions = [position for span in spans for position in range(span.start, span.end)]
         return Message(returned.slot, spans, torch.tensor([tokens, positions], device=self._world.device).unbind())
+
+    def _is_over(self, batcher: Batcher) -> bool:
+        """Ranks that make their passes together must end together, and a stop request reaches each at its own time."""
+        stops, tensor, world = bool(self._world.stop_request()), self._stage.groups.tensor, self._world
+        if not self._stage.in_lockstep:
+            votes = tensor.sum_(torch.full((), float(stops), device=world.device)) if tensor.size > 1 else stops
+            return batcher.finished or bool(votes)
+        while True:
+            stopping, working = world.channel.sum([float(stops), float(not batcher.finished)])
+            if stopping or not working or not batcher.finished:
+                return bool(stopping or not working)
+            self._stage.run(
+                torch.zeros(2, 1, dtype=torch.int64, device=world.device).unbind(), 0
+            )  # for the others' sake
+            stops = bool(world.stop_request())
 
     def _choose(self, spans: list[TokenSpan], hidden: Tensor, weight: Tensor) -> list[int]:
         newest = [end - 1 for end in itertools.accumulate(span.end - span.start for span in spans)]
@@ -112,21 +124,25 @@ def _agree_on_limit(stage: Stage, world: World, prompts: list[list[int]], max_le
 
 
 def _share_out(prompts: list[list[int]], first_number: int, grid: Grid, world: World) -> dict[int, list[int]]:
-    """Collective among the first stages. Returns this replica's prompts, by number."""
+    """Collective among the first stages. Returns this rank's prompts, by number.
+
+    A single new token cannot be sliced, so the ranks of a context group each answer prompts of their own.
+    """
     if world.rank:
         return dict(_receive(world, 0))
     numbered = list(enumerate(prompts, first_number))
-    for replica, rank in enumerate(grid.mesh.group(0, DATA)[1:], 1):
-        world.channel.send(json.dumps(numbered[replica :: grid.replicas]).encode(), rank)
-    return dict(numbered[:: grid.replicas])
+    for rank in grid.mesh.ranks_at(pipe=0)[1:]:
+        world.channel.send(json.dumps(numbered[grid.mesh.coordinate(rank, *COPIES) :: grid.copies]).encode(), rank)
+    return dict(numbered[:: grid.copies])
 
 
 def _collect(answers: dict[int, list[int]], grid: Grid, world: World) -> list[list[int]]:
-    numbered = list(answers.items())
-    if world.rank:
+    numbered, (_, *senders) = list(answers.items()), grid.mesh.group(0, *COPIES)
+    if world.rank in senders:
         world.channel.send(json.dumps(numbered).encode(), 0)
+    if world.rank:
         return []
-    for rank in grid.mesh.group(0, DATA)[1:]:
+    for rank in senders:
         numbered += _receive(world, rank)
     return [answer for _, answer in sorted(numbered, key=lambda pair: pair[0])]
 

@@ -7,7 +7,7 @@ from pipetune.data.batches.loader import Share
 from pipetune.general_util.text import counted
 from pipetune.models.costs import Costs
 
-from .mesh import DATA, PIPE, Mesh
+from .mesh import CONTEXT, COPIES, DATA, PIPE, TENSOR, Mesh
 from .schedules import ChunkCost, ChunkCosts, Schedule, route_of
 from .simulator import Route
 
@@ -34,6 +34,19 @@ class Grid:
     @property
     def replicas(self) -> int:
         return self.mesh.size(DATA)
+
+    @property
+    def context(self) -> int:
+        return self.mesh.size(CONTEXT)
+
+    @property
+    def tensor(self) -> int:
+        return self.mesh.size(TENSOR)
+
+    @property
+    def copies(self) -> int:
+        """The ranks that hold the same weights. They sum their gradients, and ZeRO divides its state among them."""
+        return self.mesh.size(*COPIES)
 
     @property
     def route(self) -> Route:
@@ -69,11 +82,16 @@ class Grid:
 
     def replica_links(self) -> list[tuple[int, int]]:
         """The pairs of neighbours in the rings that sum each stage's gradients."""
-        return [pair for ring in self.mesh.groups(DATA) for pair in itertools.pairwise([*ring, ring[0]])]
+        return [pair for ring in self.mesh.groups(*COPIES) for pair in itertools.pairwise([*ring, ring[0]])]
 
     def end_links(self) -> list[tuple[int, int]]:
         """For each pipeline, the rank with the embedding and the rank with the head."""
         return [(pipeline[0], pipeline[self.head_stage]) for pipeline in self.mesh.groups(PIPE)]
+
+    def describe_axes(self) -> str:
+        """Such as "8 stages x 4 tensor x 1 replica"."""
+        splits = [f"{size} {axis}" for axis in (TENSOR, CONTEXT) if (size := self.mesh.size(axis)) > 1]
+        return " x ".join([counted(self.stages, "stage"), *splits, counted(self.replicas, "replica")])
 
     def share(self, rank: int) -> Share:
         batch = self.batch
@@ -125,7 +143,7 @@ class Layout:
         grid, batch = self.grid, self.grid.batch
         micro_batches = f"{batch.micro_batches} micro-batch{'' if batch.micro_batches == 1 else 'es'}"
         lines = [
-            f"{counted(grid.stages, 'stage')} x {counted(grid.replicas, 'replica')}, {grid.schedule}; "
+            f"{grid.describe_axes()}, {grid.schedule}; "
             f"{counted(batch.global_batch_size, 'row')} a step, in {micro_batches} on each replica"
         ]
         total = sum(map(self.load, range(grid.stages)))

@@ -11,16 +11,25 @@ from deepspeed.runtime.pipe.topology import ProcessTopology
 
 from pipetune.general_util.distributed import Channel
 
-# These are DeepSpeed's names, and also the keywords that give a coordinate: `mesh.peer(rank, pipe=0)`.
+# These are also the keywords that give a coordinate: `mesh.peer(rank, pipe=0)`.
 PIPE = "pipe"
 """The axis of the stages."""
 DATA = "data"
 """The axis of the replicas, which get different rows."""
+CONTEXT = "context"
+"""The axis of the ranks that each have a slice of a micro-batch's tokens."""
+TENSOR = "tensor"
+"""The axis of the ranks that each have a slice of a layer's weights."""
+COPIES = (DATA, CONTEXT)
+"""The axes along which ranks hold the same weights. To DeepSpeed, they are one data-parallel axis."""
 
 
 @dataclass(frozen=True)
 class Mesh:
-    """Ranks are numbered in row-major order, so those along the last axis are neighbours, and tend to share a host."""
+    """Ranks are numbered in row-major order, so those along the last axis are neighbours, and tend to share a host.
+
+    An axis that the mesh lacks has the size 1.
+    """
 
     axes: tuple[str, ...]
     sizes: tuple[int, ...]
@@ -29,25 +38,29 @@ class Mesh:
     def of(cls, **sizes: int) -> Self:
         return cls(tuple(sizes), tuple(sizes.values()))
 
-    def size(self, axis: str) -> int:
-        return self.sizes[self.axes.index(axis)]
+    def size(self, *axes: str) -> int:
+        return math.prod(size for axis, size in zip(self.axes, self.sizes, strict=True) if axis in axes)
 
-    def coordinate(self, rank: int, axis: str) -> int:
-        place = self.axes.index(axis)
-        return rank // math.prod(self.sizes[place + 1 :]) % self.sizes[place]
+    def coordinate(self, rank: int, *axes: str) -> int:
+        """The rank's index in its group along these axes."""
+        index = 0
+        for place, axis in enumerate(self.axes):
+            if axis in axes:
+                index = index * self.sizes[place] + rank // math.prod(self.sizes[place + 1 :]) % self.sizes[place]
+        return index
 
     def peer(self, rank: int, **coordinates: int) -> int:
         """The rank that has these coordinates, and those of `rank` on the other axes."""
-        own = {axis: self.coordinate(rank, axis) for axis in self.axes}
-        return int(self._ranks[tuple((own | coordinates).values())])
+        return int(self._ranks[tuple(coordinates.get(axis, self.coordinate(rank, axis)) for axis in self.axes)])
 
-    def group(self, rank: int, axis: str) -> list[int]:
-        """The ranks that differ from `rank` only along `axis`, in the order of that axis."""
-        return [self.peer(rank, **{axis: coordinate}) for coordinate in range(self.size(axis))]
+    def group(self, rank: int, *axes: str) -> list[int]:
+        """The ranks that differ from `rank` only along these axes, in rising order."""
+        return self.ranks_at(**{axis: self.coordinate(rank, axis) for axis in self.axes if axis not in axes})
 
-    def groups(self, axis: str) -> list[list[int]]:
-        """Every group along `axis`."""
-        return np.moveaxis(self._ranks, self.axes.index(axis), -1).reshape(-1, self.size(axis)).tolist()
+    def groups(self, *axes: str) -> list[list[int]]:
+        """Every group along these axes."""
+        places = [place for place, axis in enumerate(self.axes) if axis in axes]
+        return np.moveaxis(self._ranks, places, range(-len(places), 0)).reshape(-1, self.size(*axes)).tolist()
 
     def ranks_at(self, **coordinates: int) -> list[int]:
         """The ranks that have these coordinates, in rising order."""
@@ -63,7 +76,15 @@ class Mesh:
 
     def topology(self) -> ProcessTopology:
         """The same mesh for DeepSpeed, which makes the process groups."""
-        return ProcessTopology(list(self.axes), list(self.sizes))
+        axes = {"pipe": (PIPE,), "data": COPIES, "model": (TENSOR,)}
+        if self.size(TENSOR) == 1:  # DeepSpeed would put the axis into its files' names.
+            del axes["model"]
+        topology = ProcessTopology(list(axes), [self.size(*own) for own in axes.values()])
+        topology.mapping = {
+            topology.ProcessCoord(*(self.coordinate(rank, *own) for own in axes.values())): rank
+            for rank in range(self._ranks.size)
+        }
+        return topology
 
     @cached_property
     def _ranks(self) -> np.ndarray:

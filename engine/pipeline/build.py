@@ -16,7 +16,7 @@ from pipetune.models.lora.peft_format import base_record
 from pipetune.models.source import ModelSource
 
 from .checksums import weight_checksums
-from .connections import connect_links
+from .connections import connect_links, groups_of_layers
 from .stage import Stage, VStage
 
 
@@ -55,11 +55,17 @@ def load_stage(
         console.say(numerics.describe_inference())
     seed_generators(config.seed)
 
+    groups = groups_of_layers(layout.grid, world)
+
     def read(name: str) -> Tensor:
         with world.no_stall_timeout():
-            return source.read_as(name, numerics.dtype)
+            return source.read_as(
+                name, numerics.dtype, source.spec(name).slice(groups.tensor.index, groups.tensor.size)
+            )
 
-    layers = ModelLayers(source, config, numerics.kernel, world.device, read, elementwise=numerics.elementwise)
+    layers = ModelLayers(
+        source, config, numerics.kernel, world.device, read, elementwise=numerics.elementwise, groups=groups
+    )
     stage = build_stage(config, layers, layout, world, loss)
     stage.eval().requires_grad_(False)
     is_trained = isinstance(source.files, VerifiedFiles) and source.files.manifest.kind != "shards"

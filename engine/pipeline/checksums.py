@@ -3,7 +3,6 @@
 from typing import Any
 
 from pipetune.engine.parallel.layout import Layout
-from pipetune.engine.parallel.mesh import DATA
 from pipetune.general_util.distributed import World
 from pipetune.models.io.checksums import differing_layers
 from pipetune.models.source import ModelSource
@@ -28,10 +27,10 @@ def weight_checksums(source: ModelSource, layout: Layout, world: World, by_layer
 
 
 def _own_share(layout: Layout, world: World) -> list[int]:
-    """DeepSpeed gives every replica the first one's weights, so the ranks on its host divide a stage's layers."""
+    """DeepSpeed gives every copy the first one's weights, so the ranks on its host divide a stage's layers."""
     grid = layout.grid
     stage = grid.stage_of(world.rank)
-    ranks = grid.mesh.group(world.rank, DATA)
+    ranks = grid.mesh.ranks_at(pipe=stage)
     readers = [rank for rank in ranks if world.hosts[rank] == world.hosts[ranks[0]]]
     return layout.layers(stage)[readers.index(world.rank) :: len(readers)] if world.rank in readers else []
 

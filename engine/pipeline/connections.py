@@ -11,10 +11,12 @@ import torch
 import torch.distributed as dist
 
 from pipetune.engine.parallel.layout import Grid
-from pipetune.engine.parallel.mesh import PIPE
-from pipetune.general_util.distributed import World
+from pipetune.engine.parallel.mesh import CONTEXT, PIPE, TENSOR, Mesh
+from pipetune.general_util.distributed import COLLECTIVE_TIMEOUT, World
+from pipetune.models.parallel.group import ALONE, Group, Groups
 
 LARGE_MESSAGE = 2**22  # fp32 numbers; NCCL picks its algorithm by the size
+_GROUPS: dict[tuple[Mesh, tuple[str, ...]], dist.ProcessGroup] = {}  # NCCL keeps the buffers of each
 
 
 def connect_links(grid: Grid, world: World) -> None:
@@ -32,8 +34,11 @@ def connect_links(grid: Grid, world: World) -> None:
     world.heartbeat()
 
 
-def connect_groups(groups: Iterable[dist.ProcessGroup], world: World) -> None:
-    """Collective. All ranks list their groups in the same order. gloo needs none of this."""
+def connect_groups(groups: Iterable[dist.ProcessGroup], world: World, scatters: bool = False) -> None:
+    """Collective. All ranks list their groups in the same order. gloo needs none of this.
+
+    `scatters` adds the reduce-scatter, and the all-to-all, which has a link for each pair of ranks.
+    """
     if world.device.type != "cuda":
         return
     for group in groups:
@@ -42,4 +47,26 @@ def connect_groups(groups: Iterable[dist.ProcessGroup], world: World) -> None:
             dist.all_reduce(message, group=group)
             dist.broadcast(message, group=group, group_src=0)
             deepspeed.comm.all_gather_into_tensor(message, message.new_zeros(size), group=group)  # as ZeRO does
+            if scatters:
+                Group(0, group.size(), group).start_sum_scatter(message).result()
+                dist.all_to_all_single(torch.empty_like(message), message, group=group)
         world.heartbeat()
+
+
+def process_group(mesh: Mesh, world: World, *axes: str) -> dist.ProcessGroup:
+    """Collective. This rank's group along these axes, made and connected once for each mesh."""
+    if (mesh, axes) not in _GROUPS:
+        made = {tuple(ranks): dist.new_group(ranks, timeout=COLLECTIVE_TIMEOUT) for ranks in mesh.groups(*axes)}
+        _GROUPS[mesh, axes] = made[tuple(mesh.group(world.rank, *axes))]
+        connect_groups([_GROUPS[mesh, axes]], world, scatters=True)
+    return _GROUPS[mesh, axes]
+
+
+def groups_of_layers(grid: Grid, world: World) -> Groups:
+    """Collective."""
+
+    def along(axis: str) -> Group:
+        mesh, size = grid.mesh, grid.mesh.size(axis)
+        return Group(mesh.coordinate(world.rank, axis), size, process_group(mesh, world, axis)) if size > 1 else ALONE
+
+    return Groups(along(TENSOR), along(CONTEXT))

@@ -1,5 +1,6 @@
 """Real data for the stages that need inputs or labels, dummy data for the others, and their agreement on it."""
 
+import copy
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from pipetune.data.batches.dummy import DummyLoader
 from pipetune.data.batches.loader import MicroBatch, Position, RowCost, StepLoader
 from pipetune.data.dataset import Key, PackedDataset, Summary, open_dataset, set_label
 from pipetune.engine.parallel.layout import Grid
-from pipetune.engine.parallel.mesh import DATA, PIPE
+from pipetune.engine.parallel.mesh import DATA
 from pipetune.engine.parallel.workload import Workload
 from pipetune.general_util.config.schema import Config
 from pipetune.general_util.distributed import World
@@ -58,6 +59,14 @@ class DataFeed:
         longest = world.channel.gather(longest)[0]
         self.workload = Workload.of(self.summary, longest, config.objective_rules.scored_prompts)
 
+    def on_grid(self, grid: Grid) -> "DataFeed":
+        """The same data, without extra tensors, for a grid on which only ranks that have it here read it."""
+        other, share = copy.copy(self), grid.share(self._world.rank)
+        other.grid, other._prefetched, other._derive = grid, None, None
+        reads = grid.reads_data(self._world.rank)
+        other._loader = StepLoader(self.dataset, share) if self.dataset and reads else DummyLoader(share)
+        return other
+
     def set_extra(self, name: str, table: Tensor) -> None:
         """Gives every micro-batch an extra tensor: its examples' rows of `table`."""
         if isinstance(self._loader, StepLoader):
@@ -78,8 +87,8 @@ class DataFeed:
     def step(self, position: Position) -> StepData:
         ready, self._prefetched = self._prefetched, None
         batches = ready[1] if ready and ready[0] == position else self._load(position)
-        if self.grid.head_stage != 0:
-            self._check_ends_agree(batches)
+        if self.grid.head_stage or self.grid.context * self.grid.tensor > 1:
+            self._check_readers_agree(batches)
         return self.count(batches)
 
     def count(self, batches: list[MicroBatch]) -> StepData:
@@ -108,14 +117,14 @@ class DataFeed:
         end = min(position.row + self.grid.batch.global_batch_size, len(rows))
         return np.concatenate([rows[row] for row in range(position.row, end)])
 
-    def _check_ends_agree(self, batches: list[MicroBatch]) -> None:
-        """The first stage adds its checksum, and the head's stage subtracts its own."""
-        sign = {0: 1, self.grid.head_stage: -1}.get(self.grid.stage_of(self._world.rank))
-        own = sign * _checksum(batches) if sign else 0
-        if self.grid.mesh.sum(self._world.channel, [own], over=[PIPE, DATA]) != [0]:
+    def _check_readers_agree(self, batches: list[MicroBatch]) -> None:
+        grid, rank = self.grid, self._world.rank
+        own = (grid.replica_of(rank), _checksum(batches)) if grid.reads_data(rank) else None
+        if len(set(filter(None, self._world.channel.gather(own)))) > grid.replicas:
             raise UserError(
-                "The first and the last stage got different micro-batches. A collator must give the same result for "
-                "the same examples; the random generators of Python, NumPy and torch are seeded for it."
+                "The ranks of one replica, such as the first and the last stage, got different micro-batches. A "
+                "collator must give the same result for the same examples; the random generators of Python, NumPy and "
+                "torch are seeded for it."
             )
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from pipetune.data.batches.loader import MicroBatch
 from pipetune.engine.parallel.layout import Grid
@@ -19,9 +19,11 @@ from pipetune.engine.parallel.mesh import PIPE
 from pipetune.engine.parallel.schedules import OPEN_SENDS
 from pipetune.engine.parallel.simulator import Action, Transfer
 from pipetune.general_util.distributed import World
+from pipetune.models.arch.param_spec import cut
 from pipetune.models.attention.packed import Boundaries
 from pipetune.models.chunked_head import IGNORED, Targets
 from pipetune.models.layers import LayerIO
+from pipetune.models.parallel.group import upload
 
 from .stage import Stage
 
@@ -31,12 +33,17 @@ class _BatchTensors:
     """What this stage has of a micro-batch, on the device."""
 
     boundaries: Boundaries
+    tokens: int  # in this rank's slice
     inputs: LayerIO | None
     targets: Targets | None
+    is_filler: bool = False
 
 
 class StepExecutor:
-    """Runs actions. Its constructor is collective, drops the micro-batches with no target, and numbers the others."""
+    """Runs actions. Its constructor is collective, drops the micro-batches with no target, and numbers the others.
+
+    Under ZeRO-2 and ZeRO-3 the replicas take part in each other's passes, so those with fewer add fillers.
+    """
 
     def __init__(
         self,
@@ -80,11 +87,14 @@ class StepExecutor:
         else:
             assert batch.inputs
             inputs = batch.inputs
-        outputs = self._stage(inputs, self.route.chunks_of(self._own).index(action.chunk), batch.boundaries)
+        outputs = self._stage.run(inputs, self.route.chunks_of(self._own).index(action.chunk), batch.boundaries)
         if action.chunk == self.route.chunks - 1:
             assert batch.targets
-            output = self._head(outputs, batch.targets)
-            self.head_results.append(output.detach())
+            if batch.is_filler:
+                output = self._stage.loss_fn.weighted(outputs, batch.targets, None, None)
+            else:
+                output = self._head(outputs, batch.targets)
+                self.head_results.append(output.detach())
         else:
             output = outputs[0]
             self._results[action] = output.detach(), outputs[1]
@@ -102,6 +112,10 @@ class StepExecutor:
         if action.chunk:
             self._results[action] = (torch.zeros_like(first) if first.grad is None else first.grad,)
 
+    def take_loss(self, batch: int) -> Tensor:
+        """For a caller that runs the backward pass of a model in one chunk itself."""
+        return self._graphs.pop((0, batch))[1]
+
     def finish(self) -> None:
         self._close_sends(0)
 
@@ -114,31 +128,56 @@ class StepExecutor:
             )
         )
         lengths, has_targets = views[self._ranks[0]][0], views[self._ranks[grid.head_stage]][1]
-        uploaded = []
-        for index in (index for index, wanted in enumerate(has_targets) if wanted):
-            inputs = targets = None
-            if has_inputs:
-                inputs = self._upload(batches[index].input_ids), self._upload(batches[index].positions)
-            if has_labels:
-                batch = batches[index]
-                targets = self._stage.loss_fn.targets(batch.labels, batch.positions, batch.extras).map(self._upload)
-            offsets = self._upload(torch.tensor([0, *lengths[index]]).cumsum(0, dtype=torch.int32))
-            uploaded.append(_BatchTensors(Boundaries(lengths[index], offsets), inputs, targets))
+        uploaded = [
+            self._upload_batch(batches[index] if has_inputs or has_labels else None, lengths[index], grid)
+            for index, wanted in enumerate(has_targets)
+            if wanted
+        ]
+        if self._stage.in_lockstep:
+            filler = MicroBatch.empty()
+            missing = max(1, *(sum(view[1]) for view in views)) - len(uploaded)
+            uploaded += [
+                self._upload_batch(filler, [len(filler.input_ids)], grid, is_filler=True) for _ in range(missing)
+            ]
         return uploaded
 
+    def _upload_batch(
+        self, batch: MicroBatch | None, lengths: list[int], grid: Grid, is_filler: bool = False
+    ) -> _BatchTensors:
+        # transformers' layers cannot take no tokens, so a micro-batch with fewer than ranks gets some without a target.
+        added = max(0, grid.context - sum(lengths))
+        lengths = lengths + [1] * added
+        slices = cut(sum(lengths), grid.context)
+        own = slices[self._stage.groups.context.index]
+        inputs = targets = None
+        if batch and self._own == 0:
+            ids, positions = (
+                nn.functional.pad(each, (0, added))[own.start : own.stop] for each in (batch.input_ids, batch.positions)
+            )
+            inputs = self._upload(ids), self._upload(positions)
+        if batch and self._own == grid.head_stage:
+            loss = self._stage.loss_fn
+            targets = (
+                Targets.of(batch.labels) if is_filler else loss.targets(batch.labels, batch.positions, batch.extras)
+            )
+            targets = (targets.seen_from(own) if grid.context > 1 else targets).map(self._upload)
+        offsets = self._upload(torch.tensor([0, *lengths]).cumsum(0, dtype=torch.int32))
+        boundaries = Boundaries(lengths, offsets, tuple(map(len, slices)) if grid.context > 1 else ())
+        return _BatchTensors(boundaries, len(own), inputs, targets, is_filler)
+
     def _upload(self, tensor: Tensor) -> Tensor:
-        return tensor if self._device.type == "cpu" else tensor.pin_memory().to(self._device, non_blocking=True)
+        return upload(tensor, self._device)
 
     def _send(self, action: Action) -> None:
         receiver = self.route.receiver(action)
         assert receiver is not None
         parts = [part.contiguous() for part in self._results.pop(action)]
-        self._stage.check_message(parts, sum(self._batches[action.batch].boundaries.lengths))
+        self._stage.check_message(parts, self._batches[action.batch].tokens)
         self._sends.append(([dist.isend(part, self._ranks[receiver]) for part in parts], parts))
         self._close_sends(OPEN_SENDS)
 
     def _receive(self, action: Action) -> None:
-        tokens = sum(self._batches[action.batch].boundaries.lengths)
+        tokens = self._batches[action.batch].tokens
         hidden, positions = self._stage.message_specs(tokens)
         specs = [hidden, positions] if action.kind == "forward" else [hidden]
         parts = self._results[action] = tuple(

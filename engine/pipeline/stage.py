@@ -14,6 +14,8 @@ from pipetune.models.attention.packed import Boundaries
 from pipetune.models.builder import ModelLayers
 from pipetune.models.chunked_head import HeadLoss
 from pipetune.models.layers import LayerIO
+from pipetune.models.parallel.group import UNSPLIT
+from pipetune.models.parallel.tensor import share_length
 
 PADDING = -1  # the position of a token that only fills up a message
 
@@ -25,7 +27,12 @@ class Stage(GivenEdges, PipelineModule):
         topology = grid.mesh.topology()
         super().__init__(layers.specs, topology=topology, loss_fn=loss, dynamic_shape=not grid.v_shaped, **options)
         self.layout = layout
-        self.gradients = layers.gradients
+        self.gradients, self.groups = layers.gradients, layers.groups
+        loss.split(layers.groups, layers.model_config.vocab_size)
+        self.run: Callable[..., LayerIO] = self.__call__
+        """Calls this module. ZeRO-2 and ZeRO-3 route that through their engine."""
+        self.in_lockstep = False
+        """Whether all replicas must make the same number of passes."""
         self.stand_ins = nn.ParameterList()
         self._block_arguments, self._has_users_code = layers.block_arguments, layers.has_users_code
         self.model_config = layers.model_config
@@ -49,7 +56,7 @@ class Stage(GivenEdges, PipelineModule):
 
     def message_specs(self, tokens: int) -> list[tuple[tuple[int, ...], torch.dtype]]:
         """The shape and dtype of the hidden state, or its gradient, and of the positions."""
-        return [((tokens, self.width), self.dtype), ((tokens,), torch.int64)]
+        return [((share_length(tokens, self.groups.tensor.size), self.width), self.dtype), ((tokens,), torch.int64)]
 
     def check_message(self, parts: Sequence[Tensor], tokens: int) -> None:
         """Refuses other shapes or dtypes, whose bytes the receiver would misread."""
@@ -63,15 +70,16 @@ class Stage(GivenEdges, PipelineModule):
         """Runs this stage's first or second `chunk`. DeepSpeed's `eval_batch` gives none."""
         if chunk is None:
             return self._forward_for_deepspeed(inputs)
-        if self._has_users_code:  # which may move the examples' boundaries, or work in place
+        self._block_arguments.announce(inputs[1], boundaries)
+        if self._has_users_code and boundaries:  # which may move the examples' boundaries, or work in place
             inputs = inputs[0].clone(), inputs[1].clone()
-        elif boundaries:
-            self._block_arguments.announce(inputs[1], boundaries)
         for layer in self.chunks()[chunk]:
             inputs = layer(inputs)
         return inputs
 
     def _forward_for_deepspeed(self, inputs: LayerIO) -> LayerIO:
+        if self.groups != UNSPLIT:
+            raise UserError("eval_batch knows neither tensor_parallel nor context_parallel. Set eval_file instead.")
         hidden, second = super().forward(inputs)
         return hidden.contiguous(), second
 

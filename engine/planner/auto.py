@@ -32,7 +32,11 @@ def choose_grid(forecaster: Forecaster, global_batch_size: int | None = None) ->
 
 
 def inference_grid(config: Config, source: ModelSource, world: World) -> Grid:
-    """With no backward pass, a V would only double the messages."""
+    """With no backward pass, a V would only double the messages. In ZeRO-3's place, stages divide the weights."""
+    if config.zero_stage == 3:
+        ranks = world.size // (config.tensor_parallel * config.context_parallel)
+        stages = max((count for count in range(1, min(ranks, source.layer_count) + 1) if ranks % count == 0), default=1)
+        config = config.with_settings(zero_stage="auto", num_stages=stages)
     return possible_grids(config, source, world.hosts)[0]
 
 

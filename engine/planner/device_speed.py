@@ -19,6 +19,7 @@ from pipetune.models.builder import ModelLayers
 from pipetune.models.chunked_head import HeadLoss, Targets
 from pipetune.models.costs import Costs
 from pipetune.models.footprint import Footprint
+from pipetune.models.kernels.deferred_wgrad import run_jobs
 from pipetune.models.source import ModelSource
 
 # Shares of the data sheet's rates that large matmuls, flash attention and element-wise kernels reach.
@@ -132,8 +133,7 @@ class _Trial:
     def run_blocks(self) -> None:
         with self._gradients.collecting(), self._gradients.deferring() as jobs:
             self.blocks(self._inputs)[0].backward(self._inputs[0].detach())
-        while jobs:
-            jobs.pop()()
+        run_jobs(jobs)
 
     def run_head(self) -> None:
         with self._gradients.collecting():

@@ -4,11 +4,12 @@ import math
 
 from pipetune.data.batches.loader import DEFAULT_GLOBAL_BATCH_SIZE
 from pipetune.engine.parallel.layout import BatchShape, Grid
-from pipetune.engine.parallel.mesh import Mesh
+from pipetune.engine.parallel.mesh import CONTEXT, TENSOR, Mesh
 from pipetune.engine.parallel.schedules import Schedule, route_of
 from pipetune.general_util.config.schema import Config
 from pipetune.general_util.errors import UserError
 from pipetune.general_util.text import counted
+from pipetune.models.arch.tensor_plan import why_not_split
 from pipetune.models.source import ModelSource
 
 HALF_BYTES, FP32_BYTES = 2, 4
@@ -30,10 +31,24 @@ def possible_grids(
 ) -> list[Grid]:
     """One grid for each possible schedule, and at least one. `global_batch_size` replaces the config's."""
     ranks, layers = len(hosts), source.layer_count
-    stages = config.num_stages or ranks
+    tensor, context = config.tensor_parallel, config.context_parallel
+    if reason := why_not_split(source.config, tensor, context):
+        raise UserError(reason)
+    stages = config.num_stages or (1 if config.partitions_gradients else max(1, ranks // (tensor * context)))
     _check_fit(config, ranks, stages, layers)
-    replicas = ranks // stages
-    meshes = {"stages": Mesh.of(pipe=stages, data=replicas), "replicas": Mesh.of(data=replicas, pipe=stages)}
+    replicas = ranks // (stages * tensor * context)
+    # The axes that talk in every block come last, so that their groups are neighbours.
+    inner = {axis: size for axis, size in ((CONTEXT, context), (TENSOR, tensor)) if size > 1}
+    meshes = {
+        "stages": Mesh.of(pipe=stages, data=replicas, **inner),
+        "replicas": Mesh.of(data=replicas, pipe=stages, **inner),
+    }
+    for group in meshes["stages"].groups(TENSOR):
+        if len(spanned := dict.fromkeys(hosts[rank] for rank in group)) > 1:
+            raise UserError(
+                f"tensor_parallel={tensor} would span the hosts {' and '.join(spanned)}, and it sends too much for a "
+                "network. It must divide the number of ranks on each host."
+            )
     allowed = [mesh for spanning, mesh in meshes.items() if config.span_hosts in ("auto", spanning)]
 
     def with_schedule(schedule: Schedule) -> Grid:
@@ -45,10 +60,14 @@ def possible_grids(
 
 
 def _check_fit(config: Config, ranks: int, stages: int, layers: int) -> None:
-    if ranks % stages:
-        raise UserError(
-            f"num_stages={stages} does not divide the {counted(ranks, 'rank')}. Start a multiple of {stages}."
-        )
+    if ranks % (needed := stages * config.tensor_parallel * config.context_parallel):
+        axes = {
+            "num_stages": stages,
+            "tensor_parallel": config.tensor_parallel,
+            "context_parallel": config.context_parallel,
+        }
+        given = " x ".join(f"{key}={size}" for key, size in axes.items() if size > 1)
+        raise UserError(f"{given} does not divide the {counted(ranks, 'rank')}. Start a multiple of {needed}.")
     if stages > layers:
         raise UserError(
             f"{stages} stages are too many for the model's {layers} layers, embedding and head included. "
@@ -83,10 +102,10 @@ def _batch_shape(config: Config, stages: int, replicas: int, schedule: Schedule,
 def _bytes_between_hosts(grid: Grid, config: Config, source: ModelSource, hosts: list[str]) -> float:
     """An estimate of a step's traffic on the network, with 16-bit activations and fp32 gradients."""
     trained = [sum(spec.size for spec in specs if spec.trains) for specs in source.layer_specs]
-    tokens = grid.batch.global_batch_size * config.max_seq_length / grid.replicas
+    tokens = grid.batch.global_batch_size * config.max_seq_length / grid.copies
     # All three go both ways: activations and their gradients, and the two phases of an all-reduce.
     activations = 2 * grid.route.chunks_per_stage * tokens * source.config.hidden_size * HALF_BYTES
-    gradients = 2 * FP32_BYTES * sum(trained) / grid.stages * (grid.replicas - 1) / grid.replicas
+    gradients = 2 * FP32_BYTES * sum(trained) / grid.stages * (grid.copies - 1) / grid.copies
     tied_gradient = 2 * FP32_BYTES * trained[0] if source.tied else 0
     links = (activations, grid.stage_links()), (gradients, grid.replica_links()), (tied_gradient, grid.end_links())
     return sum(size for size, pairs in links for first, second in pairs if hosts[first] != hosts[second])

@@ -25,6 +25,8 @@ FRAGMENTATION = 1.15  # the factor on what is allocated and freed during a step
 REDUCE_BUCKET = 5e8  # DeepSpeed's bucket for gradients, in elements
 HELD_MESSAGES = OPEN_SENDS + 2  # with one receive in each direction
 HEAD_STATES = 4  # hidden states around the head: before and after the norm, the supervised ones, and their gradient
+KEPT_WIDTHS = 2  # ZeRO-3 does not divide a parameter of up to so many hidden sizes, such as a norm's
+PREFETCHED_SQUARES = 4  # ZeRO-3 gathers ahead so many squares of the hidden size, about one large matrix
 SAVED_AT_ONCE = 3  # fp32 copies of a tensor during a blocking save: its master and two moments
 
 

@@ -1,19 +1,24 @@
 """From a run's setup to this rank's engine, with its weights in place."""
 
+from functools import partial
+
 import torch
 from torch import Tensor, nn
 
 from pipetune.data.dataset import PackedDataset
 from pipetune.engine import ds_internals
+from pipetune.engine.backend.base import TrainingEngine
 from pipetune.engine.backend.engine import Engine, TiedWeight, VEngine
-from pipetune.engine.backend.stage_state import StageState
+from pipetune.engine.backend.stage_state import PartitionedState, StageState
+from pipetune.engine.backend.zero_engine import ZeroEngine, partition_block
 from pipetune.engine.evaluation.answer_metrics import spread
 from pipetune.engine.objectives.base import Preparation
 from pipetune.engine.objectives.registry import objective_of
 from pipetune.engine.optimizer import OPTIMIZERS, group_parameters
 from pipetune.engine.parallel.layout import Grid
+from pipetune.engine.parallel.mesh import COPIES
 from pipetune.engine.pipeline.build import build_stage
-from pipetune.engine.pipeline.connections import connect_groups
+from pipetune.engine.pipeline.connections import connect_groups, groups_of_layers, process_group
 from pipetune.engine.pipeline.stage import Stage
 from pipetune.general_util.config.schema import Config
 from pipetune.general_util.console import Console
@@ -33,7 +38,9 @@ from .setup import RunSetup
 EXAMPLES_SEARCHED = 200  # for the tokens that the template adds
 
 
-def build_engine(config: Config, source: ModelSource, setup: RunSetup, world: World, console: Console) -> Engine:
+def build_engine(
+    config: Config, source: ModelSource, setup: RunSetup, world: World, console: Console
+) -> TrainingEngine:
     """Collective. Loads the weights, from the checkpoint if the run resumes, and wraps the stage in DeepSpeed."""
     grid, dtype = setup.layout.grid, setup.numerics.dtype
     objective, feeds = (
@@ -48,19 +55,33 @@ def build_engine(config: Config, source: ModelSource, setup: RunSetup, world: Wo
     files = source.checkpoint_places()
     rounded: list[str] = []
 
+    groups = groups_of_layers(grid, world)
+
     def read(name: str) -> Tensor:
+        part = source.spec(name).slice(groups.tensor.index, groups.tensor.size)
         if setup.stored and name in files:
-            what = f"{name} in {setup.stored.folder / files[name]}"
-            return checked_cast(setup.stored.tensor(files[name], name), dtype, what, WIDER_PRECISION).clone()
+            what, mapped = f"{name} in {setup.stored.folder / files[name]}", setup.stored.tensor(files[name], name)
+            return checked_cast(part.of(mapped) if part else mapped.clone(), dtype, what, WIDER_PRECISION)
         with world.no_stall_timeout():
-            tensor = source.read(name)
+            tensor = source.read(name, part)
         if name in files and dtype not in (torch.float32, tensor.dtype):
             rounded.append(name)
         return checked_cast(tensor, dtype, source.describe(name), WIDER_PRECISION)
 
-    kernel, elementwise = setup.numerics.kernel, setup.numerics.elementwise
+    kernel, elementwise, partition = setup.numerics.kernel, setup.numerics.elementwise, None
+    if setup.numerics.zero_stage == 3:
+        partition = partial(partition_block, group=process_group(grid.mesh, world, *COPIES), dtype=dtype)
     layers = ModelLayers(
-        source, config, kernel, world.device, read, setup.layout.recomputed, grid.defers_wgrad, elementwise
+        source,
+        config,
+        kernel,
+        world.device,
+        read,
+        setup.layout.recomputed,
+        grid.defers_wgrad,
+        elementwise,
+        groups,
+        partition,
     )
     stage = build_stage(config, layers, setup.layout, world, objective.head_loss(source.config))
     _check_parameters(stage, layers.parameters, world)
@@ -71,45 +92,55 @@ def build_engine(config: Config, source: ModelSource, setup: RunSetup, world: Wo
             f"get_layers unfroze {some_of(unsaved)}, which an adapter does not hold. Use lora.train_modules."
         )
     if source.adapter and EMBEDDING not in files and world.rank == 0 and setup.training.dataset:
-        _warn_of_unlearned_tokens(source, layers.parameters[EMBEDDING], setup.training.dataset, console)
-    tie = _tie(layers.parameters, grid, world) if source.tied and grid.head_stage else None
-    connect_groups([*stage.process_groups(), *([tie.group] if tie else [])], world)
-
-    groups = group_parameters(list(layers.parameters.values()), config.weight_decay)
-    for group in groups:
-        group["params"] = group["params"] or [stage.add_stand_in(dtype, world.device)]
-    checksums = setup.state.model["checksum"], setup.state.model.get("layers", ())
-    stage_state = StageState(source, setup.layout, world.rank, layers.parameters, dtype, world.channel, *checksums)
-    engine = (VEngine if grid.v_shaped else Engine)(
-        stage,
-        OPTIMIZERS[config.optimizer].build(config, groups),
-        setup.ds_config,
-        setup.lr_schedule,
-        tie,
-        stage_state,
-        setup.state,
-        world,
-        console,
-    )
+        embedding = layers.parameters[EMBEDDING] if grid.tensor == 1 else source.read(EMBEDDING)
+        _warn_of_unlearned_tokens(source, embedding, setup.training.dataset, console)
+    engine = _wrap(config, source, setup, stage, layers.parameters, world, console)
     engine.objective_files = objective_files
 
     seed_generators(config.seed, world.rank, 0)
     if setup.saved and setup.stored:
         engine.load_tensors(setup.stored, files, setup.saved.state)
         engine.load_progress(setup.stored, setup.saved.state)
-    for name in rounded:  # DeepSpeed made the masters from the 16-bit weights
-        exact, live = source.read(name), layers.parameters[name]
-        if torch.equal(exact.to(live), live):  # unless a hook has changed it
-            stage_state.set_weight(name, exact)
+    for name in rounded:
+        engine.stage_state.unround_master(name)
         world.heartbeat()
     if world.device.type == "cpu":
         keep_freed_memory()
     return engine
 
 
-def _warn_of_unlearned_tokens(
-    source: ModelSource, embedding: nn.Parameter, data: PackedDataset, console: Console
-) -> None:
+def _wrap(
+    config: Config,
+    source: ModelSource,
+    setup: RunSetup,
+    stage: Stage,
+    parameters: dict[str, nn.Parameter],
+    world: World,
+    console: Console,
+) -> TrainingEngine:
+    """Collective. Puts the stage and its optimiser into the engine that suits the layout."""
+    grid, dtype, zero_stage = setup.layout.grid, setup.numerics.dtype, setup.numerics.zero_stage
+    tie = _tie(parameters, grid, world) if source.tied and grid.head_stage else None
+    connect_groups([*stage.process_groups(), *([tie.group] if tie else [])], world, scatters=zero_stage > 1)
+    for name, parameter in parameters.items():
+        if grid.tensor > 1 and source.spec(name).split:
+            ds_internals.mark_split(parameter)
+    checksums = setup.state.model["checksum"], setup.state.model.get("layers", ())
+    stage_state = (PartitionedState if zero_stage == 3 else StageState)(
+        source, setup.layout, world.rank, parameters, dtype, world.channel, *checksums, stage.groups.tensor
+    )
+    groups, build = group_parameters(list(parameters.values()), config.weight_decay), OPTIMIZERS[config.optimizer].build
+    run = stage_state, setup.state, world, console
+    if zero_stage > 1:
+        optimizer = build(config, [group for group in groups if group["params"]])
+        return ZeroEngine(stage, optimizer, setup.ds_config, setup.lr_schedule, *run)
+    for group in groups:
+        group["params"] = group["params"] or [stage.add_stand_in(dtype, world.device)]
+    kind = VEngine if grid.v_shaped else Engine
+    return kind(stage, build(config, groups), setup.ds_config, setup.lr_schedule, tie, *run)
+
+
+def _warn_of_unlearned_tokens(source: ModelSource, embedding: Tensor, data: PackedDataset, console: Console) -> None:
     added = source.tokenizer.added_tokens_decoder if source.tokenizer is not None else {}
     sample = spread(range(data.summary.examples), EXAMPLES_SEARCHED)
     used = {token for index in sample for token in data.example(index)["input_ids"]}

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, get_args
 
-from pipetune.engine.backend.engine import Engine
+from pipetune.engine.backend.base import TrainingEngine
 from pipetune.general_util.config.schema import Config
 from pipetune.general_util.errors import UserError
 from pipetune.general_util.hooks import load_hook
@@ -19,7 +19,7 @@ class Event:
     checkpoint: Path | None  # after a save: the folder, complete by then
     rank: int
     config: Config
-    engine: Engine
+    engine: TrainingEngine
 
 
 class Callbacks:

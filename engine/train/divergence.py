@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from pipetune.checkpoint.manager import CheckpointManager
 from pipetune.data.batches.loader import Position
-from pipetune.engine.backend.engine import Engine, StepResult
+from pipetune.engine.backend.base import StepResult, TrainingEngine
 from pipetune.engine.objectives.registry import objective_of
 from pipetune.engine.pipeline.data_feed import DataFeed
 from pipetune.general_util.config.schema import Config
@@ -26,7 +26,7 @@ class DivergenceGuard:
     """Every method is collective."""
 
     config: Config
-    engine: Engine
+    engine: TrainingEngine
     feed: DataFeed
     checkpoints: CheckpointManager
 
@@ -38,7 +38,7 @@ class DivergenceGuard:
     def loss_limit(self) -> float:
         if self._state.first_loss is None:
             return math.inf
-        return BLOWN_UP * max(self._state.first_loss, math.log(self.engine.module.model_config.vocab_size))
+        return BLOWN_UP * max(self._state.first_loss, math.log(self.engine.stage.model_config.vocab_size))
 
     def after_step(self, result: StepResult) -> None:
         state = self._state

@@ -4,7 +4,7 @@ import time
 from pathlib import Path
 
 from pipetune.checkpoint.manager import CheckpointManager
-from pipetune.engine.backend.engine import Engine
+from pipetune.engine.backend.base import TrainingEngine
 from pipetune.engine.monitoring.profiler import profiled
 from pipetune.engine.monitoring.reporter import Reporter
 from pipetune.engine.monitoring.throughput import ThroughputMeter
@@ -28,7 +28,7 @@ class Loop:
         self,
         config: Config,
         setup: RunSetup,
-        engine: Engine,
+        engine: TrainingEngine,
         checkpoints: CheckpointManager,
         reporter: Reporter,
         callbacks: Callbacks,
@@ -147,7 +147,7 @@ class Loop:
         state.evaluation_owed = due and evaluator is not None
         if not evaluator or not state.evaluation_owed or self._stop_request:
             return
-        scores = evaluator.run(self._engine.module, self._setup.layout)
+        scores = evaluator.run(self._engine.stage, self._setup.layout)
         if scores is None:
             self._synchronize()
             return

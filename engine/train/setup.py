@@ -140,7 +140,7 @@ def _setup_from(
     warnings = check_inputs_stay(config, source, is_under_way=saved is not None and saved.own)
     before = RunState.from_json(saved.state) if saved else None
     kept_batch = before.batch.global_batch_size if before and before.batch.was_set_as_in(config) else None
-    numerics = choose_numerics(config, source, world, possible_grids(config, source, world.hosts)[0].replicas)
+    numerics = choose_numerics(config, source, world, possible_grids(config, source, world.hosts)[0].copies)
     # The schedule decides which ranks read the data, so it is chosen without it.
     forecaster = Forecaster(config, source, numerics, cluster_of(world).within(config), Workload.heaviest(config))
     grid = _decided_once(world, lambda: choose_grid(forecaster, kept_batch))

@@ -65,6 +65,7 @@ class Config(Section):
     # Commands differ in what they need: each calls `require`.
     # Keys that the first release lacked repeat their defaults here, so that its settings still validate.
     model_name_or_path: Text | None
+    model_overrides: dict[str, Any] | None = None
     from_scratch: bool
     extended_vocab: list[Text] | Text | None
     eos_token: Text | None = None
@@ -92,10 +93,12 @@ class Config(Section):
 
     device: Literal["auto", "cuda", "cpu"] = "auto"
     num_stages: Positive | None
+    tensor_parallel: Positive = 1
+    context_parallel: Positive = 1
     schedule: Literal["auto", "1f1b", "dualpipev", "zero_bubble"]
     partition: Literal["auto"] | list[Positive]
     span_hosts: Literal["auto", "stages", "replicas"]
-    zero_stage: Literal["auto", 0, 1]
+    zero_stage: Literal["auto", 0, 1, 2, 3]
     offload_optimizer: bool
     precision: Literal["auto", "fp32", "bf16", "fp16"]
     tf32: bool
@@ -168,6 +171,17 @@ class Config(Section):
     def _check_combinations(self) -> Self:
         if self.gradient_accumulation_steps and self.global_batch_size:
             raise ValueError("set gradient_accumulation_steps or global_batch_size, not both")
+        if self.partitions_gradients and (self.num_stages or 1) > 1:
+            raise ValueError(
+                f"zero_stage={self.zero_stage} sums gradients after every micro-batch, and a pipeline's stages keep "
+                "several in flight: set num_stages=1, or zero_stage=1"
+            )
+        if self.partitions_gradients and self.schedule not in ("auto", "1f1b"):
+            raise ValueError(
+                f"zero_stage={self.zero_stage} has one stage, and no bubble to fill: remove schedule={self.schedule}"
+            )
+        if self.partitions_gradients and self.partition != "auto":
+            raise ValueError(f"zero_stage={self.zero_stage} has one stage with all layers: remove partition")
         if self.zero_stage == 0 and self.offload_optimizer:
             raise ValueError("offload_optimizer=true needs ZeRO: remove zero_stage=0")
         if self.zero_stage == 0 and self.precision == "fp16":
@@ -232,6 +246,11 @@ class Config(Section):
         except re.error as error:
             raise ValueError(f"answer_pattern is not a regular expression: {error}") from error
         return self
+
+    @property
+    def partitions_gradients(self) -> bool:
+        """Whether it is ZeRO-2 or ZeRO-3, which run without a pipeline."""
+        return self.zero_stage in (2, 3)
 
     @property
     def objective_rules(self) -> ObjectiveRules:

@@ -54,7 +54,7 @@ class Attempt:
 
     def check(self) -> None:
         """Raises a UserError that names each host that is not fit to run."""
-        options = self._options
+        config, options = self._config, self._options
         hosts = read_hostfile(options.hostfile) if options.hostfile else []
         job = {
             "folder": os.getcwd(),
@@ -72,7 +72,9 @@ class Attempt:
             agent.send("check", index=index, name=agent.name, remote=agent.over_ssh, **job | own)
         reports = self._answers(self._agents, "report")
         self._slots = [host.slots for host in hosts] or [
-            options.nproc or reports[0]["gpus"] or self._config.num_stages or 1
+            options.nproc
+            or reports[0]["gpus"]
+            or (config.num_stages or 1) * config.tensor_parallel * config.context_parallel
         ]
         hosts = [Host(agent.name, slots) for agent, slots in zip(self._agents, self._slots, strict=True)]
         own_version = preflight.versions()["pipetune"]

@@ -1,7 +1,10 @@
 """What is known of a parameter before it is read. Loading, costs, memory and checkpoints all go by this."""
 
+import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -9,11 +12,58 @@ from torch import Tensor, nn
 from .param_names import Shape
 
 
+def cut(size: int, count: int) -> list[range]:
+    """`count` consecutive ranges that cover `size` items. Their lengths differ by at most one, the longer first."""
+    length, longer = divmod(size, count)
+    edges = [index * length + min(index, longer) for index in range(count + 1)]
+    return [range(*pair) for pair in itertools.pairwise(edges)]
+
+
+class Slice(NamedTuple):
+    """A tensor-parallel rank's part of a tensor: some ranges of one dimension, end to end."""
+
+    dim: int
+    ranges: tuple[range, ...]
+
+    @property
+    def length(self) -> int:
+        return sum(map(len, self.ranges))
+
+    def of(self, whole: Any) -> Tensor:
+        """A copy of this part of a tensor, or of a file's tensor that reads only what is indexed."""
+        leading = (slice(None),) * self.dim
+        return torch.cat([whole[(*leading, slice(each.start, each.stop))] for each in self.ranges], self.dim)
+
+
+class Split(NamedTuple):
+    """How tensor parallelism divides a tensor. A fused projection has a section for each part, and each is divided."""
+
+    dim: int
+    sections: tuple[int, ...]
+
+    def slices(self, count: int) -> list[Slice]:
+        starts = itertools.accumulate(self.sections, initial=0)
+        by_section = [
+            [range(start + each.start, start + each.stop) for each in cut(size, count)]
+            for start, size in zip(starts, self.sections, strict=False)
+        ]
+        return [Slice(self.dim, ranges) for ranges in zip(*by_section, strict=True)]
+
+    def join(self, parts: Sequence[Tensor]) -> Tensor:
+        """The whole tensor from every rank's slice. A part may be padded at its end."""
+        by_rank = [
+            part.narrow(self.dim, 0, own.length).split(list(map(len, own.ranges)), self.dim)
+            for part, own in zip(parts, self.slices(len(parts)), strict=True)
+        ]
+        return torch.cat([piece for section in zip(*by_rank, strict=True) for piece in section], self.dim)
+
+
 @dataclass(frozen=True)
 class ParamSpec:
     name: str  # as transformers or peft has it, which is also its key in a checkpoint
     shape: Shape  # of the whole tensor, as it is stored
     trains: bool  # unless `get_layers` freezes it; a checkpoint holds exactly these
+    split: Split | None = None  # without one, each tensor-parallel rank holds all of it, and their gradients add up
 
     @property
     def size(self) -> int:
@@ -23,6 +73,15 @@ class ParamSpec:
     def is_matrix(self) -> bool:
         return len(self.shape) == 2
 
-    def to_parameter(self, stored: Tensor, device: torch.device) -> nn.Parameter:
-        """What a rank holds of the stored tensor: all of it, unquantised."""
-        return nn.Parameter(stored.to(device), self.trains)
+    def slice(self, index: int, count: int) -> Slice | None:
+        """What rank `index` of `count` tensor-parallel ranks holds, or None for the whole tensor."""
+        return self.split.slices(count)[index] if self.split and count > 1 else None
+
+    def size_on_rank(self, count: int) -> int:
+        """The elements on the fullest of `count` tensor-parallel ranks."""
+        own = self.slice(0, count)
+        return self.size // self.shape[own.dim] * own.length if own else self.size
+
+    def to_parameter(self, own: Tensor, device: torch.device) -> nn.Parameter:
+        """The parameter that holds this rank's slice of the stored tensor, unquantised."""
+        return nn.Parameter(own.to(device), self.trains)

@@ -13,6 +13,9 @@ from torch.nn.attention.varlen import varlen_attn
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
+from pipetune.models.parallel.context import attend_across
+from pipetune.models.parallel.group import ALONE, Group
+
 from .flash import FLASH_2, FLASH_3, FLASH_4, FlashAttention
 
 IMPLEMENTATION = "pipetune_packed"
@@ -29,6 +32,7 @@ class Boundaries:
 
     lengths: list[int]
     offsets: Tensor  # int32, on the device: each example's start, then the total length
+    slices: tuple[int, ...] = ()  # under context parallelism, the number of tokens on each rank
 
     @classmethod
     def from_positions(cls, positions: Tensor) -> "Boundaries":
@@ -198,13 +202,20 @@ def _packed_attention(
     kernel: Kernel,
     sliding_window: int | None = None,
     softcap: float | None = None,
+    context: Group = ALONE,
     **unused: Any,
 ) -> tuple[Tensor, None]:
     query, key, value = (part.squeeze(0).transpose(0, 1) for part in (query, key, value))
     limits = Limits(sliding_window, softcap)
     if attend := CACHED_ATTENTION.get():
         return attend(module.layer_idx, query, key, value, kernel, scaling, limits).unsqueeze(0), None
-    return kernel(query, key, value, boundaries, scaling, dropout, limits).unsqueeze(0), None
+
+    def on_whole_examples(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        return kernel(query, key, value, boundaries, scaling, dropout, limits)
+
+    if boundaries.slices:
+        return attend_across(on_whole_examples, (query, key, value), boundaries.slices, context).unsqueeze(0), None
+    return on_whole_examples(query, key, value).unsqueeze(0), None
 
 
 AttentionInterface.register(IMPLEMENTATION, _packed_attention)

@@ -10,6 +10,7 @@ from safetensors import SafetensorError, safe_open
 from pipetune.general_util.errors import UserError
 from pipetune.general_util.text import some_of
 from pipetune.models.arch.param_names import HEAD, INDEX, Shape
+from pipetune.models.arch.param_spec import Slice
 
 from .files import ModelFiles, unreadable_weights
 from .finite import check_finite
@@ -54,9 +55,9 @@ class Weights:
             raise UserError(f"{self.files.describe(file)} should hold {key} but does not. Fetch or copy it again.")
         return self.contents(file)[key]
 
-    def read(self, name: str) -> torch.Tensor:
-        """The tensor in memory of its own, and finite."""
-        tensor = self._read(name)
+    def read(self, name: str, part: Slice | None = None) -> torch.Tensor:
+        """The tensor, or only a part of it, in memory of its own, and finite."""
+        tensor = self._read(name, part)
         if tensor.dtype in FLOAT_TYPES.values():  # the callers refuse the other types by name
             check_finite(tensor, self.describe(name), "These weights are broken: use another copy or checkpoint.")
         return tensor
@@ -64,16 +65,17 @@ class Weights:
     def describe(self, name: str) -> str:
         return f"{name} in {self.files.describe(self.places[name].file)}"
 
-    def _read(self, name: str) -> torch.Tensor:
+    def _read(self, name: str, part: Slice | None) -> torch.Tensor:
         """No file stays mapped: mapped pages would count as resident."""
         file, key = self.places[name]
         path = self.files.path(file)
         self.stored(name)
         if not file.endswith(".safetensors"):
-            return self._map(file)[key].detach().clone(memory_format=torch.contiguous_format)
+            mapped = self._map(file)[key].detach()
+            return part.of(mapped).contiguous() if part else mapped.clone(memory_format=torch.contiguous_format)
         try:
-            with safe_open(path, framework="pt", backend="pread") as tensors:
-                return tensors.get_tensor(key)
+            with safe_open(path, framework="pt", backend="mmap" if part else "pread") as tensors:  # pread reads all
+                return part.of(tensors.get_slice(key)) if part else tensors.get_tensor(key)
         except SafetensorError as error:
             raise unreadable_weights(self.files.describe(file), b"", error) from error
 

@@ -7,18 +7,48 @@ there is no temporary and no rounding to 16 bits. Under `zero_bubble` the jobs o
 later. The price is memory: until it runs, a job keeps its layer's input and output gradient.
 """
 
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
 
-from .matmul import add_matmul
+from .matmul import ALIGNMENT, add_matmul
 
-Job = Callable[[], None]
+LOOKAHEAD = 4  # jobs whose inputs are fetched ahead: more than the projections that share one
+
+
+class RemoteInputs(Protocol):
+    """A layer's inputs, which other ranks hold in part."""
+
+    def prepare(self) -> None:
+        """Collective. Starts to fetch them, if that has not begun."""
+
+    def take(self) -> Tensor:
+        """Collective. [tokens, in], once for each layer that has them."""
+
+
+class Job(NamedTuple):
+    """The matmul for one weight's gradient."""
+
+    add: Callable[[Tensor], None]
+    inputs: Tensor | RemoteInputs
+
+    def __call__(self) -> None:
+        self.add(self.inputs if isinstance(self.inputs, Tensor) else self.inputs.take())
+
+
+def run_jobs(jobs: list[Job]) -> None:
+    """Runs deferred jobs from the last to the first, and lets go of each."""
+    while jobs:
+        for job in reversed(jobs[-LOOKAHEAD:]):
+            if not isinstance(job.inputs, Tensor):
+                job.inputs.prepare()
+        jobs.pop()()
 
 
 class WeightGradients:
@@ -32,6 +62,7 @@ class WeightGradients:
         self.anchor = torch.zeros((), device="cpu", requires_grad=True)
         self._collecting = False
         self._deferred: list[Job] | None = None
+        self._gap_fillers: deque[Job] | None = None
 
     def track(self, parameters: Iterable[nn.Parameter], main_gradient: Callable[[Any], Tensor]) -> None:
         """Takes over these gradients. The hooks that `parameters` have now are DeepSpeed's, and can be bypassed."""
@@ -53,27 +84,46 @@ class WeightGradients:
     def deferring(self, active: bool = True) -> Iterator[list[Job]]:
         """Yields the list of the jobs that a backward pass defers. Without `active`, they run at once."""
         jobs: list[Job] = []
-        self._deferred = jobs if active else None
+        self._deferred, self._gap_fillers = jobs if active else None, deque()
         try:
             yield jobs
+            while self._gap_fillers:
+                self.fill_gap()
         finally:
-            self._deferred = None
+            self._deferred = self._gap_fillers = None
+
+    @property
+    def is_deferring(self) -> bool:
+        return self._deferred is not None
 
     def takes(self, weight: Tensor) -> bool:
         """Whether this weight's gradient is computed here in the present pass."""
         wanted = self._collecting and torch.is_grad_enabled() and weight.requires_grad
         return wanted and self._own_hooks.get(weight) == count_hooks(weight)
 
-    def submit(self, weight: Tensor, gradient: Tensor, inputs: Tensor, may_defer: bool) -> None:
-        """`gradient` is [tokens, out] and `inputs` is [tokens, in]."""
-        job = partial(self._add, weight, gradient, inputs.detach())
-        if may_defer and self._deferred is not None:
-            self._deferred.append(job)
-        else:
-            job()
+    def submit(
+        self, weight: Tensor, gradient: Tensor, inputs: Tensor | RemoteInputs, may_defer: bool, gaps: int = 0
+    ) -> None:
+        """`gradient` is [tokens, out] and `inputs` is [tokens, in].
 
-    def _add(self, weight: Tensor, gradient: Tensor, inputs: Tensor) -> None:
-        add_matmul(self.main_gradient(weight), gradient.T, inputs)
+        With `gaps`, the job is cut into so many, which run during this backward pass's next collectives.
+        """
+        inputs = inputs.detach() if isinstance(inputs, Tensor) else inputs
+        if gaps and self._gap_fillers is not None:
+            step = ALIGNMENT * -(-len(weight) // (ALIGNMENT * gaps))
+            parts = (slice(start, start + step) for start in range(0, len(weight), step))
+            self._gap_fillers += (Job(partial(self._add, weight, gradient, rows=rows), inputs) for rows in parts)
+        elif may_defer and self._deferred is not None:
+            self._deferred.append(Job(partial(self._add, weight, gradient), inputs))
+        else:
+            Job(partial(self._add, weight, gradient), inputs)()
+
+    def fill_gap(self) -> None:
+        if self._gap_fillers:
+            self._gap_fillers.popleft()()
+
+    def _add(self, weight: Tensor, gradient: Tensor, inputs: Tensor, rows: slice = slice(None)) -> None:
+        add_matmul(self.main_gradient(weight)[rows], gradient.T[rows], inputs)
 
 
 def count_hooks(parameter: Tensor) -> int:

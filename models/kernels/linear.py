@@ -2,18 +2,55 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
 from .cpu import suits_onednn
-from .deferred_wgrad import WeightGradients
+from .deferred_wgrad import RemoteInputs, WeightGradients
 from .forwards import modules_like, replace_forward
 from .matmul import matmul
 
 WeightGradient = Callable[[Tensor, Tensor], Tensor | None]
 """(output gradient [tokens, out], inputs [tokens, in]) -> the weight's gradient, or None if it is dealt with."""
+
+
+class Sharding(Protocol):
+    """What tensor parallelism changes in a linear layer."""
+
+    @property
+    def gaps(self) -> int:
+        """The collectives during which its weight gradient is computed, a part in each."""
+
+    @property
+    def adds_bias(self) -> bool:
+        """Where the ranks' outputs are summed, only one adds the bias."""
+
+    def input_for_later(self, inputs: Tensor) -> RemoteInputs | None:
+        """What to keep in place of the inputs, if they can be fetched again."""
+
+    def on_each_token(self, function: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
+        """`function(inputs)`, for a function of single tokens with a narrow result."""
+
+
+def set_sharding(layer: nn.Module, sharding: Sharding) -> None:
+    vars(layer)["sharding"] = sharding
+    if type(layer).forward is nn.Linear.forward:
+        replace_forward(layer, linear_forward)
+
+
+def sharding_of(layer: nn.Module) -> Sharding | None:
+    return vars(layer).get("sharding")
+
+
+def keep_no_weights(module: nn.Module) -> None:
+    """For ZeRO-3, which frees a weight between the passes. Autograd would hold on to a view of each."""
+    for layer in module.modules():
+        if isinstance(layer, nn.Linear):
+            vars(layer)["keeps_no_weight"] = True
+    for layer in modules_like(module, nn.Linear):
+        replace_forward(layer, linear_forward)
 
 
 def redirect_gradients(module: nn.Module, gradients: WeightGradients, may_defer: bool) -> None:
@@ -27,14 +64,21 @@ def redirect_gradients(module: nn.Module, gradients: WeightGradients, may_defer:
 def linear_forward(
     layer: nn.Linear, input: Tensor, gradients: WeightGradients | None = None, may_defer: bool = False
 ) -> Tensor:
-    weight = layer.weight
+    weight, bias, sharding = layer.weight, layer.bias, sharding_of(layer)
+    if bias is not None and sharding and not sharding.adds_bias:
+        bias = bias * 0  # It stays in the graph, so that all ranks have a gradient to sum.
     if gradients and gradients.takes(weight):
-        outputs = _linear(input, weight, gradients.anchor, partial(gradients.submit, weight, may_defer=may_defer))
-    elif not torch.compiler.is_compiling() and suits_onednn(weight):
-        outputs = _linear(input, weight, weight, lambda gradient, rows: matmul(gradient.T, rows))
+        submit = partial(gradients.submit, weight, may_defer=may_defer, gaps=sharding.gaps if sharding else 0)
+        if sharding and (later := sharding.input_for_later(input)):
+            nothing = input.new_empty(*input.shape[:-1], 1)
+            outputs = _linear(input, layer, gradients.anchor, lambda gradient, _: submit(gradient, later), nothing)
+        else:
+            outputs = _linear(input, layer, gradients.anchor, submit, input)
+    elif not torch.compiler.is_compiling() and (suits_onednn(weight) or "keeps_no_weight" in vars(layer)):
+        outputs = _linear(input, layer, weight, lambda gradient, rows: matmul(gradient.T, rows), input)
     else:
-        return nn.functional.linear(input, weight, layer.bias)
-    return outputs if layer.bias is None else outputs + layer.bias
+        return nn.functional.linear(input, weight, bias)
+    return outputs if bias is None else outputs + bias
 
 
 def embedding_forward(layer: nn.Embedding, input: Tensor, gradients: WeightGradients) -> Tensor:
@@ -44,14 +88,16 @@ def embedding_forward(layer: nn.Embedding, input: Tensor, gradients: WeightGradi
     return _Rows.apply(input, gradients.anchor, layer, gradients)
 
 
-def _linear(inputs: Tensor, weight: Tensor, target: Tensor, weight_gradient: WeightGradient) -> Tensor:
-    """`inputs @ weight.T`. Autograd hands `target` what `weight_gradient` returns.
+def _linear(inputs: Tensor, layer: nn.Linear, target: Tensor, weight_gradient: WeightGradient, saved: Tensor) -> Tensor:
+    """`inputs @ layer.weight.T`. Autograd hands `target` what `weight_gradient` returns, given `saved` as the inputs.
 
     Recomputation stops at a block's last saved tensor, and a custom Function saves only after it has run. So one
     Function saves the inputs and a second one multiplies, and a block's last matmul is not recomputed.
     """
-    tap = _SaveInputs.apply(inputs.detach(), target, len(weight), weight_gradient) if target.requires_grad else None
-    return _Multiply.apply(inputs, weight.detach(), tap)
+    tap = (
+        _SaveInputs.apply(saved.detach(), target, len(layer.weight), weight_gradient) if target.requires_grad else None
+    )
+    return _Multiply.apply(inputs, (layer.weight,), tap)
 
 
 class _SaveInputs(torch.autograd.Function):
@@ -71,14 +117,14 @@ class _SaveInputs(torch.autograd.Function):
 
 class _Multiply(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, inputs: Tensor, weight: Tensor, tap: Tensor | None) -> Tensor:
-        ctx.weight = weight
-        return matmul(inputs, weight.T)
+    def forward(ctx: Any, inputs: Tensor, hidden_from_autograd: tuple[Tensor], tap: Tensor | None) -> Tensor:
+        (ctx.weight,) = hidden_from_autograd
+        return matmul(inputs, ctx.weight.detach().T)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, None, Tensor | None]:
         gradient, (for_inputs, _, for_tap) = gradients[0].contiguous(), ctx.needs_input_grad
-        return matmul(gradient, ctx.weight) if for_inputs else None, None, gradient if for_tap else None
+        return matmul(gradient, ctx.weight.detach()) if for_inputs else None, None, gradient if for_tap else None
 
 
 def _as_rows(tensor: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from collections.abc import Collection
 import torch
 from torch import Tensor, nn
 
-from pipetune.models.kernels.linear import linear_forward
+from pipetune.models.kernels.linear import linear_forward, sharding_of
 
 from .adapter import Adapter
 
@@ -25,8 +25,12 @@ class LoraLinear(nn.Linear):
 
     def forward(self, inputs: Tensor) -> Tensor:
         # The update comes first, so that recomputation stops before a block's last large matmul.
-        update = self.lora_B(self.lora_A(self.lora_dropout(inputs)) * self.scaling)
+        sharding = sharding_of(self)
+        update = self.lora_B(sharding.on_each_token(self._down, inputs) if sharding else self._down(inputs))
         return linear_forward(self, inputs) + update
+
+    def _down(self, inputs: Tensor) -> Tensor:
+        return self.lora_A(self.lora_dropout(inputs)) * self.scaling
 
     def add_update(self, adapter: Adapter) -> None:
         """The new weights are left on the meta device, to be loaded like the others."""

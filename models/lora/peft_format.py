@@ -56,6 +56,15 @@ def base_record(adapter: Adapter | None) -> dict[str, Any] | None:
     return record
 
 
+def stored_overrides(files: ModelFiles | None) -> dict[str, Any]:
+    """The `model_overrides` that an adapter was trained with. It has no config.json to carry them."""
+    if not files or BASE_RECORD not in files.names:
+        return {}
+    if not isinstance(overrides := files.json(BASE_RECORD).get("model_overrides", {}), dict):
+        raise UserError(f"{files.describe(BASE_RECORD)} is damaged. Fetch or copy it again.")
+    return overrides
+
+
 def rows_of_tables(files: ModelFiles, tied: bool) -> int | None:
     """The vocabulary's size, if the adapter brings both the embedding and the head. It may have been resized."""
     _checked_settings(files)

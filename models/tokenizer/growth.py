@@ -16,13 +16,17 @@ class Growth:
     end_token: int | None = None  # the id of `eos_token`, or of a named template's end token
     old_end_token: int | None = None
 
+    def changes(self, rows: int) -> bool:
+        """Whether a table of so many rows gets new ones."""
+        return min(self.tokens_before, rows) < self.tokens
+
     def apply(self, table: Tensor) -> Tensor:
         """A new token starts at the mean of the old ones, which disturbs the model's predictions least.
 
         A new end token starts as the old one, so the model already knows where it belongs.
         """
         first_new, end = min(self.tokens_before, len(table)), self.tokens
-        if first_new >= end:
+        if not self.changes(len(table)):
             return table
         # NumPy adds in one order, whatever the number of threads.
         total = sum(np.sum(rows.double().numpy(), axis=0) for rows in table[:first_new].split(ROWS_AT_ONCE))

@@ -20,15 +20,6 @@ from support.reference import assert_same_update, load_model, train_plainly
 
 QUICK, IN_CI = 2, 10
 BLOCKS, STEPS = 4, 4
-FAMILIES = {
-    "llama": {},
-    "mistral": dict(sliding_window=5),
-    "qwen2": dict(vocab_size=264),  # its tokenizer adds a token, for which the model would grow
-    "qwen3": dict(head_dim=8),
-    "gemma2": dict(head_dim=8, query_pre_attn_scalar=8, sliding_window=5, final_logit_softcapping=3.0),
-    "gemma3_text": dict(head_dim=8, query_pre_attn_scalar=8, sliding_window=5),
-    "phi3": dict(pad_token_id=None),
-}
 FROZEN = [[], [], ["embed"], ["embed", "layers.0."], ["layers.1.", "layers.2."], ["norm"], ["mlp", "lm_head"]]
 
 
@@ -61,7 +52,7 @@ def draw_layout(draw):
 @pytest.mark.parametrize("seed", seeds())
 def test_a_random_combination(seed, token_file, tmp_path):
     draw = random.Random(seed)
-    family, is_tied = draw.choice(sorted(FAMILIES)), draw.random() < 0.5
+    family, is_tied = draw.choice(sorted(tiny.FAMILIES)), draw.random() < 0.5
     has_lora, is_dpo, frozen = draw.random() < 0.5, draw.random() < 0.3, draw.choice(FROZEN)
     frozen = [part for part in frozen if not (is_tied and part == "lm_head")]
     layouts, stop = [draw_layout(draw), draw_layout(draw)], draw.randint(1, STEPS - 1)
@@ -80,7 +71,7 @@ def test_a_random_combination(seed, token_file, tmp_path):
     dpo = dict(beta=BETA, loss=draw.choice(["sigmoid", "ipo", "simpo", "orpo"]))
     print(json.dumps([family, is_tied, has_lora, is_dpo and dpo, frozen, stop, layouts, settings], default=str))
 
-    model = dict(model_type=family, num_hidden_layers=BLOCKS, tie_word_embeddings=is_tied, **FAMILIES[family])
+    model = dict(model_type=family, num_hidden_layers=BLOCKS, tie_word_embeddings=is_tied, **tiny.FAMILIES[family])
     base = settings["model_name_or_path"] = tiny.save_model(tmp_path / "model", **model)
     start = save_adapter(base, tmp_path / "adapter") if has_lora else base
     load, options = partial(with_adapter, base) if has_lora else load_model, {}

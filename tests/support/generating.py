@@ -138,3 +138,22 @@ class AnswerAfterSteps:
         for settings in (sampled, event.config.generation):
             answers = generate(engine.module, layout, engine.world, uneven_prompts(5), settings, STOP_IDS, 0)
         (self.folder / f"answers-{event.rank}.json").write_text(json.dumps(answers))
+
+
+class AnswerAfterEvaluation:
+    """A callback that generates with the model as it is being trained."""
+
+    def __init__(self, prompts, max_new_tokens):
+        self.prompts, self.max_new_tokens = prompts, max_new_tokens
+
+    def on_evaluation(self, event):
+        from pipetune.engine.generation.decode import generate
+
+        stage, settings = (
+            event.engine.stage,
+            event.config.generation.model_copy(update={"max_new_tokens": self.max_new_tokens}),
+        )
+        answers = generate(
+            stage, stage.layout, event.engine.world, [] if event.rank else self.prompts, settings, STOP_IDS, 0
+        )
+        Path(event.config.output_dir, f"answers-{event.rank}.json").write_text(json.dumps(answers))

@@ -102,11 +102,11 @@ def _watch_passes(may_wait):
     from .simulated_gpu import nccl
 
     def without_waits(method):
-        def checked(self, *arguments):
+        def checked(self, *arguments, **keywords):
             forbidden = torch.cuda.get_sync_debug_mode()
             torch.cuda.set_sync_debug_mode("default" if may_wait else "error")
             try:
-                return method(self, *arguments)
+                return method(self, *arguments, **keywords)
             finally:
                 torch.cuda.set_sync_debug_mode(forbidden)
 

@@ -13,6 +13,16 @@ CHAT_TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}<|turn|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|turn|>assistant\n{% endif %}"
 )
+FAMILIES = {
+    "llama": {},
+    "mistral": dict(sliding_window=5),
+    "qwen2": dict(vocab_size=264),  # its tokenizer adds a token, for which the model would grow
+    "qwen3": dict(head_dim=8),
+    "gemma2": dict(head_dim=8, query_pre_attn_scalar=8, sliding_window=5, final_logit_softcapping=3.0),
+    "gemma3_text": dict(head_dim=8, query_pre_attn_scalar=8, sliding_window=5),
+    "phi3": dict(pad_token_id=None),
+}
+"""For each family, settings that make its peculiarities matter."""
 
 
 def byte_tokenizer(chat_template=CHAT_TEMPLATE):

@@ -57,9 +57,7 @@ class PreferenceLoss(HeadLoss):
     def log_probabilities(self, outputs: tuple[Tensor, Tensor], targets: Targets) -> Tensor:
         """[pairs, 2]: each reply's log-probability, in fp64, since a margin is a small difference of large sums."""
         sums = torch.zeros_like(targets.extras[REPLY_LENGTHS], dtype=torch.float64)
-        for chunk, logits in self.chunks_of_logits(outputs, targets):
-            losses = nn.functional.cross_entropy(logits, targets.labels[chunk], reduction="none")
-            sums.index_add_(0, targets.extras[SEQUENCE_IDS][chunk], losses.double(), alpha=-1)
+        sums.index_add_(0, targets.extras[SEQUENCE_IDS], self.token_losses(outputs, targets).double(), alpha=-1)
         return sums.view(-1, 2)
 
     def sums(self, scores: Tensor, targets: Targets) -> Tensor:

@@ -69,8 +69,7 @@ class OrpoLoss(PreferenceLoss):
 
 def _split(targets: Targets) -> tuple[Targets, Targets]:
     count = len(targets.extras[SEQUENCE_IDS])
-    places, labels = targets.places, targets.labels
-    return Targets(places[:count], labels[:count], targets.extras), Targets(places[count:], labels[count:])
+    return targets.part(slice(count)), targets.part(slice(count, None))
 
 
 def _with_prompts(sums: Tensor, scores: Tensor, of_prompts: Tensor, targets: Targets) -> Tensor:

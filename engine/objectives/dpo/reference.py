@@ -18,14 +18,14 @@ from safetensors.torch import load_file, save
 from torch import Tensor
 
 from pipetune.data.batches.loader import Position
-from pipetune.engine.parallel.layout import Layout
+from pipetune.engine.parallel.layout import Grid, Layout
 from pipetune.engine.pipeline.build import load_stage
 from pipetune.engine.pipeline.checksums import weight_checksums, weights_differ
 from pipetune.engine.pipeline.data_feed import DataFeed
 from pipetune.engine.pipeline.eval_mode import eval_mode
 from pipetune.engine.pipeline.forward_only import head_results
 from pipetune.engine.pipeline.stage import Stage
-from pipetune.engine.planner.auto import balanced_layout
+from pipetune.engine.planner.auto import balanced_layout, inference_grid
 from pipetune.general_util.config.schema import Config
 from pipetune.general_util.console import Console
 from pipetune.general_util.distributed import World
@@ -62,6 +62,8 @@ def attach_references(
     if missing := {feed.summary.fingerprint: feed for feed in feeds if feed.summary.fingerprint not in known}:
         with world.no_stall_timeout():
             source = open_reference()
+        if config.zero_stage == 3:  # On its one stage, every rank would hold the whole reference.
+            missing = {key: feed.on_grid(_pipelined(config, source, feed, world)) for key, feed in missing.items()}
         if identity is not None:
             _recognise(source, identity, _layout(config, source, next(iter(missing.values()))), world)
         known = known | _look_up_or_compute(config, source, missing, world, console)
@@ -115,6 +117,11 @@ def _look_up_or_compute(
     return references
 
 
+def _pipelined(config: Config, source: ModelSource, feed: DataFeed, world: World) -> Grid:
+    rows = {"global_batch_size": feed.grid.batch.global_batch_size, "gradient_accumulation_steps": None}
+    return inference_grid(config.with_settings(**rows), source, world) if feed.grid.stages == 1 else feed.grid
+
+
 def _layout(config: Config, source: ModelSource, feed: DataFeed) -> Layout:
     if source.layer_count < feed.grid.route.chunks:
         raise UserError(f"The reference {source.name} has too few layers for this layout. Use fewer stages.")
@@ -145,13 +152,16 @@ def _compute(stage: Stage, feed: DataFeed, name: str, world: World, console: Con
 
 
 def _checksum(source: ModelSource, parameters: dict[str, torch.nn.Parameter], world: World) -> str:
-    """Collective. A digest of the weights as they are loaded and of the numerics, whatever the layout."""
+    """Collective. A digest of the weights as they are loaded and of the numerics. Only `tensor_parallel` changes it."""
     own = {}
     for name, parameter in parameters.items():
         content = parameter.detach().cpu().contiguous().view(torch.uint8).numpy().data
         own[name] = f"{parameter.dtype} {hashlib.sha256(content).hexdigest()}"
         world.heartbeat()
-    weights = {name: digest for part in world.channel.gather(own) for name, digest in part.items()}
+    slices: dict[str, dict[str, None]] = {}
+    for name, digest in (item for part in world.channel.gather(own) for item in part.items()):
+        slices.setdefault(name, {})[digest] = None
+    weights = {name: " ".join(digests) for name, digests in slices.items()}
     numerics = source.architecture(), torch.backends.cuda.matmul.fp32_precision
     return hashlib.sha256(json.dumps([weights, numerics], sort_keys=True).encode()).hexdigest()[:KEY_DIGITS]
 

@@ -1,0 +1,90 @@
+"""What the training loop may ask of an engine, and what the pipeline's and ZeRO's have in common."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from pipetune.data.batches.loader import MicroBatch
+from pipetune.engine.lr_schedule import LRSchedule
+from pipetune.engine.pipeline.forward_only import add_up, over_replicas
+from pipetune.engine.pipeline.stage import Stage
+from pipetune.engine.pipeline.timers import StepTimer
+from pipetune.engine.run_state import RunState
+from pipetune.general_util.console import Console
+from pipetune.general_util.distributed import World
+
+from .checkpoint_io import CheckpointMethods
+from .stage_state import StageState
+
+
+@dataclass(frozen=True)
+class StepResult:
+    loss: float
+    grad_norm: float
+    lr: float
+    skipped: bool
+    metrics: dict[str, float] = field(default_factory=dict)  # the head loss's other means
+
+
+class TrainingEngine(CheckpointMethods):
+    """Mixin for one of DeepSpeed's engines."""
+
+    module: Any
+    fp16_enabled: Callable[[], bool]
+
+    @property
+    def stage(self) -> Stage:
+        """This rank's layers."""
+        raise NotImplementedError
+
+    def train_step(
+        self, batches: list[MicroBatch], denominator: int, meanwhile: Callable[[], None] | None = None
+    ) -> StepResult:
+        """Collective. One optimiser step on the mean loss. `denominator` is the objective's, for all replicas together.
+
+        `meanwhile` is called when the passes are queued, and a GPU is still busy with them.
+        """
+        raise NotImplementedError
+
+    def try_weights(self, batches: list[MicroBatch], denominator: int) -> float:
+        """Collective. The mean loss, or NaN if a gradient is not finite. Nothing is updated, and no gradient stays."""
+        raise NotImplementedError
+
+    def _join_run(
+        self, lr_schedule: LRSchedule, stage_state: StageState, run_state: RunState, world: World, console: Console
+    ) -> None:
+        """The end of a constructor, once DeepSpeed has wrapped the optimiser."""
+        self.lr_schedule = lr_schedule
+        self.stage_state = stage_state
+        self.run_state = run_state
+        self.world = world
+        self.console = console
+        self.client_state = {}
+        self.objective_files = {}
+        self.skipped_on_load = []
+        self.timer = StepTimer(world.device)
+        stage_state.attach(self.optimizer, self.basic_optimizer)
+        if self.fp16_enabled():
+            self.optimizer.loss_scaler.raise_error_at_min_scale = False  # the loop ends a run of skips, and says why
+
+    def _set_rate(self) -> float:
+        rate = self.lr_schedule.rate(self.global_steps)
+        for group in self.basic_optimizer.param_groups:
+            group["lr"] = rate
+        return rate
+
+    def _metrics(self, denominator: int) -> dict[str, float]:
+        head_loss = self.stage.loss_fn
+        if not head_loss.logs_step_metrics:
+            return {}
+        own = add_up(head_loss.step_sums, len(head_loss.metric_names))
+        sums = zip(head_loss.metric_names, over_replicas(own, self.stage.layout.grid, self.world), strict=True)
+        return {name: total / denominator for name, total in sums if name != "loss"}
+
+    def _loss_unless_broken(self, own_loss: torch.Tensor, probe: torch.Tensor) -> float:
+        """Collective. The loss of all replicas, or NaN if any rank's `probe` is."""
+        (loss,) = over_replicas([own_loss.item()], self.stage.layout.grid, self.world)
+        return math.nan if self.world.channel.any(math.isnan(probe.item())) else loss

@@ -1,0 +1,141 @@
+"""ZeRO-2 and ZeRO-3, on DeepSpeed's plain engine. Its pipeline engine refuses both.
+
+There is one stage, so a step is a forward and a backward pass for each micro-batch. ZeRO hooks every parameter, and
+sums each gradient among the copies as soon as it exists, so weight gradients go through autograd here. That makes every
+pass a collective: a replica with fewer micro-batches than another runs fillers that have no target.
+"""
+
+import math
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import deepspeed
+import torch
+from deepspeed.runtime.config import DeepSpeedConfig
+from deepspeed.runtime.engine import DeepSpeedEngine
+from torch import Tensor, nn
+
+from pipetune.data.batches.loader import MicroBatch
+from pipetune.engine import ds_internals
+from pipetune.engine.lr_schedule import LRSchedule
+from pipetune.engine.optimizer import create_moments
+from pipetune.engine.parallel.simulator import Action
+from pipetune.engine.pipeline.executor import StepExecutor
+from pipetune.engine.pipeline.forward_only import over_replicas
+from pipetune.engine.pipeline.stage import Stage
+from pipetune.engine.run_state import RunState
+from pipetune.general_util.console import Console
+from pipetune.general_util.distributed import World
+from pipetune.models.layers import Head, LayerIO
+from pipetune.models.parallel.group import Group
+
+from .base import StepResult, TrainingEngine
+from .stage_state import StageState
+
+
+def partition_block(block: nn.Module, group: torch.distributed.ProcessGroup, dtype: torch.dtype) -> None:
+    """Collective. Leaves this rank only its part of each parameter, so that it never holds the whole model."""
+    deepspeed.zero.Init(module=block, data_parallel_group=group, dtype=dtype, mem_efficient_linear=False)
+
+
+class _WholeModel(nn.Module):
+    """Hides that the stage is a `PipelineModule`, for which DeepSpeed would turn `overlap_comm` off."""
+
+    def __init__(self, stage: Stage) -> None:
+        super().__init__()
+        self.stage = stage
+
+    def forward(self, *arguments: Any) -> LayerIO:
+        return self.stage(*arguments)
+
+
+class ZeroEngine(TrainingEngine, DeepSpeedEngine):
+    def __init__(
+        self,
+        stage: Stage,
+        optimizer: torch.optim.Optimizer,
+        ds_config: dict[str, Any],
+        lr_schedule: LRSchedule,
+        stage_state: StageState,
+        run_state: RunState,
+        world: World,
+        console: Console,
+    ) -> None:
+        self._trained = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        super().__init__(
+            args=None,
+            model=_WholeModel(stage),
+            optimizer=optimizer,
+            mpu=stage.mpu(),
+            config=ds_config,
+            config_class=DeepSpeedConfig(ds_config, stage.mpu()),
+            dist_init_required=False,
+        )
+        if self.zero_optimization_partition_weights():
+            create_moments(optimizer, ds_internals.flat_masters(self.optimizer))
+            for head in (module for module in stage.modules() if isinstance(module, Head)):
+                deepspeed.zero.register_external_parameter(head, head.lm_head.weight)  # It does not call lm_head.
+        else:
+            create_moments(optimizer)
+            ds_internals.link_moments(self.optimizer)
+        self._join_run(lr_schedule, stage_state, run_state, world, console)
+        stage.run, stage.in_lockstep = self.__call__, True
+        for parameter in self._trained if stage.groups.tensor.size > 1 else ():
+            if not ds_internals.is_split(parameter):
+                parameter.register_hook(partial(_summed, stage.groups.tensor))
+
+    @property
+    def stage(self) -> Stage:
+        return self.module.stage
+
+    def train_step(
+        self, batches: list[MicroBatch], denominator: int, meanwhile: Callable[[], None] | None = None
+    ) -> StepResult:
+        rate, grid = self._set_rate(), self.stage.layout.grid
+        # DeepSpeed takes the mean over the copies, which this factor undoes.
+        own_loss = self._passes(batches, grid.copies / max(1, denominator), ends_step=True)
+        if meanwhile:
+            meanwhile()
+        with self.timer.timing("optimizer"):
+            self.step()
+        (loss,) = over_replicas([own_loss.item() / grid.copies], grid, self.world)
+        applied = self.was_step_applied()
+        norm = float(self.get_global_grad_norm()) if applied else math.inf
+        return StepResult(loss, norm, rate, not applied, self._metrics(denominator))
+
+    def try_weights(self, batches: list[MicroBatch], denominator: int) -> float:
+        probe = torch.zeros((), device=self.device)
+
+        def discard(gradient: Tensor) -> Tensor:
+            probe.add_(gradient.mul(0).sum())  # NaN where it is not finite
+            return torch.zeros_like(gradient)
+
+        with ExitStack() as hooks:
+            for parameter in (parameter for parameter in self._trained if parameter.requires_grad):
+                hooks.callback(parameter.register_hook(discard).remove)
+            own_loss = self._passes(batches, 1 / max(1, denominator), ends_step=False)
+        return self._loss_unless_broken(own_loss, probe)
+
+    def _passes(self, batches: list[MicroBatch], factor: float, ends_step: bool) -> Tensor:
+        """This replica's summed loss, times `factor`. Only the gradients of a step get fp16's loss scale."""
+        head_loss, scale = self.stage.loss_fn, self.optimizer.loss_scale if self.fp16_enabled() else 1
+        head_loss.step_sums.clear()
+        head_loss.factor, head_loss.gradient_scale = factor, factor * (scale if ends_step else 1)
+        self.module.train()
+        self.timer.restart()
+        executor = StepExecutor(self.stage, self.stage.layout.grid, self.world, batches, head_loss.on)
+        for batch in range(len(executor)):
+            self.set_gradient_accumulation_boundary(ends_step and batch == len(executor) - 1)
+            with self.timer.timing("forward", 0, batch):
+                executor.forward(Action("forward", 0, batch))
+            with self.timer.timing("backward", 0, batch):
+                loss = executor.take_loss(batch)
+                self.backward(loss if ends_step else loss / scale, scale_wrt_gas=False)
+        return sum(executor.head_results, torch.zeros((), device=self.device))
+
+
+def _summed(tensor: Group, gradient: Tensor) -> Tensor:
+    """A tensor-parallel rank has only its own tokens' or heads' part of the gradient of a weight that all hold."""
+    return tensor.sum_(gradient.to(torch.float32, memory_format=torch.contiguous_format, copy=True)).to(gradient.dtype)

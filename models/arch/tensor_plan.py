@@ -1,0 +1,72 @@
+"""How tensor parallelism splits each parameter, by transformers' own plan for the family.
+
+A column-wise projection is split by its outputs, and the row-wise one that follows by its inputs. transformers gathers
+the output of a fused projection. Here each of its sections is split, so that it needs no more messages than the others.
+"""
+
+import copy
+from typing import Literal
+
+from transformers import PreTrainedConfig
+
+from pipetune.general_util.text import counted
+
+from .param_names import EMBEDDING, HEAD, Shape
+from .param_spec import Split, cut
+
+Style = Literal["column", "row"]
+
+
+def projection_styles(config: PreTrainedConfig) -> dict[str, Style]:
+    """By the projection's path in a block, such as `mlp.down_proj`."""
+    styles: dict[str, Style] = {"colwise": "column", "rowwise": "row"}
+    return {
+        pattern.removeprefix("layers.*."): styles[kind]
+        for pattern, style in type(config).base_model_tp_plan.items()
+        if (kind := style.partition("_")[0]) in styles
+    }
+
+
+def split_of(config: PreTrainedConfig, name: str, shape: Shape) -> Split | None:
+    """Of an adapter's two matrices, the one that touches the split dimension is split."""
+    if name in (EMBEDDING, HEAD):
+        return Split(0, (shape[0],))
+    for path, style in projection_styles(config).items():
+        rest = name.partition(f".{path}.")[2]
+        if style == "row" and rest in ("weight", "lora_A.weight"):
+            return Split(1, (shape[1],))
+        if style == "column" and rest in ("weight", "bias", "lora_B.weight"):
+            return Split(0, _sections(config, path, shape[0]))
+    return None
+
+
+def _sections(config: PreTrainedConfig, path: str, outputs: int) -> tuple[int, ...]:
+    queries, keys = config.num_attention_heads * config.head_dim, config.num_key_value_heads * config.head_dim
+    fused = {"qkv_proj": (queries, keys, keys), "gate_up_proj": (config.intermediate_size,) * 2}
+    return fused.get(path.rpartition(".")[2], (outputs,))
+
+
+def config_of_rank(config: PreTrainedConfig, index: int, count: int) -> PreTrainedConfig:
+    """The config with which transformers builds the blocks that hold one rank's slices."""
+    own = copy.deepcopy(config)
+    own.num_attention_heads //= count
+    own.num_key_value_heads //= count
+    own.intermediate_size = len(cut(config.intermediate_size, count)[index])
+    return own
+
+
+def why_not_split(config: PreTrainedConfig, tensor: int, context: int) -> str | None:
+    """Why the model cannot be split among so many ranks along the two axes, if it cannot."""
+    heads, shared = config.num_attention_heads, config.num_key_value_heads
+    if shared % tensor or tensor > min(config.intermediate_size, config.vocab_size):
+        degrees = ", ".join(str(degree) for degree in range(1, shared + 1) if shared % degree == 0)
+        return (
+            f"tensor_parallel={tensor} does not divide the model's {counted(shared, 'key-value head')}. It can be "
+            f"{degrees}. context_parallel has no such limit."
+        )
+    if tensor * context > heads:
+        return (
+            f"tensor_parallel x context_parallel = {tensor * context} is more than the model's "
+            f"{counted(heads, 'attention head')}, and each rank attends with at least one."
+        )
+    return None

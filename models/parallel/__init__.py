@@ -1,0 +1,1 @@
+"""What layers do together with other ranks: tensor parallelism, and context parallelism."""

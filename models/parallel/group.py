@@ -1,0 +1,75 @@
+"""The ranks that share a layer's work along one axis, and their collectives."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+# torch 2.13 has renamed these two.
+_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+_reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+
+
+class Pending(NamedTuple):
+    """A collective that is under way."""
+
+    work: Any
+    output: Tensor
+
+    def result(self) -> Tensor:
+        """On a GPU, the stream waits, and not the host."""
+        self.work.wait()
+        return self.output
+
+
+@dataclass(frozen=True)
+class Group:
+    """Every method is collective, and outside autograd. Tensors are divided and joined along their first dimension."""
+
+    index: int = 0  # this rank's
+    size: int = 1
+    handle: dist.ProcessGroup | None = None
+
+    def __deepcopy__(self, memo: dict) -> "Group":
+        return self
+
+    def start_gather(self, own: Tensor) -> Pending:
+        whole = own.new_empty(self.size * len(own), *own.shape[1:])
+        return Pending(_all_gather(whole, own.contiguous(), self.handle, async_op=True), whole)
+
+    def start_sum_scatter(self, whole: Tensor) -> Pending:
+        own = whole.new_empty(len(whole) // self.size, *whole.shape[1:])
+        return Pending(_reduce_scatter(own, whole.contiguous(), group=self.handle, async_op=True), own)
+
+    def stack(self, own: Tensor) -> Tensor:
+        """[ranks, ...]: every rank's tensor, which all have one shape."""
+        return self.start_gather(own.unsqueeze(0)).result()
+
+    def sum_(self, tensor: Tensor) -> Tensor:
+        if self.size > 1:
+            dist.all_reduce(tensor, group=self.handle)
+        return tensor
+
+    def exchange(self, outgoing: Tensor, sent: list[int], received: list[int]) -> Tensor:
+        """All-to-all of flat tensors. The lists have the elements for each rank, and from each."""
+        incoming = outgoing.new_empty(sum(received))
+        dist.all_to_all_single(incoming, outgoing, received, sent, self.handle)
+        return incoming
+
+
+ALONE = Group()
+
+
+class Groups(NamedTuple):
+    tensor: Group = ALONE
+    context: Group = ALONE
+
+
+UNSPLIT = Groups()
+
+
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """A tensor of the host's on the device, without waiting for the device."""
+    return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
