@@ -1,5 +1,6 @@
 """What each layer's forward and backward pass costs on some data, in floating-point operations or in seconds."""
 
+from collections.abc import Container
 from dataclasses import dataclass, replace
 from functools import cached_property
 from statistics import fmean
@@ -16,14 +17,17 @@ class BlockCost(NamedTuple):
     matmuls: float  # with the weights, in the forward pass; the input gradient costs as much
     attention: float  # in the forward pass; its backward pass costs twice as much
     wgrad: float  # the gradients of those weights that train
+    urgent_wgrad: float = 0.0  # the part of that which fills the backward pass's collectives, and is never deferred
+    forward_wait: float = 0.0  # for collectives inside the pass
+    backward_wait: float = 0.0
 
     @property
     def forward(self) -> float:
-        return self.matmuls + self.attention
+        return self.matmuls + self.attention + self.forward_wait
 
     @property
     def input_gradient(self) -> float:
-        return self.matmuls + 2 * self.attention
+        return self.matmuls + 2 * self.attention + self.backward_wait
 
 
 @dataclass(frozen=True)
@@ -89,7 +93,14 @@ class Costs:
         block = self.by_block[layer - 1]
         if recomputed:  # deferring would keep the activations that recomputation is meant to spare
             return block.forward, block.forward + block.input_gradient + block.wgrad, 0.0
-        return block.forward, block.input_gradient, block.wgrad
+        return block.forward, block.input_gradient + block.urgent_wgrad, block.wgrad - block.urgent_wgrad
+
+    def waits(self, recomputed: Container[int]) -> float:
+        """What all blocks together spend waiting for collectives."""
+        return sum(
+            block.forward_wait * (2 if layer in recomputed else 1) + block.backward_wait
+            for layer, block in enumerate(self.by_block, 1)
+        )
 
     def of_layers(self, layers: list[int]) -> float:
         return sum(sum(self.of_passes(layer, self.recomputes)) for layer in layers)

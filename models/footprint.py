@@ -13,7 +13,7 @@ from .source import ModelSource
 
 @dataclass(frozen=True)
 class Footprint:
-    """All counts are of elements, not bytes."""
+    """All counts are of elements, not bytes. Under tensor parallelism, parameters and vocabulary are one rank's."""
 
     parameters: tuple[int, ...]  # by layer; a tied head has only its norm
     trained: tuple[int, ...]  # by layer
@@ -28,20 +28,22 @@ class Footprint:
     fused: tuple[str, ...]  # the element-wise operations that our kernels compute
     dropped: int  # the inputs of an adapter's dropouts in a block, for a token
     trained_tensors: tuple[tuple[int, ...], ...] = ()  # the size of each, by layer
+    in_checkpoint: int = 0  # the parameters that train, on all ranks
+    head_size: int = 1
 
     @classmethod
-    def of(cls, source: ModelSource) -> "Footprint":
+    def of(cls, source: ModelSource, tensor_parallel: int = 1) -> "Footprint":
         model, layers = source.config, source.layer_specs
-        trained = tuple(tuple(spec.size for spec in specs if spec.trains) for specs in layers)
+        trained = tuple(tuple(spec.size_on_rank(tensor_parallel) for spec in specs if spec.trains) for specs in layers)
         queries, keys = model.num_attention_heads * model.head_dim, model.num_key_value_heads * model.head_dim
         norms = [spec.name for spec in layers[1] if spec.name.endswith("norm.weight")]
         adapted = max(sum(spec.shape[1] for spec in specs if spec.name.endswith(DOWN)) for specs in layers)
         return cls(
-            parameters=tuple(sum(spec.size for spec in specs) for specs in layers),
+            parameters=tuple(sum(spec.size_on_rank(tensor_parallel) for spec in specs) for specs in layers),
             trained=tuple(map(sum, trained)),
             largest=max(size for sizes in trained for size in sizes),
             tied=source.tied,
-            vocabulary=model.vocab_size,
+            vocabulary=-(-model.vocab_size // tensor_parallel),
             width=model.hidden_size,
             queries=queries,
             keys=keys,
@@ -52,6 +54,8 @@ class Footprint:
             fused=family_of(model).like_llama,
             dropped=adapted if source.adapter and source.adapter.dropout else 0,
             trained_tensors=trained,
+            head_size=model.head_dim,
+            in_checkpoint=sum(spec.size for specs in layers for spec in specs if spec.trains),
         )
 
     @property

@@ -42,7 +42,9 @@ def compare_training(config: Config, folder: Path, world: World) -> Iterator[str
     config = adopt_ds_cfg(config, read_ds_cfg(config.ds_cfg))
     per_stage = 1 if config.schedule == "1f1b" else 2  # a V needs two blocks and two micro-batches
     rows = max(4, per_stage * world.size)
-    model, examples = _make_model(max(4, per_stage * (config.num_stages or world.size))), _make_examples(rows)
+    tensor, context = config.tensor_parallel, config.context_parallel
+    stages = config.num_stages or (1 if config.partitions_gradients else world.size // (tensor * context))
+    model, examples = _make_model(max(4, per_stage * stages), tensor, context), _make_examples(rows)
     inputs = folder / f"inputs-{world.rank}"
     model.config.save_pretrained(inputs)
     save_file(model.state_dict(), inputs / "model.safetensors", {"format": "pt"})
@@ -90,7 +92,7 @@ def _settings(inputs: Path, output_dir: Path, rows: int) -> dict[str, Any]:
     }
 
 
-def _make_model(blocks: int) -> LlamaForCausalLM:
+def _make_model(blocks: int, tensor: int = 1, context: int = 1) -> LlamaForCausalLM:
     """Narrow, but with shared heads of the real models' size, so that a GPU takes the same attention kernel."""
     model = LlamaForCausalLM(
         LlamaConfig(
@@ -98,8 +100,8 @@ def _make_model(blocks: int) -> LlamaForCausalLM:
             hidden_size=64,
             intermediate_size=128,
             num_hidden_layers=blocks,
-            num_attention_heads=2,
-            num_key_value_heads=1,
+            num_attention_heads=max(2, context) * tensor,
+            num_key_value_heads=tensor,
             head_dim=128,
             attn_implementation="eager",
         )

@@ -27,6 +27,12 @@ def model(draft: Draft) -> None:
         special.pop("pad_token", None)  # Nothing is padded.
         if special:
             draft.cannot(f"special_tokens.{', '.join(special)}", "of the special tokens, only the end token can be set")
+    overrides = draft.take("overrides_of_model_config") or {}
+    if isinstance(rope := draft.take("rope_scaling"), dict):
+        overrides = overrides | {"rope_scaling": rope}
+    elif rope:
+        draft.cannot("rope_scaling without a factor", "give both as model_overrides.rope_scaling (docs/parallelism.md)")
+    draft.put("model_overrides", overrides or None)
     draft.put("extended_vocab", tokens or None)
 
 

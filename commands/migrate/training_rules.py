@@ -172,13 +172,11 @@ def deepspeed(draft: Draft) -> None:
             )
             draft.ours[key] = value
         draft.decided.add(key)
-    if user_keys.get("zero_optimization.stage") not in (None, 0, 1):
-        draft.cannot(
-            f"{source}: ZeRO stage {user_keys['zero_optimization.stage']}", "the pipeline splits the model instead"
-        )
-        del draft.ours["ds_cfg"]
-        draft.ours |= implied_settings(user_keys)
-    elif "scheduler.type" in user_keys and "scheduler.params.warmup_type" not in user_keys:
+    if user_keys.get("zero_optimization.stage") in (2, 3):
+        draft.ours.setdefault("num_stages", 1)
+    if user_keys.get("zero_optimization.offload_param.device", "none") != "none":
+        draft.cannot(f"{source}: offload_param", "only the optimiser is offloaded. Remove it from the DeepSpeed config")
+    if "scheduler.type" in user_keys and "scheduler.params.warmup_type" not in user_keys:
         draft.notes.changed.append(
             "The warm-up is linear. DeepSpeed's own is logarithmic, unless warmup_type says linear."
         )

@@ -70,7 +70,7 @@ def _this_machine(
     gpus = 0 if config.device == "cpu" else usable_gpus(config.device, "This host")
     with _torch_restored(gpus):
         device = take_gpu(0, "This host") if gpus else torch.device("cpu")
-        ranks = count or gpus or config.num_stages or 1
+        ranks = count or gpus or (config.num_stages or 1) * config.tensor_parallel * config.context_parallel
         cluster = local_cluster(device, ranks)
         if trial_bytes(source) > cluster.within(config).device_bytes / 2:  # the other half is for activations
             return cluster, None
@@ -119,6 +119,7 @@ def _planned(search: Search, option: Option, best: Option, hardware: Hardware, h
         memory_gib=[size / GIB for size in forecast.device_bytes],
         host_gib=forecast.host_bytes / GIB,
         checkpoint_gib=forecast.checkpoint_bytes / GIB,
+        sent_gib={axis: size / GIB for axis, size in forecast.sent.items()},
         idle=forecast.idle,
         step_seconds=forecast.seconds,
         tokens_per_second=option.tokens_per_second,

@@ -24,6 +24,7 @@ class PlannedLayout:
     memory_gib: list[float]
     host_gib: float
     checkpoint_gib: float
+    sent_gib: dict[str, float]  # by all ranks in a step, along each axis
     idle: float
     step_seconds: float
     tokens_per_second: float

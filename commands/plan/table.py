@@ -104,10 +104,12 @@ def _table(layouts: Sequence[PlannedLayout]) -> list[str]:
 
 
 def _details(plan: Plan, layout: PlannedLayout) -> list[str]:
+    sent = ", ".join(f"{axis} {_amount(size)}" for axis, size in layout.sent_gib.items() if size)
     return [
         f"{layout.name}: {_speed(layout) if layout.fits else layout.passed_over}",
         f"  {layout.step_seconds:,.2f} s a step of {counted(layout.global_batch_size, 'row')}; "
         f"{layout.host_gib:,.1f} GiB on a host",
+        *([f"  GiB sent in a step: {sent}"] if sent else []),
         _by_stage("layers", layout.layers),
         *([_by_stage("recomputed", layout.recomputed)] if any(layout.recomputed) else []),
         _by_stage("peak GiB", [f"{size:.1f}" for size in layout.memory_gib]),

@@ -8,6 +8,8 @@ defaults:
   - /shared/70b
   - _self_
 
-num_stages: 16
+num_stages: 2
+tensor_parallel: 8
+schedule: zero_bubble
 offload_optimizer: true  # without it, weights, gradients and optimiser take 79 GB on the average GPU
 save_blocking: true  # a background save needs 0.5 TB more on each node: turn this off on p5.48xlarge

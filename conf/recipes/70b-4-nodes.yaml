@@ -8,4 +8,6 @@ defaults:
   - /shared/70b
   - _self_
 
-num_stages: 32
+num_stages: 4  # and two replicas
+tensor_parallel: 4
+schedule: 1f1b

@@ -9,5 +9,6 @@ defaults:
   - _self_
 
 model_name_or_path: meta-llama/Llama-3.1-8B-Instruct  # gated: needs HF_TOKEN
-num_stages: 4  # and two replicas, which halve the optimiser's share of each GPU
+num_stages: 2  # and four replicas, which divide the optimiser among them
+schedule: zero_bubble
 global_batch_size: 64

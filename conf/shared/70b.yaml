@@ -6,5 +6,4 @@ defaults:
   - _self_
 
 model_name_or_path: meta-llama/Llama-3.3-70B-Instruct  # gated: needs HF_TOKEN
-activation_checkpointing: true
 global_batch_size: 128

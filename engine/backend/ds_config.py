@@ -9,12 +9,15 @@ from pydantic import ValidationError
 
 from pipetune.engine.lr_schedule import LRSchedule
 from pipetune.engine.parallel.layout import Grid
-from pipetune.engine.planner.memory import KEPT_WIDTHS, PREFETCHED_SQUARES
+from pipetune.engine.planner.memory import GATHERED_SQUARES
 from pipetune.engine.precision import Numerics
 from pipetune.general_util.config.ds_cfg import SCHEDULERS, optimizer_of, same_value
 from pipetune.general_util.config.schema import Config
 from pipetune.general_util.errors import UserError
 from pipetune.general_util.text import counted
+
+KEPT_WIDTHS = 2  # ZeRO-3 does not divide a parameter of up to so many hidden sizes, such as a norm's
+PREFETCHED_SQUARES = 4  # ZeRO-3 gathers at once so many squares of the hidden size, about one large matrix
 
 # These change speed, memory, rounding or logs. Others are refused: many of them silently break a pipeline.
 FREE_KEYS = {
@@ -74,7 +77,13 @@ def adopt_ds_cfg(config: Config, user_keys: dict[str, Any]) -> Config:
 
 
 def build_ds_config(
-    config: Config, user_keys: dict[str, Any], grid: Grid, numerics: Numerics, lr_schedule: LRSchedule, hidden_size: int
+    config: Config,
+    user_keys: dict[str, Any],
+    grid: Grid,
+    numerics: Numerics,
+    lr_schedule: LRSchedule,
+    hidden_size: int,
+    vocab_size: int = 0,
 ) -> dict[str, Any]:
     if optimizer_of(user_keys) == config.optimizer:
         user_keys = user_keys | {"optimizer.type": config.optimizer}
@@ -98,9 +107,12 @@ def build_ds_config(
         values |= {"pipeline.pipe_partitioned": False, "pipeline.grad_partitioned": False}
     if numerics.zero_stage > 1:
         values["timers.throughput.enabled"] = False  # It would wait for the GPU in every pass.
+        values["zero_optimization.overlap_comm"] = True
     if numerics.zero_stage == 3:
-        # A rank holds about a block at a time. DeepSpeed's defaults would keep all of a model below a billion.
+        # A rank holds the head and about a block. DeepSpeed's defaults would keep all of a model below a billion.
         values["zero_optimization.stage3_param_persistence_threshold"] = KEPT_WIDTHS * hidden_size
+        gathered = (vocab_size * hidden_size + GATHERED_SQUARES * hidden_size**2) // grid.tensor
+        values["zero_optimization.stage3_max_live_parameters"] = gathered
         values["zero_optimization.stage3_prefetch_bucket_size"] = PREFETCHED_SQUARES * hidden_size**2 // grid.tensor
         values["zero_optimization.stage3_max_reuse_distance"] = 0
     if config.offload_optimizer:

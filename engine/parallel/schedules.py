@@ -14,7 +14,9 @@ import functools
 import math
 from collections import Counter
 from collections.abc import Iterator
-from typing import Literal, NamedTuple
+from dataclasses import dataclass, field
+from operator import itemgetter
+from typing import Literal, NamedTuple, get_args
 
 from deepspeed.runtime.pipe import schedule as stock
 
@@ -75,6 +77,7 @@ def makespan(route: Route, orders: list[Order], duration: Duration, latency: flo
     return max((span.end for span in simulate(route, orders, duration, latency).values()), default=0.0)
 
 
+@functools.lru_cache(256)
 def _one_forward_one_backward(stages: int, stage: int, batches: int) -> Order:
     kinds: dict[type, Kind] = {stock.ForwardPass: "forward", stock.BackwardPass: "backward"}
     order, done = [], Counter[Kind]()
@@ -85,6 +88,7 @@ def _one_forward_one_backward(stages: int, stage: int, batches: int) -> Order:
     return order
 
 
+@functools.lru_cache(256)
 def _dualpipev(stages: int, stage: int, batches: int) -> Order:
     """DeepSpeed's order needs 2 x stages micro-batches. With fewer, the others' turns are left out."""
     kinds: dict[type, Kind] = {stock.ForwardPass: "forward", stock.BackwardPass: "backward"}
@@ -118,6 +122,17 @@ _RULES = (
 )
 
 
+@dataclass(slots=True)
+class _Lane:
+    """One chunk's actions of one kind. They take the micro-batches in turn."""
+
+    kind: Kind
+    chunk: int
+    duration: float
+    ends: list[float] = field(default_factory=list)  # by micro-batch, so far
+    needs: list[float] | None = None  # the ends of the actions whose results they take
+
+
 class _Greedy:
     """List scheduling: the stage that can start first takes its action of highest priority.
 
@@ -127,48 +142,50 @@ class _Greedy:
     """
 
     def __init__(self, route: Route, batches: int, duration: Duration, rule: _Rule) -> None:
-        self._route, self._batches, self._duration, self._rule = route, batches, duration, rule
-        self._orders: list[list[Action]] = [[] for _ in range(route.stages)]
+        self._route, self._batches, self._rule = route, batches, rule
+        firsts = [Action(kind, chunk, 0) for kind in get_args(Kind) for chunk in range(route.chunks)]
+        lanes = {first: _Lane(first.kind, first.chunk, duration(first)) for first in firsts}
+        for first, lane in lanes.items():
+            lane.needs = lanes[needed].ends if (needed := route.before(first)) else None
+        self._ranked, self._held = [], []
+        for stage in range(route.stages):
+            chunks = route.chunks_of(stage)
+            ranked = [(kind, chunks[leg]) for kind, leg in rule.priorities] + [("weights", chunk) for chunk in chunks]
+            self._ranked.append([lanes[Action(kind, chunk, 0)] for kind, chunk in ranked])
+            self._held.append(
+                [lanes[Action(kind, chunk, 0)].ends for chunk in chunks for kind in ("forward", "weights")]
+            )
         self._free = [0.0] * route.stages
-        self._ends: dict[Action, float] = {}
-        self._done = Counter[tuple[Kind, int]]()
 
     def orders(self) -> list[Order]:
         stages = range(self._route.stages)
-        choices = [self._choose(stage) for stage in stages]
-        while True:
-            stage = min(stages, key=lambda stage: choices[stage][0])
-            start, action = choices[stage]
-            if action is None:
-                return list(self._orders)
-            self._orders[stage].append(action)
-            self._ends[action] = self._free[stage] = start + self._duration(action)
-            self._done[action.kind, action.chunk] += 1
+        orders: list[list[Action]] = [[] for _ in stages]
+        starts, chosen = map(list, zip(*map(self._choose, stages), strict=True))
+        while lane := chosen[stage := starts.index(min(starts))]:
+            orders[stage].append(Action(lane.kind, lane.chunk, len(lane.ends)))
+            self._free[stage] = starts[stage] + lane.duration
+            lane.ends.append(self._free[stage])
             for near in stages[max(0, stage - 1) : stage + 2]:
-                choices[near] = self._choose(near)
+                starts[near], chosen[near] = self._choose(near)
+        return list(orders)
 
-    def _choose(self, stage: int) -> tuple[float, Action | None]:
-        chunks = self._route.chunks_of(stage)
-        ranked = [(kind, chunks[leg]) for kind, leg in self._rule.priorities] + [("weights", chunk) for chunk in chunks]
-        options = [option for kind, chunk in ranked if (option := self._next(stage, kind, chunk))]
-        if instant := [option for option in options if option[1].kind == "weights" and not self._duration(option[1])]:
-            return instant[0]
+    def _choose(self, stage: int) -> tuple[float, _Lane | None]:
+        """The stage's next action, by its lane, and when that starts."""
+        free, limit = self._free[stage], self._route.chunks
+        began_out, ended_out, began_back, ended_back = map(len, self._held[stage])
+        has_room = began_out - ended_out + began_back - ended_back < limit
+        has_room_out = began_out - ended_out < limit - 1 - (stage if self._rule.tapered else 0)
+        options = []
+        for lane in self._ranked[stage]:
+            batch = len(lane.ends)
+            if batch >= (self._batches if lane.needs is None else len(lane.needs)):
+                continue
+            if lane.kind == "forward" and not (has_room and (has_room_out or lane.chunk != stage)):
+                continue
+            options.append((free if lane.needs is None else max(free, lane.needs[batch]), lane))
+            if lane.kind == "weights" and not lane.duration:
+                return options[-1]
         if not options:
             return math.inf, None
-        start, first = min(options, key=lambda option: option[0])
-        return next(option for option in options if option[0] <= start + self._rule.lookahead * self._duration(first))
-
-    def _next(self, stage: int, kind: Kind, chunk: int) -> tuple[float, Action] | None:
-        action = Action(kind, chunk, self._done[kind, chunk])
-        needed = self._route.before(action)
-        if action.batch == self._batches or (needed and needed not in self._ends):
-            return None
-        if kind == "forward" and not self._has_room(stage, chunk):
-            return None
-        return max(self._free[stage], self._ends[needed] if needed else 0.0), action
-
-    def _has_room(self, stage: int, chunk: int) -> bool:
-        out, back = (self._done["forward", own] - self._done["weights", own] for own in self._route.chunks_of(stage))
-        limit = self._route.chunks
-        outward_limit = limit - 1 - (stage if self._rule.tapered else 0)
-        return out + back < limit and (chunk != stage or out < outward_limit)
+        start, first = min(options, key=itemgetter(0))
+        return next(option for option in options if option[0] <= start + self._rule.lookahead * first.duration)

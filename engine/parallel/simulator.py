@@ -7,6 +7,9 @@ the last end as the time of a step. An order that cannot be played is a deadlock
 The same times order the messages. All stages post their sends and receives by the simulated end of the action that a
 message carries. That is one total order, so links that block and carry one message at a time, as NCCL's do, cannot
 deadlock. If the real times differ from the simulated ones, the step is slower but still ends.
+
+The collectives inside a pass add no risk. They join ranks of one stage and one replica, which run the same program, so
+such a group acts as a single stage in that order.
 """
 
 from collections import deque

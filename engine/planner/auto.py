@@ -23,6 +23,7 @@ from .recomputation import fewest_recomputed, with_recomputation
 QUICK_ACTIONS = 600  # simulated for each partition while they are compared
 STAGES_TRIED = 48  # in all partitions together, so that a deep pipeline tries fewer
 FEWEST_VARIANTS = 3
+BUBBLES = {"1f1b": 1.0, "dualpipev": 0.5, "zero_bubble": 0.35}  # the usual idle time for each stage, in micro-batches
 
 
 def choose_grid(forecaster: Forecaster, global_batch_size: int | None = None) -> Grid:
@@ -68,6 +69,17 @@ def fit(forecaster: Forecaster, grid: Grid) -> Forecast:
 def badness(forecast: Forecast) -> tuple[float, float]:
     """The sort key of a forecast: the bytes over the budget, then the seconds."""
     return max(0.0, max(forecast.device_bytes) - forecast.cluster.budget), forecast.seconds
+
+
+def rough_badness(forecaster: Forecaster, grid: Grid) -> tuple[float, float]:
+    """About what `badness` of `fit` would give, in milliseconds: nothing is simulated."""
+    costs = forecaster.costs(grid)
+    layout = Layout(grid, _partition(grid, costs), costs)
+    counts = [sum(0 < layer <= costs.blocks for layer in layout.layers(stage)) for stage in range(grid.stages)]
+    telling = {0, grid.head_stage, counts.index(max(counts))}
+    excess, loads = zip(*(_rough_load(forecaster, grid, costs, stage, counts[stage]) for stage in telling), strict=True)
+    slots = forecaster.workload.batches(grid) + BUBBLES[grid.schedule] * (grid.stages - 1)
+    return max(excess), forecaster.beside_zero(layout, slots * max(loads)) + sum(forecaster.after_passes(layout, 0))
 
 
 def _quick_badness(forecaster: Forecaster, layout: Layout) -> tuple[float, float]:

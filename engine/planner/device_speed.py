@@ -25,10 +25,12 @@ from pipetune.models.source import ModelSource
 # Shares of the data sheet's rates that large matmuls, flash attention and element-wise kernels reach.
 MATMUL, ATTENTION, MEMORY = 0.65, 0.33, 0.8
 LAUNCHES = 1.2e-3  # seconds in which the host queues a block's passes, which a GPU cannot beat
+HOOKED_LAUNCHES = 2  # times as long, where hooks start collectives inside a block
 BEYOND_CACHES = 2e7  # parameters; fewer would be timed in the processor's cache
 OFFLOADED_UPDATE = 1.7e-9  # seconds a parameter: both ways over PCIe, and Adam on some cores
 UPDATE_BYTES = 60  # read and written for each parameter, by clipping, Adam and the copy to 16 bits
 ACCUMULATION_BYTES = 8  # a main gradient is read and written for each micro-batch
+ZERO_GRADIENT_BYTES = 20  # under ZeRO-2 and 3 it is written in 16 bits, copied to a bucket, widened and summed
 LOGIT_BYTES = 40  # the loss passes over the fp32 logits ten times
 TRIAL_STATE_BYTES = 16  # for each trained parameter: main gradient, master and two moments
 TRIAL_SECONDS, TRIAL_CALLS = 4, 10  # a timing ends at whichever comes first
@@ -41,6 +43,7 @@ class DeviceSpeed:
     block: float
     head: float
     update: float
+    matmul: float | None = None  # where it is known apart from the blocks' other work
 
 
 TYPICAL_CPU = DeviceSpeed(1e-11, 1e-11, 2e-9)  # choosing a layout needs only the ratios
@@ -57,12 +60,16 @@ def published_speed(
     costs, size = costs_of(source, workload, rows), numerics.dtype.itemsize
     rate, bandwidth = gpu.peak_tflops(numerics.precision, config.tf32) * 1e12, MEMORY * gpu.bandwidth_gb * 1e9
     block = costs.block / rate * (costs.matmul_share / MATMUL + (1 - costs.matmul_share) / ATTENTION)
-    block += (rows * workload.tokens * model.traffic * size + ACCUMULATION_BYTES * model.trained[1]) / bandwidth
-    accumulated = ACCUMULATION_BYTES * model.width if model.head_trains else 0
+    # The seconds are those of all ranks that share a micro-batch. Each context rank adds to the same main gradients.
+    accumulation = config.context_parallel * (ZERO_GRADIENT_BYTES if numerics.zero_stage > 1 else ACCUMULATION_BYTES)
+    block += (rows * workload.tokens * model.traffic * size + accumulation * model.trained[1]) / bandwidth
+    accumulated = accumulation * model.width if model.head_trains else 0
     head_bytes = model.vocabulary * (LOGIT_BYTES * rows * workload.supervised + accumulated)
     head = costs.head / rate / MATMUL + head_bytes / bandwidth
     update = OFFLOADED_UPDATE if config.offload_optimizer else UPDATE_BYTES / bandwidth
-    return DeviceSpeed(max(block, LAUNCHES) / costs.block, head / costs.head, update)
+    ranks = config.tensor_parallel * config.context_parallel
+    launches = ranks * LAUNCHES * (HOOKED_LAUNCHES if ranks > 1 or numerics.zero_stage > 1 else 1)
+    return DeviceSpeed(max(block, launches) / costs.block, head / costs.head, update, 1 / rate / MATMUL)
 
 
 def measured_speed(

@@ -1,26 +1,30 @@
 """The forecast of a step's time and memory on a layout, from simulating its real schedule."""
 
-from dataclasses import dataclass
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from pipetune.engine.parallel.layout import Grid, Layout
+from pipetune.engine.parallel.mesh import CONTEXT, TENSOR
 from pipetune.engine.parallel.schedules import build_orders, duration_under, makespan
 from pipetune.engine.parallel.simulator import Order
 from pipetune.engine.parallel.workload import Workload
 from pipetune.engine.precision import Numerics
 from pipetune.general_util.config.schema import Config
-from pipetune.models.costs import Costs
+from pipetune.models.costs import FLOPS_PER_WEIGHT, BlockCost, Costs
 from pipetune.models.footprint import Footprint
 from pipetune.models.source import ModelSource
 
 from .cluster import GIB, Cluster
 from .device_speed import TYPICAL_CPU, DeviceSpeed, costs_of, published_speed
 from .memory import MemoryModel
+from .traffic import Messages, Traffic
 
 LATENCY = 2e-4  # seconds for a message and the host's work around it
 MOST_ACTIONS = 6000  # the most to simulate; later micro-batches only repeat the steady state
 ACTIONS_PER_CHUNK = 3  # for a micro-batch: forward, backward and weights
-ALL_REDUCE_BYTES = 8  # sent for each parameter: its fp32 gradient, in the reduce-scatter and in the all-gather
+COLLECTIVE_LATENCY = 2e-5  # seconds for a collective inside a pass, beside those for its bytes
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,8 @@ class Forecast:
     host_bytes: float  # on the fullest host
     checkpoint_bytes: int
     cluster: Cluster
+    sent: Mapping[str, float] = field(default_factory=dict)  # the bytes of all ranks in a step, by axis
+    waiting: float = 0.0  # the part of `idle` that goes to collectives inside the passes, which no larger batch helps
 
     @property
     def excess(self) -> float:
@@ -63,7 +69,7 @@ class Forecaster:
 
     @cached_property
     def model(self) -> Footprint:
-        return Footprint.of(self.source)
+        return Footprint.of(self.source, self.config.tensor_parallel)
 
     @cached_property
     def speed(self) -> DeviceSpeed:
@@ -72,11 +78,48 @@ class Forecaster:
         return published_speed(self.cluster.gpu, self.config, self.source, self.numerics, self.workload)
 
     def costs(self, grid: Grid) -> Costs:
-        """The layers' costs for one micro-batch, in seconds."""
+        """The layers' costs to one rank for one micro-batch, in seconds."""
         costs = costs_of(self.source, self.workload, self.workload.batch_rows(grid))
         gradient_matmuls = 2 if self.model.head_trains else 1
         head_factor = (self.config.objective_rules.logit_passes + gradient_matmuls) / (1 + gradient_matmuls)
-        return costs.scaled(self.speed.block, head_factor * self.speed.head)
+        if (ranks := grid.tensor * grid.context) == 1:
+            return costs.scaled(self.speed.block, head_factor * self.speed.head)
+        # The rank with the most attention heads sets the pace.
+        heads = self.source.config.num_attention_heads
+        uneven = math.ceil(heads / ranks) * ranks / heads
+        by_block = tuple(block._replace(attention=uneven * block.attention) for block in costs.by_block)
+        shared = replace(costs, by_block=by_block).scaled(
+            self.speed.block / ranks, head_factor * self.speed.head / ranks
+        )
+        return self._with_collectives(shared, grid)
+
+    def traffic(self, grid: Grid) -> Traffic:
+        return Traffic(
+            self.source, self.model, self.numerics, grid, self.workload, self.config.objective_rules.logit_passes
+        )
+
+    def _with_collectives(self, costs: Costs, grid: Grid) -> Costs:
+        """The row-wise weight gradients hide the backward pass's tensor collectives, for as long as they last."""
+        traffic, tensor_rate = self.traffic(grid), self._rate_within(grid, TENSOR)
+        context = _seconds(traffic.context_pass, self._rate_within(grid, CONTEXT))
+        tokens = self.workload.tokens * self.workload.batch_rows(grid) / (grid.tensor * grid.context)
+
+        def of_block(layer: int, block: BlockCost) -> BlockCost:
+            specs, tensor = self.source.layer_specs[layer], _seconds(traffic.tensor_pass(layer), tensor_rate)
+            overlaps = grid.tensor > 1 and self.numerics.zero_stage < 2
+            row_wise = sum(
+                spec.size for spec in specs if overlaps and spec.trains and spec.split and spec.split.dim == 1
+            )
+            urgent = FLOPS_PER_WEIGHT * row_wise * tokens
+            hidden = min(tensor, urgent * (self.speed.matmul or self.speed.block))
+            return block._replace(
+                urgent_wgrad=urgent * self.speed.block,
+                forward_wait=tensor + context,
+                backward_wait=tensor - hidden + context,
+            )
+
+        by_block = tuple(of_block(layer, block) for layer, block in enumerate(costs.by_block, 1))
+        return replace(costs, by_block=by_block, head=costs.head + traffic.tensor_ends / tensor_rate)
 
     def memory(self, grid: Grid) -> MemoryModel:
         return MemoryModel(self.config, self.model, self.numerics, grid, self.cluster, self.workload)
@@ -91,21 +134,30 @@ class Forecaster:
     def seconds_of_passes(self, layout: Layout, most_actions: int = MOST_ACTIONS) -> float:
         grid, orders = layout.grid, self.orders(layout, most_actions)
         duration = duration_under(grid.schedule, layout.chunk_costs())
-        tokens = self.workload.tokens * self.workload.batch_rows(grid)
-        message = tokens * self.model.width * self.numerics.dtype.itemsize / self._slowest(grid.stage_links())
+        message = self.traffic(grid).between_stages / self._slowest(grid.stage_links())
         simulated = makespan(grid.route, orders, duration, LATENCY + message)
         batches, played = self.workload.batches(grid), 1 + max(action.batch for action in orders[0])
         on_links = message * grid.route.chunks_per_stage  # a micro-batch's seconds on a link, in each direction
-        return max(simulated + (batches - played) * max(self._loads(layout)), batches * on_links)
+        computing = simulated + (batches - played) * max(self._loads(layout))
+        return self.beside_zero(layout, max(computing, batches * on_links))
+
+    def beside_zero(self, layout: Layout, computing: float) -> float:
+        """The seconds of a step's passes. ZeRO-2's and ZeRO-3's collectives run during them, but for one layer's."""
+        grid = layout.grid
+        if self.numerics.zero_stage < 2:
+            return computing
+        sent = self.workload.batches(grid) * self.traffic(grid).copies_per_micro_batch(layout)
+        sending = sent / self._slowest(grid.replica_links())
+        return max(computing, sending) + min(computing, sending) / layout.costs.blocks
 
     def forecast(self, layout: Layout) -> Forecast:
         grid, memory, orders = layout.grid, self.memory(layout.grid), self.orders(layout)
         stages, rows = range(grid.stages), self.workload.step_rows(grid)
-        counts = [self.model.stored(layout.layers(stage), only_trained=True) for stage in stages]
-        updates = [count * self.speed.update / (grid.replicas if self.numerics.zero_stage else 1) for count in counts]
-        exchanges = [self._exchange(grid, stage, counts[stage]) for stage in stages]
+        updates, exchanges = zip(*(self.after_passes(layout, stage) for stage in stages), strict=True)
         seconds = self.seconds_of_passes(layout) + max(exchanges) + max(updates)
-        busy = rows / grid.replicas / self.workload.batch_rows(grid) * sum(self._loads(layout)) + sum(updates)
+        batches = rows / grid.replicas / self.workload.batch_rows(grid)
+        waiting = batches * layout.costs.waits(layout.recomputed)
+        busy = batches * sum(self._loads(layout)) - waiting + sum(updates)
         peaks = [memory.on_stage(layout, stage, orders[stage], layout.recomputed) for stage in stages]
         return Forecast(
             layout=layout,
@@ -117,20 +169,28 @@ class Forecaster:
             host_bytes=memory.fullest_host(layout, peaks),
             checkpoint_bytes=memory.checkpoint(),
             cluster=self.cluster,
+            sent=self.traffic(grid).of_step(layout),
+            waiting=waiting / grid.stages / seconds,
         )
 
     def _loads(self, layout: Layout) -> list[float]:
         return [layout.load(stage) for stage in range(layout.grid.stages)]
 
-    def _exchange(self, grid: Grid, stage: int, count: int) -> float:
-        """The seconds to sum a stage's `count` gradients among replicas and, under ZeRO, to gather the weights."""
-        replicas, seconds = grid.replicas, 0.0
-        if replicas > 1:
-            sent = ALL_REDUCE_BYTES + (self.numerics.dtype.itemsize if self.numerics.zero_stage else 0)
-            seconds += sent * count * (replicas - 1) / replicas / self._slowest(grid.replica_links())
-        if self.model.tied and grid.head_stage and stage in (0, grid.head_stage):
-            seconds += ALL_REDUCE_BYTES / 2 * self.model.trained[0] / self._slowest(grid.end_links())  # a ring of two
-        return seconds
+    def after_passes(self, layout: Layout, stage: int) -> tuple[float, float]:
+        """The seconds of a stage's update, and of its exchange of gradients and new weights."""
+        grid, traffic = layout.grid, self.traffic(layout.grid)
+        trained = self.model.stored(layout.layers(stage), only_trained=True)
+        exchange = traffic.copies_per_step(trained) / self._slowest(grid.replica_links()) if grid.copies > 1 else 0.0
+        if traffic.tied_per_step and stage in (0, grid.head_stage):
+            exchange += traffic.tied_per_step / self._slowest(grid.end_links())
+        return trained * self.speed.update / (grid.copies if self.numerics.zero_stage else 1), exchange
+
+    def _rate_within(self, grid: Grid, axis: str) -> float:
+        """Bytes a second in a collective along this axis, in which every rank also sends to its farthest peer."""
+        groups = grid.mesh.groups(axis)
+        return self._slowest(
+            [(rank, group[place - len(group) // 2]) for group in groups for place, rank in enumerate(group)]
+        )
 
     def _slowest(self, pairs: list[tuple[int, int]]) -> float:
         """Bytes a second on the slowest of these links, when all are in use."""
@@ -138,3 +198,7 @@ class Forecaster:
         leaving = [hosts[first] for first, second in pairs if hosts[first] != hosts[second]]
         rates = (self.cluster.link(first, second, max(1, leaving.count(hosts[first]))) for first, second in pairs)
         return min(rates, default=float("inf"))
+
+
+def _seconds(messages: Messages, rate: float) -> float:
+    return messages.count * COLLECTIVE_LATENCY + messages.bytes / rate

@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Collection, Container, Iterable
 from dataclasses import dataclass
+from functools import cached_property
 
 from pipetune.engine.optimizer import OPTIMIZERS
 from pipetune.engine.parallel.layout import Grid, Layout
@@ -25,8 +26,9 @@ FRAGMENTATION = 1.15  # the factor on what is allocated and freed during a step
 REDUCE_BUCKET = 5e8  # DeepSpeed's bucket for gradients, in elements
 HELD_MESSAGES = OPEN_SENDS + 2  # with one receive in each direction
 HEAD_STATES = 4  # hidden states around the head: before and after the norm, the supervised ones, and their gradient
-KEPT_WIDTHS = 2  # ZeRO-3 does not divide a parameter of up to so many hidden sizes, such as a norm's
-PREFETCHED_SQUARES = 4  # ZeRO-3 gathers ahead so many squares of the hidden size, about one large matrix
+GATHERED_STATES = 4  # of all a slice's tokens in a tensor-parallel region: its input and output, and their gradients
+SUB_GROUP = 1e9  # parameters that ZeRO-3 updates at once
+GATHERED_SQUARES = 12  # squares of the hidden size, about a block, that ZeRO-3 may hold whole beside the head
 SAVED_AT_ONCE = 3  # fp32 copies of a tensor during a blocking save: its master and two moments
 
 
@@ -44,9 +46,11 @@ class MemoryModel:
     def on_device(self, layers: Collection[int], activations: float, recomputes: bool) -> float:
         """A rank's peak, if the micro-batches in flight save `activations` bytes at most."""
         count = self.model.stored(layers, only_trained=True)
-        frozen = (self.model.stored(layers) - count) * self._size
-        passes = activations + self._transient(layers, recomputes)
+        frozen = (self.model.stored(layers) - count) * self._weight
+        passes = activations + self._transient(layers, recomputes) + self._for_zero
         update = self._for_update(count)
+        if self.grid.tensor > 1:  # A save joins the slices of one tensor at a time.
+            update = max(update, FP32 * self.model.largest * (self.grid.tensor + 2))
         # On a CPU's heap, the update's few large buffers do not fit into the holes that activations leave.
         changing = FRAGMENTATION * (max(passes, update) if self.cluster.gpu else passes + update)
         beside = CUDA_ON_DEVICE if self.cluster.gpu else self.on_host(layers)
@@ -54,7 +58,7 @@ class MemoryModel:
 
     def on_host(self, layers: Collection[int]) -> float:
         """The host memory that a rank needs beside its device's."""
-        config, count, replicas = self.config, self.model.stored(layers, only_trained=True), self.grid.replicas
+        config, count, replicas = self.config, self.model.stored(layers, only_trained=True), self.grid.copies
         total = INTERPRETER + (CUDA_ON_HOST if self.cluster.gpu else 0)
         if self._offloaded:
             share = count / replicas
@@ -63,10 +67,10 @@ class MemoryModel:
             total += sum(map(self._pinned, pinned)) + (FP32 + self._moments) * share
         if not config.save_blocking and (config.save_steps or config.save_seconds or config.save_best):
             return total + self._snapshot(layers) / replicas
-        return total + (SAVED_AT_ONCE * FP32 * self.model.largest if self.cluster.gpu else 0)
+        return total + (SAVED_AT_ONCE * FP32 * self.model.largest * self.grid.tensor if self.cluster.gpu else 0)
 
     def checkpoint(self) -> int:
-        return sum(self.model.trained) * self._checkpoint
+        return (self.model.in_checkpoint or sum(self.model.trained)) * self._checkpoint
 
     def kept(self, blocks: int, recomputed: int) -> float:
         """The activations that one micro-batch saves in a chunk of `blocks`, of which some are `recomputed`."""
@@ -108,18 +112,29 @@ class MemoryModel:
         hidden_state = self._tokens * size * model.width
         messages = HELD_MESSAGES * hidden_state if self.grid.stages > 1 else 0
         in_block = self._tokens * size * (model.transient + (self._saved if recomputes else 0))
+        tensor = self.grid.tensor
+        if tensor > 1:
+            in_block += GATHERED_STATES * tensor * hidden_state
+        if self.grid.context > 1:  # an all-to-all's outgoing and incoming buffer
+            in_block += 2 * self._tokens * size * (model.queries + 2 * model.keys)
         if model.head not in layers:
             return messages + in_block
-        targets = self._tokens * self.workload.supervised / self.workload.tokens
+        targets = self._tokens * tensor * self.workload.supervised / self.workload.tokens
         logits = min(targets * model.vocabulary, LOGITS_PER_CHUNK[self._device])
         # Without a matmul that adds to fp32 in place, the head's gradient is first computed whole.
         in_place = self.cluster.gpu and (self.cluster.gpu.tf32 or size == FP32)
         gradient = 0 if in_place or not model.head_trains else size * model.vocabulary * model.width
-        return messages + max(in_block, 2 * FP32 * logits + gradient + HEAD_STATES * hidden_state)
+        return messages + max(in_block, 2 * FP32 * logits + gradient + HEAD_STATES * tensor * hidden_state)
 
     def _for_update(self, count: int) -> float:
         """The bytes of DeepSpeed's buffers while it reduces and applies `count` gradients."""
-        replicas = self.grid.replicas
+        replicas = self.grid.copies
+        if self.numerics.zero_stage > 1:  # The gradients are already divided, and are copied a group at a time.
+            return (
+                0
+                if self._offloaded
+                else FP32 * min(count / replicas, SUB_GROUP if self.numerics.zero_stage == 3 else math.inf)
+            )
         if not self.numerics.zero_stage or (self.numerics.precision == "bf16" and not self._offloaded):
             return 2 * FP32 * min(REDUCE_BUCKET + self.model.largest, count) if replicas > 1 else 0
         copies = 1 if self._offloaded else 2  # of this replica's share of the gradients
@@ -131,7 +146,7 @@ class MemoryModel:
         if not self.cluster.gpu:
             return sum(sizes) * self._checkpoint
         states = (self._checkpoint - self._size) // FP32  # the fp32 tensors beside each weight
-        is_on_host = self._offloaded or (self.numerics.zero_stage and self.grid.replicas > 1)  # or gathered there
+        is_on_host = self._offloaded or self.grid.tensor > 1 or (self.numerics.zero_stage and self.grid.copies > 1)
         return sum(
             self._pinned(self._size * size) + states * (FP32 * size if is_on_host else self._pinned(FP32 * size))
             for size in sizes
@@ -141,19 +156,37 @@ class MemoryModel:
         """torch rounds each pinned tensor's bytes up to a power of two."""
         return 2 ** math.ceil(math.log2(max(1, size)))
 
-    @property
+    @cached_property
     def _state(self) -> float:
-        """Bytes a parameter: the weight, its main gradient, and this replica's part of the master and moments."""
-        if not self.numerics.zero_stage:
+        """Bytes a parameter: what this rank has of the weight, its main gradient, its master and its moments."""
+        stage, copies = self.numerics.zero_stage, self.grid.copies
+        if not stage:
             return self._size + FP32 + self._moments
-        return self._size + FP32 + (0 if self._offloaded else (FP32 + self._moments) / self.grid.replicas)
+        return (
+            self._weight
+            + FP32 / (copies if stage > 1 else 1)
+            + (0 if self._offloaded else (FP32 + self._moments) / copies)
+        )
+
+    @property
+    def _weight(self) -> float:
+        return self._size / (self.grid.copies if self.numerics.zero_stage == 3 else 1)
+
+    @cached_property
+    def _for_zero(self) -> float:
+        """What ZeRO-2 and ZeRO-3 hold during a pass: a whole gradient in 16 bits and twice in fp32, and weights."""
+        if self.numerics.zero_stage < 2:
+            return 0
+        model = self.model
+        gathered = model.vocabulary * model.width + GATHERED_SQUARES * model.width**2 // self.grid.tensor
+        return (self._size + 2 * FP32) * model.largest + (self._size * gathered if self.numerics.zero_stage == 3 else 0)
 
     @property
     def _checkpoint(self) -> int:
         """Bytes a parameter: its fp32 value, the moments, and the 16-bit weight if there is one."""
         return FP32 + self._moments + (0 if self._size == FP32 else self._size)
 
-    @property
+    @cached_property
     def _moments(self) -> int:
         return OPTIMIZERS[self.config.optimizer].state_bytes
 
@@ -165,14 +198,26 @@ class MemoryModel:
     def _device(self) -> str:
         return "cuda" if self.cluster.gpu else "cpu"
 
-    @property
+    @cached_property
     def _size(self) -> int:
         return self.numerics.dtype.itemsize
 
-    @property
+    @cached_property
     def _tokens(self) -> int:
-        return self.workload.longest * math.ceil(self.workload.batch_rows(self.grid))
+        """In this rank's share of a micro-batch."""
+        grid = self.grid
+        return math.ceil(
+            self.workload.longest * math.ceil(self.workload.batch_rows(grid)) / (grid.tensor * grid.context)
+        )
 
-    @property
+    @cached_property
     def _saved(self) -> int:
-        return self.model.saved(self.numerics.attends_per_example, self._size)
+        saved, grid = self.model.saved(self.numerics.attends_per_example, self._size), self.grid
+        if grid.context > 1:  # The attention's output is kept by heads and by tokens, and its keys may be repeated.
+            repeats = math.ceil(grid.context * grid.tensor / (self.model.keys // self.model.head_size))
+            saved += (0 if self.numerics.attends_per_example else self.model.queries) + 2 * (
+                repeats - 1
+            ) * self.model.keys
+        if self.numerics.zero_stage > 1:  # Autograd keeps the gathered inputs of the two regions.
+            saved += 2 * self.model.width * (grid.tensor - 1)
+        return saved

@@ -1,11 +1,16 @@
 """Every layout that a cluster allows for a model, each with its forecast.
 
-A layout is identified by the settings that select it. A new axis of parallelism adds its key in `_shapes`. Names,
-tables and commands are made from `Option.settings`, so they need no change.
+A layout is identified by the settings that select it. Names, tables and commands are made from `Option.settings`.
+
+Pipelines with replicas are few, and all but the deepest Vs are simulated. With the further axes and ZeRO's stages there
+are about a hundred more layouts. Those get a rough estimate, and only the most promising, and the best of each kind,
+are simulated.
 """
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,9 +21,10 @@ from pipetune.engine.precision import expected_numerics
 from pipetune.general_util.config.schema import Config
 from pipetune.general_util.errors import UserError
 from pipetune.general_util.text import counted
+from pipetune.models.arch.tensor_plan import why_not_split
 from pipetune.models.source import ModelSource
 
-from .auto import badness, fit
+from .auto import badness, fit, rough_badness
 from .cluster import BUDGET, Cluster
 from .device_speed import DeviceSpeed
 from .forecast import Forecast, Forecaster
@@ -27,6 +33,7 @@ from .grids import possible_grids, possible_schedules
 WASTEFUL_IDLE = 0.15  # of a step
 WORTHWHILE_GAIN = 1.1  # in tokens/s, for which a larger batch is advised
 LARGEST_ADVISED_BATCH = 4096  # rows
+FINALISTS = 4  # of the layouts with a rough estimate
 DEEPEST_V_TRIED = 8  # stages; ordering a deeper V takes seconds for each batch, and at a large one 1F1B is as fast
 
 
@@ -46,11 +53,9 @@ class Option:
         others = [
             f"{key}={str(value).lower()}"
             for key, value in self.settings.items()
-            if key not in ("num_stages", "schedule")
+            if key not in ("num_stages", "schedule", "tensor_parallel", "context_parallel")
         ]
-        return ", ".join(
-            [f"{counted(grid.stages, 'stage')} x {counted(grid.replicas, 'replica')}", grid.schedule, *others]
-        )
+        return ", ".join([grid.describe_axes(), grid.schedule, *others])
 
     def why_passed_over(self, best: "Option") -> str | None:
         """Why this option is not the best, unless it is simply slower."""
@@ -77,10 +82,15 @@ class Search:
     def options(self) -> list[Option]:
         """The options, first the fastest that fits within the budget."""
         ranks = len(self.cluster.hosts)
-        shapes = _shapes(self.config, self.source.layer_count, ranks)
+        shapes = _pipelines(self.config, self.source.layer_count, ranks)
         if not shapes:
             raise UserError(
                 f"No number of stages that divides {counted(ranks, 'rank')} suits this schedule and partition."
+            )
+        if not self.config.num_stages:
+            deep = [shape for shape in shapes if shape["schedule"] != "1f1b" and shape["num_stages"] > DEEPEST_V_TRIED]
+            shapes = [shape for shape in shapes if shape not in deep] + self._finalists(
+                [*deep, *self._further_shapes()]
             )
         return sorted((self._with_remedies(self._option(shape)) for shape in shapes), key=_rank)
 
@@ -93,7 +103,7 @@ class Search:
         config, best = self.config, options[0]
         fitting = [option for option in options if option.forecast.fits]
         is_set = config.global_batch_size or config.gradient_accumulation_steps
-        if is_set or not fitting or best.forecast.idle < WASTEFUL_IDLE:
+        if is_set or not fitting or _bubble(best) < WASTEFUL_IDLE:
             return None
         rows = len(self.cluster.hosts) * config.per_gpu_train_batch_size
         while rows <= best.forecast.layout.grid.batch.global_batch_size:
@@ -103,7 +113,7 @@ class Search:
         while rows <= min(LARGEST_ADVISED_BATCH, self.workload.rows):
             trials.append(min((self._rebatched(option, rows) for option in tried), key=_seconds_per_token))
             rows *= 2
-            if trials[-1].forecast.idle < WASTEFUL_IDLE:
+            if _bubble(trials[-1]) < WASTEFUL_IDLE:
                 del trials[:-1]
                 break
         if not trials:
@@ -129,10 +139,50 @@ class Search:
         epochs = steps // per_epoch
         return steps, (steps - epochs) * forecast.seconds + epochs * last.seconds
 
+    def _further_shapes(self) -> Iterator[dict[str, Any]]:
+        """The layouts along the axes that the config leaves at their defaults."""
+        config, hosts = self.config, self.cluster.hosts
+        degrees = [degree for degree in range(2, len(hosts) + 1) if len(hosts) % degree == 0]
+        on_each_host = math.gcd(*Counter(hosts).values())
+        choices: dict[str, list[Any]] = {
+            "tensor_parallel": [
+                degree for degree in degrees if config.tensor_parallel == 1 and on_each_host % degree == 0
+            ],
+            "context_parallel": degrees if config.context_parallel == 1 else [],
+            "zero_stage": [2, 3] if config.zero_stage == "auto" and config.schedule in ("auto", "1f1b") else [],
+        }
+        # A hook that was written for whole layers might go wrong in silence, and a partition counts stages.
+        if config.get_layers or config.partition != "auto":
+            return
+        for values in itertools.product(*([None, *each] for each in choices.values())):
+            if not (axes := {key: value for key, value in zip(choices, values, strict=True) if value}):
+                continue
+            changed = config.with_settings(**axes)
+            tensor, context = changed.tensor_parallel, changed.context_parallel
+            has_copies = not changed.partitions_gradients or len(hosts) > tensor
+            if (
+                has_copies
+                and len(hosts) % (tensor * context) == 0
+                and not why_not_split(self.source.config, tensor, context)
+            ):
+                yield from (shape | axes for shape in _pipelines(changed, self.source.layer_count, len(hosts)))
+
+    def _finalists(self, shapes: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        def estimate(shape: dict[str, Any]) -> tuple[float, float]:
+            forecaster, grid = self._forecaster(shape)
+            excess, seconds = rough_badness(forecaster, grid)
+            return excess, seconds / self.workload.step_rows(grid)
+
+        ranked = sorted(shapes, key=estimate)
+        chosen = ranked[:FINALISTS]
+        for key in ("tensor_parallel", "context_parallel", "zero_stage"):
+            chosen += [shape for shape in [shape for shape in ranked if key in shape][:1] if shape not in chosen]
+        return chosen
+
     def _forecaster(self, settings: dict[str, Any]) -> tuple[Forecaster, Grid]:
         changed = self.config.with_settings(**settings)
         (grid,) = possible_grids(changed, self.source, list(self.cluster.hosts))
-        numerics = expected_numerics(changed, self.cluster.gpu, grid.replicas)
+        numerics = expected_numerics(changed, self.cluster.gpu, grid.copies)
         return Forecaster(changed, self.source, numerics, self.cluster, self.workload, self.measured), grid
 
     def _option(self, settings: dict[str, Any]) -> Option:
@@ -174,10 +224,16 @@ def _seconds_per_token(option: Option) -> float:
     return option.forecast.seconds / option.forecast.tokens
 
 
-def _shapes(config: Config, layers: int, ranks: int) -> list[dict[str, Any]]:
-    """The pairs of num_stages and schedule to try."""
+def _bubble(option: Option) -> float:
+    """The idle share that a larger batch can shrink."""
+    return option.forecast.idle - option.forecast.waiting
+
+
+def _pipelines(config: Config, layers: int, ranks: int) -> list[dict[str, Any]]:
+    """The pairs of num_stages and schedule to try, with the config's other axes."""
     if config.num_stages and config.schedule != "auto":  # tried even if it cannot work, so that the refusal says why
         return [{"num_stages": config.num_stages, "schedule": config.schedule}]
+    ranks = 1 if config.partitions_gradients else max(1, ranks // (config.tensor_parallel * config.context_parallel))
     dividing = [stages for stages in range(1, min(ranks, layers) + 1) if ranks % stages == 0]
     return [
         {"num_stages": stages, "schedule": schedule}

@@ -169,7 +169,9 @@ def _setup_from(
     early_stop = evaluator and BestTracker(config, evaluator.basis).reason_to_stop(state)
     if early_stop:
         notes.append(f"early_stopping ends the run here, since {early_stop}. Raise it, or set it to 0, to go on.")
-    ds_config = build_ds_config(config, ds_cfg, grid, numerics, lr_schedule, source.config.hidden_size)
+    ds_config = build_ds_config(
+        config, ds_cfg, grid, numerics, lr_schedule, source.config.hidden_size, source.config.vocab_size
+    )
     first_set = next(iter(evaluator.feeds.values())) if evaluator else None
     return RunSetup(
         layout,

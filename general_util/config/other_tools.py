@@ -49,6 +49,9 @@ _OURS = {
     "num_workers": "preprocessing_num_workers dataset_num_proc dataset_processes",
     "device": "no_cuda use_cpu",
     "num_stages": "pipeline_stages pipeline_parallel_size pipe_parallel_size",
+    "tensor_parallel": "tensor_parallel_size",
+    "context_parallel": "context_parallel_size sequence_parallel_degree",
+    "model_overrides": "rope_scaling overrides_of_model_config",
     "precision": "bf16 fp16 fp16_bfloat16 pure_bf16 bfloat16 float16",
     "ds_cfg": "deepspeed deepspeed_config ds_config",
     "per_gpu_train_batch_size": "per_device_train_batch_size micro_batch_size train_micro_batch_size_per_gpu",
@@ -109,8 +112,7 @@ _NEEDLESS = {
 _MISSING = {
     "there is no quantised training": "load_in_4bit load_in_8bit quantization_bit quantization_method gptq "
     "bnb_4bit_quant_type use_bnb_nested_quant",
-    "a model is split by num_stages, and not by FSDP": "fsdp fsdp_config fsdp_version",
-    "there is no tensor or context parallelism": "tensor_parallel_size context_parallel_size sequence_parallel_degree",
+    "there is no FSDP. The like of it is zero_stage=3": "fsdp fsdp_config fsdp_version",
     "there is only plain LoRA": "use_dora peft_use_dora use_rslora peft_use_rslora loraplus_lr_ratio pissa_init "
     "relora_steps",
     "write it as a hook (docs/hooks.md)": "label_smoothing_factor label_smoothing neftune_noise_alpha "
@@ -120,7 +122,6 @@ _MISSING = {
     "cut the data file, or set max_steps": "max_samples max_train_samples",
     "score it afterwards with `pipetune eval`": "test_file",
     "rename that field to text": "dataset_text_field",
-    "the model's config is taken as it is": "rope_scaling overrides_of_model_config",
 }
 
 FOREIGN_KEYS = {

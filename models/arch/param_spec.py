@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -65,7 +66,7 @@ class ParamSpec:
     trains: bool  # unless `get_layers` freezes it; a checkpoint holds exactly these
     split: Split | None = None  # without one, each tensor-parallel rank holds all of it, and their gradients add up
 
-    @property
+    @cached_property
     def size(self) -> int:
         return math.prod(self.shape)
 
@@ -79,8 +80,9 @@ class ParamSpec:
 
     def size_on_rank(self, count: int) -> int:
         """The elements on the fullest of `count` tensor-parallel ranks."""
-        own = self.slice(0, count)
-        return self.size // self.shape[own.dim] * own.length if own else self.size
+        if not self.split or count == 1:
+            return self.size
+        return self.size // self.shape[self.split.dim] * sum(-(-size // count) for size in self.split.sections)
 
     def to_parameter(self, own: Tensor, device: torch.device) -> nn.Parameter:
         """The parameter that holds this rank's slice of the stored tensor, unquantised."""

@@ -37,11 +37,11 @@ class Group:
 
     def start_gather(self, own: Tensor) -> Pending:
         whole = own.new_empty(self.size * len(own), *own.shape[1:])
-        return Pending(_all_gather(whole, own.contiguous(), self.handle, async_op=True), whole)
+        return Pending(_all_gather(whole, own.detach().contiguous(), self.handle, async_op=True), whole)
 
     def start_sum_scatter(self, whole: Tensor) -> Pending:
         own = whole.new_empty(len(whole) // self.size, *whole.shape[1:])
-        return Pending(_reduce_scatter(own, whole.contiguous(), group=self.handle, async_op=True), own)
+        return Pending(_reduce_scatter(own, whole.detach().contiguous(), group=self.handle, async_op=True), own)
 
     def stack(self, own: Tensor) -> Tensor:
         """[ranks, ...]: every rank's tensor, which all have one shape."""

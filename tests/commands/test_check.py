@@ -45,11 +45,23 @@ def test_stages_and_replicas_pass_in_fp32(tmp_path):
     result.ended_with(0, "all-reduce of 4 ranks", "S3\n  not tried", "2 stages x 2 replicas, zero_bubble, fp32")
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "layout, words",
+    [
+        (dict(tensor_parallel=2, context_parallel=2), "1 stage x 2 tensor x 2 context x 1 replica"),
+        (dict(zero_stage=3, precision="bf16"), "1 stage x 4 replicas, 1f1b, bf16, ZeRO stage 3"),
+    ],
+)
+def test_the_further_axes_are_exercised(layout, words, tmp_path):
+    ranks.train(4, check, output_dir=tmp_path / "check", **layout).ended_with(0, words, "relative error")
+
+
 def deepen():
     from pipetune.commands.check import parity
 
     make_model = parity._make_model
-    parity._make_model = lambda blocks: make_model(32)
+    parity._make_model = lambda blocks, *degrees: make_model(32)
 
 
 @pytest.mark.slow

@@ -146,6 +146,14 @@ def test_llama_factory():
         ("warmup_steps: 5\nwarmup_ratio: 0.1", {"warmup_steps": 5, "warmup_proportion": 0}),
         ("lr: 1e-3\nlr_scheduler_kwargs: {min_lr_rate: 0.1}", {"min_learning_rate": 1e-4}),
         ("lr: '2e-4'\nrun_name: '7'", {"learning_rate": 2e-4, "exp_name": "7"}),
+        (
+            "deepspeed: {zero_optimization: {stage: 3}}\nsequence_parallel_degree: 2",
+            {"num_stages": 1, "context_parallel": 2},
+        ),
+        (
+            "rope_scaling: {type: linear, factor: 2}",
+            {"model_overrides": {"rope_scaling": {"type": "linear", "factor": 2}}},
+        ),
         ("half: true\nfp16: ${half}", {"precision": "fp16"}),
         ("base_model: ${PATH}/m\nchat_template_jinja: '{{ x }}${{ y }}'", {"chat_template": "{{ x }}${{ y }}"}),
         ("train_on_inputs: true\nspecial_tokens: {eos_token: E, pad_token: P}", {"train_on": "all", "eos_token": "E"}),

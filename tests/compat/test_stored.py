@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 import torch
+from transformers import AutoConfig
 
 from pipetune.checkpoint.conversion import export
 from pipetune.checkpoint.open_model import open_model
@@ -90,6 +91,12 @@ def test_a_stored_adapter_is_merged(sample, tmp_path):
     adapter, expected = stored_tensors(checkpoint, "adapter-*"), stored_tensors(sample / "shards")
     expected[f"{module}.weight"] += 2 * adapter[f"{module}.lora_B.weight"] @ adapter[f"{module}.lora_A.weight"]
     torch.testing.assert_close(stored_tensors(tmp_path / "merged"), expected)
+
+
+def test_a_stored_adapter_brings_its_model_overrides(tmp_path):
+    export(VERSIONS[0] / "overridden-lora", tmp_path / "merged", base=str(VERSIONS[0] / "shards"))
+    config = AutoConfig.from_pretrained(tmp_path / "merged")
+    assert (config.rope_parameters["rope_type"], config.rope_parameters["factor"]) == ("linear", 4.0)
 
 
 def test_there_is_a_sample_of_each_version():

@@ -5,6 +5,7 @@ PIPETUNE_TEST_COMBINATIONS=200 runs that many seeds, and 200-300 a range of them
 
 import itertools
 import json
+import math
 import os
 import random
 from functools import partial
@@ -19,7 +20,7 @@ from support.preferences import BETA, TEMPLATE, pairs, plain_loss
 from support.reference import assert_same_update, load_model, train_plainly
 
 QUICK, IN_CI = 2, 10
-BLOCKS, STEPS = 4, 4
+BLOCKS, STEPS, MOST_RANKS = 4, 4, 4
 FROZEN = [[], [], ["embed"], ["embed", "layers.0."], ["layers.1.", "layers.2."], ["norm"], ["mlp", "lm_head"]]
 
 
@@ -32,12 +33,16 @@ def seeds():
 def draw_layout(draw):
     """The number of ranks, and the settings that a resume may change."""
     stages, replicas = draw.choice([(1, 1), (2, 1), (2, 1), (3, 1), (1, 2), (2, 2)])
+    splits = [(1, 1), (1, 1), (2, 1), (1, 2), (1, 3), (2, 2)]
+    tensor, context = draw.choice([pair for pair in splits if stages * replicas * math.prod(pair) <= MOST_RANKS])
     schedule = draw.choice(["1f1b", "dualpipev", "zero_bubble"])
     chunks, layers = stages if schedule == "1f1b" else 2 * stages, BLOCKS + 2
     edges = [0, *sorted(draw.sample(range(1, layers), chunks - 1)), layers]
     if chunks > 2 and draw.random() < 0.5:  # bare ends leave a stage with little or nothing to train
         edges = [0, 1, *sorted(draw.sample(range(2, layers - 1), chunks - 3)), layers - 1, layers]
-    return stages * replicas, dict(
+    layout = dict(
+        tensor_parallel=tensor,
+        context_parallel=context,
         num_stages=stages,
         schedule=schedule,
         partition=[end - start for start, end in itertools.pairwise(edges)],
@@ -47,6 +52,9 @@ def draw_layout(draw):
         save_blocking=draw.random() < 0.3,
         **draw.choice([dict(zero_stage=0), dict(zero_stage=0), dict(zero_stage=1), dict(offload_optimizer=True)]),
     )
+    if stages == 1 and draw.random() < 0.6:
+        layout |= dict(zero_stage=draw.choice([2, 3]), schedule="auto", partition="auto")
+    return stages * replicas * tensor * context, layout
 
 
 @pytest.mark.parametrize("seed", seeds())

@@ -25,13 +25,14 @@ from support.reference import (
 )
 
 FP16 = dict(ds_cfg={"fp16": {"initial_scale_power": 10}})
+ANSWERING = dict(eval_samples=2, generation=dict(max_new_tokens=2))
 GENTLE = dict(learning_rate=0.05, max_grad_norm=0.5)
 
 
 def compare(gpus, ranks, settings, tolerance, frozen=()):
     result = gpus.train(ranks, **settings)
     reference = train_plainly(settings, frozen)
-    assert_same_metrics(result.metrics, reference, tolerance)
+    assert_same_metrics([row for row in result.metrics if "loss" in row], reference, tolerance)
     assert_same_update(settings["output_dir"] / "final", reference, tolerance)
     return result
 
@@ -57,7 +58,15 @@ def test_attention_kernels(kernel, flash, gpus, settings):
 
 
 @pytest.mark.quick_cases(
-    "-fp32", "recomputed", "compiled blocks", "liger", "-offload", "2 fp32 1f1b", "3 dualpipev", "2x2 zero_bubble"
+    "-fp32",
+    "recomputed",
+    "compiled blocks",
+    "liger",
+    "-offload",
+    "2 fp32 1f1b",
+    "3 dualpipev",
+    "2x2 zero_bubble",
+    "-tensor",
 )
 @pytest.mark.parametrize(
     ("ranks", "precision", "changes"),
@@ -81,15 +90,24 @@ def test_attention_kernels(kernel, flash, gpus, settings):
         pytest.param(4, "bf16", dict(schedule="dualpipev", num_stages=2), id="2x2 dualpipev"),
         pytest.param(4, "fp16", dict(schedule="1f1b", num_stages=2, **FP16), id="2x2 fp16 1f1b"),
         pytest.param(4, "fp32", dict(schedule="1f1b", num_stages=2, zero_stage=0), id="2x2 without zero"),
+        pytest.param(2, "bf16", dict(tensor_parallel=2, schedule="zero_bubble", **ANSWERING), id="tensor"),
+        pytest.param(4, "fp16", dict(tensor_parallel=2, schedule="1f1b", compile=True, **FP16), id="tensor stages"),
+        pytest.param(4, "bf16", dict(context_parallel=2, schedule="dualpipev", compile=True), id="context stages"),
+        pytest.param(4, "bf16", dict(tensor_parallel=2, context_parallel=2, offload_optimizer=True), id="both axes"),
+        pytest.param(2, "bf16", dict(zero_stage=2), id="zero 2"),
+        pytest.param(2, "bf16", dict(zero_stage=3, context_parallel=2, **ANSWERING), id="zero 3"),
+        pytest.param(2, "fp16", dict(zero_stage=3, offload_optimizer=True, **FP16), id="zero 3 offloaded"),
     ],
 )
-def test_same_numbers(ranks, precision, changes, gpus, settings):
+def test_same_numbers(ranks, precision, changes, gpus, settings, tmp_path):
     if changes.get("liger"):
         gpus.need_liger()
     settings |= changes | GENTLE | dict(precision=precision)
+    if "eval_samples" in changes:
+        settings["eval_file"] = tiny.write_jsonl(tmp_path / "held.jsonl", tiny.token_examples(3, seed=1))
     result = compare(gpus, ranks, settings, TOLERANCES["fp16" if changes.get("tf32") else precision])  # one mantissa
     assert "trial input" not in result.output, "a kernel failed its trial"
-    assert all(0 < row["compute_share_stage_0"] < 1 for row in result.metrics)
+    assert all(0 < row["compute_share_stage_0"] < 1 for row in result.metrics if "loss" in row)
 
 
 GEMMA = dict(model_type="gemma2", head_dim=8, query_pre_attn_scalar=8, sliding_window=5, attn_logit_softcapping=2.0)

@@ -59,6 +59,7 @@ class Gpus:
             settings = dict(device_memory_gb=SHARED_GPU_GIB) | settings
         # On a real GPU, the compiler's tuning and some deterministic kernels wait by themselves.
         may_wait = not self.machine and (settings.get("compile") or settings.get("deterministic"))
+        may_wait = may_wait or settings.get("zero_stage") == 3  # DeepSpeed's hooks wait for their gathers.
         prepare = functools.partial(_prepare_rank, self.machine, may_wait, prepare)
         return ranks.run(count, work, prepare, env=variables | (env or {}), **dict(device="cuda") | settings)
 

@@ -96,6 +96,19 @@ def test_a_usual_file_decides_the_settings_that_are_not_given(settings):
     assert_same_update(settings["output_dir"] / "final", train_plainly(settings | IMPLIED))
 
 
+@pytest.mark.slow
+def test_the_usual_file_for_zero_3(settings):
+    sizes = dict.fromkeys(
+        ["reduce_bucket_size", "stage3_prefetch_bucket_size", "stage3_param_persistence_threshold"], "auto"
+    )
+    sizes |= dict.fromkeys(["sub_group_size", "stage3_max_live_parameters", "stage3_max_reuse_distance"], 1e9)
+    zero = dict(stage=3, overlap_comm=True, contiguous_gradients=True, stage3_gather_16bit_weights_on_model_save=True)
+    zero |= sizes | dict(offload_param={"device": "none", "pin_memory": True})
+    result = train(2, ds_cfg=AUTOMATIC | {"zero_optimization": zero, "scheduler": {}}, **settings)
+    assert "1 stage x 2 replicas" in result.output and "ZeRO stage 3" in result.output
+    assert_same_update(settings["output_dir"] / "final", train_plainly(settings))
+
+
 def test_a_setting_that_is_given_at_its_default_is_not_decided_by_the_file():
     config = config_from(ds_cfg=USUAL, learning_rate=2e-5, num_train_epochs=1, warmup_proportion=0.1)
     assert (config.learning_rate, config.max_steps, config.warmup_steps, config.weight_decay) == (2e-5, None, 0, 0.1)
@@ -107,7 +120,8 @@ def test_a_setting_that_is_given_at_its_default_is_not_decided_by_the_file():
         ({"train_batch_size": 4}, ["train_batch_size=4", "global_batch_size=8"]),
         ({"optimizer": {"params": {"lr": 0.1}}}, ["optimizer.params.lr=0.1", "learning_rate=0.5"]),
         ({"bf16": {"enabled": True}}, ["bf16.enabled=True", "precision=fp32"]),
-        ({"zero_optimization": {"stage": 3}}, ["zero_optimization.stage=3"]),
+        ({"zero_optimization": {"stage": 4}}, ["zero_optimization.stage=4"]),
+        ({"zero_optimization": {"stage": 3, "offload_param": {"device": "cpu"}}}, ["offload_param.device='cpu'"]),
         ({"gradient_cliping": 1}, ["Did you mean gradient_clipping?"]),
         ({"zero_optimization": {"reduce_bucket_size": "big"}}, ["reduce_bucket_size"]),
     ],

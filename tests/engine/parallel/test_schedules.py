@@ -2,10 +2,11 @@
 
 import itertools
 import random
-from collections import Counter
+from collections import Counter, deque
 
 import pytest
 
+from pipetune.engine.parallel.mesh import CONTEXT, DATA, PIPE, TENSOR, Mesh
 from pipetune.engine.parallel.schedules import (
     ChunkCost,
     build_orders,
@@ -100,6 +101,44 @@ def test_evaluation_gets_through_too(schedule):
         assert Counter(itertools.chain(*done)) == Counter(
             itertools.product(["forward"], range(route.chunks), range(batches))
         )
+
+
+def play_on_a_mesh(mesh, program_of, route):
+    """As `play`, for all ranks. Each pass also blocks in collectives of its tensor group and of its context group."""
+
+    def meetings(rank):
+        for item in program_of(rank):
+            if isinstance(item, Action):
+                yield from ((item, tuple(mesh.group(rank, axis))) for axis in (TENSOR, CONTEXT, TENSOR))
+            else:
+                ends = route.stage_of(item.action.chunk), route.receiver(item.action)
+                yield item.action, tuple(mesh.peer(rank, pipe=stage) for stage in ends)
+
+    queues = [deque(meetings(rank)) for rank in mesh.ranks_at()]
+    while any(queues):
+        waiting = Counter(queue[0] for queue in queues if queue)
+        complete = [ranks for (_, ranks), count in waiting.items() if count == len(ranks)]
+        assert complete, f"deadlock at {list(waiting)}"
+        for rank in itertools.chain(*complete):
+            queues[rank].popleft()
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_collectives_inside_the_passes_cannot_deadlock(schedule):
+    for stages, batches in itertools.product((2, 3, 4), (1, 3, 9)):
+        mesh, route = Mesh.of(pipe=stages, data=2, context=2, tensor=2), route_of(schedule, stages)
+        for costs in itertools.islice(some_costs(route.chunks, seed=stages + batches), 2):
+            # A replica may have fewer micro-batches, and so another order.
+            programs = [build_programs(schedule, stages, count, costs) for count in (batches, batches - 1)]
+            by_rank = [programs[mesh.coordinate(rank, DATA)][mesh.coordinate(rank, PIPE)] for rank in mesh.ranks_at()]
+            play_on_a_mesh(mesh, by_rank.__getitem__, route)
+
+
+def test_ranks_of_one_group_would_deadlock_with_different_orders():
+    mesh, costs = Mesh.of(pipe=2, tensor=2), (ChunkCost(1, 1, 1),) * 4
+    programs = [build_programs(schedule, 2, 4, costs) for schedule in SCHEDULES[1:]]
+    with pytest.raises(AssertionError, match="deadlock"):
+        play_on_a_mesh(mesh, lambda rank: programs[rank % 2][rank // 2], route_of("dualpipev", 2))
 
 
 def test_the_player_notices_a_deadlock():

@@ -82,7 +82,7 @@ def test_a_block_keeps_what_the_footprint_says_before_and_after_its_backward_pas
             output.backward(torch.ones_like(output))
     expected = Footprint.of(source).saved(True, dtype.itemsize)
     assert size_of(saved) == pytest.approx(expected, rel=0.01 if family in ("llama", "qwen3") else 0.12)
-    assert size_of(tensor for job in jobs for tensor in job.args[1:]) <= expected
+    assert size_of(tensor for job in jobs for tensor in (job.add.args[1], job.inputs)) <= expected
 
 
 @pytest.mark.parametrize("schedule", ["1f1b", "zero_bubble"])
@@ -167,7 +167,11 @@ def test_the_table_and_the_command(tmp_path, capsys):
     arguments = [config_only(tmp_path / "it's here", "Llama 3 8B"), "max_seq_length=4096", "schedule=auto"]
     arguments += ["--gpu", "a100-40gb", "--count", "8"]
     layouts = plan(capsys, *arguments)
-    assert {(each["settings"]["num_stages"], each["replicas"]) for each in layouts} == {(1, 8), (2, 4), (4, 2), (8, 1)}
+    shapes = {(each["settings"]["num_stages"], each["replicas"]) for each in layouts}
+    assert shapes >= {(1, 8), (2, 4), (4, 2), (8, 1)}
+    assert {"tensor_parallel", "context_parallel", "zero_stage"} <= {
+        key for each in layouts for key in each["settings"]
+    }
     best, fitting = layouts[0], [each for each in layouts if each["fits"]]
     assert best["fits"] and len(fitting) < len(layouts)
     assert best["tokens_per_second"] == max(each["tokens_per_second"] for each in fitting)
@@ -193,6 +197,12 @@ def test_the_table_and_the_command(tmp_path, capsys):
         (["--gpu", "T4", "--count", "2"], "No layout fits: at best, stage"),
         (["--gpu", "T4", "precision=bf16"], "needs Ampere"),
         (["--gpu", "H100", "--count", "8", "num_stages=3"], "does not divide"),
+        (["--gpu", "H100", "--count", "16", "tensor_parallel=16"], "8 key-value heads. It can be 1, 2, 4, 8."),
+        (["--gpu", "H100", "--count", "64", "context_parallel=64"], "more than the model's 32 attention heads"),
+        (["--gpu", "H100", "--count", "8", "--per-host", "2", "tensor_parallel=4"], "would span the hosts"),
+        (["--gpu", "H100", "--count", "6", "tensor_parallel=4"], "tensor_parallel=4 does not divide the 6 ranks"),
+        (["--gpu", "H100", "--count", "8", "num_stages=2", "zero_stage=3"], "set num_stages=1, or zero_stage=1"),
+        (["--gpu", "H100", "zero_stage=2", "schedule=zero_bubble"], "no bubble to fill"),
         (["--gpu", "H100", "--network", "nan"], "--network"),
         (["--count", "4", "device_memory_gb=6"], "No layout fits"),  # and nothing so large is timed
         (["--gpu", "H100", "--price", "-3"], "--price needs a number above 0"),
@@ -230,7 +240,7 @@ def test_a_run_has_the_checkpoint_that_its_plan_shows(settings, capsys):
 
 def test_this_machine_is_timed(settings, capsys):
     layouts = plan(capsys, *(f"{key}={value}" for key, value in settings.items()), "--count", "2")
-    assert len(layouts) == 3 and all(each["fits"] and each["tokens_per_second"] > 0 for each in layouts)
+    assert len(layouts) > 3 and all(each["fits"] and each["tokens_per_second"] > 0 for each in layouts)
     assert "mfu" not in layouts[0]
 
 

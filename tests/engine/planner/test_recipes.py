@@ -10,7 +10,7 @@ import pytest
 from pipetune.general_util.config.loading import RECIPES, load_config
 from support.planning import config_only, plan
 
-CASES = [("8b-1-node", 1, "Llama 3 8B")] + [
+CASES = [("8b-1-node", 1, "Llama 3 8B"), ("8b-128k", 1, "Llama 3 8B"), ("405b-16-nodes", 16, "Llama 3 405B")] + [
     (f"70b-{nodes}-nodes", nodes, model) for nodes in (2, 4) for model in ("LLaMA 65B", "Llama 3 70B")
 ]
 
@@ -33,6 +33,19 @@ def test_what_a_recipe_says_it_needs_is_what_plan_adds(key, tmp_path, capsys):
     assert planned(capsys, tmp_path, "70b-2-nodes", 2, "Llama 3 70B", f"{key}=false")["settings"][key] is True
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("recipe", "nodes", "model"), [("70b-4-nodes", 4, "Llama 3 70B"), ("8b-128k", 1, "Llama 3 8B")]
+)
+def test_the_search_finds_no_better_layout_than_the_recipes(recipe, nodes, model, tmp_path, capsys):
+    own = load_config(file=recipe)
+    job = [f"max_seq_length={own.max_seq_length}", f"global_batch_size={own.global_batch_size}"]
+    cluster = [config_only(tmp_path, model), "--instance", "p5.48xlarge", "--count", nodes]
+    best = plan(capsys, *job, *cluster)[0]
+    assert best["settings"] == {key: getattr(own, key) for key in best["settings"]}
+    assert best["tokens_per_second"] / 32 >= 1050 if nodes == 4 else best["mfu"] >= 0.28
+
+
 def test_every_recipe_is_covered_and_says_whether_it_has_run():
     assert {path.stem for path in RECIPES.iterdir()} == {recipe for recipe, _, _ in CASES}
     assert all("has not been run" in path.read_text() for path in RECIPES.iterdir())
@@ -40,7 +53,13 @@ def test_every_recipe_is_covered_and_says_whether_it_has_run():
 
 def test_the_70b_recipes_differ_only_in_layout():
     two, four = (load_config([], f"70b-{nodes}-nodes").model_dump() for nodes in (2, 4))
-    assert {key for key in two if two[key] != four[key]} == {"num_stages", "offload_optimizer", "save_blocking"}
+    assert {key for key in two if two[key] != four[key]} == {
+        "num_stages",
+        "tensor_parallel",
+        "schedule",
+        "offload_optimizer",
+        "save_blocking",
+    }
 
 
 @pytest.mark.slow
@@ -61,4 +80,4 @@ def test_an_installed_package_finds_its_recipes_by_name(tmp_path):
     # The model comes from the recipe, so the data is the first thing that is missing.
     assert train("70b-2-nodes").startswith("error: train_file is not set")
     (site / "pipetune" / "conf" / "recipes" / "70b-2-nodes.yaml").unlink()
-    assert "The recipes are 70b-4-nodes, 8b-1-node." in train("70b-2-nodes")
+    assert "The recipes are 405b-16-nodes, 70b-4-nodes, 8b-1-node, 8b-128k." in train("70b-2-nodes")

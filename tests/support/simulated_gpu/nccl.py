@@ -1,5 +1,6 @@
 """NCCL's groups on gloo. Each group remembers the back end that was asked for, and takes only its tensors."""
 
+from torch.utils._python_dispatch import _disable_current_modes
 import torch
 import torch.distributed as dist
 
@@ -44,5 +45,11 @@ def install():
             _backends[group.group_name] = backend or dist.get_backend()
         return group
 
+    def wait_unseen(work, *arguments, wait=dist.Work.wait):
+        """gloo copies a result out of its own buffer only now. NCCL has no such copy."""
+        with _disable_current_modes(), torch._C.DisableTorchFunction():
+            return wait(work, *arguments)
+
+    dist.Work.wait = wait_unseen
     dist.init_process_group, dist.new_group = init_on_gloo, new_group_on_gloo
     dist.get_backend = lambda group=None: _backends[(group or dist.group.WORLD).group_name]

@@ -1,0 +1,134 @@
+"""The bytes that a rank sends along each axis. The forecast's times follow from these, and a test counts them."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from pipetune.engine.parallel.layout import Grid, Layout
+from pipetune.engine.parallel.mesh import CONTEXT, DATA, PIPE, TENSOR
+from pipetune.engine.parallel.workload import Workload
+from pipetune.engine.precision import Numerics
+from pipetune.models.arch.param_names import EMBEDDING
+from pipetune.models.footprint import Footprint
+from pipetune.models.lora.adapter import UP
+from pipetune.models.parallel.context import share_heads
+from pipetune.models.parallel.vocabulary import LOSS_STATISTICS
+from pipetune.models.source import ModelSource
+
+FP32, POSITION = 4, 8  # bytes
+ALL_REDUCE_BYTES = 2 * FP32  # sent for each parameter: its gradient, in the reduce-scatter and in the all-gather
+REGIONS = 2  # of a block under tensor parallelism, each with a collective at both ends
+
+
+class Messages(NamedTuple):
+    count: int
+    bytes: float
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """Results are for the average rank and micro-batch, unless they say otherwise."""
+
+    source: ModelSource
+    model: Footprint
+    numerics: Numerics
+    grid: Grid
+    workload: Workload
+    logit_passes: int
+
+    @property
+    def between_stages(self) -> float:
+        """A hidden state, or its gradient."""
+        return self._tokens / self.grid.tensor * self.model.width * self._size
+
+    @property
+    def token_collective(self) -> float:
+        """One all-gather or reduce-scatter of the hidden state among the tensor-parallel ranks."""
+        return (self.grid.tensor - 1) * self.between_stages
+
+    def tensor_pass(self, layer: int) -> Messages:
+        """A block's forward pass. Its backward pass sends as much."""
+        if self.grid.tensor == 1:
+            return Messages(0, 0.0)
+        ranks = [spec.shape[1] for spec in self.source.layer_specs[layer] if spec.split and spec.name.endswith(UP)]
+        return Messages(2 * REGIONS + len(ranks), self.token_collective * (2 * REGIONS + sum(ranks) / self.model.width))
+
+    @cached_property
+    def context_pass(self) -> Messages:
+        """A block's forward pass. Its backward pass sends as much."""
+        config, ranks, tensor = self.source.config, self.grid.context, self.grid.tensor
+        if ranks == 1:
+            return Messages(0, 0.0)
+        shares = share_heads(config.num_attention_heads // tensor, config.num_key_value_heads // tensor, ranks)
+        heads = sum(2 * (len(share.queries) + len(share.keys)) for share in shares)  # query and output; key and value
+        return Messages(2, self._tokens * heads * config.head_dim * self._size * (ranks - 1) / ranks)
+
+    @property
+    def tensor_ends(self) -> float:
+        """The embedding's and the head's, forward and backward."""
+        targets = self._tokens * self.workload.supervised / self.workload.tokens
+        statistics = self.logit_passes * targets * LOSS_STATISTICS * FP32 * (self.grid.tensor - 1)
+        return (4 if self.source.spec(EMBEDDING).trains else 3) * self.token_collective + statistics
+
+    def copies_per_micro_batch(self, layout: Layout) -> float:
+        """ZeRO-2 sums the gradients after every backward pass. ZeRO-3 also gathers the weights for every pass."""
+        trained = sum(self.model.trained)
+        if self.numerics.zero_stage < 3:
+            return ALL_REDUCE_BYTES * trained * self._others if self.numerics.zero_stage == 2 else 0.0
+        again = sum(self.model.parameters[layer] for layer in layout.recomputed)
+        gathered = 2 * self.model.stored(range(self.source.layer_count)) + again
+        return (gathered * self._size + FP32 * trained) * self._others
+
+    def copies_per_step(self, trained: int) -> float:
+        """For a stage that trains so many parameters: the gradients' sum, and ZeRO's gathering of the new weights."""
+        summed = ALL_REDUCE_BYTES if self.numerics.zero_stage < 2 else 0
+        return (summed + (self._size if self.numerics.zero_stage in (1, 2) else 0)) * trained * self._others
+
+    @property
+    def tied_per_step(self) -> float:
+        """From each of the two ranks that have a copy of a tied weight."""
+        return FP32 * self.model.trained[0] if self.model.tied and self.grid.head_stage else 0.0
+
+    def of_step(self, layout: Layout) -> dict[str, float]:
+        """The bytes of all ranks together, by axis. Gradient sums count as `data`, also among context ranks."""
+        grid, blocks = self.grid, range(1, self.source.layer_count - 1)
+        pipelines = grid.copies * grid.tensor
+        batches = self.workload.step_rows(grid) / self.workload.batch_rows(grid) * grid.context * grid.tensor
+        links = grid.route.chunks_per_stage * (grid.stages - 1)
+        trained = sum(self.model.stored(layout.layers(stage), only_trained=True) for stage in range(grid.stages))
+        in_step = self.workload.batches(grid) * self.copies_per_micro_batch(layout) + self.copies_per_step(trained)
+        unsplit = sum(
+            spec.size for specs in self.source.layer_specs for spec in specs if spec.trains and not spec.split
+        )
+        sums = pipelines * ALL_REDUCE_BYTES * unsplit * (grid.tensor - 1) / grid.tensor
+        of_blocks = sum(self._tensor_block(layer, layer in layout.recomputed) for layer in blocks)
+        return {
+            PIPE: batches * links * (2 * self.between_stages + POSITION * self._tokens)
+            + 2 * pipelines * self.tied_per_step,
+            TENSOR: batches * (of_blocks + self.tensor_ends)
+            + sums * (self.workload.batches(grid) if self.numerics.zero_stage > 1 else 1),
+            CONTEXT: batches * self.context_pass.bytes * (2 * len(blocks) + len(layout.recomputed)),
+            DATA: pipelines * in_step,
+        }
+
+    def _tensor_block(self, layer: int, recomputed: bool) -> float:
+        specs, one_pass = self.source.layer_specs[layer], self.tensor_pass(layer).bytes
+        if recomputed:  # It stops before the last reduce-scatter, unless a norm follows that.
+            ends_with_norm = any("post_feedforward" in spec.name for spec in specs)
+            return 3 * one_pass - (0 if ends_with_norm else self.token_collective)
+        columns = (spec for spec in specs if spec.split and spec.split.dim == 0 and not spec.name.endswith(UP))
+        regathers = self.numerics.zero_stage < 2 and any(spec.trains for spec in columns)
+        return 2 * one_pass + (REGIONS * self.token_collective if regathers else 0)
+
+    @property
+    def _tokens(self) -> float:
+        """In a context rank's slice of a micro-batch."""
+        return self.workload.tokens * self.workload.batch_rows(self.grid) / self.grid.context
+
+    @property
+    def _others(self) -> float:
+        return (self.grid.copies - 1) / self.grid.copies
+
+    @property
+    def _size(self) -> int:
+        return self.numerics.dtype.itemsize
