@@ -1,7 +1,16 @@
 from setuptools import find_packages, setup
+from setuptools.command.build_py import build_py
 
 FOLDERS = ["_compat", "conf", "commands", "launch", "engine", "checkpoint", "models", "data", "general_util"]
 PACKAGES = find_packages(include=[pattern for folder in FOLDERS for pattern in (folder, f"{folder}.*")])
+
+
+class WithoutThisFile(build_py):
+    """The repository's root is the package, so this file would be installed as one of its modules."""
+
+    def find_package_modules(self, package: str, package_dir: str) -> list[tuple[str, str, str]]:
+        return [found for found in super().find_package_modules(package, package_dir) if found[:2] != ("pipetune", "setup")]
+
 
 setup(
     name="pipetune",
@@ -18,6 +27,7 @@ setup(
         "pipetune.launch": ["aws/*"],
         "pipetune.commands.report": ["report.html"],
     },
+    cmdclass={"build_py": WithoutThisFile},
     entry_points={"console_scripts": ["pipetune = pipetune.commands.main:main"]},
     install_requires=[
         "torch>=2.11,<2.15",

@@ -12,7 +12,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from pipetune.general_util.errors import UserError
 from pipetune.launch.control import messages
@@ -62,7 +62,7 @@ class AgentClient:
             raise UserError("--hostfile needs ssh, which is not on PATH. Install OpenSSH's client.") from error
         assert self._process.stdin and self._process.stdout
         self._input = self._process.stdin
-        in_background(deliver, self._process.stdout.read, self._handle)
+        in_background(self._listen, self._process.stdout)
         if self.over_ssh:
             in_background(self._ping)
 
@@ -95,6 +95,10 @@ class AgentClient:
                 self._process.kill()
                 self._process.wait()
         self._errors.close()
+
+    def _listen(self, output: IO[bytes]) -> None:
+        with output:
+            deliver(output.read, self._handle)
 
     def _handle(self, message: Message) -> None:
         if message["kind"] == "output":

@@ -5,6 +5,7 @@ the input's gradient, which keeps the compiler from removing it as unused. It fi
 because a Python value would be compiled in, and each block would then need code of its own.
 """
 
+from types import MethodType
 import itertools
 import weakref
 from functools import partial
@@ -14,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from .deferred_wgrad import WeightGradients
-from .forwards import modules_like, replace_forward
+from .forwards import has_no_users_forward, modules_like
 from .matmul import matmul
 
 _LINKS: "weakref.WeakValueDictionary[int, _Link]" = weakref.WeakValueDictionary()
@@ -32,7 +33,8 @@ class _Link:
         _LINKS[number] = self
 
 
-def _forward(layer: nn.Linear, input: Tensor, link: _Link) -> Tensor:
+def _forward(layer: Any, input: Tensor) -> Tensor:
+    link: _Link = layer.gradient_link
     if not link.is_direct:
         return nn.functional.linear(input, layer.weight, layer.bias)
     outputs = _Linear.apply(input, layer.weight.detach(), link.key)
@@ -67,7 +69,9 @@ def redirect_compiled_gradients(block: nn.Module, gradients: WeightGradients) ->
     """`block` itself runs eagerly, around its compiled part."""
     links = [_Link(layer, gradients) for layer in modules_like(block, nn.Linear)]
     for link in links:
-        replace_forward(link.layer, _forward, link=link)
+        if has_no_users_forward(link.layer):
+            # The compiler tells bound methods apart by their function, so blocks share code. Partials it would not.
+            vars(link.layer).update(gradient_link=link, forward=MethodType(_forward, link.layer))
     block.register_forward_pre_hook(partial(_choose_paths, links))
 
 

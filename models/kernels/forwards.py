@@ -13,8 +13,12 @@ class _OwnForward(partial):
 
 def replace_forward(module: nn.Module, forward: Callable[..., Any], **settings: Any) -> None:
     """The module then calls `forward(module, *inputs, **settings)`. A user's own `forward` on it stays."""
-    if isinstance(vars(module).get("forward"), _OwnForward | None):
+    if has_no_users_forward(module):
         vars(module)["forward"] = _OwnForward(forward, module, **settings)
+
+
+def has_no_users_forward(module: nn.Module) -> bool:
+    return isinstance(vars(module).get("forward"), _OwnForward | None)
 
 
 def modules_like(parent: nn.Module, kind: type[nn.Module]) -> list[Any]:

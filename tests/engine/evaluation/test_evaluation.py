@@ -151,7 +151,7 @@ def test_the_command_ignores_a_runs_ranking_and_survives_a_closed_stdout(full, s
     ranking = ["save_best=true", "best_metric=eval_bleu"]
     reader, writer = os.pipe()
     os.close(reader)
-    monkeypatch.setattr(supervisor, "launch", lambda *given, task, receive: receive({"model": "m"}))
+    monkeypatch.setattr(supervisor, "launch", lambda *given, receive, **others: receive({"model": "m"}))
     with open(writer, "w") as pipe, open("/dev/full", "w") as disk, contextlib.redirect_stdout(disk if full else pipe):
         assert cli.main(["eval", "model_name_or_path=m", "eval_file=a", *ranking]) == status
     assert error in (shown := capsys.readouterr().err) and len(shown.splitlines()) == full
@@ -354,7 +354,7 @@ def test_what_cannot_be_scored_is_refused_before_training(rows, changes, words, 
         ("eval_file.a/b=x", "names a set 'a/b'"),
         ("eval_file.a=null", "eval_file.a must be a path"),
         ("answer_pattern=(", "not a regular expression"),
-        ("train_file=[a,b] train_weights=[1]", "each of the 2 item"),
+        ("train_file=[a,b] train_weights=[1]", "which has 2 items"),
         ("train_file=a train_weights=[0]", "above 0"),
     ],
 )

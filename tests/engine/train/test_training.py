@@ -158,7 +158,7 @@ def test_a_bar_on_a_terminal(monkeypatch):
         (dict(attention="flash"), "attention=flash cannot run here"),
         (dict(precision="bf16", zero_stage=0), "zero_stage=0 cannot train in bf16"),
         (dict(num_stages=3), "num_stages=3 does not divide"),
-        (dict(ds_cfg={"gradient_clipping": 3}), "gradient_clipping=3, but max_grad_norm=1.0"),
+        (dict(ds_cfg={"gradient_clipping": 3}, max_grad_norm=1.0), "gradient_clipping=3, but max_grad_norm=1.0"),
     ],
 )
 def test_refused_before_any_layer_is_built(changes, words, settings):

@@ -117,6 +117,7 @@ def install(machine):
         empty_cache=_nothing,
         reset_peak_memory_stats=_nothing,
         **dict.fromkeys(["memory_allocated", "max_memory_allocated", "memory_reserved"], _constant(0)),
+        memory_stats=_constant({}),
         max_memory_reserved=_constant(0),
     )
     # A CUDA build of torch would ask the real driver.
