@@ -9,7 +9,9 @@ class WithoutThisFile(build_py):
     """The repository's root is the package, so this file would be installed as one of its modules."""
 
     def find_package_modules(self, package: str, package_dir: str) -> list[tuple[str, str, str]]:
-        return [found for found in super().find_package_modules(package, package_dir) if found[:2] != ("pipetune", "setup")]
+        return [
+            found for found in super().find_package_modules(package, package_dir) if found[:2] != ("pipetune", "setup")
+        ]
 
 
 setup(

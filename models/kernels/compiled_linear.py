@@ -5,10 +5,10 @@ the input's gradient, which keeps the compiler from removing it as unused. It fi
 because a Python value would be compiled in, and each block would then need code of its own.
 """
 
-from types import MethodType
 import itertools
 import weakref
 from functools import partial
+from types import MethodType
 from typing import Any
 
 import torch

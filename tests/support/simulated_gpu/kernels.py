@@ -104,7 +104,13 @@ def run(operator, args, kwargs):
     if operator.overloadpacket in (aten.mm, aten.addmm, aten.addmm_):
         for matrix in tensors_in(args, result):
             row = max(matrix.stride())
-            is_slow = matrix.dtype in HALVES and matrix.dim() == 2 and min(matrix.shape) > 1 and row > SMALL_MATRIX and row % 8
+            is_slow = (
+                matrix.dtype in HALVES
+                and matrix.dim() == 2
+                and min(matrix.shape) > 1
+                and row > SMALL_MATRIX
+                and row % 8
+            )
             require(not is_slow, f"cuBLAS takes a slow kernel for rows of {row} numbers")
     return result
 

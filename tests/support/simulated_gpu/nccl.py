@@ -1,8 +1,8 @@
 """NCCL's groups on gloo. Each group remembers the back end that was asked for, and takes only its tensors."""
 
-from torch.utils._python_dispatch import _disable_current_modes
 import torch
 import torch.distributed as dist
+from torch.utils._python_dispatch import _disable_current_modes
 
 from .state import ANYWHERE, CPU, Fault, place_of
 
