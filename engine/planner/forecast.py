@@ -201,4 +201,4 @@ class Forecaster:
 
 
 def _seconds(messages: Messages, rate: float) -> float:
-    return messages.count * COLLECTIVE_LATENCY + messages.bytes / rate
+    return messages.collectives * COLLECTIVE_LATENCY + messages.bytes / rate

@@ -21,7 +21,7 @@ REGIONS = 2  # of a block under tensor parallelism, each with a collective at bo
 
 
 class Messages(NamedTuple):
-    count: int
+    collectives: int
     bytes: float
 
 

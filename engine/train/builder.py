@@ -123,7 +123,8 @@ def _wrap(
     tie = _tie(parameters, grid, world) if source.tied and grid.head_stage else None
     connect_groups([*stage.process_groups(), *([tie.group] if tie else [])], world, scatters=zero_stage > 1)
     if zero_stage == 3:  # It checks among all ranks that they call the layers in one order.
-        connect_groups([torch.distributed.GroupMember.WORLD], world)
+        assert torch.distributed.group.WORLD
+        connect_groups([torch.distributed.group.WORLD], world)
     for name, parameter in parameters.items():
         if grid.tensor > 1 and source.spec(name).split:
             ds_internals.mark_split(parameter)

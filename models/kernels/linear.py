@@ -64,7 +64,8 @@ def redirect_gradients(module: nn.Module, gradients: WeightGradients, may_defer:
 def linear_forward(
     layer: nn.Linear, input: Tensor, gradients: WeightGradients | None = None, may_defer: bool = False
 ) -> Tensor:
-    weight, bias, sharding = layer.weight, layer.bias, sharding_of(layer)
+    weight, sharding = layer.weight, sharding_of(layer)
+    bias: Tensor | None = layer.bias
     if bias is not None and sharding and not sharding.adds_bias:
         bias = bias * 0  # It stays in the graph, so that all ranks have a gradient to sum.
     if gradients and gradients.takes(weight):

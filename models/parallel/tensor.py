@@ -86,7 +86,8 @@ class _Regathered:
 
     def prepare(self) -> None:
         if self.users and self._own is not None:
-            self._own, self._pending = None, self._group.start_gather(self._own)
+            self._pending = self._group.start_gather(self._own)
+            self._own = None
 
     def take(self) -> Tensor:
         self.prepare()
