@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from deepspeed.runtime.bf16_optimizer import BF16_Optimizer
 from deepspeed.runtime.pipe import schedule
+from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 from torch import Tensor, nn
 
 from pipetune.engine.parallel.ds_schedule import EndPasses, PostTransfer, RunPass
@@ -99,6 +100,11 @@ def is_split(parameter: nn.Parameter) -> bool:
 def whole_shape(parameter: nn.Parameter) -> torch.Size:
     """ZeRO-3 leaves a parameter empty between its uses."""
     return getattr(parameter, "ds_shape", parameter.shape)
+
+
+def is_being_gathered(parameter: Any) -> bool:
+    """Whether ZeRO-3 has begun to prefetch the parameter, and nothing has waited for it yet."""
+    return parameter.ds_status is ZeroParamStatus.INFLIGHT
 
 
 def flat_masters(optimizer: Any) -> list[Tensor]:

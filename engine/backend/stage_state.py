@@ -230,15 +230,25 @@ class StageState:
 class PartitionedState(StageState):
     """Under ZeRO-3, where the copies divide the weights too."""
 
+    def attach(self, wrapper: Any, optimizer: torch.optim.Optimizer) -> None:
+        super().attach(wrapper, optimizer)
+        self._wrapper = wrapper
+
+    def _gathered(self, parameter: nn.Parameter, modifier_rank: int | None = None) -> GatheredParameters:
+        """Passes that no step follows leave prefetches under way, and DeepSpeed gathers without waiting for those."""
+        if ds_internals.is_being_gathered(parameter):
+            self._wrapper.empty_partition_cache()
+        return GatheredParameters(parameter, modifier_rank)
+
     def _live(self, name: str) -> Tensor:
-        with GatheredParameters(self.parameters[name]):
+        with self._gathered(self.parameters[name]):
             return self.parameters[name].detach().clone()
 
     def _state(self, layer: int, name: str, kind: str) -> Tensor:
         return self._gathered_state(layer, self.parameters[name], kind)
 
     def _set_weight(self, parameter: nn.Parameter, own: Tensor) -> None:
-        with GatheredParameters(parameter, modifier_rank=0), torch.no_grad():
+        with self._gathered(parameter, modifier_rank=0), torch.no_grad():
             parameter.copy_(own)
         if parameter.requires_grad:
             safe_set_local_fp32_param(parameter, self._partition(own))
