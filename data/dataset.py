@@ -22,7 +22,7 @@ from pipetune.general_util.hooks import load_hook
 from pipetune.general_util.text import counted
 
 from .cache import CacheEntry, cached_entries
-from .mixing import held_out, weighted
+from .mixing import held_out, lowest_held_out, weighted
 from .packing import Packing
 
 Key = Literal["train_file", "eval_file"]
@@ -235,6 +235,8 @@ def _at_most(texts: list[str], others: str) -> list[str]:
 def _held_out(entries: list[CacheEntry], fraction: float) -> np.ndarray:
     table = _table(entries)
     held = held_out(table["origin"], table["digest"], fraction)
+    if not held.any():
+        held = lowest_held_out(table["origin"], table["digest"], fraction)
     if held.all() or not held.any():
         how_many, remedy = ("all", "Lower") if held.all() else ("none", "Raise")
         raise UserError(

@@ -19,7 +19,17 @@ def held_out(origins: np.ndarray, digests: np.ndarray, fraction: float) -> np.nd
 
     `origins` are the examples' hashes before they were truncated or split, and `digests` their hashes afterwards.
     """
-    chosen = origins < np.uint64(int(fraction * 2**64))
+    return _without_shared(origins < np.uint64(int(fraction * 2**64)), digests)
+
+
+def lowest_held_out(origins: np.ndarray, digests: np.ndarray, fraction: float) -> np.ndarray:
+    """The same mask for a small set, of which `held_out` chose nothing by chance: its share of the lowest hashes."""
+    distinct = np.unique(origins)
+    count = min(math.floor(fraction * len(distinct) + 0.5), len(distinct) - 1)
+    return _without_shared(origins < distinct[count], digests)
+
+
+def _without_shared(chosen: np.ndarray, digests: np.ndarray) -> np.ndarray:
     # Texts that differ can have a piece in common, or be alike once truncated.
     chosen[chosen] = ~_among(digests[chosen], digests[~chosen])
     return chosen

@@ -149,6 +149,15 @@ def test_the_hash_of_an_examples_ids_alone_decides_its_side(tmp_path, files):
         assert [numbers_of(side) for side in both] == expected(numbers)
 
 
+def test_a_small_set_always_gives_its_share_if_that_rounds_to_an_example(tmp_path):
+    for first in range(0, 48, 4):  # The hashes alone would choose nothing of about a third of these sets.
+        numbers = [*range(first, first + 4)] * 2
+        path = tiny.write_jsonl(tmp_path / f"{first}.jsonl", numbered(numbers))
+        training, evaluation = map(numbers_of, sides(tmp_path, train_file=path, eval_fraction=0.25))
+        assert evaluation and sorted(training + evaluation) == sorted(numbers)
+        assert not set(training) & set(evaluation)
+
+
 def test_examples_are_held_out_before_they_are_weighted(tmp_path, files):
     training, evaluation = sides(tmp_path, train_file=files, eval_fraction=0.25)
     mixed, same = sides(tmp_path, train_file=files, eval_fraction=0.25, train_weights=[3, 0])
