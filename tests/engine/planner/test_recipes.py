@@ -7,16 +7,34 @@ import sys
 
 import pytest
 
-from pipetune.general_util.config.loading import RECIPES, load_config
+from pipetune.general_util.config.loading import RECIPES, config_from, load_config
 from support.planning import config_only, plan
 
-CASES = [("8b-1-node", 1, "Llama 3 8B"), ("8b-128k", 1, "Llama 3 8B"), ("405b-16-nodes", 16, "Llama 3 405B")] + [
-    (f"70b-{nodes}-nodes", nodes, model) for nodes in (2, 4) for model in ("LLaMA 65B", "Llama 3 70B")
+CASES = [
+    *((f"8b-{kind}", 1, "Llama 3 8B") for kind in ("1-node", "1-node-fast", "128k")),
+    *(
+        (f"70b-{nodes}-nodes{kind}", nodes, model)
+        for nodes in (2, 4)
+        for kind in ("", "-fast")
+        for model in ("LLaMA 65B", "Llama 3 70B")
+    ),
+    ("405b-16-nodes", 16, "Llama 3 405B"),
 ]
+NEEDS_2_TB = "70b-2-nodes-fast"
+SHARED = dict(precision="bf16", schedule="1f1b", max_seq_length=4096, learning_rate=1e-5)
+SHARED |= dict(warmup_proportion=0.03, save_total_limit=2)
+LARGE = dict(
+    model_name_or_path="meta-llama/Llama-3.3-70B-Instruct", activation_checkpointing=True, global_batch_size=128
+)
+RELEASED = {
+    "8b-1-node": dict(model_name_or_path="meta-llama/Llama-3.1-8B-Instruct", num_stages=4, global_batch_size=64),
+    "70b-2-nodes": LARGE | dict(num_stages=16, offload_optimizer=True, save_blocking=True),
+    "70b-4-nodes": LARGE | dict(num_stages=32),
+}
 
 
 def planned(capsys, folder, recipe, nodes, model, *changes):
-    cluster = ["--instance", "p4de.24xlarge", "--count", nodes]
+    cluster = ["--instance", "p5.48xlarge" if recipe == NEEDS_2_TB else "p4de.24xlarge", "--count", nodes]
     [layout] = plan(capsys, "--config", recipe, config_only(folder, model), *changes, *cluster)
     return layout
 
@@ -25,7 +43,7 @@ def planned(capsys, folder, recipe, nodes, model, *changes):
 def test_a_recipe_fits_as_it_is_with_room_to_spare(recipe, nodes, model, tmp_path, capsys):
     layout = planned(capsys, tmp_path, recipe, nodes, model)
     assert layout["settings"].keys() == {"num_stages", "schedule"}
-    assert max(layout["memory_gib"]) < 73 and layout["host_gib"] < 1050
+    assert max(layout["memory_gib"]) < 73 and layout["host_gib"] < (1850 if recipe == NEEDS_2_TB else 1050)
 
 
 @pytest.mark.parametrize("key", ["offload_optimizer", "save_blocking"])
@@ -35,7 +53,7 @@ def test_what_a_recipe_says_it_needs_is_what_plan_adds(key, tmp_path, capsys):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("recipe", "nodes", "model"), [("70b-4-nodes", 4, "Llama 3 70B"), ("8b-128k", 1, "Llama 3 8B")]
+    ("recipe", "nodes", "model"), [("70b-4-nodes-fast", 4, "Llama 3 70B"), ("8b-128k", 1, "Llama 3 8B")]
 )
 def test_the_search_finds_no_better_layout_than_the_recipes(recipe, nodes, model, tmp_path, capsys):
     own = load_config(file=recipe)
@@ -51,15 +69,27 @@ def test_every_recipe_is_covered_and_says_whether_it_has_run():
     assert all("has not been run" in path.read_text() for path in RECIPES.iterdir())
 
 
+@pytest.mark.parametrize("recipe", RELEASED)
+def test_a_released_recipe_keeps_its_settings(recipe):
+    """Commands override them one at a time, so another layout would change what `num_stages=16` means."""
+    assert load_config(file=recipe) == config_from(**SHARED | RELEASED[recipe])
+
+
+def test_a_released_recipe_takes_another_number_of_stages(tmp_path, capsys):
+    layout = planned(capsys, tmp_path, "70b-4-nodes", 4, "Llama 3 70B", "num_stages=16")
+    assert (len(layout["layers"]), layout["replicas"]) == (16, 2)
+
+
+@pytest.mark.parametrize("recipe", ["8b-1-node", "70b-2-nodes", "70b-4-nodes"])
+def test_a_fast_recipe_differs_only_in_layout(recipe):
+    plain, fast = (load_config([], name).model_dump() for name in (recipe, f"{recipe}-fast"))
+    differing = {key for key in plain if plain[key] != fast[key]}
+    assert differing <= {"num_stages", "tensor_parallel", "schedule", "activation_checkpointing"}
+
+
 def test_the_70b_recipes_differ_only_in_layout():
     two, four = (load_config([], f"70b-{nodes}-nodes").model_dump() for nodes in (2, 4))
-    assert {key for key in two if two[key] != four[key]} == {
-        "num_stages",
-        "tensor_parallel",
-        "schedule",
-        "offload_optimizer",
-        "save_blocking",
-    }
+    assert {key for key in two if two[key] != four[key]} == {"num_stages", "offload_optimizer", "save_blocking"}
 
 
 @pytest.mark.slow
@@ -80,4 +110,4 @@ def test_an_installed_package_finds_its_recipes_by_name(tmp_path):
     # The model comes from the recipe, so the data is the first thing that is missing.
     assert train("70b-2-nodes").startswith("error: train_file is not set")
     (site / "pipetune" / "conf" / "recipes" / "70b-2-nodes.yaml").unlink()
-    assert "The recipes are 405b-16-nodes, 70b-4-nodes, 8b-1-node, 8b-128k." in train("70b-2-nodes")
+    assert "The recipes are 405b-16-nodes, 70b-2-nodes-fast, 70b-4-nodes-fast, 70b-4-nodes, " in train("70b-2-nodes")

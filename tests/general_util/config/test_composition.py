@@ -133,7 +133,7 @@ def test_a_folder_named_after_the_time_is_warned_of():
 def test_a_recipe_can_be_named_copied_or_built_on(conf):
     recipe = load_config(["exp_notes=${a},b"], "70b-2-nodes")
     assert (recipe.num_stages, recipe.global_batch_size, recipe.learning_rate, recipe.exp_notes) == (
-        2,
+        16,
         128,
         1e-5,
         "${a},b",
