@@ -11,7 +11,17 @@ from pipetune.general_util.text import counted
 
 from .charts import Chart, distinct_colours, draw
 from .inputs import describe_inputs
-from .page import EVAL_TITLES, Picture, Section, Table, facts_of, fill_template, is_condensed, settings_tables
+from .page import (
+    EVAL_TITLES,
+    Picture,
+    Section,
+    Table,
+    facts_of,
+    fill_template,
+    is_condensed,
+    metric_of,
+    settings_tables,
+)
 from .run_data import RunRecord
 
 Runs = dict[str, RunRecord]
@@ -110,7 +120,7 @@ def _shared(records: list[RunRecord]) -> list[Table]:
 
 
 def _title(key: str) -> str:
-    metric = next((name for name in EVAL_TITLES if key.endswith(f"_{name}")), None)
+    metric = metric_of(key)
     if metric is None:
         return key.removeprefix("eval_")
     eval_set = key.removesuffix(metric).removeprefix("eval_")[:-1]

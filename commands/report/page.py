@@ -22,6 +22,7 @@ from .timeline import Timeline, draw_timeline
 TEMPLATE = Path(__file__).with_name("report.html")
 EVAL_TITLES = {
     "loss": "Evaluation loss",
+    "nll_loss": "Loss of the chosen sequences",
     "ppl": "Perplexity",
     "reward_accuracy": "Reward accuracy",
     "reward_margin": "Reward margin",
@@ -110,11 +111,16 @@ def _training(record: RunRecord) -> Section:
     return Section("Training", _pictures(record, charts))
 
 
+def metric_of(key: str) -> str | None:
+    """The titled metric that an evaluation's key ends with. The longest wins, so that nll_loss is no set's loss."""
+    return max((name for name in EVAL_TITLES if key.endswith(f"_{name}")), key=len, default=None)
+
+
 def _evaluation(record: RunRecord) -> Section:
     by_metric: defaultdict[str, dict[str, Series]] = defaultdict(dict)
     for key, series in record.series.items():
         if key.startswith("eval_"):
-            metric = next((name for name in EVAL_TITLES if key.endswith(f"_{name}")), key.removeprefix("eval_"))
+            metric = metric_of(key) or key.removeprefix("eval_")
             by_metric[metric][key.removesuffix(metric).removeprefix("eval_")[:-1] or "all sets"] = series
     titles = {metric: EVAL_TITLES.get(metric, metric) for metric in by_metric}
     charts = [Chart(titles[metric], lines) for metric, lines in by_metric.items()]

@@ -81,3 +81,11 @@ def test_named_runs_are_told_apart_and_counted_once(tmp_path, monkeypatch, capsy
     assert header == ["Setting", "■ a/run", "■ b/run"] and ["seed", "42", "1"] in rows and len(rows) == 5
     assert "Training data" not in dict(page.tables["Model and data"])
     assert cli.main(["report", "a/run", "c"]) == 2 and "c does not exist" in capsys.readouterr().err
+
+
+def test_orpos_nll_loss_is_a_metric_and_not_the_loss_of_a_set(tmp_path):
+    run = write_run(tmp_path / "run", evaluated=False)
+    with (run / "metrics.jsonl").open("a") as file:
+        file.write(json.dumps(dict(step=3, eval_loss=2, eval_nll_loss=1)) + "\n")
+    header, row = report(run, run).tables["Latest metrics"]
+    assert header[2:] == ["Evaluation loss", "Loss of the chosen sequences"] and row[0] == "all sets"
