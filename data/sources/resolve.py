@@ -1,6 +1,5 @@
 """Resolving a path, a glob or an address to sources, and reading a source's numbered rows."""
 
-import json
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,6 +9,7 @@ from typing import Any
 from pipetune.data.formats import detection
 from pipetune.data.formats.detection import Format
 from pipetune.data.formats.rows import BadRow, RawRow
+from pipetune.general_util.config.rows import write_json_lines
 from pipetune.general_util.errors import UserError
 from pipetune.general_util.files import cache_root
 from pipetune.general_util.text import counted
@@ -98,20 +98,4 @@ def spool(rows: Any, source: Source) -> None:
     if isinstance(rows, str | Mapping) or not isinstance(rows, Iterable):
         kind = "None" if rows is None else type(rows).__name__
         raise UserError(f"{source.name}: the hook returned {kind}. It must yield or return rows, each a dict.")
-    with source.path.open("w", encoding="ascii") as file:
-        for number, row in enumerate(rows, start=1):
-            if not isinstance(row, Mapping):
-                raise UserError(f"{source.place(number)}: expected a dict, got {type(row).__name__}.")
-            try:
-                line = json.dumps(row, default=_plain)
-            except (TypeError, ValueError) as error:
-                raise UserError(f"{source.place(number)}: {error}. Yield text, numbers, lists and dicts.") from error
-            file.write(line + "\n")
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return dict(value)
-    if hasattr(value, "tolist"):
-        return value.tolist()
-    raise TypeError(f"cannot use a value of type {type(value).__name__}")
+    write_json_lines(rows, source.path, source.place)

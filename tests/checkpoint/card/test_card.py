@@ -92,6 +92,12 @@ def test_the_users_additions_to_the_card_are_exported(run, tmp_path):
     assert (export(card.parent, tmp_path / "model") / "README.md").read_text().endswith("Mine.\n")
 
 
+def test_a_model_whose_card_was_deleted_is_still_exported(run, tmp_path):
+    final = shutil.copytree(run / "final", tmp_path / "final")
+    (final / "README.md").unlink()
+    assert is_ours((export(final, tmp_path / "model") / "README.md").read_text())
+
+
 def test_only_what_is_on_the_hub_is_named(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "secret/folder").mkdir(parents=True)
