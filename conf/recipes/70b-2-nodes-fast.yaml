@@ -13,4 +13,3 @@ num_stages: 2
 tensor_parallel: 8
 schedule: zero_bubble
 offload_optimizer: true  # without it, weights, gradients and optimiser take 79 GB on the average GPU
-save_blocking: true  # a background save needs 0.5 TB more on each node

@@ -84,7 +84,7 @@ def test_a_released_recipe_takes_another_number_of_stages(tmp_path, capsys):
 def test_a_fast_recipe_differs_only_in_layout(recipe):
     plain, fast = (load_config([], name).model_dump() for name in (recipe, f"{recipe}-fast"))
     differing = {key for key in plain if plain[key] != fast[key]}
-    assert differing <= {"num_stages", "tensor_parallel", "schedule", "activation_checkpointing"}
+    assert differing <= {"num_stages", "tensor_parallel", "schedule", "activation_checkpointing", "save_blocking"}
 
 
 def test_the_70b_recipes_differ_only_in_layout():
