@@ -76,7 +76,9 @@ class Traffic:
         if self.numerics.zero_stage < 3:
             return ALL_REDUCE_BYTES * trained * self._others if self.numerics.zero_stage == 2 else 0.0
         again = sum(self.model.parameters[layer] for layer in layout.recomputed)
-        gathered = 2 * self.model.stored(range(self.source.layer_count)) + again
+        # The backward pass begins with weights that are still whole: the head's, and nearly all of the last block's.
+        kept = self.model.parameters[-2] + (0 if self.model.tied else self.model.parameters[-1])
+        gathered = 2 * self.model.stored(range(self.source.layer_count)) - kept + again
         return (gathered * self._size + FP32 * trained) * self._others
 
     def copies_per_step(self, trained: int) -> float:

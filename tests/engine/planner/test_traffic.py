@@ -23,6 +23,7 @@ TENSOR = dict(tensor_parallel=2)
         pytest.param(dict(num_stages=2, context_parallel=2, schedule="zero_bubble"), id="context stages"),
         pytest.param(dict(zero_stage=2), id="zero 2"),
         pytest.param(dict(zero_stage=3), id="zero 3"),
+        pytest.param(dict(zero_stage=3, untied=True), id="zero 3 untied"),
     ],
 )
 def test_the_plan_has_the_bytes_that_a_step_sends(layout, settings, tmp_path, monkeypatch):
@@ -30,6 +31,8 @@ def test_the_plan_has_the_bytes_that_a_step_sends(layout, settings, tmp_path, mo
     rows = [{"input_ids": list(range(row, row + 32))} for row in range(8)]
     settings |= dict(train_file=tiny.write_jsonl(tmp_path / "full.jsonl", rows), max_steps=2, precision="bf16")
     settings |= dict(num_stages=1, schedule="1f1b", learning_rate=0.01) | layout
+    if settings.pop("untied", False):
+        settings["model_name_or_path"] = tiny.save_model(tmp_path / "model", intermediate_size=112, vocab_size=500)
     train(4, callbacks=[{"_target_": "counters.SentBytes", "stem": str(tmp_path / "sent-")}], **settings)
     sent = sum((Counter(json.loads(file.read_text())) for file in tmp_path.glob("sent-*")), Counter())
     planned = {
