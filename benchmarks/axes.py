@@ -12,7 +12,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from harness import describe_hardware, positive, read_jsonl, run_pipetune, scratch_folder, write_settings
+from harness import GPUS, describe_hardware, positive, read_jsonl, run_pipetune, scratch_folder, write_settings
 from transformers import LlamaConfig
 
 import pipetune
@@ -26,6 +26,7 @@ LAYOUTS = [
     dict(num_stages=1, zero_stage=3, schedule="1f1b"),
 ]
 RANKS = 4
+PRECISION = "bf16" if GPUS else "fp32"  # Most CPUs take minutes for a step in bf16.
 
 
 def main() -> None:
@@ -41,7 +42,7 @@ def main() -> None:
         sizes = dict(hidden_size=options.width, intermediate_size=options.width * 7 // 2, vocab_size=4096)
         heads = dict(num_attention_heads=8, num_key_value_heads=4, max_position_embeddings=options.row)
         LlamaConfig(num_hidden_layers=options.blocks, **sizes, **heads).save_pretrained(folder / "model")
-        print(f"{options.blocks} blocks of width {options.width}, bf16, AdamW; {describe_hardware(RANKS)}\n")
+        print(f"{options.blocks} blocks of width {options.width}, {PRECISION}, AdamW; {describe_hardware(RANKS)}\n")
         _memory(options, folder)
         _traffic(options, folder)
 
@@ -76,7 +77,7 @@ def _settings(folder: Path, rows: int, length: int) -> dict[str, Any]:
         model_name_or_path=folder / "model", from_scratch=True, train_file=folder / "rows.jsonl", resume=None
     )
     settings |= dict(
-        cache_dir=folder / "cache", output_dir=folder / "run", precision="bf16", activation_checkpointing=False
+        cache_dir=folder / "cache", output_dir=folder / "run", precision=PRECISION, activation_checkpointing=False
     )
     return settings | dict(max_seq_length=length, global_batch_size=rows, max_steps=2, save_seconds=0)
 

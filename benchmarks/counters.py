@@ -94,8 +94,9 @@ class TensorBytes(_DuringStep):
         engine.await_other_stages = end_passes
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if operator.namespace == "c10d" and operator.overloadpacket.__name__ == "allreduce_" and args[0][0].numel() > 1:
-            self._in_passes = False  # The gradients' sum has begun.
+        is_sum = operator.namespace == "c10d" and operator.overloadpacket.__name__ == "allreduce_"
+        if is_sum and args[0][0].dtype == torch.float32 and args[0][0].numel() >= SMALLEST_COUNTED:
+            self._in_passes = False  # The gradients' sum has begun. The step's counts are summed in other dtypes.
         result = operator(*args, **kwargs or {})
         for storage in (leaf.untyped_storage() for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)):
             if self._in_passes and (address := storage.data_ptr()) not in self._known:
