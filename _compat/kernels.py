@@ -56,3 +56,9 @@ def add_lora(linear: Any, adapter: Adapter) -> None:
 
 def choose_kernel(setting: str, model_config: Any, device: torch.device, dtype: torch.dtype) -> Kernel:
     return choose_attention(setting, model_config, device, dtype)[0]
+
+
+TEXT_PART = (
+    " To train its text part, save that with the tokenizer: "
+    "AutoModelForCausalLM.from_pretrained(MODEL).model.language_model.save_pretrained(FOLDER)"
+)

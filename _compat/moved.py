@@ -289,6 +289,7 @@ MOVED = {
     "models.adapter": "models.lora.adapter",
     "models.adapter_files": "models.lora.peft_format",
     "models.architecture": "models.arch.hf_config",
+    "models.architecture:TEXT_PART": "_compat.kernels:TEXT_PART",
     "models.attention": "models.attention.packed",
     "models.attention:choose_kernel": "_compat.kernels:choose_kernel",
     "models.cache": "models.attention.kv_cache",

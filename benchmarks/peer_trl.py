@@ -33,6 +33,7 @@ def main(task: dict) -> None:
         model_init_kwargs={
             "dtype": torch.float32,
             "attn_implementation": "flash_attention_2" if is_flash_attn_2_available() else "sdpa",
+            **({"experts_implementation": task["experts"]} if "experts" in task else {}),
         },
         use_cpu=device.type == "cpu",
         ddp_backend="gloo" if device.type == "cpu" else "nccl",

@@ -18,7 +18,8 @@ from pipetune.checkpoint.format.shard_writer import SINGLE_FILE, ShardWriter, pa
 from pipetune.general_util.errors import PipetuneError, UserError
 from pipetune.general_util.remote.hub import is_hub_id
 from pipetune.general_util.remote.hub_upload import HubUpload
-from pipetune.models.arch.param_names import EMBEDDING, HEAD, INDEX
+from pipetune.general_util.text import some_of
+from pipetune.models.arch.param_names import EMBEDDING, HEAD, INDEX, OTHER_WEIGHTS
 from pipetune.models.io.files import LocalFiles, ModelFiles, list_folder
 from pipetune.models.io.finite import check_finite, checked_cast
 from pipetune.models.io.weights import TensorLocation, Weights
@@ -26,7 +27,7 @@ from pipetune.models.lora.peft_format import ADAPTER_CONFIG, ADAPTER_WEIGHTS, ba
 from pipetune.models.source import ModelSource
 
 from .atomic_folder import AtomicFolder, atomic_folder
-from .open_model import VerifiedFiles, find_weights, open_with_base
+from .open_model import VerifiedFiles, check_type, find_weights, open_with_base
 
 Format = Literal["pipetune", "deepspeed"]
 FileContents = dict[str, dict[str, str]]
@@ -141,6 +142,7 @@ def _open(
         raise UserError(f"--base is for an adapter, and {src} is a whole model.")
     if isinstance(files.origin, LocalFiles):
         output.protect([files.origin.folder, *files.origin.folder.glob("*")])
+    check_type(files)
     source = ModelSource(
         files, find_weights(files), extended_vocab=extended_vocab, adapter_files=adapter_files, eos_token=eos_token
     )
@@ -159,7 +161,7 @@ def _has_optimizer(files: ModelFiles) -> bool:
 def _write_adapter(source: ModelSource, output: AtomicFolder, cast: torch.dtype | None) -> None:
     assert source.adapter
     tensors = {name: _cast(source.read(name), cast, source.describe(name)) for name in source.adapter.names}
-    _write_verified(output.result / ADAPTER_WEIGHTS, under_pefts_names(tensors, source.tied))
+    _write_verified(output.result / ADAPTER_WEIGHTS, under_pefts_names(tensors, source.tied, source.spelling.names))
     assert source.weights
     contents, checksums = _file_contents(source, "pipetune"), []
     downloads = _Downloads(source, source.weights, contents)
@@ -183,22 +185,35 @@ def _rewrite(
     assert weights
     if cast not in (None, source.dtype) and not source.adapter:  # An adapter was trained on the rounded weights.
         _use_masters(weights)
-    contents = _file_contents(source, format)
+    if format == "deepspeed" and source.spelling.other_keys:
+        raise UserError(
+            f"DeepSpeed's layer files have no place for {some_of(source.spelling.other_keys)}, which {source.name} "
+            "holds beside its text model. Use --format pipetune."
+        )
+    contents, spelling = _file_contents(source, format), source.spelling
     _check_room(source, contents, cast or source.dtype, output)
 
-    entries, total_size = {}, 0
+    entries: dict[str, FileEntry] = {}
+    total_size = 0
     kept = source.dtype if source.adapter else None  # Merging gives fp32, which is cast back.
     downloads = _Downloads(source, weights, contents)
-    shards = ShardWriter(output.result, source.all_shapes(), shard_bytes) if shard_bytes else None
+    shapes = spelling.other_shapes() | spelling.shapes(source.all_shapes())
+    shards = ShardWriter(output.result, shapes, shard_bytes) if shard_bytes else None
+
+    def write(file: str, tensors: dict[str, torch.Tensor]) -> int:
+        if shards:
+            for key, tensor in tensors.items():
+                shards.add(key, tensor)
+        else:
+            entries[file] = _write_verified(output.result / file, tensors)
+        return sum(tensor.nbytes for tensor in tensors.values())
+
+    if spelling.other_keys:
+        total_size += write(OTHER_WEIGHTS, spelling.read_others())
     for layer, (file, keys) in enumerate(contents.items()):
         _check_base_layer(source, min(layer, source.layer_count - 1))  # DeepSpeed splits the last layer in two.
         tensors = {key: _merged(source, name, cast or kept) for key, name in keys.items()}
-        total_size += sum(tensor.nbytes for tensor in tensors.values())
-        if shards:
-            for key in tensors:
-                shards.add(key, tensors[key])
-        else:
-            entries[file] = _write_verified(output.result / file, tensors)
+        total_size += write(file, tensors if format == "deepspeed" else spelling.split(tensors))
         del tensors  # This frees the layer before the next is read.
         downloads.drop_after(file)
 
@@ -232,7 +247,8 @@ def _file_contents(source: ModelSource, format: Format) -> FileContents:
 def _check_room(source: ModelSource, contents: FileContents, dtype: torch.dtype, output: AtomicFolder) -> None:
     shapes = source.all_shapes()
     shapes.setdefault(HEAD, shapes[EMBEDDING])
-    needed = dtype.itemsize * sum(math.prod(shapes[name]) for keys in contents.values() for name in keys.values())
+    count = sum(math.prod(shapes[name]) for keys in contents.values() for name in keys.values())
+    needed = dtype.itemsize * (count + source.spelling.other_size())
     if needed > (free := shutil.disk_usage(output.result).free):
         raise UserError(
             f"{output.destination} needs {needed / _GB:.1f} GB, and its disk has {free / _GB:.1f} GB free. "
@@ -242,7 +258,11 @@ def _check_room(source: ModelSource, contents: FileContents, dtype: torch.dtype,
 
 def _merged(source: ModelSource, name: str, dtype: torch.dtype | None) -> torch.Tensor:
     tensor, what = source.read_merged(name), source.describe(name)
-    if source.adapter and name.removesuffix(".weight") in source.adapter.targets:
+    if source.spec(name).keeps_dtype:
+        dtype = source.final_dtype(name)
+    if source.adapter and (
+        name.removesuffix(".weight") in source.adapter.targets or name in source.adapter.by_parameter
+    ):
         what += ", with the adapter merged in,"
         check_finite(tensor, what, "The adapter's update overflows fp32: use an earlier checkpoint.")
     return _cast(tensor, dtype, what)
@@ -260,8 +280,9 @@ class _Downloads:
         self._last_use: dict[str, str] = {}
         for file, keys in contents.items():
             for name in keys.values():
-                stored = weights.places[EMBEDDING if source.tied and name == HEAD else name].file
-                self._last_use[stored] = file
+                self._last_use |= dict.fromkeys(
+                    weights.files_of(EMBEDDING if source.tied and name == HEAD else name), file
+                )
 
     def drop_after(self, written: str) -> None:
         for stored in [stored for stored, file in self._last_use.items() if file == written]:

@@ -3,6 +3,7 @@
 import os
 import posixpath
 from pathlib import Path
+from typing import Any
 
 from pipetune.checkpoint.format import file_names
 from pipetune.checkpoint.format.deepspeed_layers import deepspeed_weights, holds_layer_files
@@ -13,12 +14,13 @@ from pipetune.general_util.files import cache_root
 from pipetune.general_util.remote.hub import is_hub_id
 from pipetune.general_util.text import some_of
 from pipetune.models.arch import param_names
-from pipetune.models.arch.hf_config import check_rope_is_fixed, parse_config
+from pipetune.models.arch.hf_config import check_rope_is_fixed, is_listed, parse_config, parse_whole, portable
+from pipetune.models.arch.overrides import with_overrides
 from pipetune.models.arch.param_names import CONFIG, INDEX
 from pipetune.models.io.files import Header, LocalFiles, ModelFiles
 from pipetune.models.io.remote import HubFiles, S3Files
 from pipetune.models.io.weights import Weights, hugging_face_weights
-from pipetune.models.lora.peft_format import ADAPTER_CONFIG, base_of, is_adapter
+from pipetune.models.lora.peft_format import ADAPTER_CONFIG, base_of, is_adapter, stored_overrides
 from pipetune.models.source import ModelSource
 
 SCRATCH_HINT = " To train from random weights, set from_scratch=true."
@@ -45,9 +47,12 @@ def open_model(
     return _open(config, name, config.lora, with_weights, downloads=downloads, keep_rows=keep_rows, packed=packed)
 
 
-def open_model_outline(config: Config) -> ModelSource:
-    """The run's model without weights: its config, shapes and tokenizer. The folder need not hold any weights."""
-    return _open(config, config.require("model_name_or_path"), config.lora, with_weights=False)
+def open_model_outline(config: Config, is_proven: bool = True) -> ModelSource:
+    """The run's model without weights: its config, shapes and tokenizer. The folder need not hold any weights.
+
+    Without `is_proven`, an unlisted type is spared its trial.
+    """
+    return _open(config, config.require("model_name_or_path"), config.lora, with_weights=False, is_proven=is_proven)
 
 
 def open_reference_model(config: Config, name: str, keep_rows: bool = False) -> ModelSource:
@@ -77,8 +82,11 @@ def _open(
     downloads: Path | None = None,
     keep_rows: bool = False,
     packed: bool = True,
+    is_proven: bool = True,
 ) -> ModelSource:
     files, adapter_files = open_with_base(name, downloads or cache_root(config.cache_dir) / "models", lora.base)
+    if is_proven:
+        check_type(files, {**stored_overrides(adapter_files), **(config.model_overrides or {})})
     source = ModelSource(
         files,
         find_weights(files, SCRATCH_HINT) if with_weights else None,
@@ -94,6 +102,17 @@ def _open(
     if packed:
         check_rope_is_fixed(source.config, config.max_seq_length, source.name)
     return source
+
+
+def check_type(files: ModelFiles, overrides: dict[str, Any] | None = None) -> None:
+    """Refuses a model that cannot be trained exactly, by its config alone."""
+    where = files.describe(CONFIG)
+    settings = with_overrides(portable(files.json(CONFIG)), overrides or {}, where)
+    parse_whole(settings, where + (" with model_overrides" if overrides else ""))
+    if not is_listed(settings):
+        from pipetune.models.proof import prove  # It imports DeepSpeed, which takes seconds.
+
+        prove(settings, where)
 
 
 def open_with_base(name: str, cache: Path, base: str | None = None) -> tuple[ModelFiles, ModelFiles | None]:

@@ -117,7 +117,7 @@ def _data(arguments: argparse.Namespace) -> None:
 
     from .data import show_data
 
-    source = open_model_outline(config)
+    source = open_model_outline(config, is_proven=False)
     if config.eos_token:  # As in training, data whose replies do not end with it is refused.
         training = open_dataset("train_file", config, source.tokenizer, source.config.vocab_size)
         source.add_stop_tokens(training.summary.end_token_ids)

@@ -13,7 +13,7 @@ activation_checkpointing: auto  # Recompute blocks in the backward pass: true, f
 lora:  # Train a low-rank adapter on a frozen model (docs/lora.md)
   rank: 0  # 0 trains all parameters, unless model_name_or_path is an adapter
   alpha: null  # The update is scaled by alpha / rank; null is twice the rank
-  targets: all  # all of the blocks' linear layers, or their names: [q_proj,v_proj]
+  targets: all  # all of the blocks' linear layers and experts, or their names: [q_proj,v_proj]
   dropout: null  # On the adapter's input; null is 0, or a stored adapter's own
   train_modules: []  # Modules to train in full: [embed_tokens,lm_head]
   base: null  # Where a stored adapter's base model is now; null takes the one that it names
@@ -25,6 +25,7 @@ dpo:  # For objective=dpo
   beta: 0.1  # How closely the model is held to the reference; SimPO's reward scale; ORPO's lambda
   gamma: 0.5  # SimPO's target margin
   reference: null  # The reference model; null is the model that the run starts from
+router_loss: 0.0  # The weight of the experts' balancing loss (docs/experts.md); 0 is off
 
 # Data
 train_file: null  # A file, folder, glob, s3:// or hf: address, a list of those, or a _target_ that yields rows
@@ -48,6 +49,7 @@ device: auto  # cuda, cpu, or auto for the GPUs where the host has any
 num_stages: null  # Pipeline stages; ranks = stages x the next two x replicas. null makes as many as it can, or 1 under ZeRO-2 and 3
 tensor_parallel: 1  # Ranks of one host that each hold a slice of a stage's weights and activations (docs/parallelism.md)
 context_parallel: 1  # Ranks that each hold a slice of a micro-batch's tokens, for long rows
+expert_parallel: 1  # So many of a stage's replicas divide its experts among them (docs/experts.md)
 schedule: auto  # auto, 1f1b, dualpipev or zero_bubble
 partition: auto  # auto, or the layers on each stage, counting the embedding and the head: [17,15]
 span_hosts: auto  # What crosses between hosts: stages, replicas, or auto for the lighter traffic

@@ -7,9 +7,15 @@ import torch
 from deepspeed.runtime.bf16_optimizer import BF16_Optimizer
 from deepspeed.runtime.pipe import schedule
 from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
+from deepspeed.utils import groups
 from torch import Tensor, nn
+from torch.distributed import ProcessGroup, get_process_group_ranks
 
 from pipetune.engine.parallel.ds_schedule import EndPasses, PostTransfer, RunPass
+
+EXPERTS = "experts"
+EXPERT_GROUP = {"moe": True, "name": EXPERTS}
+"""What marks an optimiser's parameter group as one of experts."""
 
 
 class GivenEdges:
@@ -20,6 +26,30 @@ class GivenEdges:
     def _partition_layers(self: Any, method: str = "uniform") -> None:
         self.parts = self.edges
         self._set_bounds(self.parts[self.stage_id], self.parts[self.stage_id + 1])
+
+
+class WithExperts:
+    """Mixin for an engine. DeepSpeed looks for its own MoE layers, and otherwise ignores the groups of experts."""
+
+    def _configure_distributed_model(self: Any, model: nn.Module) -> None:
+        super()._configure_distributed_model(model)  # type: ignore[misc]
+        self.has_moe_layers = any(map(is_expert, model.parameters()))
+
+
+def register_experts(dividing: ProcessGroup, copies: ProcessGroup) -> None:
+    """Gives DeepSpeed the mesh's groups. Its own maker assumes that a stage's ranks are consecutive."""
+    groups._EXPERT_PARALLEL_GROUP[EXPERTS], groups._EXPERT_DATA_PARALLEL_GROUP[EXPERTS] = dividing, copies
+    groups._EXPERT_PARALLEL_GROUP_RANKS[EXPERTS] = get_process_group_ranks(dividing)
+    groups._EXPERT_DATA_PARALLEL_GROUP_RANKS[EXPERTS] = get_process_group_ranks(copies)
+
+
+def mark_expert(parameter: nn.Parameter) -> None:
+    """Sum its gradient, and divide its state, only among the ranks that hold the same experts."""
+    vars(parameter).update(allreduce=False, group_name=EXPERTS)
+
+
+def is_expert(parameter: nn.Parameter) -> bool:
+    return not getattr(parameter, "allreduce", True)
 
 
 def with_own_instructions(engine_class: Any) -> Any:

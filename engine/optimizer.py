@@ -1,6 +1,6 @@
 """The torch optimisers that DeepSpeed wraps, and their state."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 from typing import Any
 
@@ -48,17 +48,17 @@ def name_of(optimizer: torch.optim.Optimizer) -> str:
     return next((name for name, spec in OPTIMIZERS.items() if isinstance(optimizer, spec.torch_class)), "adam")
 
 
-def group_parameters(parameters: list[nn.Parameter], weight_decay: float) -> list[dict]:
-    """Matrices get weight decay, and norms and biases do not. Every stage has the same groups, even empty ones."""
+def group_parameters(
+    parameters: list[nn.Parameter], weight_decay: float, spared: Container[Tensor] = frozenset()
+) -> list[dict]:
+    """Only matrices get weight decay, unless `spared`. Every stage has the same groups, even empty ones."""
     trained = [parameter for parameter in parameters if parameter.requires_grad]
     if not weight_decay:
         return [{"params": trained, "weight_decay": 0.0}]
+    decayed = {parameter for parameter in trained if len(whole_shape(parameter)) > 1 and parameter not in spared}
     return [
-        {
-            "params": [parameter for parameter in trained if len(whole_shape(parameter)) > 1],
-            "weight_decay": weight_decay,
-        },
-        {"params": [parameter for parameter in trained if len(whole_shape(parameter)) <= 1], "weight_decay": 0.0},
+        {"params": [parameter for parameter in trained if parameter in decayed], "weight_decay": weight_decay},
+        {"params": [parameter for parameter in trained if parameter not in decayed], "weight_decay": 0.0},
     ]
 
 

@@ -13,7 +13,9 @@ from pipetune.general_util.hardware.devices import device_name
 from pipetune.general_util.hardware.gpus import Gpu
 from pipetune.general_util.seeding import make_deterministic
 from pipetune.models.attention.choice import choose_attention, kernel_name
+from pipetune.models.attention.linear import why_not_in_one_call
 from pipetune.models.attention.packed import Kernel, per_example_sdpa, torch_varlen
+from pipetune.models.experts.grouped import grouped_matmul_problem
 from pipetune.models.kernels.elementwise import PLAIN_KERNELS, Kernels, choose_kernels, try_kernels
 from pipetune.models.kernels.matmul import wide_matmul_problem
 from pipetune.models.source import ModelSource
@@ -29,6 +31,7 @@ class Numerics:
     elementwise: Kernels | None = None  # on a GPU, the kernels that passed their trial
     devices: str = ""  # described for the start-up lines
     notes: tuple[str, ...] = ()  # why each faster kernel was passed over
+    packs_linear_attention: bool = False  # whether its fast kernels take a packed row in one call
 
     @property
     def dtype(self) -> torch.dtype:
@@ -77,9 +80,15 @@ def choose_inference_numerics(config: Config, source: ModelSource, world: World)
                 notes.append(f"Passing over the fused element-wise kernels. {problem}")
             if problem := on_any_rank(wide_matmul_problem(device, dtype)):
                 notes.append(f"Passing over the matmul that adds weight gradients in fp32: {problem}")
+        packs = on_gpu and source.outline.is_recurrent
+        if packs and (problem := on_any_rank(why_not_in_one_call(source.outline, device, dtype))):
+            packs = False
+            notes.append(f"Linear attention runs for each example, and not in its packed kernels: {problem}")
+        if on_gpu and source.outline.experts and (problem := on_any_rank(grouped_matmul_problem(device, dtype))):
+            notes.append(f"Passing over the grouped matmul, so each expert has a matmul of its own: {problem}")
     counts = Counter(world.channel.gather(device_name(device)))
     devices = ", ".join(f"{count} x {name}" if on_gpu else "the CPU" for name, count in counts.items())
-    return Numerics(precision, 0, kernel, elementwise, devices, tuple(notes))
+    return Numerics(precision, 0, kernel, elementwise, devices, tuple(notes), packs)
 
 
 def expected_numerics(config: Config, gpu: Gpu | None, replicas: int) -> Numerics:

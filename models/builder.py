@@ -2,7 +2,8 @@
 
 import copy
 from collections.abc import Callable, Container, Sequence
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from deepspeed.pipe import LayerSpec
@@ -11,14 +12,19 @@ from torch import Tensor, nn
 from pipetune.general_util.config.schema import Config
 from pipetune.general_util.errors import UserError
 from pipetune.general_util.hooks import load_hook
+from pipetune.models.arch.families import family_of
+from pipetune.models.arch.param_spec import ParamSpec
 from pipetune.models.arch.tensor_plan import config_of_rank, projection_styles
+from pipetune.models.attention.linear import keep_examples_apart
 from pipetune.models.attention.packed import IMPLEMENTATION, Kernel
+from pipetune.models.experts.forward import ExpertsPass
 from pipetune.models.kernels.compiled_linear import redirect_compiled_gradients
+from pipetune.models.kernels.corrected import correct_weight
 from pipetune.models.kernels.deferred_wgrad import WeightGradients
 from pipetune.models.kernels.elementwise import Kernels, choose_kernels
 from pipetune.models.kernels.linear import keep_no_weights, redirect_gradients
 from pipetune.models.kernels.patching import fuse
-from pipetune.models.lora.linear import with_lora
+from pipetune.models.lora.linear import ParameterUpdate, with_lora
 from pipetune.models.parallel.group import UNSPLIT, Groups
 from pipetune.models.parallel.tensor import split_block
 
@@ -26,6 +32,11 @@ from .layers import Block, BlockArguments, Embedding, Head
 from .source import ModelSource
 
 Change = Callable[[nn.Module], nn.Module | None]
+
+
+class Buffer(NamedTuple):
+    stored: Tensor  # on the CPU and in its files' dtype, as it is saved again
+    live: Tensor
 
 
 class ModelLayerSpec(LayerSpec):
@@ -67,14 +78,20 @@ class ModelLayers:
         elementwise: Kernels | None = None,
         groups: Groups = UNSPLIT,
         partition: Callable[[nn.Module], None] | None = None,
+        dtype: torch.dtype | None = None,
+        packs_linear_attention: bool = False,
     ) -> None:
-        """`read` returns this rank's slice of a stored tensor by its name, in the run's dtype.
+        """`read` returns this rank's slice of a stored tensor by its name, in `dtype` unless it keeps its own.
 
         `recomputed` names the layers with activation checkpointing, unless the config says all. With `defers_wgrad`,
         blocks are not compiled whole, since compiled code cannot defer. `elementwise` are kernels that have passed
         their trial. `partition` hands a finished block's parameters to ZeRO-3.
         """
         self.parameters: dict[str, nn.Parameter] = {}
+        self.buffers: dict[str, Buffer] = {}
+        self.residuals: dict[str, Tensor] = {}
+        """What rounding has taken from each weight that stays in fp32. The engine keeps them up to date."""
+        self._dtype, self._packs_linear_attention = dtype or torch.float32, packs_linear_attention
         self.model_config = source.config
         self.width: int = source.config.hidden_size
         self.gradients = WeightGradients()
@@ -83,7 +100,8 @@ class ModelLayers:
         self._read = read
         self._device = device
         self.groups, self._partition = groups, partition
-        has_hooks_inside = groups.tensor.size > 1 or partition is not None
+        outline = source.outline
+        has_hooks_inside = groups.tensor.size > 1 or partition is not None or outline.experts or outline.is_recurrent
         self._compile_whole = config.compile and not (defers_wgrad or config.liger or has_hooks_inside)
         self._kernels = (
             None if self._compile_whole else elementwise or choose_kernels(config.liger, config.compile, device)
@@ -125,6 +143,7 @@ class ModelLayers:
         if block and self.groups.tensor.size > 1:
             styles = projection_styles(self.model_config)
             split_block(block.decoder, styles, self.groups.tensor, self.gradients, regathers=not block.recompute)
+        experts = self._attach_parts(block) if block else None
         compiled = block.decoder if block and self._compile_whole else None
         for change in changes:
             changed = change(module)
@@ -134,6 +153,8 @@ class ModelLayers:
             if self._kernels:
                 fuse(module, self._kernels)
             self._redirect_gradients(module)
+            if block and experts:
+                experts.gradients, experts.may_defer = self.gradients, not block.recompute
         if compiled is not None:
             compiled.compile(dynamic=True)
         if block and self._partition:
@@ -151,14 +172,53 @@ class ModelLayers:
         for path, child in list(module.named_modules()):
             if adapter and isinstance(child, nn.Linear) and module.stored_name(path) in adapter.targets:
                 module.set_submodule(path, with_lora(child, adapter))
+        if adapter and isinstance(module, Block):
+            targets = (adapter.by_parameter.get(module.stored_name(path)) for path in module.outline.shapes)
+            module.updates.extend(ParameterUpdate(target, adapter.scale_of(target)) for target in targets if target)
 
     def _load(self, module: Embedding | Block | Head) -> None:
         for path, _ in list(module.named_parameters()):
             spec = self._source.spec(module.stored_name(path))
             if spec.name not in self.parameters:  # a tied head may share its stage with the embedding
-                self.parameters[spec.name] = spec.to_parameter(self._read(spec.name), self._device)
+                self.parameters[spec.name] = spec.to_parameter(self._rounded(spec), self._device)
             owner, _, attribute = path.rpartition(".")
             module.get_submodule(owner).register_parameter(attribute, self.parameters[spec.name])
+            if spec.name in self.residuals:
+                correct_weight(module.get_submodule(owner), attribute, self.residuals[spec.name].add)
+        for path, _ in list(module.named_buffers()):
+            spec, (owner, _, attribute) = self._source.spec(module.stored_name(path)), path.rpartition(".")
+            stored, dtype = self._read(spec.name), torch.float32 if spec.keeps_fp32 else self._dtype
+            self.buffers[spec.name] = Buffer(stored, stored.to(self._device, dtype, copy=True))
+            module.get_submodule(owner).register_buffer(attribute, self.buffers[spec.name].live)
+
+    def _rounded(self, spec: ParamSpec) -> Tensor:
+        tensor = self._read(spec.name)
+        if not spec.keeps_fp32:
+            return tensor
+        rounded = tensor.to(self._dtype)
+        if self._dtype != torch.float32:
+            self.residuals[spec.name] = (tensor.float() - rounded).to(self._device)
+        return rounded
+
+    def _attach_parts(self, block: Block) -> ExpertsPass | None:
+        """Gives a block our linear attention and our experts, where it has such."""
+        keep_examples_apart(block.decoder, self.model_config, self._packs_linear_attention)
+        if not (shape := block.outline.experts):
+            return None
+        setup, experts = ExpertsPass(shape.total, self.groups.experts), block.decoder.get_submodule(shape.path)
+        setup.attach(experts)
+        for update in block.updates:
+            assert isinstance(update, ParameterUpdate)
+            base = update.target.base
+            if base.experts:
+                setup.updates[base.attribute] = update
+            else:
+                router = block.decoder.get_submodule(base.module.removeprefix(block.stored_name("")))
+                correct_weight(router, base.attribute, partial(_updated, update))
+        routers = (module for module in block.decoder.modules() if type(module).__name__.endswith("Router"))
+        softmax_router = next(routers) if family_of(self.model_config).has_router_loss else None
+        self.block_arguments.balance.watch(block.index, experts, shape.total, softmax_router)
+        return setup
 
     def _redirect_gradients(self, module: nn.Module) -> None:
         """The head is left out: the chunked loss adds its weight's gradient."""
@@ -168,6 +228,10 @@ class ModelLayers:
             redirect_gradients(module, self.gradients, may_defer=not module.recompute)
         elif isinstance(module, Embedding):
             redirect_gradients(module, self.gradients, may_defer=False)
+
+
+def _updated(update: ParameterUpdate, weight: Tensor) -> Tensor:
+    return weight + update.change()
 
 
 def _checked(specs: Any, layer_count: int) -> list[Any]:

@@ -11,6 +11,7 @@ from pipetune.models.arch.param_names import HEAD
 from .source import ModelSource
 
 FLOPS_PER_WEIGHT = 2  # a multiplication and an addition, for each token in each matmul
+STATE_MATMULS = 3  # a token reads linear attention's state with its key and its query, and updates it
 
 
 class BlockCost(NamedTuple):
@@ -43,13 +44,16 @@ class Costs:
         cls, source: ModelSource, tokens: float, supervised: float, squared_lengths: float, recompute: bool
     ) -> "Costs":
         """In operations. `squared_lengths` is the sum of the examples' squared lengths."""
-        model = source.config
-        # Causal attention is two matmuls over half of each example's square.
-        attention = FLOPS_PER_WEIGHT * model.num_attention_heads * model.head_dim * squared_lengths
 
         def of_block(layer: int) -> BlockCost:
+            block = source.outline.blocks[layer - 1]
+            if shape := block.attention:  # Causal attention is two matmuls over half of each example's square.
+                attention = FLOPS_PER_WEIGHT * shape.heads * (shape.size + shape.value_size) / 2 * squared_lengths
+            else:
+                attention = FLOPS_PER_WEIGHT * STATE_MATMULS * block.state_size * tokens
             matrices = [spec for spec in source.layer_specs[layer] if spec.is_matrix]
-            weights, trained = sum(spec.size for spec in matrices), sum(spec.size for spec in matrices if spec.trains)
+            weights = sum(spec.size * spec.used for spec in matrices)
+            trained = sum(spec.size * spec.used for spec in matrices if spec.trains)
             return BlockCost(FLOPS_PER_WEIGHT * weights * tokens, attention, FLOPS_PER_WEIGHT * trained * tokens)
 
         head = source.spec(HEAD)
@@ -63,6 +67,10 @@ class Costs:
     @property
     def blocks(self) -> int:
         return len(self.by_block)
+
+    @cached_property
+    def are_alike(self) -> bool:
+        return len(set(self.by_block)) == 1
 
     @cached_property
     def block(self) -> float:

@@ -1,14 +1,18 @@
 """How many elements a model's layers store, and how many they save for the backward pass."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from pipetune.models.arch.families import family_of
+from pipetune.models.arch.param_spec import ParamSpec
 from pipetune.models.lora.adapter import DOWN
 
 from .source import ModelSource
+
+ROUTE_TRAFFIC = 10  # times that a token's row for one expert is read or written, on its way there and back
 
 
 @dataclass(frozen=True)
@@ -23,40 +27,72 @@ class Footprint:
     width: int  # the hidden size
     queries: int  # for a token, all heads together
     keys: int
-    inner: int  # the MLP's intermediate size
+    inner: int  # the MLP's intermediate size, with that of a token's experts
     normed: int  # the inputs of a block's norms, for a token
     fused: tuple[str, ...]  # the element-wise operations that our kernels compute
     dropped: int  # the inputs of an adapter's dropouts in a block, for a token
     trained_tensors: tuple[tuple[int, ...], ...] = ()  # the size of each, by layer
     in_checkpoint: int = 0  # the parameters that train, on all ranks
     head_size: int = 1
+    in_experts: tuple[int, ...] = ()  # by layer, those of `parameters` that belong to experts
+    trained_in_experts: tuple[int, ...] = ()
+    expert_ranks: int = 1
+    routes: int = 0  # the experts that a token goes to
 
     @classmethod
-    def of(cls, source: ModelSource, tensor_parallel: int = 1) -> "Footprint":
-        model, layers = source.config, source.layer_specs
-        trained = tuple(tuple(spec.size_on_rank(tensor_parallel) for spec in specs if spec.trains) for specs in layers)
-        queries, keys = model.num_attention_heads * model.head_dim, model.num_key_value_heads * model.head_dim
-        norms = [spec.name for spec in layers[1] if spec.name.endswith("norm.weight")]
+    def of(cls, source: ModelSource, tensor_parallel: int = 1, expert_parallel: int = 1) -> "Footprint":
+        """Where blocks differ, a block's activations are those of the largest."""
+        model, layers, outline = source.config, source.layer_specs, source.outline
+
+        def sizes(wanted: Callable[[ParamSpec], Any]) -> tuple[tuple[int, ...], ...]:
+            return tuple(
+                tuple(spec.size_on_rank(tensor_parallel, expert_parallel) for spec in specs if wanted(spec))
+                for specs in layers
+            )
+
+        trained, widest = (
+            sizes(lambda spec: spec.trains),
+            max(outline.attentions, key=lambda each: each.heads * each.size),
+        )
+        queries, keys = widest.heads * widest.size, widest.shared_heads * widest.size
         adapted = max(sum(spec.shape[1] for spec in specs if spec.name.endswith(DOWN)) for specs in layers)
+        experts = max(outline.experts, key=lambda each: each.per_token * each.inner, default=None)
+
+        def normed(specs: list[ParamSpec]) -> int:
+            norms = (spec for spec in specs if spec.name.endswith("norm.weight"))
+            return sum(
+                queries if "q_norm" in each.name else keys if "k_norm" in each.name else each.size for each in norms
+            )
+
         return cls(
-            parameters=tuple(sum(spec.size_on_rank(tensor_parallel) for spec in specs) for specs in layers),
+            parameters=tuple(map(sum, sizes(lambda spec: True))),
             trained=tuple(map(sum, trained)),
-            largest=max(size for sizes in trained for size in sizes),
+            largest=max(size for each in trained for size in each),
             tied=source.tied,
             vocabulary=-(-model.vocab_size // tensor_parallel),
             width=model.hidden_size,
             queries=queries,
             keys=keys,
-            inner=model.intermediate_size,
-            normed=sum(
-                queries if "q_norm" in name else keys if "k_norm" in name else model.hidden_size for name in norms
+            inner=max(
+                block.inner + (block.experts.per_token * block.experts.inner if block.experts else 0)
+                for block in outline.blocks
             ),
+            normed=max(map(normed, layers[1:-1])),
             fused=family_of(model).like_llama,
             dropped=adapted if source.adapter and source.adapter.dropout else 0,
             trained_tensors=trained,
-            head_size=model.head_dim,
+            head_size=widest.size,
             in_checkpoint=sum(spec.size for specs in layers for spec in specs if spec.trains),
+            in_experts=tuple(map(sum, sizes(lambda spec: spec.by_expert))),
+            trained_in_experts=tuple(map(sum, sizes(lambda spec: spec.by_expert and spec.trains))),
+            expert_ranks=expert_parallel,
+            routes=experts.per_token if experts else 0,
         )
+
+    def divided_by_zero(self, layers: Collection[int]) -> int:
+        """The trained parameters whose state a stage's copies divide: with the experts of all of them."""
+        others = sum(self.trained_in_experts[layer] for layer in layers) * (self.expert_ranks - 1) if self.routes else 0
+        return self.stored(layers, only_trained=True) + others
 
     @property
     def head(self) -> int:
@@ -81,14 +117,15 @@ class Footprint:
         attention = (3 if per_example_attention else 2) * self.queries + 2 * self.keys
         dropout = self.dropped + self.dropped // itemsize  # each copy has a mask of bytes
         mlp = (3 if "gate" in self.fused else 4) * self.inner  # gate, up, their product, and unfused the activation
-        return norms + dropout + 2 * self.width + attention + mlp
+        received = self.routes * self.width if self.expert_ranks > 1 else 0  # Its own rows a rank can gather again.
+        return norms + dropout + 2 * self.width + attention + mlp + received
 
     @property
     def transient(self) -> int:
         """The gradients that a block's backward pass holds at once, for each token."""
-        return 3 * self.width + 3 * self.inner
+        return (3 + 3 * self.routes) * self.width + 3 * self.inner
 
     @property
     def traffic(self) -> int:
         """The elements that a block's element-wise kernels read and write for each token, forward and backward."""
-        return 34 * self.width + 12 * (self.queries + self.keys) + 16 * self.inner
+        return (34 + ROUTE_TRAFFIC * self.routes) * self.width + 12 * (self.queries + self.keys) + 16 * self.inner

@@ -5,6 +5,9 @@ Positions restart at 0, so they also mark the examples' boundaries. Under contex
 this rank's slice of the tokens. Under tensor parallelism `hidden` has only this rank's share of those.
 """
 
+import copy
+import inspect
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -12,10 +15,14 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from pipetune.general_util.errors import UserError
-from pipetune.models.arch.families import family_of
-from pipetune.models.attention.packed import Boundaries, Kernel
+from pipetune.models.arch.families import family_of, has_rope_by_layer_type, logit_scale
+from pipetune.models.arch.outline import outline_of
+from pipetune.models.attention.choice import is_too_wide
+from pipetune.models.attention.packed import Boundaries, Kernel, per_example_sdpa
+from pipetune.models.experts.balance import Balance
 from pipetune.models.kernels.elementwise import Kernels
 from pipetune.models.kernels.patching import with_kernel
+from pipetune.models.lora.linear import ParameterUpdate
 from pipetune.models.parallel.group import ALONE, Group
 from pipetune.models.parallel.tensor import gather_tokens, scatter_tokens
 from pipetune.models.parallel.vocabulary import SplitVocabulary
@@ -39,7 +46,10 @@ class BlockArguments:
     ) -> None:
         self._context = context
         family = family_of(model_config)
-        self._rotary = family.part("RotaryEmbedding")(model_config).to(device)
+        self.outline = outline_of(model_config)
+        self.balance = Balance()
+        rotary = self.outline.rotary_class
+        self._rotary = rotary(model_config).to(device) if rotary else None
         self._kernel, self._kernels = kernel, kernels if "rotate" in family.like_llama else None
         self._positions: Tensor | None = None
         self._boundaries: Boundaries | None = None
@@ -54,11 +64,12 @@ class BlockArguments:
         """`rope_kind` is the layer's type, in a family whose RoPE depends on it."""
         if positions is not self._positions:
             self._positions, self._tables, self._boundaries = positions, {}, self._boundaries_of(positions)
-        if rope_kind not in self._tables:
+        if self._rotary and rope_kind not in self._tables:
             tables = self._rotary(hidden, positions.unsqueeze(0), *rope_kind)
             self._tables[rope_kind] = with_kernel(tables, self._kernels) if self._kernels else tables
         return {
-            "position_embeddings": self._tables[rope_kind],
+            "position_embeddings": self._tables.get(rope_kind),
+            "position_ids": positions.unsqueeze(0),
             "boundaries": self._boundaries,
             "kernel": self._kernel,
             "context": self._context,
@@ -84,7 +95,7 @@ class Embedding(nn.Module):
         own, pad = self.vocabulary.own, model_config.pad_token_id
         pad_row = own.index(token) if pad is not None and (token := pad % model_config.vocab_size) in own else None
         self.embed_tokens = nn.Embedding(len(own), model_config.hidden_size, pad_row)
-        self.scale = model_config.hidden_size**0.5 if family_of(model_config).scales_embedding else None
+        self.scale = outline_of(model_config).embedding_scale
 
     def stored_name(self, name: str) -> str:
         return f"model.{name}"
@@ -104,25 +115,48 @@ class Embedding(nn.Module):
 class Block(nn.Module):
     def __init__(self, model_config: Any, index: int, arguments: BlockArguments, recompute: bool) -> None:
         super().__init__()
-        family = family_of(model_config)
-        self.decoder = family.part("DecoderLayer")(model_config, index)
-        self.rope_kind = (model_config.layer_types[index],) if family.rope_by_layer_type else ()
+        self.outline = arguments.outline.blocks[index]
+        self.decoder = type(self.outline.module)(model_config, index)
+        self.rope_kind = (model_config.layer_types[index],) if has_rope_by_layer_type(model_config) else ()
+        self._takes = set(inspect.signature(type(self.decoder).forward).parameters)
+        self._own_arguments: dict[str, Any] = {"attention_mask": None}
+        if attention := self.outline.attention:
+            self._own_arguments["masked_window"] = attention.window
+            if is_too_wide(attention):
+                self._own_arguments["kernel"] = per_example_sdpa
         self.index = index
         self.arguments = arguments
         self.recompute = recompute
+        self.updates = nn.ModuleList()
+        """LoRA on its experts or its router."""
 
     def stored_name(self, name: str) -> str:
+        if name.startswith("updates."):
+            owner, _, attribute = name.rpartition(".")
+            update = self.get_submodule(owner)
+            assert isinstance(update, ParameterUpdate)
+            return update.stored_name(attribute)
         return f"model.layers.{self.index}.{name.removeprefix('decoder.')}"
 
     def forward(self, inputs: LayerIO) -> LayerIO:
         hidden, positions = inputs
-        arguments = self.arguments(hidden, positions, *self.rope_kind)
-        if self.recompute and torch.is_grad_enabled():
-            # The reentrant kind gives no gradients behind a frozen embedding.
-            output = checkpoint(self.decoder, hidden.unsqueeze(0), use_reentrant=False, **arguments)
-        else:
-            output = self.decoder(hidden.unsqueeze(0), **arguments)
-        return output.squeeze(0), positions
+        arguments = self.arguments(hidden, positions, *self.rope_kind) | self._own_arguments
+        if "shared_kv_states" in self._takes:  # Some blocks leave their keys there, though no later one reads them.
+            arguments["shared_kv_states"] = _Forgetful()
+        with (
+            self.arguments.balance.counting(arguments["boundaries"].fillers) if self.outline.experts else nullcontext()
+        ):
+            if self.recompute and torch.is_grad_enabled():
+                # The reentrant kind gives no gradients behind a frozen embedding.
+                output = checkpoint(self.decoder, hidden.unsqueeze(0), use_reentrant=False, **arguments)
+            else:
+                output = self.decoder(hidden.unsqueeze(0), **arguments)
+        return (output[0] if isinstance(output, tuple) else output).squeeze(0), positions
+
+
+class _Forgetful(dict):
+    def __setitem__(self, key: Any, value: Any) -> None:
+        pass
 
 
 class Head(nn.Module):
@@ -132,7 +166,8 @@ class Head(nn.Module):
         super().__init__()
         self.tensor = tensor
         rows = len(SplitVocabulary(tensor, model_config.vocab_size).own)
-        self.norm = family_of(model_config).part("RMSNorm")(model_config.hidden_size, eps=model_config.rms_norm_eps)
+        self.norm = copy.deepcopy(outline_of(model_config).norm)
+        self.scale = logit_scale(model_config)
         self.lm_head = nn.Linear(model_config.hidden_size, rows, bias=False)
 
     def stored_name(self, name: str) -> str:
@@ -140,6 +175,8 @@ class Head(nn.Module):
 
     def forward(self, inputs: LayerIO) -> LayerIO:
         hidden, weight = self.norm(inputs[0]), self.lm_head.weight
+        if self.scale != 1:  # This scales the logits, which are far more numbers.
+            hidden = hidden * self.scale
         if self.tensor.size > 1:
             hidden = gather_tokens(hidden, self.tensor)
         # A view, since DeepSpeed hooks every output, and hooks on a parameter would pile up.

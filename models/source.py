@@ -13,17 +13,27 @@ from pipetune.general_util.config.schema import Lora
 from pipetune.general_util.errors import UserError
 from pipetune.general_util.text import some_of
 from pipetune.models.arch import param_names
-from pipetune.models.arch.families import family_of
-from pipetune.models.arch.hf_config import describe_architecture, parse_config, portable
+from pipetune.models.arch.hf_config import (
+    TEXT,
+    describe_architecture,
+    model_class_name,
+    parse_config,
+    parse_whole,
+    portable,
+    text_settings,
+    with_text_settings,
+)
 from pipetune.models.arch.init import draw_parameter
+from pipetune.models.arch.outline import Outline, outline_of
 from pipetune.models.arch.overrides import with_overrides
-from pipetune.models.arch.param_names import CONFIG, EMBEDDING, GENERATION_CONFIG, HEAD, INDEX, Shape
-from pipetune.models.arch.param_spec import ParamSpec, Slice
+from pipetune.models.arch.param_names import CONFIG, EMBEDDING, GENERATION_CONFIG, HEAD, INDEX, OTHER_WEIGHTS, Shape
+from pipetune.models.arch.param_spec import ParamSpec, Slice, Split
 from pipetune.models.arch.rope_spelling import with_older_rope_keys
 from pipetune.models.arch.tensor_plan import split_of
 from pipetune.models.io.checksums import differing_layers, exact_checksum, rounded_checksum
 from pipetune.models.io.files import ModelFiles
 from pipetune.models.io.finite import WIDER_PRECISION, checked_cast
+from pipetune.models.io.spelling import Spelling
 from pipetune.models.io.weights import FLOAT_TYPES, Weights
 from pipetune.models.lora.adapter import DOWN, UP, Adapter
 from pipetune.models.lora.peft_format import (
@@ -72,9 +82,13 @@ class ModelSource:
         self._checksums: dict[int, str] = {}
         self._overrides = {**stored_overrides(adapter_files), **(overrides or {})}
         self._settings = with_overrides(portable(files.json(CONFIG)), self._overrides, files.describe(CONFIG))
-        self.config = parse_config(
-            self._settings, files.describe(CONFIG) + (" with model_overrides" if self._overrides else "")
-        )
+        if weights is not None and TEXT in self._settings and HEAD in weights.places:
+            # Such a wrapper's files tell better than its class's default, and transformers goes by them too.
+            self._settings = {"tie_word_embeddings": False} | self._settings
+        where = files.describe(CONFIG) + (" with model_overrides" if self._overrides else "")
+        self.config = parse_config(self._settings, where)
+        self.spelling = Spelling(self._settings, files, weights)
+        self._has_own_template = chat_template is None
         self.tied = bool(self.config.tie_word_embeddings)
         self.layer_count: int = self.config.num_hidden_layers + 2
         self._stored_rows: int = self.config.vocab_size
@@ -83,9 +97,11 @@ class ModelSource:
         self.dtype = self._find_dtype()
 
         tokenizer_files = adapter_files if adapter_files and adapter_files.names & VOCABULARIES else files
-        vocabulary = open_vocabulary(tokenizer_files, self.config, extended_vocab, chat_template, eos_token)
+        vocabulary = open_vocabulary(
+            tokenizer_files, parse_whole(self._settings, where), extended_vocab, chat_template, eos_token
+        )
         self.tokenizer = vocabulary.tokenizer
-        self._adapter_rows = rows_of_tables(adapter_files, self.tied) if adapter_files else None
+        self._adapter_rows = rows_of_tables(adapter_files, self.tied, self.spelling.names) if adapter_files else None
         rows, end = self._adapter_rows or self._stored_rows, vocabulary.chosen_end
         first_new = min(vocabulary.size_before, rows)
         new_markers = [token for token, index in vocabulary.template_tokens.items() if index >= first_new]
@@ -117,6 +133,15 @@ class ModelSource:
         self._ends = EndTokens(vocabulary, self.config, own, is_adapter=own is adapter_files)
 
     @property
+    def settings(self) -> dict[str, Any]:
+        """config.json's, with the overrides."""
+        return self._settings
+
+    @cached_property
+    def outline(self) -> Outline:
+        return outline_of(self.config)
+
+    @property
     def _tables(self) -> set[str]:
         return {EMBEDDING} if self.tied else {EMBEDDING, HEAD}
 
@@ -130,7 +155,7 @@ class ModelSource:
 
     def shapes(self, layer: int) -> dict[str, Shape]:
         """The parameters stored in this layer's file."""
-        return param_names.layer_shapes(self.config, layer)
+        return param_names.layer_shapes(self.config, layer, self.outline)
 
     def all_shapes(self) -> dict[str, Shape]:
         return {name: shape for layer in range(self.layer_count) for name, shape in self.shapes(layer).items()}
@@ -146,12 +171,23 @@ class ModelSource:
         def of_layer(layer: int) -> list[ParamSpec]:
             trained = self.trained_shapes(layer)
             shapes = self.shapes(layer) | trained
-            return [
-                ParamSpec(name, shape, name in trained, split_of(self.config, name, shape))
-                for name, shape in shapes.items()
-            ]
+            return [self._describe(layer, name, shape, name in trained) for name, shape in shapes.items()]
 
         return [of_layer(layer) for layer in range(self.layer_count)]
+
+    def _describe(self, layer: int, name: str, shape: Shape, is_saved: bool) -> ParamSpec:
+        block = self.outline.blocks[layer - 1] if 0 < layer < self.layer_count - 1 else None
+        path, target = (
+            name.removeprefix(param_names.block_prefix(layer)),
+            self.adapter and self.adapter.by_matrix.get(name),
+        )
+        by_expert, used, is_buffer = None, 1.0, block is not None and path in block.buffers
+        if block and block.experts and path.startswith(f"{block.experts.path}."):
+            by_expert = target.by_expert(name) if target else Split(0, (shape[0],))
+            used = block.experts.per_token / block.experts.total
+        keeps_fp32 = block is not None and path in block.shapes and self.outline.keeps_fp32(name)
+        split = split_of(self.config, name, shape)
+        return ParamSpec(name, shape, is_saved and not is_buffer, split, by_expert, used, is_buffer, keeps_fp32)
 
     def spec(self, name: str) -> ParamSpec:
         """The spec behind a module's parameter, which for a tied head is the embedding's."""
@@ -186,14 +222,27 @@ class ModelSource:
         if self.adapter and name in self.adapter.names:
             if self.adapter.stored:
                 return self._grown(name, self.adapter.stored.read(name))
+            if target := self.adapter.by_matrix.get(name):
+                return self.adapter.draw(name, target.shapes[name], self._seed)
             if name not in self.adapter.full:
                 base = name.removesuffix(DOWN).removesuffix(UP) + ".weight"
                 return self.adapter.draw(name, self.adapter.shapes({base: self._stored_shapes[base]})[name], self._seed)
         return self._draw(name) if self.weights is None else self._grown(name, self._read_base(name))
 
     def read_as(self, name: str, dtype: torch.dtype, part: Slice | None = None) -> torch.Tensor:
-        """A parameter in a run's precision, which it must fit."""
-        return checked_cast(self.read(name, part), dtype, self.describe(name), WIDER_PRECISION)
+        """A parameter in a run's precision, which it must fit. A buffer or an fp32 router comes as it is stored."""
+        tensor = self.read(name, part)
+        return (
+            tensor if self.spec(name).keeps_dtype else checked_cast(tensor, dtype, self.describe(name), WIDER_PRECISION)
+        )
+
+    def final_dtype(self, name: str) -> torch.dtype:
+        """The dtype in which the trained model has this parameter."""
+        if not self.spec(name).keeps_dtype:
+            return self.dtype
+        if self.weights is None:
+            return torch.float32 if self.spec(name).keeps_fp32 else self.dtype
+        return self._check_stored(self.weights, name)
 
     def describe(self, name: str) -> str:
         """A parameter's name and its file, for messages."""
@@ -206,6 +255,9 @@ class ModelSource:
         if self.adapter and module in self.adapter.targets:
             down, up = (self.read(module + end).float() for end in (DOWN, UP))
             return tensor.float().addmm_(up, down, alpha=self.adapter.scale)
+        if self.adapter and (target := self.adapter.by_parameter.get(name)):
+            down, up = (self.read(target.holder + end).float() for end in (DOWN, UP))
+            return tensor.float().add_(target.update(down, up), alpha=self.adapter.scale_of(target))
         return tensor
 
     def layer_checksum(self, layer: int) -> str:
@@ -277,19 +329,24 @@ class ModelSource:
 
     def side_files(self, dtype: torch.dtype, total_size: int | None = None) -> dict[str, bytes]:
         """What `from_pretrained` needs beside layer files of this dtype. Give `total_size` if dtypes are mixed."""
-        settings = self._ends.in_config(with_older_rope_keys(self._settings, self.config))
-        settings = settings | {"vocab_size": self.config.vocab_size}
-        settings["architectures"] = [f"{family_of(self.config).name}ForCausalLM"]
-        for key in {"dtype"} | ({"torch_dtype"} & settings.keys()):
-            settings[key] = str(dtype).removeprefix("torch.")
-        layers = range(self.layer_count)
-        count = sum(math.prod(shape) for layer in layers for shape in self.shapes(layer).values())
+        text = self._ends.in_config(with_older_rope_keys(text_settings(self._settings), self.config))
+        settings = with_text_settings(self._settings, _with_dtype(text | {"vocab_size": self.config.vocab_size}, dtype))
+        if self.spelling.is_wrapper:
+            settings = _with_dtype(self._ends.in_config(settings) if "eos_token_id" in settings else settings, dtype)
+        settings["architectures"] = [model_class_name(settings)]
+        count = sum(map(math.prod, self.all_shapes().values())) + self.spelling.other_size()
+        holders = {
+            key: self.layer_file(layer)
+            for layer in range(self.layer_count)
+            for name in self.shapes(layer)
+            for key in self.spelling.pieces(name).keys
+        }
         index = {
             "metadata": {"total_parameters": count, "total_size": total_size or count * dtype.itemsize},
-            "weight_map": {name: self.layer_file(layer) for layer in layers for name in self.shapes(layer)},
+            "weight_map": holders | dict.fromkeys(self.spelling.other_keys, OTHER_WEIGHTS),
         }
         described = {CONFIG: settings, GENERATION_CONFIG: self._ends.generation, INDEX: index}
-        return self._with_tokenizer(described)
+        return self.spelling.processor_files(self._has_own_template) | self._with_tokenizer(described)
 
     def adapter_side_files(
         self, base_checksum: str, by_layer: bool, base_layers: Sequence[str] = ()
@@ -298,7 +355,7 @@ class ModelSource:
         assert self.adapter
         optional = {"layers": base_layers, "model_overrides": self._overrides}
         described = {
-            ADAPTER_CONFIG: adapter_config(self.adapter, self.files, self.all_shapes(), self.tied),
+            ADAPTER_CONFIG: adapter_config(self.adapter, self.files, self.all_shapes(), self.tied, self.spelling.names),
             BASE_RECORD: {"checksum": base_checksum} | {key: value for key, value in optional.items() if value},
             GENERATION_CONFIG: self._ends.generation,
         }
@@ -317,11 +374,16 @@ class ModelSource:
 
     def _find_adapter(self, lora: Lora | None, files: ModelFiles | None) -> None:
         if files:
-            self.adapter = read_adapter(files, self._shapes_with(self._adapter_rows or self._stored_rows), self.tied)
+            shapes = self._shapes_with(self._adapter_rows or self._stored_rows)
+            self.adapter = read_adapter(files, shapes, self.tied, self.outline, self.spelling.names)
             if lora:
-                self.adapter = with_settings(self.adapter, lora, self.all_shapes(), self.tied, files.where)
+                self.adapter = with_settings(
+                    self.adapter, lora, self.all_shapes(), self.tied, files.where, self.outline
+                )
         elif lora and lora.rank:
-            self.adapter = Adapter.of(lora, self.all_shapes(), self.tied)
+            self.adapter = Adapter.of(lora, self.all_shapes(), self.tied, self.outline)
+        if self.adapter:
+            self.adapter.check_dropout()
 
     def _check_names(self, weights: Weights) -> None:
         places = weights.places
@@ -354,10 +416,12 @@ class ModelSource:
         stated = self.config.dtype if self.config.dtype in FLOAT_TYPES.values() else None
         if self.weights is None:
             return stated or torch.float32
+        linears = (param_names.block_prefix(1) + path for path in sorted(self.outline.blocks[0].linears))
+        typical = TYPICAL_WEIGHT if TYPICAL_WEIGHT in self._stored_shapes else next(linears, EMBEDDING)
         # A config may be wrong about it, but only safetensors can be looked into without being fetched.
-        if stated and self.files.remote and not self.weights.places[TYPICAL_WEIGHT].file.endswith(".safetensors"):
+        if stated and self.files.remote and not self.weights.places[typical].file.endswith(".safetensors"):
             return stated
-        return self._check_stored(self.weights, TYPICAL_WEIGHT)
+        return self._check_stored(self.weights, typical)
 
     def _check_head_is_tied(self, weights: Weights) -> None:
         # By checksum, so that only one of the two is in memory at a time.
@@ -370,4 +434,8 @@ class ModelSource:
 
     def _draw(self, name: str) -> torch.Tensor:
         shape = self.shapes(0)[EMBEDDING] if name in (EMBEDDING, HEAD) else self._stored_shapes[name]
-        return draw_parameter(self.config, name, shape, self.dtype, self._seed)
+        return draw_parameter(self.config, name, shape, self.final_dtype(name), self._seed)
+
+
+def _with_dtype(settings: dict[str, Any], dtype: torch.dtype) -> dict[str, Any]:
+    return settings | dict.fromkeys({"dtype"} | ({"torch_dtype"} & settings.keys()), str(dtype).removeprefix("torch."))

@@ -12,7 +12,7 @@ from transformers import PreTrainedConfig
 
 from pipetune.general_util.errors import UserError
 from pipetune.general_util.text import encoding_of, some_of
-from pipetune.models.arch.param_names import EMBEDDING, FINAL_NORM, HEAD, block_prefix, layer_shapes
+from pipetune.models.arch.param_names import EMBEDDING, HEAD, block_prefix, layer_shapes
 from pipetune.models.io.files import ModelFiles
 from pipetune.models.io.weights import ROTARY_BUFFER, TensorInfo, TensorLocation, Weights
 
@@ -42,7 +42,8 @@ def layer_keys(config: PreTrainedConfig) -> Iterator[dict[str, str]]:
     yield {"weight": EMBEDDING}
     for layer in range(1, config.num_hidden_layers + 1):
         yield {name.removeprefix(block_prefix(layer)): name for name in layer_shapes(config, layer)}
-    yield {"weight": FINAL_NORM}
+    last = layer_shapes(config, config.num_hidden_layers + 1)
+    yield {name.removeprefix("model.norm."): name for name in last if name != HEAD}
     yield {"weight": HEAD}
 
 

@@ -1,14 +1,21 @@
 """Reading single tensors from a checkpoint or from shards."""
 
+import functools
 import json
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from pipetune.general_util.distributed import Channel
 from pipetune.general_util.errors import UserError
+from pipetune.models.arch.param_names import OTHER_WEIGHTS
+from pipetune.models.arch.param_spec import Slice
+from pipetune.models.arch.stored_names import Pieces
+from pipetune.models.source import ModelSource
 
 from .manifest import MANIFEST, Damaged, Manifest
 
@@ -64,3 +71,45 @@ class StoredFolder:
             self._manifest.verify(self.folder, [name])
             self._checked.add(name)
         return self.folder / name
+
+
+class StoredWeights:
+    """The weights in a checkpoint's layer files, by our names, however those files spell them."""
+
+    def __init__(self, stored: StoredFolder, source: ModelSource) -> None:
+        self._stored, self._source = stored, source
+        self._shapes, self._spelling = functools.cache(stored.shapes), functools.cache(self._spelling_of)
+
+    def places(self, weight_map: dict[str, str]) -> dict[str, str]:
+        """Each parameter's file, from an index. A key that is no parameter's stays, unless it passes through."""
+        found = self._find(weight_map)
+        taken = {key for pieces in found.values() for key in pieces.keys}.union(self._source.spelling.other_keys)
+        strangers = {key: file for key, file in weight_map.items() if key not in taken and file != OTHER_WEIGHTS}
+        return strangers | {name: weight_map[pieces.keys[0]] for name, pieces in found.items()}
+
+    def shape(self, file: str, name: str) -> tuple[int, ...] | None:
+        if not (pieces := self._spelling(file).get(name)):
+            return None
+        shape = self._shapes(file)[pieces.keys[0]]
+        return (
+            (len(pieces.keys) // pieces.per_expert, pieces.per_expert * shape[0], *shape[1:])
+            if pieces.per_expert
+            else shape
+        )
+
+    def read(self, file: str, name: str, part: Slice | None = None) -> Tensor:
+        """A parameter, or a part of it, in memory of its own."""
+        pieces = self._spelling(file).get(name) or Pieces((name,))
+        if not pieces.per_expert:
+            mapped = self._stored.tensor(file, pieces.keys[0])
+            return part.of(mapped) if part else mapped.clone()
+        rows = torch.cat([self._stored.tensor(file, key) for key in pieces.within(part)])
+        return rows.unflatten(0, (-1, pieces.per_expert * self._shapes(file)[pieces.keys[0]][0]))
+
+    def _spelling_of(self, file: str) -> dict[str, Pieces]:
+        return self._find(self._shapes(file))
+
+    def _find(self, keys: Collection[str]) -> dict[str, Pieces]:
+        if self._source.adapter:
+            return {key: Pieces((key,)) for key in keys}
+        return self._source.spelling.names.find(keys)

@@ -133,7 +133,7 @@ def template_tokens(draft: Draft) -> None:
     remedy = "lora.train_modules has the embedding and the head, which takes more memory"
     try:
         plain, chatting = (
-            open_model_outline(config_from(model_name_or_path=model, chat_template=name)).tokenizer
+            open_model_outline(config_from(model_name_or_path=model, chat_template=name), is_proven=False).tokenizer
             for name in (None, ours["chat_template"])
         )
     except PipetuneError:

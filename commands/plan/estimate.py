@@ -12,6 +12,7 @@ from pipetune.engine.backend.ds_config import adopt_ds_cfg
 from pipetune.engine.parallel.workload import Workload
 from pipetune.engine.planner.cluster import GIB, Cluster, local_cluster
 from pipetune.engine.planner.device_speed import DeviceSpeed, measured_speed, trial_bytes
+from pipetune.engine.planner.grids import ranks_of_a_stage
 from pipetune.engine.planner.search import Option, Search
 from pipetune.engine.precision import expected_numerics
 from pipetune.general_util.config.ds_cfg import read_ds_cfg
@@ -70,7 +71,7 @@ def _this_machine(
     gpus = 0 if config.device == "cpu" else usable_gpus(config.device, "This host")
     with _torch_restored(gpus):
         device = take_gpu(0, "This host") if gpus else torch.device("cpu")
-        ranks = count or gpus or (config.num_stages or 1) * config.tensor_parallel * config.context_parallel
+        ranks = count or gpus or (config.num_stages or 1) * ranks_of_a_stage(config)
         cluster = local_cluster(device, ranks)
         if trial_bytes(source) > cluster.within(config).device_bytes / 2:  # the other half is for activations
             return cluster, None

@@ -17,6 +17,7 @@ from pipetune.general_util.console import Console
 from pipetune.general_util.distributed import World
 
 from .checkpoint_io import CheckpointMethods
+from .routing import routing
 from .stage_state import StageState
 
 
@@ -34,6 +35,8 @@ class TrainingEngine(CheckpointMethods):
 
     module: Any
     fp16_enabled: Callable[[], bool]
+    router_loss = 0.0
+    """The weight of the experts' balancing loss."""
 
     @property
     def stage(self) -> Stage:
@@ -47,6 +50,17 @@ class TrainingEngine(CheckpointMethods):
 
         `meanwhile` is called when the passes are queued, and a GPU is still busy with them.
         """
+        if not self.stage_state.source.outline.experts:
+            result = self._step(batches, denominator, meanwhile)
+        else:
+            loss_scale = self.optimizer.loss_scale if self.fp16_enabled() else 1
+            with routing(self.stage, self.world, batches, self.router_loss, loss_scale) as metrics:
+                result = self._step(batches, denominator, meanwhile)
+            result.metrics.update(metrics)
+        self.stage_state.update_residuals()
+        return result
+
+    def _step(self, batches: list[MicroBatch], denominator: int, meanwhile: Callable[[], None] | None) -> StepResult:
         raise NotImplementedError
 
     def try_weights(self, batches: list[MicroBatch], denominator: int) -> float:

@@ -1,8 +1,8 @@
 """The engine's `save_checkpoint` and `load_checkpoint`: DeepSpeed's arguments, and our layout-free format."""
 
-import functools
 import json
 from collections.abc import Callable, Iterator
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from pipetune.checkpoint.format.file_names import (
     step_of,
 )
 from pipetune.checkpoint.format.manifest import MANIFEST, Damaged
-from pipetune.checkpoint.format.reader import StoredFolder
+from pipetune.checkpoint.format.reader import StoredFolder, StoredWeights
 from pipetune.checkpoint.format.safetensors_writer import Content
 from pipetune.checkpoint.save.writer import write_folder
 from pipetune.engine.optimizer import name_of, set_updates_made, updates_made
@@ -100,7 +100,7 @@ class CheckpointMethods:
             check_data(state["data"], self.run_state.data, str(stored.folder))
         if (index := self.stage_state.source.checkpoint_index) not in stored.names:
             raise UserError(f"{stored.folder} has no {index}. Of it and this run, one has an adapter and one has not.")
-        files = stored.json(index, channel)["weight_map"]
+        files = StoredWeights(stored, self.stage_state.source).places(stored.json(index, channel)["weight_map"])
         self.load_tensors(stored, files, state if with_optimizer else None, load_module_strict)
         if state and with_progress:
             loaded = RunState.from_json(state)
@@ -132,7 +132,7 @@ class CheckpointMethods:
             copies = list(self._list_copies(stored, files, state is not None, problems))
         except Damaged as error:
             damage = str(error)
-        reports = self.world.channel.gather((damage, problems, list(self.stage_state.saved)))
+        reports = self.world.channel.gather((damage, problems, [*self.stage_state.saved, *self.stage_state.buffers]))
         if damage := next(filter(None, (report[0] for report in reports)), None):
             raise Damaged(damage)
         known = {name for report in reports for name in report[2]}
@@ -146,8 +146,8 @@ class CheckpointMethods:
         self.skipped_on_load = problems
         if problems:
             self.console.say(f"Not loaded from {stored.folder}: {', '.join(problems)}")
-        for put, file, key in copies:
-            put(stored.tensor(file, key))
+        for put, read in copies:
+            put(read())
             self.world.heartbeat()
         if state is not None:
             set_updates_made(self.basic_optimizer, _updates_in(state))
@@ -165,21 +165,29 @@ class CheckpointMethods:
 
     def _list_copies(
         self, stored: StoredFolder, files: dict[str, str], with_optimizer: bool, problems: list[str]
-    ) -> Iterator[tuple[Callable[[Any], None], str, str]]:
-        stage, shapes = self.stage_state, functools.cache(stored.shapes)
-        for name, parameter in stage.saved.items():
-            shape = shapes(files[name]).get(name) if name in files else None
+    ) -> Iterator[tuple[Callable[[Any], None], Callable[[], Any]]]:
+        stage, shapes = self.stage_state, cache(stored.shapes)
+        weights, saved = StoredWeights(stored, stage.source), stage.source.checkpoint_places()
+        for name in [*stage.saved, *(name for name in stage.buffers if name in saved)]:
+            shape = weights.shape(files[name], name) if name in files else None
             if shape != stage.source.spec(name).shape:
                 problems.append(f"{name} ({'missing' if shape is None else f'stored as {list(shape)}'})")
                 continue
             state_file = optimizer_file(files[name])
             if with_optimizer and master_key(name) in shapes(state_file):
-                yield functools.partial(stage.set_weight, name), state_file, master_key(name)
+                yield partial(stage.set_weight, name), partial(stored.tensor, state_file, master_key(name))
             else:
-                yield functools.partial(stage.set_weight, name), files[name], name
-            for moment in stage.moments if with_optimizer and parameter.requires_grad else ():
+                yield (
+                    partial(stage.set_own_weight, name),
+                    partial(weights.read, files[name], name, stage.slice_of(name)),
+                )
+            trains = name in stage.saved and stage.saved[name].requires_grad
+            for moment in stage.moments if with_optimizer and trains else ():
                 if f"{name}.{moment}" in shapes(state_file):
-                    yield functools.partial(stage.set_moment, name, moment), state_file, f"{name}.{moment}"
+                    yield (
+                        partial(stage.set_moment, name, moment),
+                        partial(stored.tensor, state_file, f"{name}.{moment}"),
+                    )
                 else:
                     problems.append(f"{name}.{moment} (missing)")
 

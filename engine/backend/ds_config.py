@@ -121,6 +121,9 @@ def build_ds_config(
     absent = ("optimizer.",) if config.offload_optimizer else ("optimizer.", "zero_optimization.offload_optimizer.")
     unused = (*absent, "zero_optimization.offload_param.")
     values |= {key: value for key, value in user_keys.items() if key in FREE_KEYS and not key.startswith(unused)}
+    for key in ("zero_optimization.reduce_scatter", "zero_optimization.contiguous_gradients"):
+        if grid.expert_ranks > 1 and not values.get(key, True):
+            raise UserError(f"ds_cfg turns {key} off, and ZeRO needs it to sum the gradients under expert_parallel.")
     nested: dict[str, Any] = {}
     for key, value in values.items():
         *path, name = key.split(".")

@@ -43,7 +43,7 @@ class TiedWeight:
 
 
 @ds_internals.with_own_instructions
-class Engine(TrainingEngine, PipelineEngine):
+class Engine(TrainingEngine, ds_internals.WithExperts, PipelineEngine):
     def __init__(
         self,
         stage: Stage,
@@ -85,7 +85,7 @@ class Engine(TrainingEngine, PipelineEngine):
     def stage(self) -> Stage:
         return self.module
 
-    def train_step(
+    def _step(
         self, batches: list[MicroBatch], denominator: int, meanwhile: Callable[[], None] | None = None
     ) -> StepResult:
         self._meanwhile, rate = meanwhile, self._set_rate()
@@ -193,13 +193,15 @@ class Engine(TrainingEngine, PipelineEngine):
             return
         trained = [parameter for parameter in self.module.parameters() if parameter.grad is not None]
         squares = torch.zeros((), dtype=torch.float64, device=self.device)
+        experts = self.module.groups.experts
         for parameter in trained:
             counts_here = ds_internals.is_split(parameter) or self.module.groups.tensor.index == 0
+            counts_here = counts_here and (ds_internals.is_expert(parameter) or experts.index == 0)
             if counts_here and not ds_internals.is_excluded_from_norm(parameter):
                 # Row by row: a CPU's fp32 norm of millions of numbers is wrong in the fourth digit.
                 squares += torch.linalg.vector_norm(parameter.grad, dim=-1).double().square().sum()
         torch.distributed.all_reduce(squares, group=self.grid.get_model_parallel_group())
-        norm = math.sqrt(squares.item())
+        norm = math.sqrt(experts.sum_(squares).item())
         ds_internals.report_norm(self.optimizer, norm, skip=not math.isfinite(norm))
         if not math.isfinite(norm):
             self.zero_grad()  # torch's optimisers pass over parameters that have no gradient

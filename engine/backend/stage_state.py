@@ -24,10 +24,12 @@ from pipetune.engine.parallel.layout import Layout
 from pipetune.engine.parallel.mesh import COPIES
 from pipetune.general_util.distributed import Channel
 from pipetune.general_util.errors import UserError
+from pipetune.models.arch.param_names import OTHER_WEIGHTS
 from pipetune.models.arch.param_spec import Slice
+from pipetune.models.builder import Buffer
 from pipetune.models.io.finite import check_finite, checked_cast
 from pipetune.models.lora.peft_format import ADAPTER_WEIGHTS, under_pefts_names
-from pipetune.models.parallel.group import ALONE, Group
+from pipetune.models.parallel.group import UNSPLIT, Groups
 from pipetune.models.source import ModelSource
 
 DIVERGED = "The run has diverged. Set resume to an earlier checkpoint, and lower learning_rate."
@@ -56,11 +58,16 @@ class StageState:
         channel: Channel | None = None,
         base_checksum: str = "",
         base_layers: Sequence[str] = (),
-        tensor: Group = ALONE,
+        groups: Groups = UNSPLIT,
+        buffers: dict[str, Buffer] | None = None,
+        residuals: dict[str, Tensor] | None = None,
     ) -> None:
         """An adapter needs `channel` and its base's checksums."""
         self._channel, self._base_checksum, self._base_layers = channel, base_checksum, base_layers
-        self._tensor = tensor
+        self._groups, self._tensor = groups, groups.tensor
+        self.buffers, self._residuals = buffers or {}, residuals or {}
+        # They are read now, as the source may be gone by the time of a save.
+        self._other_weights = source.spelling.read_others() if rank == 0 and not source.adapter else {}
         self.source = source
         self.parameters = parameters
         adapter = source.adapter
@@ -77,14 +84,32 @@ class StageState:
 
     def set_weight(self, name: str, value: Tensor) -> None:
         """Sets the master too, from which the next step would otherwise restore the old weight."""
-        self._set_weight(self.parameters[name], self._own(name, value))
+        self.set_own_weight(name, self._own(name, value))
+
+    def set_own_weight(self, name: str, own: Tensor) -> None:
+        """The same from this rank's slice."""
+        if name in self.buffers:
+            for tensor in self.buffers[name]:
+                tensor.copy_(own)
+            return
+        self._set_weight(self.parameters[name], own)
+        self._set_residual(name, own)
+
+    def update_residuals(self) -> None:
+        """After a step, for the weights that stay in fp32."""
+        for name in (name for name in self._residuals if self.parameters[name].requires_grad):
+            self._set_residual(name, safe_get_full_fp32_param(self.parameters[name]))
+
+    def _set_residual(self, name: str, exact: Tensor) -> None:
+        if name in self._residuals:
+            self._residuals[name].copy_(exact.float() - exact.to(self.dtype))
 
     def set_moment(self, name: str, moment: str, value: Tensor) -> None:
         self._set_state(self.parameters[name], moment, self._own(name, value))
 
     def unround_master(self, name: str) -> None:
         """DeepSpeed makes a master from the 16-bit weight. Unless a hook changed that, it gets the source's."""
-        exact, live = self.source.read(name, self._slice(name)), self._live(name)
+        exact, live = self.source.read(name, self.slice_of(name)), self._live(name)
         if torch.equal(exact.to(live), live):
             self._set_weight(self.parameters[name], exact)
 
@@ -93,17 +118,19 @@ class StageState:
         kinds = ((MASTER,) if self.dtype != torch.float32 else ()) + self.moments
         for layer in self._layers:
             names, file = self.source.trained_shapes(layer), self.source.checkpoint_file(layer)
-            trained = [name for name in names if self.parameters[name].requires_grad]
+            trained = [name for name in names if name in self.parameters and self.parameters[name].requires_grad]
             state = {
                 f"{name}.{kind}": self._joined(layer, name, self._state(layer, name, kind))
                 for name in trained
                 for kind in kinds
             }
-            weights = {name: self._joined(layer, name, self._live(name)) for name in names}
+            weights = {name: self._joined(layer, name, self._as_saved(name)) for name in names}
             if names and self._writes(layer):
-                yield file, weights
+                yield file, weights if self.source.adapter else self.source.spelling.split(weights)
                 if state:
                     yield optimizer_file(file), state
+        if self._other_weights:
+            yield OTHER_WEIGHTS, self._other_weights
 
     def side_files(self) -> dict[str, bytes]:
         """A checkpoint's files beside its tensors: config, index and tokenizer."""
@@ -124,13 +151,18 @@ class StageState:
             raise UserError(f"final/ was not written. {refusals[0]}")
 
     def _final_model(self, refusals: list[UserError]) -> Iterator[tuple[str, Content]]:
-        dtype = self.source.dtype
+        source = self.source
         for layer in self._layers:
-            weights = {name: self._final_weight(layer, name, dtype, refusals) for name in self.source.shapes(layer)}
+            weights = {
+                name: self._final_weight(layer, name, source.final_dtype(name), refusals)
+                for name in source.shapes(layer)
+            }
             if self._writes(layer):
-                yield self.source.layer_file(layer), weights
+                yield source.layer_file(layer), source.spelling.split(weights)
+        if self._other_weights:
+            yield OTHER_WEIGHTS, self._other_weights
         if self._rank == 0:
-            yield from self.source.side_files(dtype).items()
+            yield from source.side_files(source.dtype).items()
 
     def _final_adapter(self, refusals: list[UserError]) -> Iterator[tuple[str, Content]]:
         """peft reads a single file, so rank 0 collects it."""
@@ -146,7 +178,7 @@ class StageState:
             return
         for rank in range(1, self._channel.size):
             tensors |= load(bytes(self._channel.receive(rank)))
-        yield ADAPTER_WEIGHTS, under_pefts_names(tensors, self.source.tied)
+        yield ADAPTER_WEIGHTS, under_pefts_names(tensors, self.source.tied, self.source.spelling.names)
         yield from self.source.adapter_side_files(self._base_checksum, False, self._base_layers).items()
 
     def _copy_writes(self, layer: int) -> bool:
@@ -156,27 +188,37 @@ class StageState:
         """The ranks of a stage take its layers in turn."""
         return self._copy_writes(layer) and layer // self._grid.copies % self._tensor.size == self._tensor.index
 
-    def _slice(self, name: str) -> Slice | None:
-        return self.source.spec(name).slice(self._tensor.index, self._tensor.size)
+    def _shares_with_writer(self, layer: int, name: str) -> bool:
+        """Whether this rank holds a part of what the layer's writer needs."""
+        ranks = self._groups.experts.size if self.source.spec(name).by_expert else 1
+        return layer % self._grid.copies // ranks == self._grid.mesh.coordinate(self._rank, *COPIES) // ranks
+
+    def slice_of(self, name: str) -> Slice | None:
+        return self._groups.slice_of(self.source.spec(name))
 
     def _own(self, name: str, whole: Tensor) -> Tensor:
-        return part.of(whole) if (part := self._slice(name)) else whole
+        return part.of(whole) if (part := self.slice_of(name)) else whole
 
     def _joined(self, layer: int, name: str, own: Tensor) -> Tensor:
-        """The whole tensor from the tensor-parallel ranks' slices, on the rank that writes it. Others get it empty."""
-        split = self.source.spec(name).split
-        if split and self._tensor.size > 1 and self._copy_writes(layer):
+        """The whole tensor from the ranks' slices, on the rank that writes it. Others get it empty."""
+        split, group = self._groups.dividing(self.source.spec(name))
+        if split and group.size > 1 and self._shares_with_writer(layer, name):
             shape = list(own.shape)
-            shape[split.dim] = split.slices(self._tensor.size)[0].length  # the longest
+            shape[split.dim] = split.slices(group.size)[0].length  # the longest
             padded = own.new_zeros(shape, device=self.parameters[name].device)
             padded.narrow(split.dim, 0, own.shape[split.dim]).copy_(own)
-            parts = self._tensor.stack(padded)
-            return split.join(parts.cpu().unbind()) if self._writes(layer) else torch.empty(0)
+            parts = [part.cpu() for part in group.each(padded) if self._writes(layer)]
+            return split.join(parts) if parts else torch.empty(0)
         return own if self._writes(layer) else torch.empty(0)
 
     def _live(self, name: str) -> Tensor:
         """This rank's slice of the weight that the passes use."""
         return self.parameters[name].detach()
+
+    def _as_saved(self, name: str) -> Tensor:
+        if name in self.buffers:
+            return self.buffers[name].stored
+        return self._live(name) + self._residuals[name] if name in self._residuals else self._live(name)
 
     def _state(self, layer: int, name: str, kind: str) -> Tensor:
         """This rank's slice of a master or a moment. It is empty where another copy writes it."""
@@ -185,16 +227,17 @@ class StageState:
             return self._optimizer.state[parameter][kind]
         if self._grid.copies == 1:
             return ds_internals.own_fragment(parameter, None if kind == MASTER else kind).view_as(parameter)
-        return self._gathered_state(layer, parameter, kind)
+        return self._gathered_state(layer, name, kind)
 
-    def _gathered_state(self, layer: int, parameter: nn.Parameter, kind: str) -> Tensor:
+    def _gathered_state(self, layer: int, name: str, kind: str) -> Tensor:
+        parameter = self.parameters[name]
         if kind == MASTER:
             gathered = safe_get_full_fp32_param(parameter)
         else:
             gathered = safe_get_full_optimizer_state(parameter, kind)
-        if not self._copy_writes(layer):
+        if not self._shares_with_writer(layer, name):
             return torch.empty(0)
-        return gathered if self._tensor.size > 1 else gathered.cpu()  # Slices are joined on the device.
+        return gathered if self.slice_of(name) else gathered.cpu()  # Slices are joined on the device.
 
     def _set_weight(self, parameter: nn.Parameter, own: Tensor) -> None:
         with torch.no_grad():
@@ -218,12 +261,12 @@ class StageState:
 
     def _exact_weight(self, layer: int, name: str, dtype: torch.dtype) -> Tensor:
         """This rank's slice of the weight from which `dtype` is rounded best."""
-        if self.dtype in (torch.float32, dtype):
-            return self._live(name)
+        if self.dtype in (torch.float32, dtype) or self.source.spec(name).keeps_dtype:
+            return self._as_saved(name)
         if self.parameters[name].requires_grad:
             return self._state(layer, name, MASTER)
         # A frozen weight has no master, and should not come back rounded.
-        original, live = self.source.read(name, self._slice(name)), self._live(name)
+        original, live = self.source.read(name, self.slice_of(name)), self._live(name)
         return original if torch.equal(original.to(live), live) else live
 
 
@@ -245,7 +288,7 @@ class PartitionedState(StageState):
             return self.parameters[name].detach().clone()
 
     def _state(self, layer: int, name: str, kind: str) -> Tensor:
-        return self._gathered_state(layer, self.parameters[name], kind)
+        return self._gathered_state(layer, name, kind)
 
     def _set_weight(self, parameter: nn.Parameter, own: Tensor) -> None:
         with self._gathered(parameter, modifier_rank=0), torch.no_grad():

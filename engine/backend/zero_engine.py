@@ -90,7 +90,7 @@ class ZeroEngine(TrainingEngine, DeepSpeedEngine):
     def stage(self) -> Stage:
         return self.module.stage
 
-    def train_step(
+    def _step(
         self, batches: list[MicroBatch], denominator: int, meanwhile: Callable[[], None] | None = None
     ) -> StepResult:
         rate, grid = self._set_rate(), self.stage.layout.grid

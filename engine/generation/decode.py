@@ -71,6 +71,8 @@ class _Chunks:
             message = self._feed(message)
         if not message.spans:
             self._caches.pop((chunk, message.slot), None)
+            if self._stage.groups.experts.size > 1 and not message.last:
+                self._run_for_the_others(chunk)
             return message
         with self._caches[chunk, message.slot].serving(message.spans, self._world.device):
             tensors = self._stage.run(message.tensors, self._own.index(chunk))
@@ -92,6 +94,10 @@ class _Chunks:
     def _is_over(self, batcher: Batcher) -> bool:
         """Ranks that make their passes together must end together, and a stop request reaches each at its own time."""
         stops, tensor, world = bool(self._world.stop_request()), self._stage.groups.tensor, self._world
+        if (experts := self._stage.groups.experts).size > 1:
+            own = torch.tensor([float(stops), float(not batcher.finished)], device=world.device)
+            stopping, working = experts.sum_(own).tolist()
+            return bool(stopping or not working)
         if not self._stage.in_lockstep:
             votes = tensor.sum_(torch.full((), float(stops), device=world.device)) if tensor.size > 1 else stops
             return batcher.finished or bool(votes)
@@ -99,10 +105,14 @@ class _Chunks:
             stopping, working = world.channel.sum([float(stops), float(not batcher.finished)])
             if stopping or not working or not batcher.finished:
                 return bool(stopping or not working)
-            self._stage.run(
-                torch.zeros(2, 1, dtype=torch.int64, device=world.device).unbind(), 0
-            )  # for the others' sake
+            self._run_for_the_others(0)
             stops = bool(world.stop_request())
+
+    def _run_for_the_others(self, chunk: int) -> None:
+        """A pass over one token, since other replicas need this rank's experts or its part of the weights."""
+        position = torch.zeros(1, dtype=torch.int64, device=self._world.device)
+        first = position.new_zeros(1, self._stage.width, dtype=self._stage.dtype) if chunk else position
+        self._stage.run((first, position), self._own.index(chunk))
 
     def _choose(self, spans: list[TokenSpan], hidden: Tensor, weight: Tensor) -> list[int]:
         newest = [end - 1 for end in itertools.accumulate(span.end - span.start for span in spans)]

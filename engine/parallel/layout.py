@@ -26,6 +26,7 @@ class Grid:
     mesh: Mesh
     batch: BatchShape
     schedule: Schedule
+    expert_ranks: int = 1  # the copies that divide a stage's experts
 
     @property
     def stages(self) -> int:
@@ -84,6 +85,12 @@ class Grid:
         """The pairs of neighbours in the rings that sum each stage's gradients."""
         return [pair for ring in self.mesh.groups(*COPIES) for pair in itertools.pairwise([*ring, ring[0]])]
 
+    def expert_links(self) -> list[tuple[int, int]]:
+        """The pairs of ranks between which tokens go to their experts."""
+        return [
+            pair for group in self.mesh.expert_groups(self.expert_ranks) for pair in itertools.permutations(group, 2)
+        ]
+
     def end_links(self) -> list[tuple[int, int]]:
         """For each pipeline, the rank with the embedding and the rank with the head."""
         return [(pipeline[0], pipeline[self.head_stage]) for pipeline in self.mesh.groups(PIPE)]
@@ -91,7 +98,9 @@ class Grid:
     def describe_axes(self) -> str:
         """Such as "8 stages x 4 tensor x 1 replica"."""
         splits = [f"{size} {axis}" for axis in (TENSOR, CONTEXT) if (size := self.mesh.size(axis)) > 1]
-        return " x ".join([counted(self.stages, "stage"), *splits, counted(self.replicas, "replica")])
+        return " x ".join([counted(self.stages, "stage"), *splits, counted(self.replicas, "replica")]) + (
+            f" with experts on {self.expert_ranks}" if self.expert_ranks > 1 else ""
+        )
 
     def share(self, rank: int) -> Share:
         batch = self.batch

@@ -22,6 +22,8 @@ TENSOR = "tensor"
 """The axis of the ranks that each have a slice of a layer's weights."""
 COPIES = (DATA, CONTEXT)
 """The axes along which ranks hold the same weights. To DeepSpeed, they are one data-parallel axis."""
+EXPERT = "expert"
+"""The axis of the copies that divide the experts among them. It lies within `COPIES`, and is no axis of its own."""
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,15 @@ class Mesh:
         """Every group along these axes."""
         places = [place for place, axis in enumerate(self.axes) if axis in axes]
         return np.moveaxis(self._ranks, places, range(-len(places), 0)).reshape(-1, self.size(*axes)).tolist()
+
+    def expert_groups(self, size: int) -> list[list[int]]:
+        """Every run of `size` consecutive copies. Together, each holds all of its stage's experts."""
+        return np.reshape(self.groups(*COPIES), (-1, size)).tolist()
+
+    def expert_copies(self, size: int) -> list[list[int]]:
+        """Every group of the ranks that then hold the same experts."""
+        runs = np.reshape(self.groups(*COPIES), (-1, self.size(*COPIES) // size, size))
+        return runs.swapaxes(1, 2).reshape(-1, runs.shape[1]).tolist()
 
     def ranks_at(self, **coordinates: int) -> list[int]:
         """The ranks that have these coordinates, in rising order."""

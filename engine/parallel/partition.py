@@ -1,9 +1,12 @@
 """Cutting the layers into model chunks, so that the stages have equal loads."""
 
 import functools
+import itertools
 from collections.abc import Callable
 
 from pipetune.models.costs import Costs
+
+from .simulator import Route
 
 Load = Callable[[int, int], tuple[float, ...]]
 """(stage, its number of blocks) -> what a partition minimises on its worst stage. By default, the cost."""
@@ -29,6 +32,35 @@ def v_chunks(blocks: list[int], first: int, odd_ones_out: bool = True) -> list[i
     outward = [first, *(count - count // 2 if odd_ones_out else count // 2 for count in blocks[1:])]
     back = [count - out for count, out in zip(blocks, outward, strict=True)]
     return _with_ends(outward + back[::-1])
+
+
+def rebalanced(
+    partition: list[int], route: Route, weigh: Callable[[int, tuple[int, ...]], tuple[float, ...]]
+) -> list[int]:
+    """For blocks that differ. `weigh` takes a stage and its layers.
+
+    The heaviest stage hands a layer to another chunk, and the cuts between them shift, for as long as that helps.
+    """
+    weigh = functools.cache(weigh)
+
+    def loads(sizes: list[int]) -> list[tuple[float, ...]]:
+        edges = list(itertools.accumulate(sizes, initial=0))
+        stages = (
+            [range(edges[chunk], edges[chunk + 1]) for chunk in route.chunks_of(stage)] for stage in range(route.stages)
+        )
+        return [weigh(stage, tuple(itertools.chain(*chunks))) for stage, chunks in enumerate(stages)]
+
+    while True:
+        now = loads(partition)
+        givers = [chunk for chunk in route.chunks_of(now.index(max(now))) if partition[chunk] > 1]
+        moves = (
+            [size - (chunk == giver) + (chunk == taker) for chunk, size in enumerate(partition)]
+            for giver, taker in itertools.product(givers, range(route.chunks))
+        )
+        best = min([partition, *moves], key=lambda sizes: sorted(loads(sizes), reverse=True))
+        if best is partition:
+            return partition
+        partition = best
 
 
 def _with_ends(blocks: list[int]) -> list[int]:

@@ -59,12 +59,18 @@ def load_stage(
 
     def read(name: str) -> Tensor:
         with world.no_stall_timeout():
-            return source.read_as(
-                name, numerics.dtype, source.spec(name).slice(groups.tensor.index, groups.tensor.size)
-            )
+            return source.read_as(name, numerics.dtype, groups.slice_of(source.spec(name)))
 
     layers = ModelLayers(
-        source, config, numerics.kernel, world.device, read, elementwise=numerics.elementwise, groups=groups
+        source,
+        config,
+        numerics.kernel,
+        world.device,
+        read,
+        elementwise=numerics.elementwise,
+        groups=groups,
+        dtype=numerics.dtype,
+        packs_linear_attention=numerics.packs_linear_attention,
     )
     stage = build_stage(config, layers, layout, world, loss)
     stage.eval().requires_grad_(False)

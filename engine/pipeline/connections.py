@@ -16,7 +16,7 @@ from pipetune.general_util.distributed import COLLECTIVE_TIMEOUT, World
 from pipetune.models.parallel.group import ALONE, Group, Groups
 
 LARGE_MESSAGE = 2**22  # fp32 numbers; NCCL picks its algorithm by the size
-_GROUPS: dict[tuple[Mesh, tuple[str, ...]], dist.ProcessGroup] = {}  # NCCL keeps the buffers of each
+_GROUPS: dict[tuple[tuple[int, ...], ...], dist.ProcessGroup] = {}  # NCCL keeps the buffers of each
 
 
 def connect_links(grid: Grid, world: World) -> None:
@@ -55,11 +55,17 @@ def connect_groups(groups: Iterable[dist.ProcessGroup], world: World, scatters: 
 
 def process_group(mesh: Mesh, world: World, *axes: str) -> dist.ProcessGroup:
     """Collective. This rank's group along these axes, made and connected once for each mesh."""
-    if (mesh, axes) not in _GROUPS:
-        made = {tuple(ranks): dist.new_group(ranks, timeout=COLLECTIVE_TIMEOUT) for ranks in mesh.groups(*axes)}
-        _GROUPS[mesh, axes] = made[tuple(mesh.group(world.rank, *axes))]
-        connect_groups([_GROUPS[mesh, axes]], world, scatters=True)
-    return _GROUPS[mesh, axes]
+    return own_group(mesh.groups(*axes), world)
+
+
+def own_group(groups: list[list[int]], world: World) -> dist.ProcessGroup:
+    """Collective. The one of these groups that has this rank."""
+    key = tuple(map(tuple, groups))
+    if key not in _GROUPS:
+        made = [dist.new_group(ranks, timeout=COLLECTIVE_TIMEOUT) for ranks in groups]
+        _GROUPS[key] = next(group for group, ranks in zip(made, groups, strict=True) if world.rank in ranks)
+        connect_groups([_GROUPS[key]], world, scatters=True)
+    return _GROUPS[key]
 
 
 def groups_of_layers(grid: Grid, world: World) -> Groups:
@@ -69,4 +75,5 @@ def groups_of_layers(grid: Grid, world: World) -> Groups:
         mesh, size = grid.mesh, grid.mesh.size(axis)
         return Group(mesh.coordinate(world.rank, axis), size, process_group(mesh, world, axis)) if size > 1 else ALONE
 
-    return Groups(along(TENSOR), along(CONTEXT))
+    experts = own_group(grid.mesh.expert_groups(grid.expert_ranks), world) if grid.expert_ranks > 1 else None
+    return Groups(along(TENSOR), along(CONTEXT), Group(experts.rank(), experts.size(), experts) if experts else ALONE)

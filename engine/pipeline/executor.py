@@ -42,7 +42,8 @@ class _BatchTensors:
 class StepExecutor:
     """Runs actions. Its constructor is collective, drops the micro-batches with no target, and numbers the others.
 
-    Under ZeRO-2 and ZeRO-3 the replicas take part in each other's passes, so those with fewer add fillers.
+    Under ZeRO-2, ZeRO-3 and expert parallelism the replicas take part in each other's passes, so those with fewer add
+    fillers.
     """
 
     def __init__(
@@ -162,7 +163,8 @@ class StepExecutor:
             )
             targets = (targets.seen_from(own) if grid.context > 1 else targets).map(self._upload)
         offsets = self._upload(torch.tensor([0, *lengths]).cumsum(0, dtype=torch.int32))
-        boundaries = Boundaries(lengths, offsets, tuple(map(len, slices)) if grid.context > 1 else ())
+        fillers = len(own) if is_filler else len(range(max(own.start, sum(lengths) - added), own.stop))
+        boundaries = Boundaries(lengths, offsets, tuple(map(len, slices)) if grid.context > 1 else (), fillers)
         return _BatchTensors(boundaries, len(own), inputs, targets, is_filler)
 
     def _upload(self, tensor: Tensor) -> Tensor:

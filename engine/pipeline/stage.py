@@ -14,7 +14,6 @@ from pipetune.models.attention.packed import Boundaries
 from pipetune.models.builder import ModelLayers
 from pipetune.models.chunked_head import HeadLoss
 from pipetune.models.layers import LayerIO
-from pipetune.models.parallel.group import UNSPLIT
 from pipetune.models.parallel.tensor import share_length
 
 PADDING = -1  # the position of a token that only fills up a message
@@ -31,8 +30,9 @@ class Stage(GivenEdges, PipelineModule):
         loss.split(layers.groups, layers.model_config.vocab_size)
         self.run: Callable[..., LayerIO] = self.__call__
         """Calls this module. ZeRO-2 and ZeRO-3 route that through their engine."""
-        self.in_lockstep = False
+        self.in_lockstep = layers.groups.experts.size > 1
         """Whether all replicas must make the same number of passes."""
+        self.balance, self.outline = layers.block_arguments.balance, layers.block_arguments.outline
         self.stand_ins = nn.ParameterList()
         self._block_arguments, self._has_users_code = layers.block_arguments, layers.has_users_code
         self.model_config = layers.model_config
@@ -78,7 +78,7 @@ class Stage(GivenEdges, PipelineModule):
         return inputs
 
     def _forward_for_deepspeed(self, inputs: LayerIO) -> LayerIO:
-        if self.groups != UNSPLIT:
+        if self.groups.tensor.size * self.groups.context.size > 1:
             raise UserError("eval_batch knows neither tensor_parallel nor context_parallel. Set eval_file instead.")
         hidden, second = super().forward(inputs)
         return hidden.contiguous(), second

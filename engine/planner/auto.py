@@ -4,13 +4,14 @@ Training takes the fastest choice that fits in memory, by the forecast. A model 
 forecast: it takes 1F1B's straight route, and stages of equal cost.
 """
 
-from collections.abc import Iterator
+import statistics
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
 from pipetune.data.dataset import Summary
 from pipetune.engine.parallel.layout import Grid, Layout
-from pipetune.engine.parallel.partition import Load, straight_partition, v_chunks, v_partition
+from pipetune.engine.parallel.partition import rebalanced, straight_partition, v_chunks, v_partition
 from pipetune.general_util.config.schema import Config
 from pipetune.general_util.distributed import World
 from pipetune.models.costs import Costs
@@ -77,9 +78,13 @@ def rough_badness(forecaster: Forecaster, grid: Grid) -> tuple[float, float]:
     layout = Layout(grid, _partition(grid, costs), costs)
     counts = [sum(0 < layer <= costs.blocks for layer in layout.layers(stage)) for stage in range(grid.stages)]
     telling = {0, grid.head_stage, counts.index(max(counts))}
-    excess, loads = zip(*(_rough_load(forecaster, grid, costs, stage, counts[stage]) for stage in telling), strict=True)
+    excess, loads = zip(
+        *(_rough_load(forecaster, grid, costs, stage, layout.layers(stage)) for stage in telling), strict=True
+    )
     slots = forecaster.workload.batches(grid) + BUBBLES[grid.schedule] * (grid.stages - 1)
-    return max(excess), forecaster.beside_zero(layout, slots * max(loads)) + sum(forecaster.after_passes(layout, 0))
+    return max(excess), forecaster.beside_zero(layout, slots * max(loads)) + sum(
+        forecaster.after_passes(layout, 0)
+    ) + forecaster.counting_pass(layout)
 
 
 def _quick_badness(forecaster: Forecaster, layout: Layout) -> tuple[float, float]:
@@ -88,8 +93,21 @@ def _quick_badness(forecaster: Forecaster, layout: Layout) -> tuple[float, float
     return max(0.0, peak - forecaster.cluster.budget), forecaster.seconds_of_passes(layout, QUICK_ACTIONS)
 
 
-def _partition(grid: Grid, costs: Costs, load: Load | None = None) -> list[int]:
-    return (v_partition if grid.v_shaped else straight_partition)(costs, grid.stages, load)
+def _partition(
+    grid: Grid, costs: Costs, weigh: Callable[[int, Sequence[int]], tuple[float, ...]] | None = None
+) -> list[int]:
+    """`weigh` takes a stage and its layers. Blocks are first dealt as if all were like the commonest."""
+    typical = 1 + costs.by_block.index(statistics.mode(costs.by_block))
+
+    def load(stage: int, blocks: int) -> tuple[float, ...]:
+        assert weigh
+        ends = [layer for layer, home in ((0, 0), (costs.blocks + 1, grid.head_stage)) if home == stage]
+        return weigh(stage, [*ends, *[typical] * blocks])
+
+    dealt = (v_partition if grid.v_shaped else straight_partition)(costs, grid.stages, load if weigh else None)
+    if costs.are_alike:
+        return dealt
+    return rebalanced(dealt, grid.route, weigh or (lambda stage, layers: (costs.of_layers(list(layers)),)))
 
 
 def _variants(grid: Grid, partition: list[int]) -> Iterator[list[int]]:
@@ -109,14 +127,15 @@ def _variants(grid: Grid, partition: list[int]) -> Iterator[list[int]]:
                 yield variant
 
 
-def _rough_load(forecaster: Forecaster, grid: Grid, costs: Costs, stage: int, blocks: int) -> tuple[float, float]:
-    """The bytes over the budget and the seconds of a stage with so many blocks, before any order exists to simulate."""
+def _rough_load(
+    forecaster: Forecaster, grid: Grid, costs: Costs, stage: int, layers: Sequence[int]
+) -> tuple[float, float]:
+    """The bytes over the budget and the seconds of a stage with these layers, before any order exists to simulate."""
     memory = forecaster.memory(grid)
-    ends = [layer for layer, home in ((0, 0), (costs.blocks + 1, grid.head_stage)) if home == stage]
-    layers = [*ends, *range(1, blocks + 1)]
+    blocks = sum(0 < layer <= costs.blocks for layer in layers)
     in_flight = min(forecaster.workload.batches(grid), grid.stages if grid.v_shaped else grid.stages - stage)
     peak, recomputed = fewest_recomputed(
         forecaster, blocks, lambda count: memory.on_device(layers, in_flight * memory.kept(blocks, count), count > 0)
     )
-    seconds = costs.of_layers(ends) + blocks * costs.block + recomputed * costs.forward
+    seconds = costs.of_layers(list(layers)) + recomputed * costs.forward
     return max(0.0, peak - forecaster.cluster.budget), seconds

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
+from statistics import fmean
 
 import torch
 
@@ -25,6 +26,7 @@ from pipetune.models.source import ModelSource
 # Shares of the data sheet's rates that large matmuls, flash attention and element-wise kernels reach.
 MATMUL, ATTENTION, MEMORY = 0.65, 0.33, 0.8
 LAUNCHES = 1.2e-3  # seconds in which the host queues a block's passes, which a GPU cannot beat
+EXPERT_LAUNCH = 1.5e-5  # seconds in which it queues one expert's matmul
 HOOKED_LAUNCHES = 2  # times as long, where hooks start collectives inside a block
 BEYOND_CACHES = 2e7  # parameters; fewer would be timed in the processor's cache
 OFFLOADED_UPDATE = 1.7e-9  # seconds a parameter: both ways over PCIe, and Adam on some cores
@@ -56,20 +58,34 @@ def costs_of(source: ModelSource, workload: Workload, rows: float) -> Costs:
 def published_speed(
     gpu: Gpu, config: Config, source: ModelSource, numerics: Numerics, workload: Workload
 ) -> DeviceSpeed:
-    model, rows = Footprint.of(source), config.per_gpu_train_batch_size
+    model, rows = Footprint.of(source, expert_parallel=config.expert_parallel), config.per_gpu_train_batch_size
     costs, size = costs_of(source, workload, rows), numerics.dtype.itemsize
     rate, bandwidth = gpu.peak_tflops(numerics.precision, config.tf32) * 1e12, MEMORY * gpu.bandwidth_gb * 1e9
     block = costs.block / rate * (costs.matmul_share / MATMUL + (1 - costs.matmul_share) / ATTENTION)
     # The seconds are those of all ranks that share a micro-batch. Each context rank adds to the same main gradients.
     accumulation = config.context_parallel * (ZERO_GRADIENT_BYTES if numerics.zero_stage > 1 else ACCUMULATION_BYTES)
-    block += (rows * workload.tokens * model.traffic * size + accumulation * model.trained[1]) / bandwidth
+    # An expert has so few rows that reading its weights, once in each pass, takes time too.
+    weights = accumulation * fmean(model.trained[1:-1]) + 2 * size * config.context_parallel * fmean(
+        model.in_experts[1:-1]
+    )
+    block += (rows * workload.tokens * model.traffic * size + weights) / bandwidth
     accumulated = accumulation * model.width if model.head_trains else 0
     head_bytes = model.vocabulary * (LOGIT_BYTES * rows * workload.supervised + accumulated)
     head = costs.head / rate / MATMUL + head_bytes / bandwidth
     update = OFFLOADED_UPDATE if config.offload_optimizer else UPDATE_BYTES / bandwidth
     ranks = config.tensor_parallel * config.context_parallel
     launches = ranks * LAUNCHES * (HOOKED_LAUNCHES if ranks > 1 or numerics.zero_stage > 1 else 1)
+    launches += EXPERT_LAUNCH * config.context_parallel * _expert_matmuls(gpu, config, source, numerics)
     return DeviceSpeed(max(block, launches) / costs.block, head / costs.head, update, 1 / rate / MATMUL)
+
+
+def _expert_matmuls(gpu: Gpu, config: Config, source: ModelSource, numerics: Numerics) -> float:
+    """The mean block's matmuls for single experts: the weight gradients, or all where no grouped kernel runs."""
+    experts = fmean(block.experts.total if block.experts else 0 for block in source.outline.blocks)
+    is_grouped = numerics.precision == "bf16" and gpu.name.startswith(("H", "B", "GH", "GB"))
+    if source.adapter:  # Each of two projections has its own matmul and two of the adapter's.
+        return 0 if is_grouped else 2 * (2 + 2 * 3) * experts / config.expert_parallel
+    return 2 * (1 if is_grouped else 3) * experts / config.expert_parallel
 
 
 def measured_speed(
@@ -92,7 +108,7 @@ def measured_speed(
             return max(pool.map(lambda trial: _seconds(partial(work, trial), device), trials))
 
         return DeviceSpeed(
-            seconds(_Trial.run_blocks) / len(trials[0].blocks) / costs.block,
+            seconds(_Trial.run_blocks) / costs.of_layers(trials[0].numbers),
             seconds(_Trial.run_head) / costs.head,
             seconds(_Trial.update) / sum(map(torch.numel, trials[0].main_gradients)),
         )
@@ -101,7 +117,8 @@ def measured_speed(
 def trial_bytes(source: ModelSource) -> float:
     """The most memory that `measured_speed` needs on a rank for weights and their state."""
     model = Footprint.of(source)
-    blocks = range(1, min(model.head, 1 + math.ceil(BEYOND_CACHES / model.parameters[1])))
+    largest_first = sorted(range(1, model.head), key=lambda layer: -model.parameters[layer])
+    blocks = largest_first[: math.ceil(BEYOND_CACHES / model.parameters[1])]
     layers = [*blocks, model.head]
     return torch.float32.itemsize * model.stored(layers) + TRIAL_STATE_BYTES * model.stored(layers, only_trained=True)
 
@@ -112,14 +129,14 @@ class _Trial:
     ) -> None:
         head = source.layer_count - 1
         count = min(head - 1, math.ceil(BEYOND_CACHES / Footprint.of(source).parameters[1]))
-        numbers = sorted(range(1, head), key=lambda layer: -len(source.trained_shapes(layer)))[:count]
+        self.numbers = sorted(range(1, head), key=lambda layer: -len(source.trained_shapes(layer)))[:count]
 
         def read(name: str) -> torch.Tensor:
             return torch.empty(source.spec(name).shape, dtype=numerics.dtype, device=device).uniform_(-0.03, 0.03)
 
         plain = config.with_settings(get_layers=None, activation_checkpointing=False)
-        layers = ModelLayers(source, plain, numerics.kernel, device, read, defers_wgrad=True)
-        self.blocks = torch.nn.Sequential(*(layers.specs[number].build() for number in numbers))
+        layers = ModelLayers(source, plain, numerics.kernel, device, read, defers_wgrad=True, dtype=numerics.dtype)
+        self.blocks = torch.nn.Sequential(*(layers.specs[number].build() for number in self.numbers))
         self._head, self._loss = layers.specs[head].build(), HeadLoss(cap=final_cap(source.config))
         trained = [parameter for parameter in layers.parameters.values() if parameter.requires_grad]
         self.main_gradients = {parameter: torch.zeros_like(parameter, dtype=torch.float32) for parameter in trained}

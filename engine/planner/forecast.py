@@ -69,7 +69,7 @@ class Forecaster:
 
     @cached_property
     def model(self) -> Footprint:
-        return Footprint.of(self.source, self.config.tensor_parallel)
+        return Footprint.of(self.source, self.config.tensor_parallel, self.config.expert_parallel)
 
     @cached_property
     def speed(self) -> DeviceSpeed:
@@ -83,9 +83,10 @@ class Forecaster:
         gradient_matmuls = 2 if self.model.head_trains else 1
         head_factor = (self.config.objective_rules.logit_passes + gradient_matmuls) / (1 + gradient_matmuls)
         if (ranks := grid.tensor * grid.context) == 1:
-            return costs.scaled(self.speed.block, head_factor * self.speed.head)
+            costs = costs.scaled(self.speed.block, head_factor * self.speed.head)
+            return self._with_collectives(costs, grid) if grid.expert_ranks > 1 else costs
         # The rank with the most attention heads sets the pace.
-        heads = self.source.config.num_attention_heads
+        heads = self.source.outline.attentions[0].heads
         uneven = math.ceil(heads / ranks) * ranks / heads
         by_block = tuple(block._replace(attention=uneven * block.attention) for block in costs.by_block)
         shared = replace(costs, by_block=by_block).scaled(
@@ -102,6 +103,7 @@ class Forecaster:
         """The row-wise weight gradients hide the backward pass's tensor collectives, for as long as they last."""
         traffic, tensor_rate = self.traffic(grid), self._rate_within(grid, TENSOR)
         context = _seconds(traffic.context_pass, self._rate_within(grid, CONTEXT))
+        expert_rate = self._rate_among(grid.mesh.expert_groups(grid.expert_ranks))
         tokens = self.workload.tokens * self.workload.batch_rows(grid) / (grid.tensor * grid.context)
 
         def of_block(layer: int, block: BlockCost) -> BlockCost:
@@ -112,10 +114,11 @@ class Forecaster:
             )
             urgent = FLOPS_PER_WEIGHT * row_wise * tokens
             hidden = min(tensor, urgent * (self.speed.matmul or self.speed.block))
+            others = context + _seconds(traffic.expert_pass(layer), expert_rate)
             return block._replace(
                 urgent_wgrad=urgent * self.speed.block,
-                forward_wait=tensor + context,
-                backward_wait=tensor - hidden + context,
+                forward_wait=tensor + others,
+                backward_wait=tensor - hidden + others,
             )
 
         by_block = tuple(of_block(layer, block) for layer, block in enumerate(costs.by_block, 1))
@@ -139,7 +142,18 @@ class Forecaster:
         batches, played = self.workload.batches(grid), 1 + max(action.batch for action in orders[0])
         on_links = message * grid.route.chunks_per_stage  # a micro-batch's seconds on a link, in each direction
         computing = simulated + (batches - played) * max(self._loads(layout))
-        return self.beside_zero(layout, max(computing, batches * on_links))
+        return self.beside_zero(layout, max(computing, batches * on_links)) + self.counting_pass(layout)
+
+    def counting_pass(self, layout: Layout) -> float:
+        """The seconds of the forward pass that `router_loss` makes before each step."""
+        if not self.config.router_loss:
+            return 0.0
+        blocks, grid = layout.costs.by_block, layout.grid
+        loads = [
+            sum(blocks[layer - 1].forward for layer in layout.layers(stage) if 0 < layer <= len(blocks))
+            for stage in range(grid.stages)
+        ]
+        return sum(loads) + (self.workload.batches(grid) - 1) * max(loads)
 
     def beside_zero(self, layout: Layout, computing: float) -> float:
         """The seconds of a step's passes. ZeRO-2's and ZeRO-3's collectives run during them, but for one layer's."""
@@ -179,15 +193,21 @@ class Forecaster:
     def after_passes(self, layout: Layout, stage: int) -> tuple[float, float]:
         """The seconds of a stage's update, and of its exchange of gradients and new weights."""
         grid, traffic = layout.grid, self.traffic(layout.grid)
-        trained = self.model.stored(layout.layers(stage), only_trained=True)
-        exchange = traffic.copies_per_step(trained) / self._slowest(grid.replica_links()) if grid.copies > 1 else 0.0
+        trained = self.model.divided_by_zero(layout.layers(stage))
+        exchange = (
+            traffic.stage_per_step(layout.layers(stage)) / self._slowest(grid.replica_links())
+            if grid.copies > 1
+            else 0.0
+        )
         if traffic.tied_per_step and stage in (0, grid.head_stage):
             exchange += traffic.tied_per_step / self._slowest(grid.end_links())
         return trained * self.speed.update / (grid.copies if self.numerics.zero_stage else 1), exchange
 
     def _rate_within(self, grid: Grid, axis: str) -> float:
         """Bytes a second in a collective along this axis, in which every rank also sends to its farthest peer."""
-        groups = grid.mesh.groups(axis)
+        return self._rate_among(grid.mesh.groups(axis))
+
+    def _rate_among(self, groups: list[list[int]]) -> float:
         return self._slowest(
             [(rank, group[place - len(group) // 2]) for group in groups for place, rank in enumerate(group)]
         )

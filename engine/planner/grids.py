@@ -9,6 +9,7 @@ from pipetune.engine.parallel.schedules import Schedule, route_of
 from pipetune.general_util.config.schema import Config
 from pipetune.general_util.errors import UserError
 from pipetune.general_util.text import counted
+from pipetune.models.arch.families import FAMILIES, family_of
 from pipetune.models.arch.tensor_plan import why_not_split
 from pipetune.models.source import ModelSource
 
@@ -34,8 +35,10 @@ def possible_grids(
     tensor, context = config.tensor_parallel, config.context_parallel
     if reason := why_not_split(source.config, tensor, context):
         raise UserError(reason)
-    stages = config.num_stages or (1 if config.partitions_gradients else max(1, ranks // (tensor * context)))
+    stages = config.num_stages or (1 if config.partitions_gradients else max(1, ranks // ranks_of_a_stage(config)))
     _check_fit(config, ranks, stages, layers)
+    if reason := why_not_divided(config, source, ranks // (stages * tensor)):
+        raise UserError(reason)
     replicas = ranks // (stages * tensor * context)
     # The axes that talk in every block come last, so that their groups are neighbours.
     inner = {axis: size for axis, size in ((CONTEXT, context), (TENSOR, tensor)) if size > 1}
@@ -53,10 +56,36 @@ def possible_grids(
 
     def with_schedule(schedule: Schedule) -> Grid:
         batch = _batch_shape(config, stages, replicas, schedule, global_batch_size)
-        grids = (Grid(mesh, batch, schedule) for mesh in allowed)
+        grids = (Grid(mesh, batch, schedule, config.expert_parallel) for mesh in allowed)
         return min(grids, key=lambda grid: _bytes_between_hosts(grid, config, source, hosts))
 
     return [with_schedule(schedule) for schedule in possible_schedules(config, stages, layers)]
+
+
+def ranks_of_a_stage(config: Config) -> int:
+    """The fewest that the settings allow."""
+    return config.tensor_parallel * math.lcm(config.context_parallel, config.expert_parallel)
+
+
+def why_not_divided(config: Config, source: ModelSource, copies: int) -> str | None:
+    """Why the settings for experts do not suit the model, or so many copies of a stage."""
+    degree, kind = config.expert_parallel, source.config.model_type
+    if degree == 1 and not config.router_loss:
+        return None
+    if not (experts := source.outline.experts):
+        key = "expert_parallel" if degree > 1 else "router_loss"
+        return f"{key} needs experts, and this {kind} model has none. Remove it."
+    if config.router_loss and not family_of(source.config).has_router_loss:
+        kinds = ", ".join(name for name, family in FAMILIES.items() if family.has_router_loss)
+        return f"router_loss is not defined for the routers of a {kind} model. It is for {kinds}."
+    if uneven := [shape.total for shape in experts if shape.total % degree]:
+        return f"expert_parallel={degree} does not divide the model's {uneven[0]} experts."
+    if copies % degree:
+        return (
+            f"expert_parallel={degree} does not divide a stage's {counted(copies, 'replica')}, counting context ranks. "
+            "Lower num_stages, or start more ranks."
+        )
+    return None
 
 
 def _check_fit(config: Config, ranks: int, stages: int, layers: int) -> None:
@@ -108,4 +137,12 @@ def _bytes_between_hosts(grid: Grid, config: Config, source: ModelSource, hosts:
     gradients = 2 * FP32_BYTES * sum(trained) / grid.stages * (grid.copies - 1) / grid.copies
     tied_gradient = 2 * FP32_BYTES * trained[0] if source.tied else 0
     links = (activations, grid.stage_links()), (gradients, grid.replica_links()), (tied_gradient, grid.end_links())
-    return sum(size for size, pairs in links for first, second in pairs if hosts[first] != hosts[second])
+    routes = sum(block.experts.per_token for block in source.outline.blocks if block.experts) / grid.stages
+    # To the experts and back, in both passes.
+    routed = 4 * routes * tokens * source.config.hidden_size * HALF_BYTES / grid.expert_ranks
+    return sum(
+        size
+        for size, pairs in (*links, (routed, grid.expert_links()))
+        for first, second in pairs
+        if hosts[first] != hosts[second]
+    )

@@ -49,16 +49,16 @@ class MemoryModel:
         frozen = (self.model.stored(layers) - count) * self._weight
         passes = activations + self._transient(layers, recomputes) + self._for_zero
         update = self._for_update(count)
-        if self.grid.tensor > 1:  # A save joins the slices of one tensor at a time.
-            update = max(update, FP32 * self.model.largest * (self.grid.tensor + 2))
+        if self._joined > 1:  # A save has a slice, a padded copy and another rank's on the device.
+            update = max(update, 3 * FP32 * self.model.largest)
         # On a CPU's heap, the update's few large buffers do not fit into the holes that activations leave.
         changing = FRAGMENTATION * (max(passes, update) if self.cluster.gpu else passes + update)
         beside = CUDA_ON_DEVICE if self.cluster.gpu else self.on_host(layers)
-        return frozen + count * self._state + changing + beside
+        return frozen + count * self._state + self.model.divided_by_zero(layers) * self._divided + changing + beside
 
     def on_host(self, layers: Collection[int]) -> float:
         """The host memory that a rank needs beside its device's."""
-        config, count, replicas = self.config, self.model.stored(layers, only_trained=True), self.grid.copies
+        config, count, replicas = self.config, self.model.divided_by_zero(layers), self.grid.copies
         total = INTERPRETER + (CUDA_ON_HOST if self.cluster.gpu else 0)
         if self._offloaded:
             share = count / replicas
@@ -67,7 +67,7 @@ class MemoryModel:
             total += sum(map(self._pinned, pinned)) + (FP32 + self._moments) * share
         if not config.save_blocking and (config.save_steps or config.save_seconds or config.save_best):
             return total + self._snapshot(layers) / replicas
-        return total + (SAVED_AT_ONCE * FP32 * self.model.largest * self.grid.tensor if self.cluster.gpu else 0)
+        return total + (SAVED_AT_ONCE * FP32 * self.model.largest * self._joined if self.cluster.gpu else 0)
 
     def checkpoint(self) -> int:
         return (self.model.in_checkpoint or sum(self.model.trained)) * self._checkpoint
@@ -143,6 +143,9 @@ class MemoryModel:
     def _snapshot(self, layers: Collection[int]) -> float:
         """The bytes of a background save's copy, on all of a stage's replicas. Copies from a GPU are pinned."""
         sizes = [size for layer in layers for size in self.model.trained_tensors[layer]]
+        sizes.append(
+            self.model.divided_by_zero(layers) - self.model.stored(layers, only_trained=True)
+        )  # other ranks' experts
         if not self.cluster.gpu:
             return sum(sizes) * self._checkpoint
         states = (self._checkpoint - self._size) // FP32  # the fp32 tensors beside each weight
@@ -158,15 +161,21 @@ class MemoryModel:
 
     @cached_property
     def _state(self) -> float:
-        """Bytes a parameter: what this rank has of the weight, its main gradient, its master and its moments."""
+        """Bytes a parameter: what this rank has of the weight and its main gradient, and without ZeRO its moments."""
         stage, copies = self.numerics.zero_stage, self.grid.copies
         if not stage:
             return self._size + FP32 + self._moments
-        return (
-            self._weight
-            + FP32 / (copies if stage > 1 else 1)
-            + (0 if self._offloaded else (FP32 + self._moments) / copies)
-        )
+        return self._weight + FP32 / (copies if stage > 1 else 1)
+
+    @cached_property
+    def _divided(self) -> float:
+        """Bytes a parameter: this rank's share of the master and the moments under ZeRO."""
+        return 0 if self._offloaded or not self.numerics.zero_stage else (FP32 + self._moments) / self.grid.copies
+
+    @property
+    def _joined(self) -> int:
+        """The slices of which a save joins one tensor."""
+        return self.grid.tensor * self.grid.expert_ranks
 
     @property
     def _weight(self) -> float:

@@ -28,7 +28,7 @@ from .auto import badness, fit, rough_badness
 from .cluster import BUDGET, Cluster
 from .device_speed import DeviceSpeed
 from .forecast import Forecast, Forecaster
-from .grids import possible_grids, possible_schedules
+from .grids import possible_grids, possible_schedules, ranks_of_a_stage, why_not_divided
 
 WASTEFUL_IDLE = 0.15  # of a step
 WORTHWHILE_GAIN = 1.1  # in tokens/s, for which a larger batch is advised
@@ -53,7 +53,7 @@ class Option:
         others = [
             f"{key}={str(value).lower()}"
             for key, value in self.settings.items()
-            if key not in ("num_stages", "schedule", "tensor_parallel", "context_parallel")
+            if key not in ("num_stages", "schedule", "tensor_parallel", "context_parallel", "expert_parallel")
         ]
         return ", ".join([grid.describe_axes(), grid.schedule, *others])
 
@@ -149,7 +149,12 @@ class Search:
                 degree for degree in degrees if config.tensor_parallel == 1 and on_each_host % degree == 0
             ],
             "context_parallel": degrees if config.context_parallel == 1 else [],
-            "zero_stage": [2, 3] if config.zero_stage == "auto" and config.schedule in ("auto", "1f1b") else [],
+            "expert_parallel": degrees
+            if config.expert_parallel == 1 and self.source.outline.experts and not config.partitions_gradients
+            else [],
+            "zero_stage": [2, 3]
+            if config.zero_stage == "auto" and config.expert_parallel == 1 and config.schedule in ("auto", "1f1b")
+            else [],
         }
         # A hook that was written for whole layers might go wrong in silence, and a partition counts stages.
         if config.get_layers or config.partition != "auto":
@@ -157,12 +162,15 @@ class Search:
         for values in itertools.product(*([None, *each] for each in choices.values())):
             if not (axes := {key: value for key, value in zip(choices, values, strict=True) if value}):
                 continue
+            if "expert_parallel" in axes and "zero_stage" in axes:
+                continue
             changed = config.with_settings(**axes)
             tensor, context = changed.tensor_parallel, changed.context_parallel
             has_copies = not changed.partitions_gradients or len(hosts) > tensor
             if (
                 has_copies
-                and len(hosts) % (tensor * context) == 0
+                and len(hosts) % ranks_of_a_stage(changed) == 0
+                and not why_not_divided(changed, self.source, changed.expert_parallel)
                 and not why_not_split(self.source.config, tensor, context)
             ):
                 yield from (shape | axes for shape in _pipelines(changed, self.source.layer_count, len(hosts)))
@@ -175,7 +183,7 @@ class Search:
 
         ranked = sorted(shapes, key=estimate)
         chosen = ranked[:FINALISTS]
-        for key in ("tensor_parallel", "context_parallel", "zero_stage"):
+        for key in ("tensor_parallel", "context_parallel", "expert_parallel", "zero_stage"):
             chosen += [shape for shape in [shape for shape in ranked if key in shape][:1] if shape not in chosen]
         return chosen
 
@@ -233,7 +241,7 @@ def _pipelines(config: Config, layers: int, ranks: int) -> list[dict[str, Any]]:
     """The pairs of num_stages and schedule to try, with the config's other axes."""
     if config.num_stages and config.schedule != "auto":  # tried even if it cannot work, so that the refusal says why
         return [{"num_stages": config.num_stages, "schedule": config.schedule}]
-    ranks = 1 if config.partitions_gradients else max(1, ranks // (config.tensor_parallel * config.context_parallel))
+    ranks = 1 if config.partitions_gradients else max(1, ranks // ranks_of_a_stage(config))
     dividing = [stages for stages in range(1, min(ranks, layers) + 1) if ranks % stages == 0]
     return [
         {"num_stages": stages, "schedule": schedule}

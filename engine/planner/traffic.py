@@ -1,11 +1,12 @@
 """The bytes that a rank sends along each axis. The forecast's times follow from these, and a test counts them."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
 from pipetune.engine.parallel.layout import Grid, Layout
-from pipetune.engine.parallel.mesh import CONTEXT, DATA, PIPE, TENSOR
+from pipetune.engine.parallel.mesh import CONTEXT, DATA, EXPERT, PIPE, TENSOR
 from pipetune.engine.parallel.workload import Workload
 from pipetune.engine.precision import Numerics
 from pipetune.models.arch.param_names import EMBEDDING
@@ -56,12 +57,21 @@ class Traffic:
     @cached_property
     def context_pass(self) -> Messages:
         """A block's forward pass. Its backward pass sends as much."""
-        config, ranks, tensor = self.source.config, self.grid.context, self.grid.tensor
+        shape, ranks, tensor = self.source.outline.attentions[0], self.grid.context, self.grid.tensor
         if ranks == 1:
             return Messages(0, 0.0)
-        shares = share_heads(config.num_attention_heads // tensor, config.num_key_value_heads // tensor, ranks)
+        shares = share_heads(shape.heads // tensor, shape.shared_heads // tensor, ranks)
         heads = sum(2 * (len(share.queries) + len(share.keys)) for share in shares)  # query and output; key and value
-        return Messages(2, self._tokens * heads * config.head_dim * self._size * (ranks - 1) / ranks)
+        return Messages(2, self._tokens * heads * shape.size * self._size * (ranks - 1) / ranks)
+
+    def expert_pass(self, layer: int) -> Messages:
+        """A block's forward pass, with even routes: the counts, the rows, their weights and the results."""
+        experts, ranks = self.source.outline.blocks[layer - 1].experts, self.grid.expert_ranks
+        if ranks == 1 or not experts:
+            return Messages(0, 0.0)
+        return Messages(
+            4, self._tokens * experts.per_token * (2 * self.model.width + 1) * self._size * (ranks - 1) / ranks
+        )
 
     @property
     def tensor_ends(self) -> float:
@@ -81,10 +91,13 @@ class Traffic:
         gathered = 2 * self.model.stored(range(self.source.layer_count)) - kept + again
         return (gathered * self._size + FP32 * trained) * self._others
 
-    def copies_per_step(self, trained: int) -> float:
-        """For a stage that trains so many parameters: the gradients' sum, and ZeRO's gathering of the new weights."""
+    def stage_per_step(self, layers: Collection[int]) -> float:
+        """For a stage with these layers: the gradients' sum, and ZeRO's gathering of the new weights."""
+        experts = sum(self.model.trained_in_experts[layer] for layer in layers)
+        others = (self.model.stored(layers, only_trained=True) - experts) * self._others
+        others += experts * (1 - self.grid.expert_ranks / self.grid.copies)
         summed = ALL_REDUCE_BYTES if self.numerics.zero_stage < 2 else 0
-        return (summed + (self._size if self.numerics.zero_stage in (1, 2) else 0)) * trained * self._others
+        return (summed + (self._size if self.numerics.zero_stage in (1, 2) else 0)) * others
 
     @property
     def tied_per_step(self) -> float:
@@ -97,8 +110,8 @@ class Traffic:
         pipelines = grid.copies * grid.tensor
         batches = self.workload.step_rows(grid) / self.workload.batch_rows(grid) * grid.context * grid.tensor
         links = grid.route.chunks_per_stage * (grid.stages - 1)
-        trained = sum(self.model.stored(layout.layers(stage), only_trained=True) for stage in range(grid.stages))
-        in_step = self.workload.batches(grid) * self.copies_per_micro_batch(layout) + self.copies_per_step(trained)
+        exchanged = sum(self.stage_per_step(layout.layers(stage)) for stage in range(grid.stages))
+        in_step = self.workload.batches(grid) * self.copies_per_micro_batch(layout) + exchanged
         unsplit = sum(
             spec.size for specs in self.source.layer_specs for spec in specs if spec.trains and not spec.split
         )
@@ -110,6 +123,8 @@ class Traffic:
             TENSOR: batches * (of_blocks + self.tensor_ends)
             + sums * (self.workload.batches(grid) if self.numerics.zero_stage > 1 else 1),
             CONTEXT: batches * self.context_pass.bytes * (2 * len(blocks) + len(layout.recomputed)),
+            EXPERT: batches
+            * sum(self.expert_pass(layer).bytes * (3 if layer in layout.recomputed else 2) for layer in blocks),
             DATA: pipelines * in_step,
         }
 

@@ -5,6 +5,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from pipetune.checkpoint.format.reader import StoredWeights
 from pipetune.data.dataset import PackedDataset
 from pipetune.engine import ds_internals
 from pipetune.engine.backend.base import TrainingEngine
@@ -18,7 +19,7 @@ from pipetune.engine.optimizer import OPTIMIZERS, group_parameters
 from pipetune.engine.parallel.layout import Grid
 from pipetune.engine.parallel.mesh import COPIES
 from pipetune.engine.pipeline.build import build_stage
-from pipetune.engine.pipeline.connections import connect_groups, groups_of_layers, process_group
+from pipetune.engine.pipeline.connections import connect_groups, groups_of_layers, own_group, process_group
 from pipetune.engine.pipeline.stage import Stage
 from pipetune.general_util.config.schema import Config
 from pipetune.general_util.console import Console
@@ -57,16 +58,18 @@ def build_engine(
 
     groups = groups_of_layers(grid, world)
 
+    resumed = StoredWeights(setup.stored, source) if setup.stored else None
+
     def read(name: str) -> Tensor:
-        part = source.spec(name).slice(groups.tensor.index, groups.tensor.size)
-        if setup.stored and name in files:
-            what, mapped = f"{name} in {setup.stored.folder / files[name]}", setup.stored.tensor(files[name], name)
-            return checked_cast(part.of(mapped) if part else mapped.clone(), dtype, what, WIDER_PRECISION)
-        with world.no_stall_timeout():
-            tensor = source.read(name, part)
-        if name in files and dtype not in (torch.float32, tensor.dtype):
-            rounded.append(name)
-        return checked_cast(tensor, dtype, source.describe(name), WIDER_PRECISION)
+        spec, part = source.spec(name), groups.slice_of(source.spec(name))
+        if setup.stored and resumed and name in files:
+            tensor, what = resumed.read(files[name], name, part), f"{name} in {setup.stored.folder / files[name]}"
+        else:
+            with world.no_stall_timeout():
+                tensor, what = source.read(name, part), source.describe(name)
+            if name in files and not spec.is_buffer and dtype not in (torch.float32, tensor.dtype):
+                rounded.append(name)
+        return tensor if spec.keeps_dtype else checked_cast(tensor, dtype, what, WIDER_PRECISION)
 
     kernel, elementwise, partition = setup.numerics.kernel, setup.numerics.elementwise, None
     if setup.numerics.zero_stage == 3:
@@ -82,6 +85,8 @@ def build_engine(
         elementwise,
         groups,
         partition,
+        dtype,
+        setup.numerics.packs_linear_attention,
     )
     stage = build_stage(config, layers, setup.layout, world, objective.head_loss(source.config))
     _check_parameters(stage, layers.parameters, world)
@@ -94,8 +99,8 @@ def build_engine(
     if source.adapter and EMBEDDING not in files and world.rank == 0 and setup.training.dataset:
         embedding = layers.parameters[EMBEDDING] if grid.tensor == 1 else source.read(EMBEDDING)
         _warn_of_unlearned_tokens(source, embedding, setup.training.dataset, console)
-    engine = _wrap(config, source, setup, stage, layers.parameters, world, console)
-    engine.objective_files = objective_files
+    engine = _wrap(config, source, setup, stage, layers, world, console)
+    engine.objective_files, engine.router_loss = objective_files, config.router_loss
 
     seed_generators(config.seed, world.rank, 0)
     if setup.saved and setup.stored:
@@ -114,12 +119,13 @@ def _wrap(
     source: ModelSource,
     setup: RunSetup,
     stage: Stage,
-    parameters: dict[str, nn.Parameter],
+    layers: ModelLayers,
     world: World,
     console: Console,
 ) -> TrainingEngine:
     """Collective. Puts the stage and its optimiser into the engine that suits the layout."""
     grid, dtype, zero_stage = setup.layout.grid, setup.numerics.dtype, setup.numerics.zero_stage
+    parameters = layers.parameters
     tie = _tie(parameters, grid, world) if source.tied and grid.head_stage else None
     connect_groups([*stage.process_groups(), *([tie.group] if tie else [])], world, scatters=zero_stage > 1)
     if zero_stage == 3:  # It checks among all ranks that they call the layers in one order.
@@ -129,18 +135,49 @@ def _wrap(
         if grid.tensor > 1 and source.spec(name).split:
             ds_internals.mark_split(parameter)
     checksums = setup.state.model["checksum"], setup.state.model.get("layers", ())
-    stage_state = (PartitionedState if zero_stage == 3 else StageState)(
-        source, setup.layout, world.rank, parameters, dtype, world.channel, *checksums, stage.groups.tensor
-    )
-    groups, build = group_parameters(list(parameters.values()), config.weight_decay), OPTIMIZERS[config.optimizer].build
+    with world.no_stall_timeout():
+        stage_state = (PartitionedState if zero_stage == 3 else StageState)(
+            source,
+            setup.layout,
+            world.rank,
+            parameters,
+            dtype,
+            world.channel,
+            *checksums,
+            stage.groups,
+            layers.buffers,
+            layers.residuals,
+        )
+    groups, build = _parameter_groups(config, source, parameters, grid), OPTIMIZERS[config.optimizer].build
     run = stage_state, setup.state, world, console
     if zero_stage > 1:
         optimizer = build(config, [group for group in groups if group["params"]])
         return ZeroEngine(stage, optimizer, setup.ds_config, setup.lr_schedule, *run)
     for group in groups:
         group["params"] = group["params"] or [stage.add_stand_in(dtype, world.device)]
+        for parameter in group["params"] if ds_internals.EXPERT_GROUP.items() <= group.items() else ():
+            ds_internals.mark_expert(parameter)
+    if dividing := stage.groups.experts.handle:
+        for name in (name for name in parameters if source.spec(name).by_expert):  # Frozen ones differ too.
+            ds_internals.mark_expert(parameters[name])
+        ds_internals.register_experts(dividing, own_group(grid.mesh.expert_copies(grid.expert_ranks), world))
     kind = VEngine if grid.v_shaped else Engine
     return kind(stage, build(config, groups), setup.ds_config, setup.lr_schedule, tie, *run)
+
+
+def _parameter_groups(
+    config: Config, source: ModelSource, parameters: dict[str, nn.Parameter], grid: Grid
+) -> list[dict]:
+    """Under expert parallelism, the experts have groups of their own."""
+    spared = {parameter for name, parameter in parameters.items() if name.endswith(("bias", "norm.weight"))}
+    divided = {name for name in parameters if grid.expert_ranks > 1 and source.spec(name).by_expert}
+
+    def groups_of(of_experts: bool) -> list[dict]:
+        chosen = [parameter for name, parameter in parameters.items() if (name in divided) == of_experts]
+        return group_parameters(chosen, config.weight_decay, spared)
+
+    of_experts = [group | ds_internals.EXPERT_GROUP for group in groups_of(True)] if grid.expert_ranks > 1 else []
+    return groups_of(False) + of_experts
 
 
 def _warn_of_unlearned_tokens(source: ModelSource, embedding: Tensor, data: PackedDataset, console: Console) -> None:

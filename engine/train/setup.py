@@ -31,6 +31,7 @@ from pipetune.general_util.config.schema import Config
 from pipetune.general_util.distributed import World
 from pipetune.general_util.errors import UserError
 from pipetune.general_util.text import counted
+from pipetune.models.arch.hf_config import is_listed
 from pipetune.models.arch.param_names import EMBEDDING, HEAD
 from pipetune.models.footprint import Footprint
 from pipetune.models.source import ModelSource
@@ -86,6 +87,18 @@ def _about_memory(forecast: Forecast) -> str:
         else "save_blocking=true spares the copy that a save makes"
     )
     return f"warning: this run will probably not fit: {forecast.shortage()}. {remedy}; `pipetune plan` shows what fits."
+
+
+def _about_type(source: ModelSource) -> str:
+    lines = []
+    if not is_listed(source.settings):
+        lines.append(
+            f"{source.settings['model_type']} is not a listed type. A small random model with its settings gave "
+            "transformers' logits and gradients, so it trains."
+        )
+    if size := source.spelling.other_size():
+        lines.append(f"{size:,} parameters outside the text model pass through untrained")
+    return "\n".join(lines)
 
 
 def _about_adapter(source: ModelSource) -> str:
@@ -184,7 +197,7 @@ def _setup_from(
         saved,
         evaluator=evaluator,
         forecast=forecast,
-        what_trains=_about_adapter(source),
+        what_trains="\n".join(filter(None, [_about_type(source), _about_adapter(source)])),
         resume_notes=tuple(notes),
         stopped_early=bool(early_stop),
     )

@@ -77,6 +77,7 @@ class Config(Section):
 
     objective: Literal["sft", "dpo"]
     dpo: Dpo
+    router_loss: Amount = 0.0
 
     train_file: Sources | None
     train_weights: list[Amount] | None
@@ -95,6 +96,7 @@ class Config(Section):
     num_stages: Positive | None
     tensor_parallel: Positive = 1
     context_parallel: Positive = 1
+    expert_parallel: Positive = 1
     schedule: Literal["auto", "1f1b", "dualpipev", "zero_bubble"]
     partition: Literal["auto"] | list[Positive]
     span_hosts: Literal["auto", "stages", "replicas"]
@@ -182,6 +184,8 @@ class Config(Section):
             )
         if self.partitions_gradients and self.partition != "auto":
             raise ValueError(f"zero_stage={self.zero_stage} has one stage with all layers: remove partition")
+        if self.partitions_gradients and self.expert_parallel > 1:
+            raise ValueError(f"expert_parallel does not work with zero_stage={self.zero_stage}: set zero_stage=1")
         if self.zero_stage == 0 and self.offload_optimizer:
             raise ValueError("offload_optimizer=true needs ZeRO: remove zero_stage=0")
         if self.zero_stage == 0 and self.precision == "fp16":

@@ -1,15 +1,19 @@
 """Reading a model's config.json, and refusing what cannot be trained exactly."""
 
 import copy
+import importlib
+import re
+import sys
 from typing import Any
 
-from transformers import PreTrainedConfig
+import transformers
+from transformers import CONFIG_MAPPING, PreTrainedConfig
 from transformers.activations import ACT2CLS
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from pipetune.general_util.errors import UserError
 
-from .families import FAMILIES, family_of
+from .families import FAMILIES, WRAPPERS, family_of, has_rope_by_layer_type, rope_of, setting
 
 SIZES = [
     "vocab_size",
@@ -22,10 +26,16 @@ SIZES = [
 ]
 MAX_BLOCKS = 2048  # far beyond any real model; a list of many more would fill the memory
 ARITHMETIC = ["rms_norm_eps", "tie_word_embeddings"]
-TEXT_PART = (
-    " To train its text part, save that with the tokenizer: "
-    "AutoModelForCausalLM.from_pretrained(MODEL).model.language_model.save_pretrained(FOLDER)"
-)
+TEXT = "text_config"  # where a wrapper's config holds its text model's
+# These decide neither shapes nor results, or a run may change them.
+INCIDENTAL = {
+    *("transformers_version", "architectures", "dtype", "use_cache", "initializer_range", "max_position_embeddings"),
+    *("rope_parameters", "router_aux_loss_coef", "router_jitter_noise", "id2label", "label2id", "problem_type"),
+}
+UNCUTTABLE = {
+    "hidden_size_per_layer_input": "each block takes an embedding of its own, which only the first stage could look up",
+    "num_kv_shared_layers": "later blocks reuse an earlier block's keys and values, which do not pass between stages",
+}
 # These point at code and files that do not travel with the saved model.
 LEFT_BEHIND = {"auto_map", "custom_pipelines", "transformers_weights", "name_or_path"}
 
@@ -35,36 +45,85 @@ def portable(settings: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in settings.items() if not key.startswith("_") and key not in LEFT_BEHIND}
 
 
-def parse_config(settings: dict[str, Any], where: str) -> PreTrainedConfig:
-    if not isinstance(model_type := settings.get("model_type"), str) or model_type not in FAMILIES:
+def is_wrapper(settings: dict[str, Any]) -> bool:
+    """Whether the model holds a text model beside other parts, such as a vision tower."""
+    kind = settings.get("model_type")
+    return isinstance(kind, str) and kind in CONFIG_MAPPING and TEXT in CONFIG_MAPPING[kind].sub_configs
+
+
+def text_settings(settings: dict[str, Any]) -> dict[str, Any]:
+    """The settings of the text model alone."""
+    if not is_wrapper(settings):
+        return settings
+    given = settings.get(TEXT) or {}
+    return given if "model_type" in given else given | {"model_type": parse_whole(settings, "").text_config.model_type}
+
+
+def with_text_settings(settings: dict[str, Any], text: dict[str, Any]) -> dict[str, Any]:
+    return settings | {TEXT: text} if is_wrapper(settings) else text
+
+
+def is_listed(settings: dict[str, Any]) -> bool:
+    if is_wrapper(settings):
+        return text_settings(settings)["model_type"] in WRAPPERS.get(settings["model_type"], ())
+    return settings["model_type"] in FAMILIES
+
+
+def model_class_name(settings: dict[str, Any]) -> str | None:
+    """The transformers class that has all of the model's parts and a head, if there is one."""
+    if not isinstance(kind := settings.get("model_type"), str):
+        return None
+    if kind in FAMILIES and kind != "gemma4_text":  # This spares the import of all models' names.
+        return f"{FAMILIES[kind].name}ForCausalLM"
+    names = importlib.import_module("transformers.models.auto.modeling_auto")
+    whole = names.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(kind) if is_wrapper(settings) else None
+    return whole or names.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(kind)
+
+
+def parse_whole(settings: dict[str, Any], where: str) -> PreTrainedConfig:
+    """The config as transformers reads it, which for a wrapper is the outer one."""
+    if not model_class_name(settings):
         raise UserError(
-            f"{where} has model_type {model_type!r}. pipetune trains only these types: {', '.join(FAMILIES)}."
-            + TEXT_PART * (model_type == "gemma3")
+            f"{where} has model_type {settings.get('model_type')!r}, for which transformers {transformers.__version__} "
+            "has no causal language model. pipetune runs no code that comes with a model."
         )
-    family = FAMILIES[model_type]
-    if model_type == "mistral" and "layer_types" in settings:
-        raise UserError(f"{where} has layer_types, so transformers reads it as a Ministral, which pipetune lacks.")
-    if settings.get("use_bidirectional_attention"):
-        raise UserError(f"{where} has use_bidirectional_attention, and pipetune trains only causal models.")
+    config_class = CONFIG_MAPPING[settings["model_type"]]
+    for part in (settings, settings.get(TEXT)):
+        if isinstance(part, dict) and isinstance(blocks := part.get("num_hidden_layers"), int) and blocks > MAX_BLOCKS:
+            raise UserError(
+                f"{where} has num_hidden_layers={blocks}, which is more than {MAX_BLOCKS:,}. Check that file."
+            )
+    try:
+        return config_class.from_dict(copy.deepcopy(portable(settings)))
+    except Exception as error:  # its checks raise anything from KeyError to huggingface_hub's own classes
+        raise _invalid(where, config_class, error) from error
+
+
+def parse_config(settings: dict[str, Any], where: str) -> PreTrainedConfig:
+    """The config of the text model, which is the part that trains."""
     if settings.get("quantization_config"):
         raise UserError(f"{where} describes a quantised model. Use the model's 16-bit or 32-bit weights.")
-    if isinstance(blocks := settings.get("num_hidden_layers"), int) and blocks > MAX_BLOCKS:
-        raise UserError(f"{where} has num_hidden_layers={blocks}, which is more than {MAX_BLOCKS:,}. Check that file.")
-    try:
-        config = family.config_class.from_dict(copy.deepcopy(portable(settings)))
-        if getattr(config, "head_dim", None) is None:  # some families leave it to their layers
-            config.head_dim = config.hidden_size // config.num_attention_heads
-    except Exception as error:  # its checks raise anything from KeyError to huggingface_hub's own classes
-        raise UserError(f"{where} is not a valid {family.name} config: {' '.join(str(error).split())}") from error
-    for key in SIZES:
-        if getattr(config, key) < 1:
-            raise UserError(f"{where} has {key}={getattr(config, key)}. It must be at least 1.")
-    if config.num_attention_heads % config.num_key_value_heads:
-        raise UserError(f"{where}: num_attention_heads must be a multiple of num_key_value_heads.")
-    for key in {"hidden_act", "hidden_activation"}.intersection(family.settings):
-        if getattr(config, key) not in ACT2CLS:
+    config = whole = parse_whole(settings, where)
+    if is_wrapper(settings):
+        config = whole.get_text_config()
+        config.tie_word_embeddings = getattr(whole, "tie_word_embeddings", False)
+        config.dtype = whole.dtype or config.dtype
+    text = text_settings(settings)
+    if config.model_type == "mistral" and "layer_types" in text:
+        raise UserError(
+            f"{where} has layer_types, so transformers reads it as a Ministral. Set its model_type to ministral."
+        )
+    if text.get("use_bidirectional_attention") not in (None, False, "vision"):
+        raise UserError(f"{where} has use_bidirectional_attention, and pipetune trains only causal models.")
+    for key, reason in UNCUTTABLE.items():
+        if value := setting(config, key):
+            raise UserError(f"{where} has {key}={value}, so it cannot be cut into stages: {reason}.")
+    _fill_in(config, where)
+    _check_sizes(config, where)
+    for key in ("hidden_act", "hidden_activation"):
+        if config.model_type in FAMILIES and setting(config, key) not in (None, *ACT2CLS):
             raise UserError(f"{where} has {key} {getattr(config, key)!r}, which transformers does not know.")
-    if "sliding_window" in family.settings:
+    if "sliding_window" in family_of(config).settings:
         _check_window(config, where)
     for rope in _ropes(config).values():
         if rope["rope_type"] not in ["default", *ROPE_INIT_FUNCTIONS]:
@@ -72,8 +131,44 @@ def parse_config(settings: dict[str, Any], where: str) -> PreTrainedConfig:
     return config
 
 
+def of_block(config: PreTrainedConfig, index: int) -> PreTrainedConfig:
+    """The config as one block reads it. In some families its sizes differ from block to block."""
+    return config.per_layer_config[index] if config.is_heterogeneous else config
+
+
+def _invalid(where: str, config_class: type, error: Exception) -> UserError:
+    name = config_class.__name__.removesuffix("Config").removesuffix("Text")
+    return UserError(f"{where} is not a valid {name} config: {' '.join(str(error).split())}")
+
+
+def _fill_in(config: PreTrainedConfig, where: str) -> None:
+    """Gives every config the keys that all code here reads."""
+    for key in ("pad_token_id", "eos_token_id", "tie_word_embeddings"):
+        if not hasattr(config, key):
+            setattr(config, key, None)
+    if config.model_type in FAMILIES and not config.is_heterogeneous and getattr(config, "head_dim", None) is None:
+        try:
+            config.head_dim = config.hidden_size // config.num_attention_heads
+        except (ZeroDivisionError, TypeError) as error:
+            raise _invalid(where, type(config), error) from error
+
+
+def _check_sizes(config: PreTrainedConfig, where: str) -> None:
+    block = of_block(config, 0)
+    for key in ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads"):
+        if not isinstance(getattr(block, key, None), int):
+            raise UserError(
+                f"{where} has no {key}: a {config.model_type} model is not a plain stack of attention blocks."
+            )
+    for key in SIZES:
+        if isinstance(size := getattr(block, key, None), int) and size < 1:
+            raise UserError(f"{where} has {key}={size}. It must be at least 1.")
+    if isinstance(shared := getattr(block, "num_key_value_heads", None), int) and block.num_attention_heads % shared:
+        raise UserError(f"{where}: num_attention_heads must be a multiple of num_key_value_heads.")
+
+
 def _check_window(config: PreTrainedConfig, where: str) -> None:
-    kinds = set(config.layer_types) if "layer_types" in family_of(config).settings else set()
+    kinds = set(setting(config, "layer_types") or ())
     if others := kinds - {"full_attention", "sliding_attention"}:
         raise UserError(f"{where} has layer_types of {sorted(others)}. pipetune has only full and sliding attention.")
     if (config.sliding_window is not None or "sliding_attention" in kinds) and (config.sliding_window or 0) < 1:
@@ -82,9 +177,13 @@ def _check_window(config: PreTrainedConfig, where: str) -> None:
 
 def _ropes(config: PreTrainedConfig) -> dict[str, dict[str, Any]]:
     """The RoPE settings by the type of layer, or under "" for all layers."""
-    if family_of(config).rope_by_layer_type:
-        return {kind: config.rope_parameters[kind] for kind in sorted(set(config.layer_types))}
-    return {"": config.rope_parameters}
+    given = rope_of(config) or {}
+    ropes = (
+        {kind: given.get(kind) for kind in sorted(set(config.layer_types))}
+        if has_rope_by_layer_type(config)
+        else {"": given}
+    )
+    return {kind: rope for kind, rope in ropes.items() if rope and "rope_type" in rope}
 
 
 def fixed_rope_length(config: PreTrainedConfig) -> int | None:
@@ -99,7 +198,7 @@ def fixed_rope_length(config: PreTrainedConfig) -> int | None:
 
 def context_length(config: PreTrainedConfig) -> int:
     """The most tokens that the model is made for. With scaled RoPE, a config may state the length before scaling."""
-    rope, stated = _ropes(config).get(""), config.max_position_embeddings
+    rope, stated = _ropes(config).get(""), getattr(config, "max_position_embeddings", None) or sys.maxsize
     if rope and rope["rope_type"] in ("linear", "yarn"):
         unscaled = rope.get("original_max_position_embeddings") or stated
         return max(stated, int(unscaled * (rope.get("factor") or 1)))
@@ -123,5 +222,14 @@ def describe_architecture(config: PreTrainedConfig) -> dict[str, Any]:
         rope = ropes[kind] = {key: value for key, value in given.items() if key != "type" and value is not None}
         if rope["rope_type"] in ("dynamic", "yarn", "longrope"):
             rope["max_position_embeddings"] = config.max_position_embeddings
-    keys = ["model_type", *SIZES, *ARITHMETIC, *family_of(config).settings]
-    return {key: getattr(config, key) for key in keys} | {"rope": ropes.get("", ropes)}
+    if listed := family_of(config).settings:
+        described = {key: getattr(config, key) for key in ["model_type", *SIZES, *ARITHMETIC, *listed]}
+    else:
+        described = {
+            key: value
+            for key, value in config.to_dict().items()
+            if hasattr(type(config), key)
+            and key not in INCIDENTAL
+            and not re.search("^_|^output_|_token_id$|drop", key)
+        }
+    return described | {"rope": ropes.get("", ropes)}

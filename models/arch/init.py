@@ -1,14 +1,19 @@
 """Random starting values for parameters, which are the same on every rank and in every layout."""
 
+import copy
 import hashlib
 from typing import Any
 
 import torch
 
+from pipetune.general_util.errors import UserError
+
 from .families import family_of
+from .outline import outline_of
 from .param_names import EMBEDDING, Shape
 
 SEED_BYTES = 8
+USUAL_DEVIATION = 0.02
 
 
 def generator_for(name: str, seed: int) -> torch.Generator:
@@ -19,12 +24,35 @@ def generator_for(name: str, seed: int) -> torch.Generator:
 
 def draw_parameter(model_config: Any, name: str, shape: Shape, dtype: torch.dtype, seed: int) -> torch.Tensor:
     """A parameter as transformers initialises it."""
-    if len(shape) == 1:
-        is_zero = name.endswith(".bias") or family_of(model_config).norms_add_one
-        return torch.full(shape, 0.0 if is_zero else 1.0, dtype=dtype)
+    if name.endswith("norm.weight") and family_of(model_config).norms_add_one:
+        return torch.zeros(shape, dtype=dtype)
+    if len(shape) == 1 or name.endswith(("bias", "norm.weight")):
+        return _by_transformers(model_config, name, seed).to(dtype)
     tensor = torch.empty(shape, dtype=dtype)
-    tensor.normal_(std=model_config.initializer_range, generator=generator_for(name, seed))
+    tensor.normal_(
+        std=getattr(model_config, "initializer_range", None) or USUAL_DEVIATION, generator=generator_for(name, seed)
+    )
     pad = model_config.pad_token_id
     if name == EMBEDDING and pad is not None and pad < len(tensor):
         tensor[pad] = 0
+    return tensor
+
+
+def _by_transformers(model_config: Any, name: str, seed: int) -> torch.Tensor:
+    """A norm's weight, a bias or another vector. Only the family's own code knows where each of those starts."""
+    outline = outline_of(model_config)
+    if name.startswith("model.norm."):
+        holder, path = outline.norm, name.removeprefix("model.norm.")
+    else:
+        _, _, index, path = name.split(".", 3)
+        holder = outline.blocks[int(index)].module
+    holder = copy.deepcopy(holder, {id(outline.config): outline.config})
+    owner, _, attribute = path.rpartition(".")
+    tensor = torch.full_like(getattr(holder.get_submodule(owner), attribute), torch.nan, device="cpu")
+    setattr(holder.get_submodule(owner), attribute, torch.nn.Parameter(tensor, requires_grad=False))
+    with torch.random.fork_rng([]), torch.no_grad():
+        torch.set_rng_state(generator_for(name, seed).get_state())
+        holder.apply(outline.model._init_weights)
+    if tensor.isnan().any():
+        raise UserError(f"from_scratch=true cannot start {name}: transformers has no rule for its first values.")
     return tensor

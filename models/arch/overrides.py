@@ -6,8 +6,8 @@ from typing import Any
 
 from pipetune.general_util.errors import UserError
 
-from .families import family_of
-from .hf_config import parse_config
+from .families import has_rope_by_layer_type, rope_of
+from .hf_config import is_wrapper, parse_config, text_settings, with_text_settings
 from .rope_spelling import ORIGINAL_LENGTH, OWN_KEYS
 
 _ROPE_KEYS = ("rope_parameters", "rope_scaling", "rope_theta")
@@ -28,6 +28,12 @@ def with_overrides(settings: dict[str, Any], overrides: Mapping[str, Any], where
     if not overrides:
         return settings
     config = parse_config(settings, where)
+    if is_wrapper(settings):
+        return with_text_settings(settings, _overridden(text_settings(settings), overrides, config))
+    return _overridden(settings, overrides, config)
+
+
+def _overridden(settings: dict[str, Any], overrides: Mapping[str, Any], config: Any) -> dict[str, Any]:
     known = [key for key in {*config.to_dict(), *settings, *_ROPE_KEYS} if not key.startswith("_")]
     for key in overrides:
         if key in _NOT_OVERRIDDEN:
@@ -38,7 +44,9 @@ def with_overrides(settings: dict[str, Any], overrides: Mapping[str, Any], where
     changed = settings | {key: value for key, value in overrides.items() if key not in _ROPE_KEYS}
     if not overrides.keys() & set(_ROPE_KEYS):
         return changed
-    by_type = family_of(config).rope_by_layer_type
+    if not rope_of(config):
+        raise UserError(f"model_overrides sets RoPE, which a {config.model_type} model does not have.")
+    by_type = has_rope_by_layer_type(config)
     ropes = dict(config.rope_parameters) if by_type else {"full_attention": config.rope_parameters}
     for key in (key for key in _ROPE_KEYS if key in overrides):
         given = {key: overrides[key]} if key == "rope_theta" else overrides[key] or {"rope_type": "default"}

@@ -21,7 +21,7 @@ def cut(size: int, count: int) -> list[range]:
 
 
 class Slice(NamedTuple):
-    """A tensor-parallel rank's part of a tensor: some ranges of one dimension, end to end."""
+    """A rank's part of a tensor: some ranges of one dimension, end to end."""
 
     dim: int
     ranges: tuple[range, ...]
@@ -37,7 +37,7 @@ class Slice(NamedTuple):
 
 
 class Split(NamedTuple):
-    """How tensor parallelism divides a tensor. A fused projection has a section for each part, and each is divided."""
+    """How ranks divide a tensor. A fused projection has a section for each part, and each is divided."""
 
     dim: int
     sections: tuple[int, ...]
@@ -65,21 +65,29 @@ class ParamSpec:
     shape: Shape  # of the whole tensor, as it is stored
     trains: bool  # unless `get_layers` freezes it; a checkpoint holds exactly these
     split: Split | None = None  # without one, each tensor-parallel rank holds all of it, and their gradients add up
+    by_expert: Split | None = None  # how expert parallelism divides it, if it belongs to the experts
+    used: float = 1.0  # the share of it that one token meets: of the experts', only the chosen ones'
+    is_buffer: bool = False  # never trained, and kept as it is stored
+    keeps_fp32: bool = False  # also in a 16-bit run
 
     @cached_property
     def size(self) -> int:
         return math.prod(self.shape)
 
     @property
+    def keeps_dtype(self) -> bool:
+        """Whether it is read and written in its stored dtype, whatever the run's."""
+        return self.is_buffer or self.keeps_fp32
+
+    @property
     def is_matrix(self) -> bool:
-        return len(self.shape) == 2
+        """Whether tokens are multiplied by it. Stacked experts count, and their biases do not."""
+        return len(self.shape) >= 2 and not self.name.endswith("bias")
 
-    def slice(self, index: int, count: int) -> Slice | None:
-        """What rank `index` of `count` tensor-parallel ranks holds, or None for the whole tensor."""
-        return self.split.slices(count)[index] if self.split and count > 1 else None
-
-    def size_on_rank(self, count: int) -> int:
-        """The elements on the fullest of `count` tensor-parallel ranks."""
+    def size_on_rank(self, count: int, expert_ranks: int = 1) -> int:
+        """The elements on the fullest of `count` tensor-parallel ranks, or of so many that divide the experts."""
+        if self.by_expert:
+            return self.size // expert_ranks
         if not self.split or count == 1:
             return self.size
         return self.size // self.shape[self.split.dim] * sum(-(-size // count) for size in self.split.sections)

@@ -4,7 +4,7 @@ from typing import Any
 
 from transformers import PreTrainedConfig
 
-from .families import family_of
+from .families import family_of, has_rope_by_layer_type, rope_of
 
 OWN_KEYS = ("rope_theta", "partial_rotary_factor")  # transformers 4 has these beside `rope_scaling`, not in it
 ORIGINAL_LENGTH = "original_max_position_embeddings"
@@ -14,6 +14,8 @@ def with_older_rope_keys(settings: dict[str, Any], config: PreTrainedConfig) -> 
     """`config` is `settings` as parsed. Settings that have only the older spelling stay as they are."""
     if not settings.get("rope_parameters") and not (settings.get("rope_scaling") or {}).keys() & set(OWN_KEYS):
         return settings
+    if not rope_of(config) or (has_rope_by_layer_type(config) and not family_of(config).rope_by_layer_type):
+        return settings  # Version 4 has no such model, or spells it in a way of that family's own.
     rope, older = config.rope_parameters, {}
     if family_of(config).rope_by_layer_type:
         older["rope_local_base_freq"] = rope["sliding_attention"]["rope_theta"]

@@ -11,6 +11,8 @@ from transformers import PreTrainedConfig
 
 from pipetune.general_util.text import counted
 
+from .families import family_of
+from .outline import outline_of
 from .param_names import EMBEDDING, HEAD, Shape
 from .param_spec import Split, cut
 
@@ -19,6 +21,8 @@ Style = Literal["column", "row"]
 
 def projection_styles(config: PreTrainedConfig) -> dict[str, Style]:
     """By the projection's path in a block, such as `mlp.down_proj`."""
+    if not family_of(config).splits:
+        return {}
     styles: dict[str, Style] = {"colwise": "column", "rowwise": "row"}
     return {
         pattern.removeprefix("layers.*."): styles[kind]
@@ -49,6 +53,8 @@ def _sections(config: PreTrainedConfig, path: str, outputs: int) -> tuple[int, .
 def config_of_rank(config: PreTrainedConfig, index: int, count: int) -> PreTrainedConfig:
     """The config with which transformers builds the blocks that hold one rank's slices."""
     own = copy.deepcopy(config)
+    if count == 1:
+        return own
     own.num_attention_heads //= count
     own.num_key_value_heads //= count
     own.intermediate_size = len(cut(config.intermediate_size, count)[index])
@@ -57,8 +63,16 @@ def config_of_rank(config: PreTrainedConfig, index: int, count: int) -> PreTrain
 
 def why_not_split(config: PreTrainedConfig, tensor: int, context: int) -> str | None:
     """Why the model cannot be split among so many ranks along the two axes, if it cannot."""
-    heads, shared = config.num_attention_heads, config.num_key_value_heads
-    if shared % tensor or tensor > min(config.intermediate_size, config.vocab_size):
+    if tensor * context == 1:
+        return None
+    outline = outline_of(config)
+    if tensor > 1 and not family_of(config).splits:
+        others = "expert_parallel" if outline.experts else "more stages"
+        return f"tensor_parallel cannot split the blocks of a {config.model_type} model. Use {others} or zero_stage=3."
+    if context > 1 and outline.is_recurrent:
+        return f"context_parallel cannot slice the linear attention of a {config.model_type} model. Remove it."
+    heads, shared = min(shape.heads for shape in outline.attentions), outline.attentions[0].shared_heads
+    if tensor > 1 and (shared % tensor or tensor > min(config.intermediate_size, config.vocab_size)):
         degrees = ", ".join(str(degree) for degree in range(1, shared + 1) if shared % degree == 0)
         return (
             f"tensor_parallel={tensor} does not divide the model's {counted(shared, 'key-value head')}. It can be "

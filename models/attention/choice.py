@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from pipetune.general_util.errors import UserError
-from pipetune.models.arch.families import family_of
+from pipetune.models.arch.outline import AttentionShape, outline_of
 from pipetune.models.kernels.trials import disagreement, failure, trial_inputs
 
 from .flash import FLASH_2, FLASH_3, FLASH_4, NOT_INSTALLED, FlashAttention
@@ -60,9 +60,18 @@ def choose_attention(
     """The kernel, and a note on each one that was passed over. `on_any_rank` gives all ranks one's problem."""
     reasons: list[str] = []
     notes: list[str] = []
+    shapes = outline_of(model_config).attentions
+    if 0 < len(narrow := [shape for shape in shapes if not is_too_wide(shape)]) < len(shapes):
+        shapes = narrow
+        if device.type == "cuda":
+            notes.append(f"Blocks with heads above the size {MAX_HEAD_SIZE} attend by SDPA for each example.")
+
+    def first(problem_of: Callable[..., str | None], subject: Any) -> str | None:
+        return on_any_rank(next(filter(None, (problem_of(subject, shape, device, dtype) for shape in shapes)), None))
+
     for candidate in (each for each in CANDIDATES if setting == "auto" or setting in each.settings):
-        obstacle = on_any_rank(_obstacle(candidate, model_config, device, dtype))
-        fault = None if obstacle else on_any_rank(_trial(candidate.kernel, model_config, device, dtype))
+        obstacle = first(_obstacle, candidate)
+        fault = None if obstacle else first(_trial, candidate.kernel)
         if not (obstacle or fault):
             return candidate.kernel, notes
         reasons.append(f"{candidate.name}: {obstacle or fault}")
@@ -74,7 +83,12 @@ def choose_attention(
     raise UserError(f"attention={setting} cannot run here. {' '.join(reasons)} {remedy}")
 
 
-def _obstacle(candidate: Candidate, model_config: Any, device: torch.device, dtype: torch.dtype) -> str | None:
+def is_too_wide(shape: AttentionShape) -> bool:
+    """Whether no variable-length kernel takes such heads."""
+    return max(shape.size, shape.value_size) > MAX_HEAD_SIZE
+
+
+def _obstacle(candidate: Candidate, shape: AttentionShape, device: torch.device, dtype: torch.dtype) -> str | None:
     """Why the kernel is not worth a trial."""
     if candidate.kernel is per_example_sdpa:
         return None
@@ -87,38 +101,44 @@ def _obstacle(candidate: Candidate, model_config: Any, device: torch.device, dty
         return f"it needs {flash.gpus}."
     if dtype == torch.float32:
         return "it needs precision=bf16 or fp16."
-    if model_config.head_dim % HEAD_SIZE_MULTIPLE or model_config.head_dim > MAX_HEAD_SIZE:
-        return f"it does not take heads of size {model_config.head_dim}."
-    if _is_capped(model_config) and not candidate.flash:
+    if (size := max(shape.size, shape.value_size)) % HEAD_SIZE_MULTIPLE or is_too_wide(shape):
+        return f"it does not take heads of size {size}."
+    if shape.has_sinks and candidate.flash:
+        return "it has no gradient for attention sinks."
+    if shape.cap and not candidate.flash:
         return "it cannot cap the scores."
-    if model_config.attention_dropout and not (candidate.flash and flash.has_dropout):
+    if shape.dropout and not (candidate.flash and flash.has_dropout):
         return "it has no dropout."
-    if model_config.attention_dropout and _is_capped(model_config):
+    if shape.dropout and shape.cap:
         return "it has no dropout on capped scores."
     return None
 
 
-def _trial(kernel: Kernel, model_config: Any, device: torch.device, dtype: torch.dtype) -> str | None:
+def _trial(kernel: Kernel, shape: AttentionShape, device: torch.device, dtype: torch.dtype) -> str | None:
     """How the kernel fails with the model's own heads, windows and caps, or None."""
     if device.type != "cuda":
         return None
-    tokens, size = sum(TRIAL_LENGTHS), model_config.head_dim
-    heads = model_config.num_attention_heads, model_config.num_key_value_heads, model_config.num_key_value_heads
-    inputs = trial_inputs([(tokens, count, size) for count in heads], dtype)
+    tokens, size = sum(TRIAL_LENGTHS), max(shape.size, shape.value_size)
+    parts = [(tokens, count, size) for count in (shape.heads, shape.shared_heads, shape.shared_heads)]
+    inputs = trial_inputs([*parts, *([(shape.heads,)] if shape.has_sinks else [])], dtype)
     positions = torch.cat([torch.arange(length, device="cpu") for length in TRIAL_LENGTHS])
     boundaries = Boundaries.from_positions(positions.to(device))
     scale = 1.5 * size**-0.5  # not the default, which a kernel that ignored it would take
-    cap = TRIAL_CAP if _is_capped(model_config) else None
-    for window in [None, TRIAL_WINDOW] if getattr(model_config, "sliding_window", None) else [None]:
-        limits = Limits(window, cap)
-        fast = partial(kernel, boundaries=boundaries, scale=scale, dropout=0.0, limits=limits)
-        if problem := disagreement(fast, partial(_plain_attention, positions, scale, limits), inputs, device):
+
+    def fast(limits: Limits, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None = None) -> Tensor:
+        return kernel(query, key, value, boundaries, scale, 0.0, limits._replace(sinks=sinks))
+
+    for window in [None, TRIAL_WINDOW] if shape.window else [None]:
+        limits = Limits(window, TRIAL_CAP if shape.cap else None)
+        if problem := disagreement(
+            partial(fast, limits), partial(_plain_attention, positions, scale, limits), inputs, device
+        ):
             return problem
-    if model_config.attention_dropout:  # random, so only a failure shows
+    if shape.dropout:  # random, so only a failure shows
         try:
-            query, key, value = (part.to(device).requires_grad_() for part in inputs)
+            query, key, value = (part.to(device).requires_grad_() for part in inputs[:3])
             with torch.enable_grad(), torch.random.fork_rng([device]):
-                kernel(query, key, value, boundaries, scale, model_config.attention_dropout, limits).sum().backward()
+                kernel(query, key, value, boundaries, scale, shape.dropout, limits).sum().backward()
         except Exception as error:
             return failure(error)
     return None
@@ -128,9 +148,6 @@ def _plain_attention(positions: Tensor, scale: float, limits: Limits, *parts: Te
     places = torch.arange(len(positions), device="cpu")
     ages = places.unsqueeze(1) - places
     visible = (ages >= 0) & (ages <= positions.unsqueeze(1)) & (ages < (limits.window or len(positions)))
-    query, key, value = (part.transpose(0, 1).unsqueeze(0) for part in parts)
-    return masked_attention(query, key, value, visible, scale, 0.0, limits.cap).squeeze(0).transpose(0, 1)
-
-
-def _is_capped(model_config: Any) -> bool:
-    return "attn_logit_softcapping" in family_of(model_config).settings and bool(model_config.attn_logit_softcapping)
+    query, key, value = (part.transpose(0, 1).unsqueeze(0) for part in parts[:3])
+    sinks = parts[3].view(-1, 1, 1) if parts[3:] else None
+    return masked_attention(query, key, value, visible, scale, 0.0, limits.cap, sinks).squeeze(0).transpose(0, 1)

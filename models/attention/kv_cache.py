@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from .linear import CACHED_STATES, States
 from .packed import CACHED_ATTENTION, UNLIMITED, Boundaries, Kernel, Limits, masked_attention
 
 GROWTH = 64  # tokens
@@ -28,6 +29,7 @@ class KeyValueCache:
     def __init__(self) -> None:
         self._stores: dict[tuple[int, int], Tensor] = {}  # each [keys and values, rows, heads, tokens, head size]
         self._rows: dict[int, int] = {}
+        self._states: dict[int, States] = {}  # by sequence
 
     @contextmanager
     def serving(self, spans: Sequence[TokenSpan], device: torch.device) -> Iterator[None]:
@@ -35,11 +37,14 @@ class KeyValueCache:
         moves = {row: self._rows[span.sequence] for row, span in enumerate(spans) if span.start}
         self._rows = {span.sequence: row for row, span in enumerate(spans)}
         step = _Pass(self._stores, spans, {row: old for row, old in moves.items() if row != old}, device)
+        self._states = {span.sequence: self._states[span.sequence] if span.start else {} for span in spans}
         token = CACHED_ATTENTION.set(step.attend)
+        recurrent = CACHED_STATES.set([(span.end - span.start, self._states[span.sequence]) for span in spans])
         try:
             yield
         finally:
             CACHED_ATTENTION.reset(token)
+            CACHED_STATES.reset(recurrent)
 
 
 class _Pass:
@@ -92,7 +97,8 @@ class _Pass:
                 visible = (ages >= 0) & (ages < limits.window)
             # The heads that share a key pass for a run of queries, so that no key is repeated.
             grouped = query[:count].unflatten(1, (key.shape[1], -1))
-            output = masked_attention(grouped, keys, values, visible, scale, 0.0, limits.cap)
+            sinks = None if limits.sinks is None else limits.sinks.view(key.shape[1], -1, 1)
+            output = masked_attention(grouped, keys, values, visible, scale, 0.0, limits.cap, sinks)
             outputs.append(output.flatten(1, 2))
         if self._prompts.lengths:
             outputs.append(kernel(query[count:], key[count:], value[count:], self._prompts, scale, 0.0, limits))

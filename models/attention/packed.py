@@ -13,13 +13,17 @@ from torch.nn.attention.varlen import varlen_attn
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
-from pipetune.models.parallel.context import attend_across
+from pipetune.general_util.errors import UserError
+from pipetune.models.parallel.context import attend_across, share_heads
 from pipetune.models.parallel.group import ALONE, Group
 
 from .flash import FLASH_2, FLASH_3, FLASH_4, FlashAttention
+from .sinks import varlen_with_sinks
 
 IMPLEMENTATION = "pipetune_packed"
 QUERIES_AT_ONCE = 512
+PASSED_ON = ("position_ids", "position_embeddings")  # a block's own arguments, which it has applied by then
+NEUTRAL = {"is_causal": True, "use_cache": False, "output_attentions": False, "output_router_logits": False}
 # torch 2.11 takes shared key/value heads without being told.
 _SHARED_HEADS: dict[str, Any] = (
     {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
@@ -33,6 +37,7 @@ class Boundaries:
     lengths: list[int]
     offsets: Tensor  # int32, on the device: each example's start, then the total length
     slices: tuple[int, ...] = ()  # under context parallelism, the number of tokens on each rank
+    fillers: int = 0  # the tokens at the end of this rank's slice that belong to no example
 
     @classmethod
     def from_positions(cls, positions: Tensor) -> "Boundaries":
@@ -44,6 +49,7 @@ class Boundaries:
 class Limits(NamedTuple):
     window: int | None = None  # the tokens that one sees, itself included
     cap: float | None = None  # scores become cap x tanh(scores / cap)
+    sinks: Tensor | None = None  # for each head, the score of a key that every token sees and that has no value
 
     @property
     def sides(self) -> tuple[int, int]:
@@ -91,7 +97,7 @@ def per_example_sdpa(
     outputs = []
     for example in zip(*(part.split(boundaries.lengths) for part in (query, key, value)), strict=True):
         q, k, v = (part.transpose(0, 1).unsqueeze(0) for part in example)
-        if limits.cap or (limits.window and limits.window < q.shape[2]):
+        if limits.cap or limits.sinks is not None or (limits.window and limits.window < q.shape[2]):
             output = _in_bands(q, k, v, scale, dropout, limits)
         else:
             output = nn.functional.scaled_dot_product_attention(
@@ -109,7 +115,10 @@ def _in_bands(query: Tensor, key: Tensor, value: Tensor, scale: float, dropout: 
     def band(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         visible = torch.ones(q.shape[2], k.shape[2], dtype=torch.bool, device=q.device)
         earlier = k.shape[2] - q.shape[2]
-        return masked_attention(q, k, v, visible.tril(earlier).triu(earlier - window + 1), scale, dropout, limits.cap)
+        sinks = None if limits.sinks is None else limits.sinks.view(-1, 1, 1)
+        return masked_attention(
+            q, k, v, visible.tril(earlier).triu(earlier - window + 1), scale, dropout, limits.cap, sinks
+        )
 
     for start in range(0, length, QUERIES_AT_ONCE):
         seen = slice(max(0, start - window + 1), start + QUERIES_AT_ONCE)
@@ -119,19 +128,30 @@ def _in_bands(query: Tensor, key: Tensor, value: Tensor, scale: float, dropout: 
 
 
 def masked_attention(
-    query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None, scale: float, dropout: float, cap: float | None
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    visible: Tensor | None,
+    scale: float,
+    dropout: float,
+    cap: float | None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
-    """Tensors are [batch, heads, tokens, head size]. SDPA cannot cap its scores."""
+    """Tensors are [batch, heads, tokens, head size]. Sinks are [heads, 1 or tokens, 1]. SDPA has no sinks or caps."""
     groups = query.shape[1] // key.shape[1]
-    if not cap:
+    if not cap and sinks is None:
         return nn.functional.scaled_dot_product_attention(
             query, key, value, visible, dropout, scale=scale, enable_gqa=groups > 1
         )
     if groups > 1:
         key, value = key.repeat_interleave(groups, dim=1), value.repeat_interleave(groups, dim=1)
-    scores = torch.tanh((query @ key.mT).float() * (scale / cap)) * cap
-    weights = (scores if visible is None else scores.masked_fill(~visible, -torch.inf)).softmax(-1).to(value.dtype)
-    return nn.functional.dropout(weights, dropout) @ value
+    scores = (query @ key.mT).float()
+    scores = torch.tanh(scores * (scale / cap)) * cap if cap else scores * scale
+    scores = scores if visible is None else scores.masked_fill(~visible, -torch.inf)
+    weights = (
+        scores.softmax(-1) if sinks is None else (scores - scores.logsumexp(-1, True).logaddexp(sinks.float())).exp()
+    )
+    return nn.functional.dropout(weights.to(value.dtype), dropout) @ value
 
 
 def torch_varlen(
@@ -144,6 +164,10 @@ def torch_varlen(
     limits: Limits = UNLIMITED,
 ) -> Tensor:
     offsets, longest = boundaries.offsets, max(boundaries.lengths)
+    if limits.cap or dropout:
+        raise UserError("torch's variable-length kernel has neither capped scores nor dropout. Use attention=flash.")
+    if limits.sinks is not None:
+        return varlen_with_sinks(query, key, value, limits.sinks, offsets, longest, scale, limits.sides[0])
     output = varlen_attn(
         query, key, value, offsets, offsets, longest, longest, scale=scale, window_size=limits.sides, **_SHARED_HEADS
     )
@@ -164,6 +188,8 @@ def _flash_kernel(name: str, flash: FlashAttention, no_window: int | None) -> Ke
         limits: Limits = UNLIMITED,
     ) -> Tensor:
         offsets, longest = boundaries.offsets, max(boundaries.lengths)
+        if limits.sinks is not None:
+            raise UserError("flash-attn has no gradient for attention sinks. Use attention=sdpa.")
         output = flash.function()(
             *(query, key, value),
             cu_seqlens_q=offsets,
@@ -194,28 +220,50 @@ def _packed_attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: None,
+    attention_mask: Tensor | None = None,
     *,
-    dropout: float,
-    scaling: float,
-    boundaries: Boundaries,
-    kernel: Kernel,
-    sliding_window: int | None = None,
+    boundaries: Boundaries | None = None,
+    kernel: Kernel | None = None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    masked_window: int | None = None,
     softcap: float | None = None,
+    s_aux: Tensor | None = None,
     context: Group = ALONE,
-    **unused: Any,
+    **others: Any,
 ) -> tuple[Tensor, None]:
+    """`masked_window` is the config's. It holds for the families that leave their window to the mask."""
+    if boundaries is None or kernel is None:
+        raise UserError(f"The block does not tell its {type(module).__name__} where packed examples begin.")
+    window = others.pop("sliding_window", masked_window)
+    _check_understood(module, others | {"attention_mask": attention_mask})
     query, key, value = (part.squeeze(0).transpose(0, 1) for part in (query, key, value))
-    limits = Limits(sliding_window, softcap)
-    if attend := CACHED_ATTENTION.get():
-        return attend(module.layer_idx, query, key, value, kernel, scaling, limits).unsqueeze(0), None
+    scale, size, value_size = scaling or query.shape[2] ** -0.5, max(query.shape[2], value.shape[2]), value.shape[2]
+    if query.shape[2] != value_size:  # The fast kernels take one size for all heads. Zeros change no result.
+        query, key, value = (nn.functional.pad(part, (0, size - part.shape[2])) for part in (query, key, value))
+    if boundaries.slices and s_aux is not None:
+        own = share_heads(query.shape[1], key.shape[1], context.size)[context.index].queries
+        s_aux = s_aux[own.start : own.stop]
+    limits = Limits(window, softcap, s_aux)
 
     def on_whole_examples(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        return kernel(query, key, value, boundaries, scaling, dropout, limits)
+        return kernel(query, key, value, boundaries, scale, dropout, limits)
 
-    if boundaries.slices:
-        return attend_across(on_whole_examples, (query, key, value), boundaries.slices, context).unsqueeze(0), None
-    return on_whole_examples(query, key, value).unsqueeze(0), None
+    if attend := CACHED_ATTENTION.get():
+        output = attend(id(module), query, key, value, kernel, scale, limits)
+    elif boundaries.slices:
+        output = attend_across(on_whole_examples, (query, key, value), boundaries.slices, context)
+    else:
+        output = on_whole_examples(query, key, value)
+    return (output if size == value_size else output[..., :value_size].contiguous()).unsqueeze(0), None
+
+
+def _check_understood(module: Any, arguments: dict[str, Any]) -> None:
+    for name, value in arguments.items():
+        if value is not None and name not in PASSED_ON and value is not NEUTRAL.get(name):
+            raise UserError(
+                f"{type(module).__name__} gives its attention {name}, which pipetune's does not understand."
+            )
 
 
 AttentionInterface.register(IMPLEMENTATION, _packed_attention)

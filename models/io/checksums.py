@@ -13,7 +13,7 @@ ROWS_AT_ONCE = 256
 
 def exact_checksum(tensor: Tensor) -> bytes:
     checksum = hashlib.sha256()
-    for rows in tensor.split(ROWS_AT_ONCE):
+    for rows in torch.atleast_1d(tensor).split(ROWS_AT_ONCE):
         checksum.update(rows.float().numpy())
     return checksum.digest()
 
@@ -22,7 +22,7 @@ def rounded_checksum(tensors: Iterable[Tensor]) -> str:
     """The values count as rounded to bf16, so that shards that were cast to it are the same model."""
     checksum = hashlib.sha256()
     for tensor in tensors:
-        for rows in tensor.split(ROWS_AT_ONCE):
+        for rows in torch.atleast_1d(tensor).split(ROWS_AT_ONCE):
             checksum.update(rows.to(torch.bfloat16).contiguous().view(torch.uint8).numpy().data)
     return checksum.hexdigest()
 

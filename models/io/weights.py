@@ -9,8 +9,9 @@ from safetensors import SafetensorError, safe_open
 
 from pipetune.general_util.errors import UserError
 from pipetune.general_util.text import some_of
-from pipetune.models.arch.param_names import HEAD, INDEX, Shape
+from pipetune.models.arch.param_names import CONFIG, INDEX, Shape
 from pipetune.models.arch.param_spec import Slice
+from pipetune.models.arch.stored_names import Pieces, stored_names
 
 from .files import ModelFiles, unreadable_weights
 from .finite import check_finite
@@ -31,11 +32,17 @@ class TensorInfo(NamedTuple):
 
 
 class Weights:
-    """Where each parameter is stored, by its name in the family's ForCausalLM class."""
+    """Where each parameter is stored, by our name for it."""
 
     def __init__(self, files: ModelFiles) -> None:
         self.files = files
         self.places: dict[str, TensorLocation] = {}
+        self.spelling: dict[str, Pieces] = {}
+        """The keys that hold each parameter in Hugging Face files. `places` has the first of them."""
+        self.holders: dict[str, str] = {}
+        """The file of each key."""
+        self.others: list[str] = []
+        """The keys that pass through untrained."""
         self._contents: dict[str, dict[str, TensorInfo]] = {}
 
     def contents(self, file: str) -> dict[str, TensorInfo]:
@@ -50,14 +57,33 @@ class Weights:
         return self._contents[file]
 
     def stored(self, name: str) -> TensorInfo:
-        file, key = self.places[name]
-        if key not in self.contents(file):
-            raise UserError(f"{self.files.describe(file)} should hold {key} but does not. Fetch or copy it again.")
-        return self.contents(file)[key]
+        first = self._info(self.places[name])
+        if not (pieces := self._stacked(name)):
+            return first
+        for key in pieces.keys:
+            if (other := self._info(self._location(key))) != first or len(first.shape) != 2:
+                raise UserError(
+                    f"{key} in {self.files.describe(self.holders[key])} is {other.dtype} {list(other.shape)}, and "
+                    f"{pieces.keys[0]} is {first.dtype} {list(first.shape)}. Experts must be like matrices."
+                )
+        rows, columns = first.shape
+        return TensorInfo((len(pieces.keys) // pieces.per_expert, pieces.per_expert * rows, columns), first.dtype)
+
+    def files_of(self, name: str) -> set[str]:
+        pieces = self._stacked(name)
+        return {self.holders[key] for key in pieces.keys} if pieces else {self.places[name].file}
+
+    def read_other(self, key: str) -> torch.Tensor:
+        """A tensor that passes through, whatever it holds."""
+        return self._read(self._location(key), None)
+
+    def other_info(self, key: str) -> TensorInfo:
+        return self._info(self._location(key))
 
     def read(self, name: str, part: Slice | None = None) -> torch.Tensor:
         """The tensor, or only a part of it, in memory of its own, and finite."""
-        tensor = self._read(name, part)
+        pieces = self._stacked(name)
+        tensor = self._stack(name, pieces, part) if pieces else self._read(self.places[name], part)
         if tensor.dtype in FLOAT_TYPES.values():  # the callers refuse the other types by name
             check_finite(tensor, self.describe(name), "These weights are broken: use another copy or checkpoint.")
         return tensor
@@ -65,11 +91,35 @@ class Weights:
     def describe(self, name: str) -> str:
         return f"{name} in {self.files.describe(self.places[name].file)}"
 
-    def _read(self, name: str, part: Slice | None) -> torch.Tensor:
+    def _location(self, key: str) -> TensorLocation:
+        return TensorLocation(self.holders[key], key)
+
+    def _info(self, location: TensorLocation) -> TensorInfo:
+        file, key = location
+        if key not in self.contents(file):
+            raise UserError(f"{self.files.describe(file)} should hold {key} but does not. Fetch or copy it again.")
+        return self.contents(file)[key]
+
+    def _stacked(self, name: str) -> Pieces | None:
+        """The experts' matrices, unless `places` has since been pointed at a whole tensor."""
+        pieces = self.spelling.get(name)
+        return pieces if pieces and pieces.per_expert and self.places[name].key == pieces.keys[0] else None
+
+    def _stack(self, name: str, pieces: Pieces, part: Slice | None) -> torch.Tensor:
+        """Reads only the experts in `part`, and so fetches only their files."""
+        keys = pieces.within(part)
+        (_, rows, columns), dtype = self.stored(name)
+        assert isinstance(dtype, torch.dtype)
+        stacked = torch.empty(len(keys), rows // pieces.per_expert, columns, dtype=dtype, device="cpu")
+        for place, key in zip(stacked, keys, strict=True):
+            place.copy_(self._read(self._location(key), None))
+        return stacked.view(-1, rows, columns)
+
+    def _read(self, location: TensorLocation, part: Slice | None) -> torch.Tensor:
         """No file stays mapped: mapped pages would count as resident."""
-        file, key = self.places[name]
+        file, key = location
         path = self.files.path(file)
-        self.stored(name)
+        self._info(location)
         if not file.endswith(".safetensors"):
             mapped = self._map(file)[key].detach()
             return part.of(mapped).contiguous() if part else mapped.clone(memory_format=torch.contiguous_format)
@@ -110,11 +160,16 @@ def hugging_face_weights(files: ModelFiles) -> Weights | None:
         return None
     weights = Weights(files)
     holders = read_index(files, entry) if entry.endswith(".json") else dict.fromkeys(weights.contents(entry), entry)
-    # A model without a head, such as LlamaModel, saves its names without the prefix.
-    prefix = "" if any(key.startswith("model.") for key in holders) else "model."
-    for key, file in holders.items():
-        if not key.endswith(ROTARY_BUFFER):
-            weights.places[key if key == HEAD else prefix + key] = TensorLocation(file, key)
+    weights.holders = {key: file for key, file in holders.items() if not key.endswith(ROTARY_BUFFER)}
+    names = stored_names(files.json(CONFIG), files.describe(CONFIG))
+    weights.spelling = names.find(weights.holders)
+    weights.places = {name: weights._location(pieces.keys[0]) for name, pieces in weights.spelling.items()}
+    taken = {key for pieces in weights.spelling.values() for key in pieces.keys}
+    for key in (key for key in weights.holders if key not in taken):
+        if names.passes_through(key):
+            weights.others.append(key)
+        else:  # The source refuses it, unless model_overrides has made a place for it.
+            weights.places[names.ours(names.renamed(key)) or key] = weights._location(key)
     return weights
 
 

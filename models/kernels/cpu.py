@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 TILE = 2**20  # elements that stay in the cache
+SMALL = 2**12  # elements of a matrix, up to which preparing its kernel takes longer than the product
 MIN_TILE_ROWS = 512
 TILE_ROWS_MULTIPLE = 64
 

@@ -113,10 +113,15 @@ class WeightGradients:
             step = ALIGNMENT * -(-len(weight) // (ALIGNMENT * gaps))
             parts = (slice(start, start + step) for start in range(0, len(weight), step))
             self._gap_fillers += (Job(partial(self._add, weight, gradient, rows=rows), inputs) for rows in parts)
-        elif may_defer and self._deferred is not None:
-            self._deferred.append(Job(partial(self._add, weight, gradient), inputs))
         else:
-            Job(partial(self._add, weight, gradient), inputs)()
+            self.submit_job(partial(self._add, weight, gradient), inputs, may_defer)
+
+    def submit_job(self, add: Callable[[Tensor], None], inputs: Tensor | RemoteInputs, may_defer: bool) -> None:
+        """`add` takes the inputs, and adds to a main gradient."""
+        if may_defer and self._deferred is not None:
+            self._deferred.append(Job(add, inputs))
+        else:
+            Job(add, inputs)()
 
     def fill_gap(self) -> None:
         if self._gap_fillers:

@@ -12,6 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from pipetune.general_util.errors import UserError
+from pipetune.models.arch.families import family_of
+from pipetune.models.arch.outline import outline_of
 
 from .trials import disagreement, trial_inputs
 
@@ -40,10 +42,15 @@ def choose_kernels(liger: bool, compiled: bool, device: torch.device) -> Kernels
 
 def try_kernels(kernels: Kernels, model_config: Any, device: torch.device, dtype: torch.dtype) -> str | None:
     """How one of them fails or differs from its plain formula, at the model's own sizes."""
-    width, inner, size = model_config.hidden_size, model_config.intermediate_size, model_config.head_dim
-    heads = [
-        (1, TRIAL_TOKENS, count, size) for count in (model_config.num_attention_heads, model_config.num_key_value_heads)
-    ]
+    outline, used = outline_of(model_config), family_of(model_config).like_llama
+    if not used:
+        return None
+    width, inner, shape = (
+        model_config.hidden_size,
+        outline.blocks[0].inner or outline.experts[0].inner,
+        outline.attentions[0],
+    )
+    size, heads = shape.size, [(1, TRIAL_TOKENS, count, shape.size) for count in (shape.heads, shape.shared_heads)]
     angles = trial_inputs([(1, TRIAL_TOKENS, size // 2)], torch.float32)[0].repeat(1, 1, 2)
     cos, sin = angles.cos().to(dtype), angles.sin().to(dtype)
 

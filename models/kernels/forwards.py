@@ -22,5 +22,12 @@ def has_no_users_forward(module: nn.Module) -> bool:
 
 
 def modules_like(parent: nn.Module, kind: type[nn.Module]) -> list[Any]:
-    """The modules under `parent` that compute just what `kind` does, subclasses included."""
-    return [module for module in parent.modules() if type(module).forward is kind.forward]
+    """The modules under `parent` that compute just what `kind` does, subclasses included.
+
+    One with a corrected weight does not.
+    """
+    return [
+        module
+        for module in parent.modules()
+        if type(module).forward is kind.forward and "corrections" not in vars(module)
+    ]

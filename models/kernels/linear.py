@@ -120,7 +120,7 @@ class _Multiply(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, hidden_from_autograd: tuple[Tensor], tap: Tensor | None) -> Tensor:
         (ctx.weight,) = hidden_from_autograd
-        return matmul(inputs, ctx.weight.detach().T)
+        return matmul(inputs, ctx.weight.detach().T).detach()  # A view could not be changed in place.
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, None, Tensor | None]:

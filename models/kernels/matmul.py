@@ -5,7 +5,7 @@ import functools
 import torch
 from torch import Tensor
 
-from .cpu import onednn_matmul, suits_onednn, tiles
+from .cpu import SMALL, onednn_matmul, suits_onednn, tiles
 from .trials import failure, trial_inputs
 
 ALIGNMENT = 8  # elements
@@ -15,7 +15,14 @@ AMPERE = (8, 0)  # the first compute capability whose matmul takes 16-bit inputs
 
 def matmul(left: Tensor, right: Tensor) -> Tensor:
     """`left @ right`, outside autograd. `left` may have more than two dimensions."""
-    return onednn_matmul(left, right) if suits_onednn(left) else left @ right
+    return onednn_matmul(left, right) if suits_onednn(left) and right.numel() > SMALL else left @ right
+
+
+def matmul_into(result: Tensor, left: Tensor, right: Tensor) -> None:
+    if suits_onednn(left) and right.numel() > SMALL:
+        result.copy_(onednn_matmul(left, right))
+    else:
+        torch.mm(left, right, out=result)
 
 
 @torch.no_grad()

@@ -13,10 +13,21 @@ from pipetune.general_util.config.schema import Lora
 from pipetune.general_util.errors import UserError
 from pipetune.general_util.text import some_of
 from pipetune.models.arch.init import generator_for
-from pipetune.models.arch.param_names import EMBEDDING, HEAD, Shape
+from pipetune.models.arch.outline import Outline
+from pipetune.models.arch.param_names import EMBEDDING, HEAD, Shape, block_prefix
 from pipetune.models.io.weights import Weights
 
-DOWN, UP = ".lora_A.weight", ".lora_B.weight"
+from .parameters import (
+    DOWN,
+    FUSED,
+    HALVES_OF_FUSED,
+    UP,
+    Adaptable,
+    ParameterTarget,
+    adaptable_parameters,
+    holders,
+    is_named,
+)
 
 
 @dataclass(frozen=True)
@@ -28,9 +39,10 @@ class Adapter:
     full: frozenset[str]  # parameters of the base that train as a whole
     rank_stabilised: bool = False
     stored: Weights | None = None
+    parameters: tuple[ParameterTarget, ...] = ()  # adapted experts and routers
 
     @classmethod
-    def of(cls, settings: Lora, shapes: Mapping[str, Shape], tied: bool) -> "Adapter":
+    def of(cls, settings: Lora, shapes: Mapping[str, Shape], tied: bool, outline: Outline | None = None) -> "Adapter":
         """A new adapter. `shapes` has all of the base's parameters."""
         owners = {name: name.rpartition(".")[0] for name in shapes}
         full = set()
@@ -40,35 +52,61 @@ class Adapter:
             full |= _found(
                 "train_modules", wanted, matches | {EMBEDDING} if tied and wanted == "lm_head" else matches, owners
             )
-        linears = {
-            name: owner for name, owner in owners.items() if len(shapes[name]) == 2 and name not in (EMBEDDING, HEAD)
-        }
-        targets = set(linears) if settings.targets == "all" else set()
+        others = list(adaptable_parameters(outline))
+        linears = {name: owners[name] for name in linear_weights(shapes, outline)}
+        adaptable = linears | {each.name: each.name if each.experts else each.module for each in others}
+        targets = {*linears, *(each.name for each in others if each.experts)} if settings.targets == "all" else set()
         for wanted in [] if settings.targets == "all" else settings.targets:
             if wanted in ("embed_tokens", "lm_head"):
                 raise UserError(f"lora.targets takes the blocks' linear layers. Put {wanted} in lora.train_modules.")
-            targets |= _found(
-                "targets", wanted, {name for name in linears if f".{linears[name]}".endswith(f".{wanted}")}, linears
-            )
+            matches = {name for name in linears if f".{linears[name]}".endswith(f".{wanted}")}
+            matches |= {each.name for each in others if is_named(each, wanted)}
+            targets |= _found("targets", wanted, matches, adaptable)
         if not targets - full:
             raise UserError("lora.train_modules covers all of lora.targets, so no adapter is left. Set lora.rank=0.")
         alpha = settings.alpha or 2 * settings.rank
+        chosen = [each for each in others if each.name in targets - full]
+        _check_fused(settings, chosen)
+        # As in peft, a fused projection has the rank of its two halves together.
+        doubled = {each: 2 if each.attribute == FUSED else 1 for each in chosen}
         return cls(
             settings.rank,
             alpha,
             settings.dropout or 0.0,
-            frozenset(owners[name] for name in targets - full),
+            frozenset(owners[name] for name in targets - full if name in linears),
             frozenset(full),
+            parameters=tuple(
+                ParameterTarget(each, holder, doubled[each] * settings.rank, doubled[each] * alpha)
+                for each, holder in holders(chosen).items()
+            ),
         )
 
     @property
     def scale(self) -> float:
-        return self.alpha / (self.rank**0.5 if self.rank_stabilised else self.rank)
+        return self.scale_of(self)
+
+    def scale_of(self, target: "ParameterTarget | Adapter") -> float:
+        return target.alpha / (target.rank**0.5 if self.rank_stabilised else target.rank)
+
+    @cached_property
+    def by_parameter(self) -> dict[str, ParameterTarget]:
+        return {target.base.name: target for target in self.parameters}
+
+    @cached_property
+    def by_matrix(self) -> dict[str, ParameterTarget]:
+        return {name: target for target in self.parameters for name in target.shapes}
+
+    def check_dropout(self) -> None:
+        if self.dropout and self.parameters:
+            raise UserError(
+                "lora.dropout does not work on experts or routers, and peft would not open the adapter. Set it to 0, "
+                "or name only linear layers in lora.targets."
+            )
 
     @cached_property
     def names(self) -> frozenset[str]:
         """The names of all parameters that train."""
-        return self.full.union(target + end for target in self.targets for end in (DOWN, UP))
+        return self.full.union(self.by_matrix, (target + end for target in self.targets for end in (DOWN, UP)))
 
     def shapes(self, base: Mapping[str, Shape]) -> dict[str, Shape]:
         """The shapes of the parameters that train in a layer, given that layer's `base` parameters."""
@@ -76,6 +114,8 @@ class Adapter:
         for name, shape in base.items():
             if name in self.full:
                 shapes[name] = shape
+            elif name in self.by_parameter:
+                shapes |= self.by_parameter[name].shapes
             elif (module := name.removesuffix(".weight")) in self.targets:
                 shapes |= {module + DOWN: (self.rank, shape[1]), module + UP: (shape[0], self.rank)}
         return shapes
@@ -89,12 +129,31 @@ class Adapter:
 
     def describe(self) -> dict[str, Any]:
         """The settings that decide its parameters and results, as JSON values."""
-        described = {"rank": self.rank, "scale": self.scale, "targets": short_names(self.targets)}
+        others = {".".join(target.base.name.split(".")[-2:]) for target in self.parameters}
+        described = {"rank": self.rank, "scale": self.scale, "targets": short_names(self.targets) + sorted(others)}
         digest = hashlib.sha256(" ".join(sorted(self.names)).encode()).hexdigest()[:12]
         return described | {
             "train_modules": short_names({name.rpartition(".")[0] for name in self.full}),
             "names": digest,
         }
+
+
+def linear_weights(shapes: Mapping[str, Shape], outline: Outline | None) -> list[str]:
+    """The weights of the blocks' linear layers, but for those that stay in fp32."""
+    if outline is None:
+        return [name for name, shape in shapes.items() if len(shape) == 2 and name not in (EMBEDDING, HEAD)]
+    names = (block_prefix(layer) + path for layer, block in enumerate(outline.blocks, 1) for path in block.linears)
+    return [name for name in names if not outline.keeps_fp32(name)]
+
+
+def _check_fused(settings: Lora, chosen: list[Adaptable]) -> None:
+    named = set() if settings.targets == "all" else {wanted.rpartition(".")[2] for wanted in settings.targets}
+    for halves in HALVES_OF_FUSED if any(each.attribute == FUSED for each in chosen) else ():
+        if len(halves & named) == 1:
+            raise UserError(
+                f"lora.targets names only one of {' and '.join(sorted(halves))}, which the experts hold in one "
+                "tensor. Name both or neither."
+            )
 
 
 def short_names(modules: frozenset[str] | set[str]) -> list[str]:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from pipetune.models.kernels.linear import linear_forward, sharding_of
 
 from .adapter import Adapter
+from .parameters import DOWN, UP, ParameterTarget
 
 FAINT = 0.1  # of the median row's length
 ALIKE = 0.999  # the cosine of two rows: SmolLM2's chat tokens have 0.9998, and 0.993 once it is instruction-tuned
@@ -64,3 +65,26 @@ def unlearned_tokens(embedding: Tensor, used: Collection[int], added: Collection
         if token in used
         and (rows[place].norm() < FAINT * typical or (directions @ directions[place] > ALIKE).sum() > 2)
     ]
+
+
+class ParameterUpdate(nn.Module):
+    """The two matrices of an adapted parameter. They are left on the meta device, to be loaded like the others."""
+
+    def __init__(self, target: ParameterTarget, scale: float) -> None:
+        super().__init__()
+        self.target, self.scale = target, scale
+        for attribute, shape in zip(("down", "up"), target.shapes.values(), strict=True):
+            self.register_parameter(attribute, nn.Parameter(torch.empty(shape, device="meta")))
+
+    def stored_name(self, attribute: str) -> str:
+        return self.target.holder + (DOWN if attribute == "down" else UP)
+
+    def forward(self) -> tuple[Tensor, Tensor]:
+        """Copies of both matrices. It is a call, so that ZeRO-3 gathers them."""
+        return self.get_parameter("down").clone(), self.get_parameter("up").clone()
+
+    def factors(self) -> tuple[Tensor, Tensor]:
+        return self.target.factors(*self())
+
+    def change(self) -> Tensor:
+        return self.target.update(*self()) * self.scale

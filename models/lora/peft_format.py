@@ -1,7 +1,9 @@
 """Adapters on disk: peft's two files, and a checkpoint's file for each layer."""
 
 import json
-from collections.abc import Mapping
+import math
+import re
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -11,12 +13,15 @@ from torch import Tensor
 from pipetune.general_util.config.schema import Lora
 from pipetune.general_util.errors import UserError
 from pipetune.general_util.text import some_of
+from pipetune.models.arch.outline import Outline
 from pipetune.models.arch.param_names import EMBEDDING, HEAD, Shape
+from pipetune.models.arch.stored_names import StoredNames
 from pipetune.models.io.files import ModelFiles
 from pipetune.models.io.remote import HubFiles
 from pipetune.models.io.weights import ENTRY_POINTS, TensorLocation, Weights, read_index
 
-from .adapter import DOWN, UP, Adapter, short_names
+from .adapter import DOWN, UP, Adapter, linear_weights, short_names
+from .parameters import ParameterTarget, adaptable_parameters, holders
 
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
@@ -30,6 +35,7 @@ HARMLESS = {
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "ensure_weight_tying"),
     *("base_model_name_or_path", "revision", "auto_mapping", "inference_mode", "peft_version", "init_lora_weights"),
     *("megatron_core", "qalora_group_size", "runtime_config", "eva_config", "modules_to_tie", "target_modules_to_tie"),
+    *("target_parameters", "rank_pattern", "alpha_pattern"),
 }
 PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")  # the others change the base's weights too
 
@@ -65,24 +71,27 @@ def stored_overrides(files: ModelFiles | None) -> dict[str, Any]:
     return overrides
 
 
-def rows_of_tables(files: ModelFiles, tied: bool) -> int | None:
+def rows_of_tables(files: ModelFiles, tied: bool, names: StoredNames | None = None) -> int | None:
     """The vocabulary's size, if the adapter brings both the embedding and the head. It may have been resized."""
     _checked_settings(files)
-    weights = _find_tensors(files)
+    weights = _find_tensors(files, names)
     tables = sorted(weights.places.keys() & {EMBEDDING, HEAD})
     return next(iter(weights.stored(tables[0]).shape), None) if len(tables) >= 2 - tied else None
 
 
-def read_adapter(files: ModelFiles, shapes: Mapping[str, Shape], tied: bool) -> Adapter:
+def read_adapter(
+    files: ModelFiles,
+    shapes: Mapping[str, Shape],
+    tied: bool,
+    outline: Outline | None = None,
+    names: StoredNames | None = None,
+) -> Adapter:
     """A stored adapter. Its tensors say what it adapts, and `shapes` has all of the base's parameters."""
-    settings, weights = _checked_settings(files), _find_tensors(files)
+    settings, weights = _checked_settings(files), _find_tensors(files, names)
     if tied and weights.places.keys() & {EMBEDDING, HEAD}:
         _tie(weights, settings)
-    linears = {
-        name.removesuffix(".weight")
-        for name, shape in shapes.items()
-        if len(shape) == 2 and name not in (EMBEDDING, HEAD)
-    }
+    linears = {name.removesuffix(".weight") for name in linear_weights(shapes, outline)}
+    in_class = names.in_class if names else str
     adapter = Adapter(
         rank=settings["r"],
         alpha=settings["lora_alpha"],
@@ -91,14 +100,20 @@ def read_adapter(files: ModelFiles, shapes: Mapping[str, Shape], tied: bool) -> 
         full=frozenset(weights.places.keys() & shapes.keys()),
         rank_stabilised=bool(settings.get("use_rslora")),
         stored=weights,
+        parameters=_parameter_targets(settings, weights, outline, in_class),
     )
+    for key, usual in (("rank_pattern", adapter.rank), ("alpha_pattern", adapter.alpha)):
+        if any(_by_pattern(settings, key, in_class(module), usual) != usual for module in adapter.targets):
+            raise _cannot_follow(files, settings, key)
     expected = adapter.shapes(shapes)
     if strangers := sorted(weights.places.keys() - expected.keys()):
         raise UserError(
             f"The adapter {files.where} has {some_of(strangers)}, for which its base model has no place. pipetune "
-            "takes LoRA on the blocks' linear layers, and modules that were saved in full."
+            "takes LoRA on the blocks' linear layers and experts, and modules that were saved in full."
         )
-    if missing := sorted(expected.keys() - weights.places.keys()) or ([] if adapter.targets else ["LoRA weights"]):
+    if missing := sorted(expected.keys() - weights.places.keys()) or (
+        [] if adapter.targets or adapter.parameters else ["LoRA weights"]
+    ):
         raise UserError(f"The adapter {files.where} lacks {some_of(missing)}. Fetch or copy it again.")
     for name, shape in expected.items():
         found = weights.stored(name)
@@ -110,13 +125,21 @@ def read_adapter(files: ModelFiles, shapes: Mapping[str, Shape], tied: bool) -> 
     return adapter
 
 
-def with_settings(adapter: Adapter, settings: Lora, shapes: Mapping[str, Shape], tied: bool, where: str) -> Adapter:
+def with_settings(
+    adapter: Adapter,
+    settings: Lora,
+    shapes: Mapping[str, Shape],
+    tied: bool,
+    where: str,
+    outline: Outline | None = None,
+) -> Adapter:
     """A stored adapter goes on as it is, but for its dropout. Settings that say otherwise are a mistake."""
-    wanted = Adapter.of(settings, shapes, tied)
+    wanted = Adapter.of(settings, shapes, tied, outline)
     conflicts = {
         "rank": settings.rank not in (0, adapter.rank),
         "alpha": settings.alpha not in (None, adapter.alpha),
-        "targets": settings.targets != "all" and wanted.targets != adapter.targets,
+        "targets": settings.targets != "all"
+        and (wanted.targets, wanted.by_parameter.keys()) != (adapter.targets, adapter.by_parameter.keys()),
         "train_modules": bool(settings.train_modules) and wanted.full != adapter.full,
     }
     for key in (key for key, differs in conflicts.items() if differs):
@@ -128,33 +151,95 @@ def with_settings(adapter: Adapter, settings: Lora, shapes: Mapping[str, Shape],
     return adapter if settings.dropout is None else replace(adapter, dropout=settings.dropout)
 
 
-def adapter_config(adapter: Adapter, base: ModelFiles, shapes: Mapping[str, Shape], tied: bool) -> dict[str, Any]:
+def adapter_config(
+    adapter: Adapter, base: ModelFiles, shapes: Mapping[str, Shape], tied: bool, names: StoredNames | None = None
+) -> dict[str, Any]:
     name, _, revision = base.where.partition("@") if isinstance(base.origin, HubFiles) else (base.location, "", "")
     short = short_names(adapter.targets)
     everywhere = adapter.targets == {
         name.removesuffix(".weight") for name in shapes if name.endswith(tuple(f".{each}.weight" for each in short))
     }
-    saved = {name.rpartition(".")[0].removeprefix("model." * (name == EMBEDDING)) for name in adapter.full}
+    in_class = names.in_class if names else str
+    # peft would find a short name in a vision tower too, or take it for the experts' matrices.
+    is_plain = all(len(shape) < 3 for shape in shapes.values()) and not (names and names.is_wrapper)
+    saved = {in_class(name).rpartition(".")[0] for name in adapter.full}
+    saved = {"embed_tokens" if module == "model.embed_tokens" else module for module in saved}
     tied_and_trained = tied and EMBEDDING in adapter.full
+    return (
+        {
+            "peft_type": "LORA",
+            "task_type": "CAUSAL_LM",
+            "base_model_name_or_path": name,
+            "revision": revision or None,
+            "r": adapter.rank,
+            "lora_alpha": adapter.alpha,
+            "lora_dropout": adapter.dropout,
+            "use_rslora": adapter.rank_stabilised,
+            "target_modules": short if everywhere and is_plain else sorted(map(in_class, adapter.targets)),
+            "modules_to_save": sorted(saved | {"lm_head"} if tied_and_trained else saved) or None,
+            "bias": "none",
+            "inference_mode": True,
+        }
+        | ({"ensure_weight_tying": True} if tied_and_trained else {})
+        | _parameter_settings(adapter, in_class)
+    )
+
+
+def _parameter_settings(adapter: Adapter, in_class: Callable[[str], str]) -> dict[str, Any]:
+    if not adapter.parameters:
+        return {}
+    targets = {in_class(name): target for name, target in adapter.by_parameter.items()}
     return {
-        "peft_type": "LORA",
-        "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": name,
-        "revision": revision or None,
-        "r": adapter.rank,
-        "lora_alpha": adapter.alpha,
-        "lora_dropout": adapter.dropout,
-        "use_rslora": adapter.rank_stabilised,
-        "target_modules": short if everywhere else sorted(adapter.targets),
-        "modules_to_save": sorted(saved | {"lm_head"} if tied_and_trained else saved) or None,
-        "bias": "none",
-        "inference_mode": True,
-    } | ({"ensure_weight_tying": True} if tied_and_trained else {})
+        "target_parameters": sorted(targets),
+        "rank_pattern": {re.escape(name): each.rank for name, each in targets.items() if each.rank != adapter.rank},
+        "alpha_pattern": {re.escape(name): each.alpha for name, each in targets.items() if each.alpha != adapter.alpha},
+    }
 
 
-def under_pefts_names(tensors: Mapping[str, Tensor], tied: bool) -> dict[str, Tensor]:
+def _parameter_targets(
+    settings: dict[str, Any], weights: Weights, outline: Outline | None, in_class: Callable[[str], str]
+) -> tuple[ParameterTarget, ...]:
+    endings = tuple(f".{ending}" for ending in settings.get("target_parameters") or ())
+    chosen = [each for each in adaptable_parameters(outline) if f".{in_class(each.name)}".endswith(endings)]
+    return tuple(
+        ParameterTarget(
+            each,
+            holder,
+            _by_pattern(settings, "rank_pattern", in_class(each.name), settings["r"]),
+            _by_pattern(settings, "alpha_pattern", in_class(each.name), settings["lora_alpha"]),
+        )
+        for each, holder in holders(chosen).items()
+    )
+
+
+def _by_pattern(settings: dict[str, Any], key: str, name: str, usual: Any) -> Any:
+    """A target's own rank or alpha. peft takes the first pattern that matches the end of its name."""
+    patterns = settings.get(key) or {}
+    return next((value for pattern, value in patterns.items() if re.fullmatch(rf"(.*\.)?({pattern})", name)), usual)
+
+
+def _are_patterns(patterns: Any, kinds: tuple[type, ...]) -> bool:
+    try:
+        return all(
+            re.compile(pattern) and type(value) in kinds and 0 < value < math.inf for pattern, value in patterns.items()
+        )
+    except (AttributeError, re.error):
+        return False
+
+
+def _cannot_follow(files: ModelFiles, settings: dict[str, Any], key: str) -> UserError:
+    return UserError(
+        f"{files.describe(ADAPTER_CONFIG)} has {key}={json.dumps(settings[key])[:80]}, which pipetune cannot follow. "
+        "Merge the adapter with peft's merge_and_unload, and start from that model."
+    )
+
+
+def under_pefts_names(tensors: Mapping[str, Tensor], tied: bool, names: StoredNames | None = None) -> dict[str, Tensor]:
     head = {HEAD: tensors[EMBEDDING].clone()} if tied and EMBEDDING in tensors else {}
-    return {PREFIX + name: tensor for name, tensor in sorted({**tensors, **head}.items())}
+    return {
+        PREFIX + (names.in_class(name) if names else name): tensor
+        for name, tensor in sorted({**tensors, **head}.items())
+    }
 
 
 def _checked_settings(files: ModelFiles) -> dict[str, Any]:
@@ -164,11 +249,11 @@ def _checked_settings(files: ModelFiles) -> dict[str, Any]:
     refused = [key for key, value in settings.items() if value and key not in HARMLESS]
     refused += ["bias"] * (settings.get("bias", "none") != "none")
     refused += ["init_lora_weights"] * (settings.get("init_lora_weights", True) not in PLAIN_STARTS)
+    patterns: dict[str, tuple[type, ...]] = {"rank_pattern": (int,), "alpha_pattern": (int, float)}
+    refused += [key for key, kinds in patterns.items() if not _are_patterns(settings.get(key) or {}, kinds)]
+    refused += [key for key in ["target_parameters"] if not isinstance(settings.get(key) or [], list)]
     if refused:
-        raise UserError(
-            f"{where} has {refused[0]}={json.dumps(settings[refused[0]])[:80]}, which pipetune cannot follow. Merge "
-            "the adapter with peft's merge_and_unload, and start from that model."
-        )
+        raise _cannot_follow(files, settings, refused[0])
     rank, alpha, dropout = settings.get("r"), settings.get("lora_alpha"), settings.get("lora_dropout") or 0
     numbers = type(rank) is int and type(alpha) in (int, float) and type(dropout) in (int, float)
     if not numbers or not (rank > 0 and 0 < alpha < float("inf") and 0 <= dropout < 1):  # type: ignore[operator]
@@ -179,12 +264,15 @@ def _checked_settings(files: ModelFiles) -> dict[str, Any]:
     return settings
 
 
-def _find_tensors(files: ModelFiles) -> Weights:
+def _find_tensors(files: ModelFiles, names: StoredNames | None) -> Weights:
     weights = Weights(files)
     if ADAPTER_INDEX in files.names:
         weights.places = {name: TensorLocation(file, name) for name, file in read_index(files, ADAPTER_INDEX).items()}
     elif file := next((name for name in (ADAPTER_WEIGHTS, "adapter_model.bin") if name in files.names), None):
-        weights.places = {key.removeprefix(PREFIX): TensorLocation(file, key) for key in weights.contents(file)}
+        for key in weights.contents(file):
+            name = key.removeprefix(PREFIX)
+            ours = names and (names.ours(name) or names.ours(names.renamed(name)))
+            weights.places[ours or name] = TensorLocation(file, key)
     else:
         raise UserError(f"The adapter {files.where} has no {ADAPTER_WEIGHTS}.")
     return weights

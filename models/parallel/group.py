@@ -1,11 +1,14 @@
 """The ranks that share a layer's work along one axis, and their collectives."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+from pipetune.models.arch.param_spec import ParamSpec, Slice, Split
 
 # torch 2.13 has renamed these two.
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
@@ -47,6 +50,17 @@ class Group:
         """[ranks, ...]: every rank's tensor, which all have one shape."""
         return self.start_gather(own.unsqueeze(0)).result()
 
+    def each(self, own: Tensor) -> Iterator[Tensor]:
+        """Every rank's tensor in turn, so that only one is on the device at a time. They all have one shape."""
+        for index in range(self.size):
+            part = (
+                own.contiguous()
+                if index == self.index
+                else torch.empty_like(own, memory_format=torch.contiguous_format)
+            )
+            dist.broadcast(part, group=self.handle, group_src=index)
+            yield part
+
     def sum_(self, tensor: Tensor) -> Tensor:
         if self.size > 1:
             dist.all_reduce(tensor, group=self.handle)
@@ -65,6 +79,16 @@ ALONE = Group()
 class Groups(NamedTuple):
     tensor: Group = ALONE
     context: Group = ALONE
+    experts: Group = ALONE
+
+    def dividing(self, spec: ParamSpec) -> tuple[Split | None, Group]:
+        """How a parameter is divided, and among which ranks."""
+        return (spec.by_expert, self.experts) if spec.by_expert else (spec.split, self.tensor)
+
+    def slice_of(self, spec: ParamSpec) -> Slice | None:
+        """What this rank holds of a parameter, or None for all of it."""
+        split, group = self.dividing(spec)
+        return split.slices(group.size)[group.index] if split and group.size > 1 else None
 
 
 UNSPLIT = Groups()

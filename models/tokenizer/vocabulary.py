@@ -97,7 +97,7 @@ def open_vocabulary(
 
 
 def _stated_end(config: PreTrainedConfig) -> int | None:
-    stated = config.eos_token_id
+    stated = getattr(config.get_text_config(), "eos_token_id", None)
     return next(iter(stated), None) if isinstance(stated, list) else stated
 
 

@@ -103,3 +103,16 @@ def test_there_is_a_sample_of_each_version():
     from pipetune.checkpoint.format.manifest import FORMAT_VERSION
 
     assert [sample.name for sample in VERSIONS] == [f"version-{number + 1}" for number in range(FORMAT_VERSION)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["experts", "experts-lora", "wrapper"])
+def test_a_stored_run_with_experts_or_a_vision_tower_goes_on(name, tmp_path):
+    """The first has a matrix for each expert, a buffer and an fp32 router. Two ranks divided its experts."""
+    settings = SETTINGS | dict(train_file=VERSIONS[0] / "train.jsonl", cache_dir=tmp_path / "cache")
+    settings |= dict(model_name_or_path=VERSIONS[0] / name.removesuffix("-lora") / "model")
+    settings |= dict(lora=dict(rank=2, targets=["experts"])) if "lora" in name else {}
+    resumed = train(1, output_dir=shutil.copytree(VERSIONS[0] / name / "run", tmp_path / "run"), **settings)
+    assert "Resuming from" in resumed.output
+    unbroken = train(1, output_dir=tmp_path / "unbroken", **settings)
+    torch.testing.assert_close(*(stored_tensors(result.output_dir / "final") for result in (resumed, unbroken)))

@@ -7,7 +7,7 @@ import torch
 
 from support import tiny
 from support.adapters import save_adapter, with_adapter
-from support.generating import answers_of, plain_answers, uneven_prompts
+from support.comparing import compare
 from support.plugins import allow_fp16, hook
 from support.preferences import BETA, TEMPLATE, pairs, plain_loss
 from support.ranks import run, train
@@ -20,36 +20,10 @@ ONE_STAGE, RECOMPUTED = dict(num_stages=1), dict(activation_checkpointing=True)
 ADAM = dict(optimizer="adamw", learning_rate=0.02, adam_epsilon=1e-2, weight_decay=0.1)
 # No degree divides the vocabulary or the MLP, and the padding row is on the second rank.
 AWKWARD = dict(vocab_size=263, intermediate_size=47, attention_bias=True, mlp_bias=True, pad_token_id=200)
-PROMPTS, NEW_TOKENS = uneven_prompts(5, longest=9), 4
 
 
 def model_in(folder, **changes):
     return tiny.save_model(folder / "model", **dict(num_hidden_layers=4) | changes)
-
-
-def compare(ranks, settings, tolerance=1e-5, frozen=(), load=load_model, **options):
-    """Trains, evaluates and generates."""
-    held = tiny.token_examples(5, seed=1)
-    answering = {
-        "_target_": "support.generating.AnswerAfterEvaluation",
-        "prompts": PROMPTS,
-        "max_new_tokens": NEW_TOKENS,
-    }
-    watched = dict(
-        eval_file=tiny.write_jsonl(settings["output_dir"].with_name("held.jsonl"), held), callbacks=[answering]
-    )
-    settings = dict(max_grad_norm=0.5) | settings
-    result = train(ranks, **options, **settings | watched)
-    start = settings["model_name_or_path"]
-    base = load.args[0] if isinstance(load, partial) else start
-    reference = train_plainly(settings | dict(model_name_or_path=base), frozen, model=load(start))
-    *steps, evaluation = result.metrics
-    assert_same_metrics(steps, reference, tolerance)
-    assert_same_update(result.output_dir / "final", reference, tolerance, load)
-    final = load(result.output_dir / "final").eval()
-    assert evaluation["eval_loss"] == pytest.approx(mean_loss(final, held).item(), rel=tolerance)
-    if settings.get("precision", "fp32") == "fp32":
-        assert answers_of(result.output_dir) == plain_answers(final, PROMPTS, NEW_TOKENS)
 
 
 @pytest.mark.quick_cases("tensor zero_bubble", "context 1f1b", "zero 3")

@@ -12,13 +12,16 @@ from functools import partial
 
 import pytest
 
+from pipetune.models.arch.families import FAMILIES
 from support import ranks, tiny
 from support.adapters import save_adapter, with_adapter
+from support.families import DENSE, SPARSE, with_balancing
 from support.gpus import simulated
 from support.plugins import hook
 from support.preferences import BETA, TEMPLATE, pairs, plain_loss
 from support.reference import assert_same_update, load_model, train_plainly
 
+CASES = tiny.FAMILIES | DENSE | SPARSE
 QUICK, IN_CI = 2, 10
 BLOCKS, STEPS, MOST_RANKS = 4, 4, 4
 FROZEN = [[], [], ["embed"], ["embed", "layers.0."], ["layers.1.", "layers.2."], ["norm"], ["mlp", "lm_head"]]
@@ -30,10 +33,15 @@ def seeds():
     return [pytest.param(seed, marks=[pytest.mark.slow] if seed >= QUICK else []) for seed in range(IN_CI)]
 
 
-def draw_layout(draw):
+def draw_layout(draw, family, is_sparse):
     """The number of ranks, and the settings that a resume may change."""
     stages, replicas = draw.choice([(1, 1), (2, 1), (2, 1), (3, 1), (1, 2), (2, 2)])
     splits = [(1, 1), (1, 1), (2, 1), (1, 2), (1, 3), (2, 2)]
+    splits = [
+        pair
+        for pair in splits
+        if (pair[0] == 1 or FAMILIES[family].splits) and (pair[1] == 1 or "qwen3_5" not in family)
+    ]
     tensor, context = draw.choice([pair for pair in splits if stages * replicas * math.prod(pair) <= MOST_RANKS])
     schedule = draw.choice(["1f1b", "dualpipev", "zero_bubble"])
     chunks, layers = stages if schedule == "1f1b" else 2 * stages, BLOCKS + 2
@@ -54,17 +62,20 @@ def draw_layout(draw):
     )
     if stages == 1 and draw.random() < 0.6:
         layout |= dict(zero_stage=draw.choice([2, 3]), schedule="auto", partition="auto")
+    elif is_sparse and replicas * context % 2 == 0:
+        layout["expert_parallel"] = draw.choice([each for each in (1, 2, 2, 4) if replicas * context % each == 0])
     return stages * replicas * tensor * context, layout
 
 
 @pytest.mark.parametrize("seed", seeds())
 def test_a_random_combination(seed, token_file, tmp_path):
     draw = random.Random(seed)
-    family, is_tied = draw.choice(sorted(tiny.FAMILIES)), draw.random() < 0.5
+    family, is_tied = draw.choice(sorted(CASES)), draw.random() < 0.5
     has_lora, is_dpo, frozen = draw.random() < 0.5, draw.random() < 0.3, draw.choice(FROZEN)
     frozen = [part for part in frozen if not (is_tied and part == "lm_head")]
-    layouts, stop = [draw_layout(draw), draw_layout(draw)], draw.randint(1, STEPS - 1)
-    run = simulated().run if draw.random() < 0.2 else ranks.run
+    layouts, stop = [draw_layout(draw, family, family in SPARSE) for _ in range(2)], draw.randint(1, STEPS - 1)
+    # In fp32 the host waits for each expert's count, which the simulated GPU forbids.
+    run = simulated().run if draw.random() < 0.2 and family not in SPARSE else ranks.run
     settings = dict(train_file=token_file, output_dir=tmp_path / "run", cache_dir=tmp_path / "cache", max_steps=STEPS)
     # A large epsilon keeps Adam sensitive to the gradient's scale, and steady where a gradient is nearly zero.
     settings |= dict(optimizer=draw.choice(["sgd", "adamw", "adamw", "adam"]), learning_rate=0.01, adam_epsilon=1e-2)
@@ -79,7 +90,7 @@ def test_a_random_combination(seed, token_file, tmp_path):
     dpo = dict(beta=BETA, loss=draw.choice(["sigmoid", "ipo", "simpo", "orpo"]))
     print(json.dumps([family, is_tied, has_lora, is_dpo and dpo, frozen, stop, layouts, settings], default=str))
 
-    model = dict(model_type=family, num_hidden_layers=BLOCKS, tie_word_embeddings=is_tied, **tiny.FAMILIES[family])
+    model = dict(model_type=family, num_hidden_layers=BLOCKS, tie_word_embeddings=is_tied, **CASES[family])
     base = settings["model_name_or_path"] = tiny.save_model(tmp_path / "model", **model)
     start = save_adapter(base, tmp_path / "adapter") if has_lora else base
     load, options = partial(with_adapter, base) if has_lora else load_model, {}
@@ -89,6 +100,8 @@ def test_a_random_combination(seed, token_file, tmp_path):
         settings |= dict(train_file=tiny.write_jsonl(tmp_path / "pairs.jsonl", rows), global_batch_size=len(rows))
         loss = plain_loss(dpo, load(start).requires_grad_(False), tiny.byte_tokenizer(TEMPLATE))
         options = dict(loss=loss, steps=[rows] * STEPS)
+    elif FAMILIES[family].has_router_loss and not has_lora and draw.random() < 0.5:
+        settings["router_loss"], options = 0.5, dict(loss=partial(with_balancing, weight=0.5))
     reference = train_plainly(settings, frozen, model=load(start), **options)
 
     settings |= dict(model_name_or_path=start, get_layers=hook("freeze", parts=frozen) if frozen else None)
@@ -96,6 +109,7 @@ def test_a_random_combination(seed, token_file, tmp_path):
     run(first_ranks, callbacks=[hook("StopAfter", step=stop)], **settings | first).ended_with(75)
     result, tolerance = run(second_ranks, **settings | second).succeeded(), 1e-4 if is_dpo else 1e-5
     for row, expected in zip(result.metrics, reference.metrics, strict=True):
+        row["loss"] += settings.get("router_loss", 0) * row.get("router_loss", 0)
         for key in ("loss", "grad_norm", "lr"):
             assert row[key] == pytest.approx(expected[key], rel=tolerance), (key, row, expected)
     assert_same_update(result.output_dir / "final", reference, tolerance, load)

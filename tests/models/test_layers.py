@@ -63,6 +63,7 @@ def test_the_loss_in_chunks(supervised, own, monkeypatch):
 @pytest.mark.parametrize("shape", [(1, 1, 1), (1, 5, 3), (2, 32, 1), (77, 48, 32)])
 def test_onednn_equals_torchs_linear(shape, monkeypatch):
     monkeypatch.setattr(cpu, "_amd_with_onednn", lambda: True)
+    monkeypatch.setattr("pipetune.models.kernels.matmul.SMALL", 0)
     torch.manual_seed(0)
     tokens, width, outputs = shape
     layer, inputs = torch.nn.Linear(width, outputs), torch.randn(1, tokens, width, requires_grad=True)

@@ -124,7 +124,7 @@ def test_from_scratch_leaves_stored_weights_unread(copy):
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
-        ({"model_type": "gpt2"}, ["config.json", "'gpt2'"]),
+        ({"model_type": "gpt2"}, ["A gpt2 model cannot be cut into stages"]),
         ({"quantization_config": {"bits": 4}}, ["quantised"]),
         ({"num_hidden_layers": 7}, ["lacks weights", "model.layers.6"]),
         ({"num_hidden_layers": 5}, ["no place", "model.layers.5"]),

@@ -60,6 +60,7 @@ class Gpus:
         # On a real GPU, the compiler's tuning and some deterministic kernels wait by themselves.
         may_wait = not self.machine and (settings.get("compile") or settings.get("deterministic"))
         may_wait = may_wait or settings.get("zero_stage") == 3  # DeepSpeed's hooks wait for their gathers.
+        may_wait = may_wait or settings.get("expert_parallel", 1) > 1  # An all-to-all's sizes depend on the routes.
         prepare = functools.partial(_prepare_rank, self.machine, may_wait, prepare)
         return ranks.run(count, work, prepare, env=variables | (env or {}), **dict(device="cuda") | settings)
 

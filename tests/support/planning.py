@@ -2,7 +2,7 @@
 
 import json
 
-from transformers import LlamaConfig
+from transformers import AutoConfig
 
 from pipetune.commands import main as cli
 
@@ -13,11 +13,20 @@ MODELS = {
     "LLaMA 65B": (8192, 22016, 80, 64, 64, 32000),
     "Llama 3 70B": (8192, 28672, 80, 64, 8, 128256),
     "Llama 3 405B": (16384, 53248, 126, 128, 8, 128256),
+    "Qwen3-30B-A3B": (2048, 6144, 48, 32, 4, 151936),
+    "Mixtral 8x7B": (4096, 14336, 32, 32, 8, 32000),
+}
+EXPERTS = {
+    "Qwen3-30B-A3B": dict(
+        model_type="qwen3_moe", head_dim=128, num_experts=128, num_experts_per_tok=8, moe_intermediate_size=768
+    ),
+    "Mixtral 8x7B": dict(model_type="mixtral", num_local_experts=8, num_experts_per_tok=2),
 }
 
 
 def config_only(folder, model):
-    LlamaConfig(**dict(zip(KEYS, MODELS[model], strict=True))).save_pretrained(folder)
+    kind = EXPERTS.get(model, dict(model_type="llama"))
+    AutoConfig.for_model(**kind, **dict(zip(KEYS, MODELS[model], strict=True))).save_pretrained(folder)
     return f"model_name_or_path={folder}"
 
 

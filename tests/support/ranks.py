@@ -31,8 +31,7 @@ _FORKED.set_forkserver_preload(
         "deepspeed.runtime.zero.muon.muon_optimizer",  # ZeRO imports it late, and with it torch's compiler
         "torch.nn.attention.varlen",  # registering its operators looks through every loaded module
         "rich.progress",
-        "transformers.models.llama.modeling_llama",
-        "transformers.models.gemma3.modeling_gemma3",
+        "support.warm",
         "transformers.models.auto.modeling_auto",
         "transformers.models.auto.tokenization_auto",
         "pipetune.launch.rank.main",

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM, AutoTokenizer, get_scheduler
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer, get_scheduler
 
 from pipetune.data.dataset import open_dataset
 from pipetune.general_util.config.loading import config_from
@@ -21,7 +21,11 @@ class Reference:
 
 
 def load_model(folder):
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    is_wrapper = "text_config" in json.loads(Path(folder, "config.json").read_text())
+    kind = AutoModelForImageTextToText if is_wrapper else AutoModelForCausalLM
+    return kind.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
+    )
 
 
 def weights_of(model):
@@ -80,7 +84,7 @@ def train_plainly(settings, frozen=(), skip=(), stop=None, loss=mean_loss, model
         parameter.requires_grad_(parameter.requires_grad and not any(part in name for part in frozen))
     reference = Reference(weights_of(model))
     trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
-    undecayed = {name for name in trained if "norm" in name or "bias" in name}
+    undecayed = {name for name in trained if "norm" in name or "bias" in name or trained[name].dim() == 1}
     groups = [
         {"params": [trained[name] for name in trained if name not in undecayed], "weight_decay": config.weight_decay},
         {"params": [trained[name] for name in undecayed], "weight_decay": 0},
@@ -90,7 +94,7 @@ def train_plainly(settings, frozen=(), skip=(), stop=None, loss=mean_loss, model
     else:
         kind = {"adam": torch.optim.Adam, "adamw": torch.optim.AdamW}[config.optimizer]
         optimizer = kind(groups, lr=config.learning_rate, betas=tuple(config.adam_betas), eps=config.adam_epsilon)
-    steps = steps or list(steps_of(config, model.config.vocab_size))
+    steps = steps or list(steps_of(config, model.config.get_text_config().vocab_size))
     scheduler = scheduler_of(config, optimizer, len(steps))
     for step, examples in enumerate(steps[:stop], 1):
         value = loss(model, examples)

@@ -5,7 +5,7 @@ import random
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedTokenizerFast
 
 SPECIAL_TOKENS = ["<s>", "</s>", "<|turn|>", "<|end|>"]
 VOCAB_SIZE = 256 + len(SPECIAL_TOKENS)
@@ -51,11 +51,18 @@ def save_model(folder, dtype=torch.float32, seed=0, model_type="llama", **change
         initializer_range=0.1,
     )
     torch.manual_seed(seed)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **settings | changes))
+    if wrapper := changes.pop("wrapper", None):
+        text, tied = settings | changes | dict(model_type=model_type), changes.get("tie_word_embeddings", False)
+        config = AutoConfig.for_model(**wrapper, text_config=text, tie_word_embeddings=tied)
+        model = AutoModelForImageTextToText.from_config(config)
+    else:
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **settings | changes))
+    stored = model.state_dict()
     with torch.no_grad():
-        for parameter in model.parameters():
-            if parameter.dim() == 1:  # norms of all ones, or biases of all zeros, would hide a mix-up
-                parameter.add_(torch.randn_like(parameter) * 0.1)
+        for name, tensor in [*model.named_parameters(), *model.named_buffers()]:
+            # Norms of all ones, or biases of all zeros, would hide a mix-up.
+            if (tensor.dim() == 1 or name.endswith("_bias")) and name in stored:
+                tensor.add_(torch.randn_like(tensor) * 0.1)
     model.to(dtype).save_pretrained(folder)
     byte_tokenizer().save_pretrained(folder)
     return folder

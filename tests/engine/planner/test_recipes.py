@@ -19,6 +19,8 @@ CASES = [
         for model in ("LLaMA 65B", "Llama 3 70B")
     ),
     ("405b-16-nodes", 16, "Llama 3 405B"),
+    ("qwen3-30b-a3b", 2, "Qwen3-30B-A3B"),
+    ("mixtral-8x7b", 2, "Mixtral 8x7B"),
 ]
 NEEDS_2_TB = "70b-2-nodes-fast"
 SHARED = dict(precision="bf16", schedule="1f1b", max_seq_length=4096, learning_rate=1e-5)

@@ -5,13 +5,12 @@ from functools import partial
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, Gemma3Config, Gemma3ForConditionalGeneration
+from transformers import AutoModelForCausalLM
 
 from pipetune.checkpoint.conversion import convert, export
 from pipetune.checkpoint.open_model import open_model
 from pipetune.general_util.config.loading import config_from
 from pipetune.general_util.errors import UserError
-from pipetune.models.arch.families import FAMILIES
 from pipetune.models.attention import packed as attention
 from support import tiny
 from support.generating import answer_cases, answers_of, plain_answers, plain_model, uneven_prompts
@@ -57,10 +56,6 @@ def models(tmp_path_factory):
 
 def take_few_queries_at_once():
     attention.QUERIES_AT_ONCE = 7
-
-
-def test_every_family_has_a_case():
-    assert CASES.keys() | {"llama"} == FAMILIES.keys()
 
 
 @pytest.mark.quick_cases("gemma2", "qwen3")
@@ -120,8 +115,8 @@ def test_random_weights_start_their_norms_as_transformers_does(family, models):
 @pytest.mark.parametrize(
     ("family", "changes", "words"),
     [
-        ("qwen3", dict(model_type="qwen3_moe"), "'qwen3_moe'. pipetune trains only these types: llama, mistral"),
-        ("qwen3", dict(model_type=["llama"]), "only these types"),
+        ("qwen3", dict(model_type="own_code"), "'own_code', for which transformers .* has no causal language model"),
+        ("qwen3", dict(model_type=["llama"]), "no causal language model"),
         ("gemma3_text", dict(use_bidirectional_attention=True), "only causal models"),
         ("mistral", dict(sliding_window=0), "sliding_window=0"),
         ("mistral", dict(layer_types=["full_attention"] * 6), "Ministral"),
@@ -134,19 +129,3 @@ def test_what_cannot_be_trained_is_refused_by_its_config_alone(family, changes, 
     edit_json(folder / "config.json", **changes)
     with pytest.raises(UserError, match=words):
         open_model(config_from(model_name_or_path=folder, from_scratch=not changes))
-
-
-def test_the_advice_for_gemma_3_with_vision_works(models, tmp_path):
-    vision = dict(
-        hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=1, image_size=8, patch_size=4
-    )
-    text = plain_model(models["gemma3_text"]).config
-    whole = Gemma3ForConditionalGeneration(Gemma3Config(text_config=text, vision_config=vision, mm_tokens_per_image=4))
-    whole.save_pretrained(tmp_path / "whole")
-    with pytest.raises(UserError, match=r"\.model\.language_model\.save_pretrained"):
-        open_model(config_from(model_name_or_path=tmp_path / "whole"))
-    AutoModelForCausalLM.from_pretrained(tmp_path / "whole").model.language_model.save_pretrained(tmp_path / "text")
-    weights = read_all(open_model(config_from(model_name_or_path=tmp_path / "text")))
-    assert all(
-        torch.equal(weights[f"model.{name}"], value) for name, value in whole.model.language_model.named_parameters()
-    )

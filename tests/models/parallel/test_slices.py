@@ -11,6 +11,7 @@ from pipetune.general_util.config.loading import config_from
 from pipetune.models.arch.param_spec import Split
 from pipetune.models.io.weights import Weights
 from pipetune.models.parallel.context import share_heads
+from pipetune.models.parallel.group import Group, Groups
 from support import stored, tiny
 from support.ranks import run, train
 
@@ -51,7 +52,7 @@ def test_a_slice_is_read_as_that_part_of_the_whole(form, untied, tmp_path, monke
             Weights, "_read", lambda self, name, part: read(self, name, part) if part else pytest.fail(name)
         )
     for name, whole in wholes.items():
-        parts = [source.read(name, source.spec(name).slice(index, 2)) for index in range(2)]
+        parts = [source.read(name, Groups(Group(index, 2)).slice_of(source.spec(name))) for index in range(2)]
         assert all(part.is_contiguous() and part.untyped_storage().nbytes() == part.nbytes for part in parts)
         assert torch.equal(source.spec(name).split.join(parts), whole)
 

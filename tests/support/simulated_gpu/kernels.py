@@ -4,7 +4,7 @@ import itertools
 
 import torch
 
-from .state import Device, Fault, calls, is_gpu, place_of, tensors_in
+from .state import Device, Fault, calls, host_waits, is_gpu, place_of, tensors_in
 
 aten = torch.ops.aten
 HALVES = (torch.float16, torch.bfloat16)
@@ -38,7 +38,11 @@ def _spans(offsets):
         return [slice(*pair) for pair in itertools.pairwise(offsets.tolist())]
 
 
-def attention_weights(query, key, query_offsets, key_offsets, scale, causal, left, right, cap=0.0):
+def attention_weights(*arguments):
+    return attention_scores(*arguments).softmax(-1)
+
+
+def attention_scores(query, key, query_offsets, key_offsets, scale, causal, left, right, cap=0.0):
     """[heads, queries, keys] in fp32. As in flash attention, an example's last query lines up with its last key."""
     visible = query.new_zeros(len(query), len(key), dtype=torch.bool)
     right = 0 if causal else right
@@ -51,7 +55,7 @@ def attention_weights(query, key, query_offsets, key_offsets, scale, causal, lef
             block.triu_(shift - left)
     scores = by_head(query, query) @ by_head(key, query).mT * (scale or query.shape[2] ** -0.5)
     scores = cap * torch.tanh(scores / cap) if cap else scores
-    return scores.masked_fill(~visible, -torch.inf).softmax(-1)
+    return scores.masked_fill(~visible, -torch.inf)
 
 
 def by_head(part, query):
@@ -63,19 +67,23 @@ def _flash_forward(query, key, value, *rest, scale=None, window_size_left=None, 
     check_flash(query, key, value, *lengths)
     require(not dropout, "dropout in torch's kernel is not simulated")
     calls["torch's variable-length kernel"] += 1
-    weights = attention_weights(query, key, *lengths[:2], scale, causal, window_size_left, window_size_right)
-    output = (weights @ by_head(value, query)).transpose(0, 1).to(query.dtype).contiguous()
-    return output, weights.new_zeros(weights.shape[:2]), *(query.new_zeros(0) for _ in range(3))
+    scores = attention_scores(query, key, *lengths[:2], scale, causal, window_size_left, window_size_right)
+    output = (scores.softmax(-1) @ by_head(value, query)).transpose(0, 1).to(query.dtype).contiguous()
+    return output, scores.logsumexp(-1), *(query.new_zeros(0) for _ in range(3))
 
 
 def _flash_backward(gradient, query, key, value, *rest, scale=None, window_size_left=None, window_size_right=None):
     lengths, causal, scale = rest[2:6], rest[7], scale or query.shape[2] ** -0.5
     check_flash(query, key, value, *lengths)
     require(gradient.dtype == query.dtype, "the gradient must have the query's dtype")
-    weights = attention_weights(query, key, *lengths[:2], scale, causal, window_size_left, window_size_right)
+    output, sums = rest[:2]  # The real kernel rebuilds the weights from these.
+    require(output.dtype == query.dtype and output.stride(-1) == 1, "the output must be as the forward pass gave it")
+    require(sums.dtype == torch.float32 and sums.is_contiguous(), "the log-sum-exp must be contiguous fp32")
+    scores = attention_scores(query, key, *lengths[:2], scale, causal, window_size_left, window_size_right)
+    weights = (scores - sums.unsqueeze(2)).exp()
     gradient = by_head(gradient, query)
     for_weights = gradient @ by_head(value, query).mT
-    for_scores = weights * (for_weights - (for_weights * weights).sum(-1, keepdim=True)) * scale
+    for_scores = weights * (for_weights - (gradient * by_head(output, query)).sum(-1, keepdim=True)) * scale
     found = for_scores @ by_head(key, query), for_scores.mT @ by_head(query, query), weights.mT @ gradient
     return tuple(
         part.transpose(0, 1).unflatten(1, (like.shape[1], -1)).sum(2).to(like.dtype).contiguous()
@@ -91,7 +99,24 @@ def _wide_addmm(total, left, right, out_dtype, *, out):
     return out.copy_(total + left.float() @ right.float())
 
 
+def _grouped_mm(left, right, ends):
+    """As GroupMM.cu and its checks. Any other case is a loop that reads the offsets on the host."""
+    if Device.capability < (9, 0) or left.dtype != torch.bfloat16:
+        host_waits("grouped_mm without its kernel")
+    require(ends.dtype == torch.int32 and left.dtype == right.dtype, "grouped_mm needs int32 offsets, and one dtype")
+    for matrix in (left, right):
+        short, long = sorted(matrix.stride()[-2:])
+        require(short == 1 and long * matrix.element_size() % 16 == 0, "grouped_mm needs strides of 16 bytes")
+    calls["grouped matmul"] += 1
+    spans = _spans(torch.cat([ends.new_zeros(1), ends]))
+    if right.dim() == 2:
+        return torch.stack([left[:, span] @ right[span] for span in spans])
+    require(len(spans) == len(right) and spans[-1].stop == len(left), "grouped_mm would leave rows unwritten")
+    return torch.cat([left[span] @ matrix for span, matrix in zip(spans, right, strict=True)])
+
+
 REPLACED = {
+    aten._grouped_mm.default: _grouped_mm,
     aten._flash_attention_forward.default: _flash_forward,
     aten._flash_attention_backward.default: _flash_backward,
     aten.addmm.dtype_out: _wide_addmm,

@@ -1,0 +1,184 @@
+"""The names and shapes under which a model's files hold its weights, by transformers' own conversion rules.
+
+A parameter has three names. Ours is LLaMA's, as in `model.layers.0.mlp.experts.down_proj`. The model's class may have
+another, as in `model.language_model.layers...`, and adapters use that. The files may have a third, and most keep a
+matrix for each expert where the class has one stacked tensor. The rules are applied to small probes, whose values show
+where each piece goes, so that a rank can later read just the pieces that it needs.
+"""
+
+import functools
+import importlib
+import json
+import re
+from collections.abc import Collection, Iterable, Iterator
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+from torch import Tensor
+
+from pipetune.general_util.errors import UserError
+from pipetune.general_util.text import some_of
+
+from .hf_config import is_wrapper, model_class_name, parse_whole
+from .outline import is_experts, on_meta, parts_of
+from .param_names import CONFIG, HEAD
+from .param_spec import Slice
+
+HALVES = 2  # of a fused gate and up projection
+
+
+class Pieces(NamedTuple):
+    """The keys that hold one parameter: a single one, or for each expert those whose rows make up its matrix."""
+
+    keys: tuple[str, ...]
+    per_expert: int = 0
+
+    def within(self, part: Slice | None) -> list[str]:
+        """The keys of the experts in a part."""
+        ranges = part.ranges if part else [range(len(self.keys))]
+        return [key for each in ranges for key in self.keys[each.start * self.per_expert : each.stop * self.per_expert]]
+
+    def split(self, whole: Tensor) -> dict[str, Tensor]:
+        """Views of the parameter, by their keys."""
+        if not self.per_expert:
+            return {self.keys[0]: whole}
+        return dict(zip(self.keys, whole.reshape(len(self.keys), -1, whole.shape[2]), strict=True))
+
+
+class StoredNames:
+    def __init__(self, settings: dict[str, Any]) -> None:
+        config, name = parse_whole(settings, CONFIG), model_class_name(settings)
+        self._kind, self.is_wrapper = config.model_type, is_wrapper(settings)
+        config.get_text_config().pad_token_id = 0
+        self._model = model = on_meta(lambda: getattr(transformers, name or "")._from_config(config), self._kind)
+        paths, text = {module: path for path, module in model.named_modules()}, text_model(model)
+        self._text = paths[text] + "."
+        self._prefixes = {f"model.{role}.": f"{self._text}{own}." for role, own in parts_of(text).items()}
+        head = model.get_output_embeddings()
+        if not isinstance(head, torch.nn.Linear) or head.bias is not None:
+            raise UserError(f"The head of a {self._kind} model is not a linear layer without a bias, as pipetune's is.")
+        self._prefixes[HEAD.removesuffix("weight")] = paths[head] + "."
+        self._in_class: dict[str, Tensor] = model.state_dict()
+        self._ours: dict[str, str] = {ours: own for own in self._in_class if (ours := self.ours(own))}
+        if not self.is_wrapper and (others := self._in_class.keys() - set(self._ours.values())):
+            raise UserError(
+                f"A {self._kind} model has {some_of(sorted(others))} after its final norm, which pipetune lacks."
+            )
+
+    def in_class(self, name: str) -> str:
+        """Our name of a parameter or a module, as the model's class has it."""
+        return _with_prefix(name, self._prefixes.items()) or name
+
+    def ours(self, name_in_class: str) -> str | None:
+        return _with_prefix(name_in_class, ((own, ours) for ours, own in self._prefixes.items()))
+
+    def renamed(self, key: str) -> str:
+        """A file's key under the class's name."""
+        rules = _lazily("core_model_loading")
+        renamings = [rule for rule in self._rules if isinstance(rule, rules.WeightRenaming)]
+        return rules.rename_source_key(key, renamings, [], self._model.base_model_prefix, self._in_class)[0]
+
+    @cached_property
+    def usual(self) -> dict[str, Pieces]:
+        """For each of our names, its keys as `save_pretrained` writes them."""
+        probes, stacked, start = {}, [], 0
+        for name, own in self._ours.items():
+            shape = self._in_class[own].shape
+            if len(shape) == 3 and is_experts(self._model.get_submodule(own.rpartition(".")[0])):
+                probes[own] = torch.arange(start, start + shape[0] * HALVES, device="cpu").view(-1, HALVES, 1)
+                stacked.append((name, start, shape[0]))
+                start += shape[0] * HALVES
+            else:
+                probes[own] = torch.empty(shape, device="meta")
+        try:
+            stored = _lazily("core_model_loading").revert_weight_conversion(self._model, probes)
+        except (RuntimeError, ValueError, IndexError):  # A rule that needs the real shapes does more than stack.
+            stored = {}
+        whole = {id(probe): key for key, probe in stored.items()}
+        found = {
+            name: Pieces((whole[id(probes[own])],)) for name, own in self._ours.items() if id(probes[own]) in whole
+        }
+        matrices = {
+            tuple(piece.flatten().tolist()): key
+            for key, piece in stored.items()
+            if not piece.is_meta and piece.dim() == 2
+        }
+        for name, start, count in stacked:
+            for per_expert in (1, HALVES):
+                step = HALVES // per_expert
+                keys = [
+                    matrices.get(tuple(range(row, row + step))) for row in range(start, start + count * HALVES, step)
+                ]
+                if all(keys):
+                    found[name] = Pieces(tuple(filter(None, keys)), per_expert)
+        if others := [name for name in self._ours if name not in found]:
+            raise UserError(
+                f"The files of a {self._kind} model hold {some_of(others)} in another form than the model does, and "
+                "pipetune converts only stacked experts."
+            )
+        return found
+
+    def find(self, keys: Collection[str]) -> dict[str, Pieces]:
+        """Those of our names that some files hold, in any spelling that transformers would read."""
+        found = {name: pieces for name, pieces in self.usual.items() if all(key in keys for key in pieces.keys)}
+        taken = {key for pieces in found.values() for key in pieces.keys}
+        renamed = {self.renamed(key): key for key in keys if key not in taken}
+        for name, own in self._ours.items() if renamed else ():
+            if name not in found and own in renamed:
+                found[name] = Pieces((renamed[own],))
+            elif name not in found and (usual := self.usual[name]).per_expert:
+                pieces = [renamed.get(self.renamed(key), "") for key in usual.keys]
+                found |= {name: Pieces(tuple(pieces), usual.per_expert)} if all(pieces) else {}
+        return found
+
+    def passes_through(self, key: str) -> bool:
+        """Whether a key belongs to a part that does not train: a vision tower, or a layer that transformers skips."""
+        own = self.renamed(key)
+        if any(
+            re.search(pattern, each)
+            for pattern in self._model._keys_to_ignore_on_load_unexpected or ()
+            for each in (key, own)
+        ):
+            return True
+        return self.is_wrapper and not own.startswith((self._text, *self._prefixes.values()))
+
+    @cached_property
+    def _rules(self) -> list[Any]:
+        return _lazily("conversion_mapping").get_model_conversion_mapping(self._model)
+
+
+def _lazily(module: str) -> Any:
+    """A command that reads no weights is spared the seconds that importing transformers' models takes."""
+    return importlib.import_module(f"transformers.{module}")
+
+
+def text_model(model: Any) -> Any:
+    """The part of a model with a head that has the embedding, the blocks and the final norm."""
+    inner = [
+        module
+        for module in model.modules()
+        if isinstance(module, transformers.PreTrainedModel) and module is not model
+        if type(module.config) is type(model.config.get_text_config())
+    ]
+    if not inner:
+        raise UserError(
+            f"A {model.config.model_type} model has no text model of its own that could be cut into stages."
+        )
+    return inner[-1]
+
+
+def _with_prefix(name: str, prefixes: Iterable[tuple[str, str]]) -> str | None:
+    changed: Iterator[str] = (new + f"{name}."[len(old) :] for old, new in prefixes if f"{name}.".startswith(old))
+    return next((each.removesuffix(".") for each in changed), None)
+
+
+def stored_names(settings: dict[str, Any], where: str) -> StoredNames:
+    parse_whole(settings, where)  # It names the file in its refusals.
+    return _stored_names(json.dumps(settings))
+
+
+@functools.lru_cache(maxsize=8)
+def _stored_names(settings: str) -> StoredNames:
+    return StoredNames(json.loads(settings))

@@ -1,0 +1,12 @@
+"""What every rank would otherwise do for itself. The server that forks them imports this once."""
+
+import importlib
+
+from transformers.conversion_mapping import get_checkpoint_conversion_mapping
+
+from pipetune.models.arch.families import FAMILIES
+
+get_checkpoint_conversion_mapping("llama")
+for kind, family in FAMILIES.items():
+    if kind != "qwen3_5_text":  # Its module looks for fast kernels as it is imported, and one test brings some.
+        importlib.import_module(family.module)
