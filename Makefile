@@ -3,7 +3,7 @@ BIN := .venv/bin
 READY := .venv/.ready
 PACKAGES := _compat commands launch engine checkpoint models data general_util
 
-.PHONY: install transformers-4 demo demo-lora demo-dpo test test-all lint
+.PHONY: install transformers-4 demo demo-lora demo-qlora demo-dpo test test-all lint
 
 install: $(READY)
 
@@ -25,7 +25,7 @@ transformers-4: .transformers-4/.ready
 demo: $(READY)
 	$(BIN)/python examples/demo.py
 
-demo-lora demo-dpo: $(READY)
+demo-lora demo-qlora demo-dpo: $(READY)
 	$(BIN)/python examples/demo.py --method $(@:demo-%=%)
 
 # Hundreds of ranks import the package, and each would compile it where Python may not write its cache.

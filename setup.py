@@ -17,7 +17,7 @@ class WithoutThisFile(build_py):
 setup(
     name="pipetune",
     version="0.1.0",
-    description="Fine-tune Hugging Face LLaMA-family models with DeepSpeed pipeline parallelism",
+    description="Fine-tune Hugging Face language models with DeepSpeed pipeline parallelism",
     license="Apache-2.0",
     python_requires=">=3.11",
     # One namespace, so that nothing called `data` or `models` lands in site-packages.
@@ -60,9 +60,11 @@ setup(
     extras_require={
         "flash": ["flash-attn>=2.7"],
         "liger": ["liger-kernel>=0.8,<0.9"],
+        "quantize": ["bitsandbytes>=0.51,<0.52"],
         "tensorboard": ["tensorboard"],
-        "bench": ["peft", "trl>=1.20,<1.21"],
+        "bench": ["bitsandbytes>=0.51,<0.52", "peft", "trl>=1.20,<1.21"],
         "dev": [
+            "bitsandbytes>=0.51,<0.52",
             "build",
             "hypothesis",
             "import-linter",

@@ -27,14 +27,23 @@ from support import ranks, tiny
 from support.reference import mean_loss, stored_tensors
 
 TOLERANCE = 1e-4  # of each tensor's update
+ROUNDINGS = 3  # or so many times transformers' own error
+CLIP = 0.3
 BLOCKS = 6  # enough for one of each kind
 FAINT = 1e-2  # of the largest update; a smaller one is held to that size
-# Some default configs leave sizes open that every real model states, or have a variant that cannot be cut.
+GRANITE = {
+    "attention_multiplier": 1 / 64,
+    "embedding_multiplier": 12.0,
+    "residual_multiplier": 0.22,
+    "logits_scaling": 6.0,
+}
+# Some default configs leave settings open that every real model states, or have a variant that cannot be cut.
 STATED: dict[str, dict[str, Any]] = {
     "deepseek_v2": {"num_experts_per_tok": 6},
     "dots1": {"n_routed_experts": 8, "n_shared_experts": 1, "num_experts_per_tok": 2},
     "gemma4": {"hidden_size_per_layer_input": 0},
     "gemma4_text": {"hidden_size_per_layer_input": 0},
+    **dict.fromkeys(["granite", "granite_swa", "granitemoe", "granitemoe_swa", "granitemoeshared"], GRANITE),
     "hunyuan_v1_dense": {"head_dim": 128},
     "hunyuan_v1_moe": {"head_dim": 128},
     "ministral": {"head_dim": 128},
@@ -48,20 +57,37 @@ def usual_settings(kind: str) -> dict[str, Any]:
     except Exception as error:
         raise UserError(f"transformers has no default config for it: {one_line(error)}") from error
     text = text_settings(settings) | STATED.get(kind, {})
-    if isinstance(depth := text.get("num_hidden_layers"), int) and depth > BLOCKS and not text.get("per_layer_config"):
+    if isinstance(depth := text.get("num_hidden_layers"), int) and depth > BLOCKS:
         lists = {key: value[:BLOCKS] for key, value in text.items() if isinstance(value, list) and len(value) == depth}
+        if by_block := text.get("per_layer_config"):
+            text["per_layer_config"] = {block: own for block, own in by_block.items() if int(block) < BLOCKS}
         text |= lists | {"num_hidden_layers": BLOCKS}
     return with_text_settings(settings, text)
 
 
-def error_of_a_step(settings: dict[str, Any], folder: Path) -> float | None:
-    """The worst tensor's error as a share of its update, or None if the model trains at random even without dropout."""
+def plain_update(model: Any, examples: list[dict]) -> dict[str, torch.Tensor]:
+    """The clipped gradient, under the files' names."""
+    model.zero_grad()
+    mean_loss(model, examples).backward()
+    gradients = {name: each.grad for name, each in model.named_parameters() if each.grad is not None}
+    norm = sum(each.double().square().sum() for each in gradients.values()) ** 0.5
+    scaled = {name: each.double() * min(1, CLIP / (norm + 1e-6)) for name, each in gradients.items()}
+    return revert_weight_conversion(model, scaled)
+
+
+def worst_error(found: dict, expected: dict, weights: dict) -> float:
+    """As a share of a tensor's update, beyond what fp32 can store of a weight."""
+    floor, epsilon = FAINT * max(each.norm() for each in expected.values()), torch.finfo(torch.float32).eps
+    errors = {key: (found[key] - each).norm() - epsilon * weights[key].norm() for key, each in expected.items()}
+    return max(0.0, *(float(error / max(floor, expected[key].norm())) for key, error in errors.items()))
+
+
+def train_and_judge(settings: dict[str, Any], folder: Path) -> tuple[str, str]:
     small = small_settings(settings)
-    text = {
-        key: 0.0 if re.search("drop|jitter", key) and isinstance(value, float) else value
-        for key, value in text_settings(small).items()
-    }
-    small = with_text_settings(small, text)
+    random = [
+        key for key, value in text_settings(small).items() if re.search("drop|jitter", key) and type(value) is float
+    ]
+    small = with_text_settings(small, text_settings(small) | dict.fromkeys(random, 0.0))
     torch.manual_seed(0)
     model = random_model(small).train()
     (folder / "model").mkdir()
@@ -70,23 +96,30 @@ def error_of_a_step(settings: dict[str, Any], folder: Path) -> float | None:
         {key: [each % VOCABULARY if each > 0 else each for each in ids] for key, ids in row.items()}
         for row in tiny.token_examples(4)
     ]
-    loss = mean_loss(model, examples)
-    if loss != mean_loss(model, examples):
-        return None
-    loss.backward()
-    gradients = {name: each.grad for name, each in model.named_parameters() if each.grad is not None}
-    expected = revert_weight_conversion(model, gradients)
-    ranks.train(
+    if mean_loss(model, examples) != mean_loss(model, examples):
+        return "accepted", "it routes at random in training, so only its trial compares it"
+    result = ranks.run(
         1,
         model_name_or_path=folder / "model",
         train_file=tiny.write_jsonl(folder / "rows.jsonl", examples),
         output_dir=folder / "run",
         cache_dir=folder / "cache",
-        **dict(max_seq_length=64, schedule="zero_bubble", optimizer="sgd", learning_rate=1.0, max_grad_norm=0.0),
+        **dict(max_seq_length=64, schedule="zero_bubble", optimizer="sgd", learning_rate=1.0, max_grad_norm=CLIP),
     )
+    if result.statuses != [0]:
+        return "WRONG", f"the run failed: {result.output}"
     start, end = stored_tensors(folder / "model"), stored_tensors(folder / "run/final")
-    floor = FAINT * max(each.norm() for each in expected.values())
-    return max(float((start[key] - end[key] - each).norm() / max(floor, each.norm())) for key, each in expected.items())
+    expected = plain_update(model, examples)
+    error = worst_error({key: start[key] - end[key] for key in expected}, expected, start)
+    if error <= TOLERANCE:
+        return "exact", f"{error:.1e}"
+    # Unscaled attention scores magnify rounding. transformers' own is its distance from itself in fp64.
+    model.set_experts_implementation("eager")
+    own = worst_error(expected, plain_update(model.double(), examples), start)
+    return (
+        "exact" if error <= ROUNDINGS * own else "WRONG",
+        f"{error:.1e}, where transformers' own rounding is {own:.1e}",
+    )
 
 
 def judge(kind: str) -> tuple[str, str]:
@@ -96,13 +129,7 @@ def judge(kind: str) -> tuple[str, str]:
     except UserError as refusal:
         return "refused", str(refusal)
     with tempfile.TemporaryDirectory() as folder:
-        try:
-            error = error_of_a_step(settings, Path(folder))
-        except AssertionError as failure:
-            return "WRONG", f"the run failed: {failure}"
-    if error is None:
-        return "accepted", "it routes at random in training, so only its trial compares it"
-    return "exact" if error <= TOLERANCE else "WRONG", f"{error:.1e}"
+        return train_and_judge(settings, Path(folder))
 
 
 def main() -> None:

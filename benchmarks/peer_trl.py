@@ -10,9 +10,11 @@ import torch
 from datasets import Dataset
 from peft import LoraConfig
 from recorder import Recorder, take_device
-from transformers import TrainerCallback
+from transformers import AutoTokenizer, BitsAndBytesConfig, TrainerCallback
 from transformers.utils import is_flash_attn_2_available
 from trl import SFTConfig, SFTTrainer
+
+from pipetune.models.quantized.library import bitsandbytes
 
 
 class RecordSteps(TrainerCallback):
@@ -22,6 +24,12 @@ class RecordSteps(TrainerCallback):
     def on_log(self, args: Any, state: Any, control: Any, logs: dict, **_: Any) -> None:
         if "loss" in logs:
             self._recorder.record(loss=float(logs["loss"]), grad_norm=float(logs["grad_norm"]))
+
+
+def in_4_bits(device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
+    bitsandbytes()  # transformers would import it in a way that asks the hub for code.
+    settings = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True, "bnb_4bit_compute_dtype": dtype}
+    return {"quantization_config": BitsAndBytesConfig(load_in_4bit=True, **settings), "device_map": {"": device}}
 
 
 def main(task: dict) -> None:
@@ -34,6 +42,7 @@ def main(task: dict) -> None:
             "dtype": torch.float32,
             "attn_implementation": "flash_attention_2" if is_flash_attn_2_available() else "sdpa",
             **({"experts_implementation": task["experts"]} if "experts" in task else {}),
+            **(in_4_bits(device, dtype) if task.get("quantize") else {}),
         },
         use_cpu=device.type == "cpu",
         ddp_backend="gloo" if device.type == "cpu" else "nccl",
@@ -61,7 +70,15 @@ def main(task: dict) -> None:
     rank = task["lora"]
     adapter = rank and LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", task_type="CAUSAL_LM")
     dataset, callbacks = Dataset.from_list(examples), [RecordSteps(task["stem"])]
-    SFTTrainer(task["model"], arguments, train_dataset=dataset, callbacks=callbacks, peft_config=adapter).train()
+    tokenizer = AutoTokenizer.from_pretrained(task.get("tokenizer", task["model"]))
+    SFTTrainer(
+        task["model"],
+        arguments,
+        processing_class=tokenizer,
+        train_dataset=dataset,
+        callbacks=callbacks,
+        peft_config=adapter,
+    ).train()
     if torch.distributed.is_initialized():
         torch.distributed.destroy_process_group()
 

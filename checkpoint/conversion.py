@@ -58,7 +58,10 @@ def convert(
         raise UserError(f"--format must be pipetune or deepspeed, not {format!r}.")
     cast = _parse_dtype(dtype)
     with atomic_folder(os.fspath(dst), overwrite) as output:
-        entries = _rewrite(_open(os.fspath(src), output, extended_vocab, eos_token=eos_token), output, format, cast)
+        source = _open(os.fspath(src), output, extended_vocab, eos_token=eos_token)
+        if source.is_stored_in_4_bits:
+            raise UserError(f"{source.name} is in 4 bits, and shards are not. Train on it as it is, or `export` it.")
+        entries = _rewrite(source, output, format, cast)
         _write_verified(output.result / MANIFEST, Manifest("shards", entries).to_bytes())
         output.publish()
     return output.destination

@@ -98,6 +98,7 @@ def _open(
         eos_token=config.eos_token,
         keep_rows=keep_rows,
         overrides=config.model_overrides,
+        quantize=config.quantize,
     )
     if packed:
         check_rope_is_fixed(source.config, config.max_seq_length, source.name)

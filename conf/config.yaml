@@ -10,6 +10,8 @@ attention: auto  # auto, flash (any flash-attn), flash2, flash3, flash4 or sdpa 
 compile: false  # torch.compile each decoder block
 liger: false  # Use Liger's element-wise kernels on a GPU; needs pipetune[liger]
 activation_checkpointing: auto  # Recompute blocks in the backward pass: true, false, or auto for as few as memory needs
+offload_activations: false  # Keep what waits for the backward pass in host memory (docs/memory.md)
+quantize: null  # nf4 holds the frozen blocks in 4 bits, for LoRA; needs pipetune[quantize] (docs/memory.md)
 lora:  # Train a low-rank adapter on a frozen model (docs/lora.md)
   rank: 0  # 0 trains all parameters, unless model_name_or_path is an adapter
   alpha: null  # The update is scaled by alpha / rank; null is twice the rank
@@ -67,6 +69,7 @@ global_batch_size: null  # Rows in a step, whatever the layout; 16 if neither of
 
 # Optimiser
 optimizer: adamw  # adamw, adam or sgd
+optimizer_precision: fp32  # bf16 keeps Adam's moments in 16 bits, with no fp32 masters (docs/memory.md)
 learning_rate: 2.0e-5  # The peak rate
 weight_decay: 0.0  # On matrices only, not on norms and biases
 adam_betas: [0.9, 0.999]  # Decay of Adam's two moments

@@ -98,6 +98,21 @@ def main_gradient(optimizer: Any, parameter: Any) -> Tensor:
     return getattr(parameter, place)
 
 
+def drop_masters(optimizer: BF16_Optimizer) -> dict[Tensor, Tensor]:
+    """Makes this rank's part of the bf16 weights its own master, and returns the fp32 gradient of each such part.
+
+    DeepSpeed's `bf16_master_weights_and_grads` would keep a copy of the weights, and round the gradients' sums.
+    """
+    gradients = {}
+    for group, master in enumerate(optimizer.fp32_groups_flat_partition):
+        master.data = optimizer.bf16_partitioned_groups[group][optimizer.real_dp_process_group[group].rank()].data
+        gradients[master] = optimizer.fp32_groups_gradient_flat_partition[group]
+        # The step would copy the gradient to the master's dtype. This stand-in has that, and takes no memory.
+        optimizer.fp32_groups_gradient_flat_partition[group] = master.detach().new_zeros(1).expand(master.shape)
+    optimizer._link_all_hp_params()
+    return gradients
+
+
 def link_moments(optimizer: Any) -> None:
     """Let `safe_get_full_optimizer_state` and its setter see moments that no step has made."""
     optimizer._hp_optimizer_states_linked = False

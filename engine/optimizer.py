@@ -1,13 +1,14 @@
 """The torch optimisers that DeepSpeed wraps, and their state."""
 
 from collections.abc import Callable, Container
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from pipetune.engine.ds_internals import whole_shape
+from pipetune.engine.kahan import COMPENSATION, KahanAdam, KahanAdamW
 from pipetune.general_util.config.schema import Config
 
 ADAM_MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -21,6 +22,16 @@ class OptimizerSpec:
     options: Callable[[Config], dict[str, Any]]  # its keyword arguments, beside the learning rate
     moments: tuple[str, ...] = ()  # its state for each parameter: tensors of that shape, saved under these names
     moment_dtype: torch.dtype = torch.float32
+    has_masters: bool = True  # Otherwise a compensation, of the moments' dtype, lies beside each 16-bit weight.
+
+    @property
+    def state_names(self) -> tuple[str, ...]:
+        return self.moments if self.has_masters else (*self.moments, COMPENSATION)
+
+    @property
+    def bytes_under_zero(self) -> int:
+        """What ZeRO divides of a parameter: its moments, and its master or compensation."""
+        return self.state_bytes + (torch.float32 if self.has_masters else self.moment_dtype).itemsize
 
     @property
     def state_bytes(self) -> int:
@@ -41,6 +52,28 @@ OPTIMIZERS = {
     "sgd": OptimizerSpec(torch.optim.SGD, lambda config: {}),
 }
 """By the value of the `optimizer` setting, which a checkpoint records."""
+
+
+def _kahan(name: str, torch_class: type) -> OptimizerSpec:
+    def options(config: Config) -> dict[str, Any]:
+        return _adam_options(config) | {"fused": False}
+
+    return replace(
+        OPTIMIZERS[name], torch_class=torch_class, options=options, moment_dtype=torch.bfloat16, has_masters=False
+    )
+
+
+IN_BF16 = {"adamw": _kahan("adamw", KahanAdamW), "adam": _kahan("adam", KahanAdam)}
+"""The same under `optimizer_precision=bf16`. Their checkpoints are those of the others."""
+
+
+def optimizer_spec(config: Config) -> OptimizerSpec:
+    return (IN_BF16 if config.optimizer_precision == "bf16" else OPTIMIZERS)[config.optimizer]
+
+
+def spec_of(optimizer: torch.optim.Optimizer) -> OptimizerSpec:
+    in_bf16 = (spec for spec in IN_BF16.values() if isinstance(optimizer, spec.torch_class))
+    return next(in_bf16, OPTIMIZERS[name_of(optimizer)])
 
 
 def name_of(optimizer: torch.optim.Optimizer) -> str:
@@ -68,13 +101,13 @@ def moment_names(optimizer: torch.optim.Optimizer) -> tuple[str, ...]:
 
 def create_moments(optimizer: torch.optim.Optimizer, parameters: list[Tensor] | None = None) -> None:
     """Creates the state as zeros. torch would wait for the first step, but a checkpoint is loaded before that."""
-    spec = OPTIMIZERS[name_of(optimizer)]
+    spec = spec_of(optimizer)
     if not spec.moments:
         return
     for parameter in parameters or [each for group in optimizer.param_groups for each in group["params"]]:
         optimizer.state[parameter] = {
-            "step": torch.zeros((), dtype=torch.float32, device=parameter.device),
-            **{name: torch.zeros_like(parameter, dtype=spec.moment_dtype) for name in spec.moments},
+            "step": torch.zeros((), dtype=torch.float32, device=parameter.device if spec.has_masters else "cpu"),
+            **{name: torch.zeros_like(parameter, dtype=spec.moment_dtype) for name in spec.state_names},
         }
 
 

@@ -18,6 +18,7 @@ from pipetune.models.attention.packed import Kernel, per_example_sdpa, torch_var
 from pipetune.models.experts.grouped import grouped_matmul_problem
 from pipetune.models.kernels.elementwise import PLAIN_KERNELS, Kernels, choose_kernels, try_kernels
 from pipetune.models.kernels.matmul import wide_matmul_problem
+from pipetune.models.quantized.library import bitsandbytes
 from pipetune.models.source import ModelSource
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -54,6 +55,8 @@ class Numerics:
 def choose_numerics(config: Config, source: ModelSource, world: World, replicas: int) -> Numerics:
     """Collective. The numerics for training, where each weight is on so many `replicas`, counting context ranks."""
     numerics = choose_inference_numerics(config, source, world)
+    if config.offload_activations and world.device.type != "cuda":
+        raise UserError("offload_activations=true needs a GPU: on a CPU they are in host memory already. Remove it.")
     return replace(numerics, zero_stage=_zero_stage(config, numerics.precision, replicas))
 
 
@@ -67,6 +70,8 @@ def choose_inference_numerics(config: Config, source: ModelSource, world: World)
     def on_any_rank(problem: str | None) -> str | None:
         return next(filter(None, world.channel.gather(problem)), None)
 
+    if source.has_4_bits:
+        bitsandbytes()  # Its absence is to show before any weights are fetched.
     if config.deterministic:  # the trials are to take the same kernels as the run
         make_deterministic()
     with world.no_stall_timeout():  # some kernels are compiled at their first call
@@ -116,6 +121,8 @@ def _zero_stage(config: Config, precision: str, replicas: int) -> int:
             f"zero_stage=0 cannot train in {precision}: DeepSpeed adds up gradients in fp32 only with ZeRO. "
             "Remove zero_stage=0, or set precision=fp32."
         )
+    if config.optimizer_precision == "bf16" and precision != "bf16":
+        raise UserError(f"optimizer_precision=bf16 needs precision=bf16, and this device's default is {precision}.")
     wants_zero = precision != "fp32" or config.offload_optimizer or replicas > 1
     if config.zero_stage == "auto":
         return 1 if wants_zero else 0

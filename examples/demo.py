@@ -1,6 +1,7 @@
 """Teach SmolLM2-135M-Instruct, on two pipeline stages, to turn reminders into JSON. `make demo` runs this.
 
-With --method lora it trains an adapter. With --method dpo it learns to prefer a short confirmation to a long refusal.
+With --method lora it trains an adapter, and with qlora one on a 4-bit base. With --method dpo it learns to prefer a
+short confirmation to a long refusal.
 
 A second run goes on where the first one stopped. Delete the folder to start again.
 """
@@ -25,6 +26,7 @@ PAIRS = 80
 METHODS = {
     "full": {"learning_rate": 2e-4},
     "lora": {"learning_rate": 2e-3, "lora.rank": 16},
+    "qlora": {"learning_rate": 2e-3, "lora.rank": 16, "quantize": "nf4"},
     "dpo": {"learning_rate": 1e-5, "objective": "dpo", "eval_fraction": 0.15},
 }
 REFUSALS = [
@@ -122,7 +124,7 @@ def main() -> None:
     print(f"{data} has {len(lines)} examples such as\n  {lines[0]}\n")
     train(options.model, data, run, options.method)
     trained = run / "final"
-    if options.method == "lora":
+    if options.method in ("lora", "qlora"):
         pipetune("export", str(trained), str(trained := options.folder / "merged"), "--overwrite")
     if options.method == "dpo":  # so few steps move the odds of whole replies, but hardly a greedy answer
         scores = json.loads((run / "metrics.jsonl").read_text().splitlines()[-1])

@@ -22,11 +22,13 @@ from pipetune.models.kernels.compiled_linear import redirect_compiled_gradients
 from pipetune.models.kernels.corrected import correct_weight
 from pipetune.models.kernels.deferred_wgrad import WeightGradients
 from pipetune.models.kernels.elementwise import Kernels, choose_kernels
-from pipetune.models.kernels.linear import keep_no_weights, redirect_gradients
+from pipetune.models.kernels.forwards import replace_forward
+from pipetune.models.kernels.linear import keep_no_weights, linear_forward, redirect_gradients
 from pipetune.models.kernels.patching import fuse
 from pipetune.models.lora.linear import ParameterUpdate, with_lora
 from pipetune.models.parallel.group import UNSPLIT, Groups
 from pipetune.models.parallel.tensor import split_block
+from pipetune.models.quantized.weight import QuantizedWeight
 
 from .layers import Block, BlockArguments, Embedding, Head
 from .source import ModelSource
@@ -80,6 +82,7 @@ class ModelLayers:
         partition: Callable[[nn.Module], None] | None = None,
         dtype: torch.dtype | None = None,
         packs_linear_attention: bool = False,
+        read_quantized: Callable[[str], QuantizedWeight] | None = None,
     ) -> None:
         """`read` returns this rank's slice of a stored tensor by its name, in `dtype` unless it keeps its own.
 
@@ -91,18 +94,22 @@ class ModelLayers:
         self.buffers: dict[str, Buffer] = {}
         self.residuals: dict[str, Tensor] = {}
         """What rounding has taken from each weight that stays in fp32. The engine keeps them up to date."""
-        self._dtype, self._packs_linear_attention = dtype or torch.float32, packs_linear_attention
+        self.dtype, self._packs_linear_attention = dtype or torch.float32, packs_linear_attention
         self.model_config = source.config
         self.width: int = source.config.hidden_size
         self.gradients = WeightGradients()
         """The engine makes it track the parameters, once the optimiser has their main gradients."""
         self._source = source
         self._read = read
+        self._read_quantized = read_quantized or (lambda name: QuantizedWeight.of(read(name), device, self.dtype))
         self._device = device
         self.groups, self._partition = groups, partition
         outline = source.outline
-        has_hooks_inside = groups.tensor.size > 1 or partition is not None or outline.experts or outline.is_recurrent
-        self._compile_whole = config.compile and not (defers_wgrad or config.liger or has_hooks_inside)
+        has_hooks_inside = groups.tensor.size > 1 or partition is not None
+        has_own_passes = any([outline.experts, outline.is_recurrent, source.has_4_bits])
+        self._compile_whole = config.compile and not (
+            defers_wgrad or config.liger or has_hooks_inside or has_own_passes
+        )
         self._kernels = (
             None if self._compile_whole else elementwise or choose_kernels(config.liger, config.compile, device)
         )
@@ -179,15 +186,18 @@ class ModelLayers:
     def _load(self, module: Embedding | Block | Head) -> None:
         for path, _ in list(module.named_parameters()):
             spec = self._source.spec(module.stored_name(path))
+            owner, _, attribute = path.rpartition(".")
+            if spec.is_quantized:
+                _hold_quantized(module.get_submodule(owner), attribute, self._read_quantized(spec.name))
+                continue
             if spec.name not in self.parameters:  # a tied head may share its stage with the embedding
                 self.parameters[spec.name] = spec.to_parameter(self._rounded(spec), self._device)
-            owner, _, attribute = path.rpartition(".")
             module.get_submodule(owner).register_parameter(attribute, self.parameters[spec.name])
             if spec.name in self.residuals:
                 correct_weight(module.get_submodule(owner), attribute, self.residuals[spec.name].add)
         for path, _ in list(module.named_buffers()):
             spec, (owner, _, attribute) = self._source.spec(module.stored_name(path)), path.rpartition(".")
-            stored, dtype = self._read(spec.name), torch.float32 if spec.keeps_fp32 else self._dtype
+            stored, dtype = self._read(spec.name), torch.float32 if spec.keeps_fp32 else self.dtype
             self.buffers[spec.name] = Buffer(stored, stored.to(self._device, dtype, copy=True))
             module.get_submodule(owner).register_buffer(attribute, self.buffers[spec.name].live)
 
@@ -195,8 +205,8 @@ class ModelLayers:
         tensor = self._read(spec.name)
         if not spec.keeps_fp32:
             return tensor
-        rounded = tensor.to(self._dtype)
-        if self._dtype != torch.float32:
+        rounded = tensor.to(self.dtype)
+        if self.dtype != torch.float32:
             self.residuals[spec.name] = (tensor.float() - rounded).to(self._device)
         return rounded
 
@@ -228,6 +238,13 @@ class ModelLayers:
             redirect_gradients(module, self.gradients, may_defer=not module.recompute)
         elif isinstance(module, Embedding):
             redirect_gradients(module, self.gradients, may_defer=False)
+
+
+def _hold_quantized(module: nn.Module, attribute: str, weight: QuantizedWeight) -> None:
+    delattr(module, attribute)
+    setattr(module, attribute, weight)
+    if type(module).forward is nn.Linear.forward:
+        replace_forward(module, linear_forward)
 
 
 def _updated(update: ParameterUpdate, weight: Tensor) -> Tensor:

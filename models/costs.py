@@ -21,6 +21,7 @@ class BlockCost(NamedTuple):
     urgent_wgrad: float = 0.0  # the part of that which fills the backward pass's collectives, and is never deferred
     forward_wait: float = 0.0  # for collectives inside the pass
     backward_wait: float = 0.0
+    offload: float = 0.0  # copying its saved activations to the host, or back, beside the pass
 
     @property
     def forward(self) -> float:
@@ -101,7 +102,18 @@ class Costs:
         block = self.by_block[layer - 1]
         if recomputed:  # deferring would keep the activations that recomputation is meant to spare
             return block.forward, block.forward + block.input_gradient + block.wgrad, 0.0
-        return block.forward, block.input_gradient + block.urgent_wgrad, block.wgrad - block.urgent_wgrad
+        backward = block.input_gradient + block.urgent_wgrad
+        return (
+            max(block.forward, block.offload),
+            max(backward, block.offload - block.wgrad),
+            block.wgrad - block.urgent_wgrad,
+        )
+
+    @cached_property
+    def recomputing_is_faster(self) -> bool:
+        """Whether that takes less time than offloading all of a block's activations."""
+        blocks = range(1, self.blocks + 1)
+        return sum(sum(self.of_passes(layer, True)) - sum(self.of_passes(layer, False)) for layer in blocks) < 0
 
     def waits(self, recomputed: Container[int]) -> float:
         """What all blocks together spend waiting for collectives."""

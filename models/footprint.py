@@ -9,6 +9,7 @@ import torch
 from pipetune.models.arch.families import family_of
 from pipetune.models.arch.param_spec import ParamSpec
 from pipetune.models.lora.adapter import DOWN
+from pipetune.models.quantized.weight import DEQUANTISED_AT_ONCE
 
 from .source import ModelSource
 
@@ -36,6 +37,8 @@ class Footprint:
     head_size: int = 1
     in_experts: tuple[int, ...] = ()  # by layer, those of `parameters` that belong to experts
     trained_in_experts: tuple[int, ...] = ()
+    quantized: tuple[int, ...] = ()  # by layer, those of `parameters` that are held in 4 bits
+    dequantized: int = 0  # the most that a pass has in the run's format at once
     expert_ranks: int = 1
     routes: int = 0  # the experts that a token goes to
 
@@ -85,6 +88,8 @@ class Footprint:
             in_checkpoint=sum(spec.size for specs in layers for spec in specs if spec.trains),
             in_experts=tuple(map(sum, sizes(lambda spec: spec.by_expert))),
             trained_in_experts=tuple(map(sum, sizes(lambda spec: spec.by_expert and spec.trains))),
+            quantized=tuple(map(sum, sizes(lambda spec: spec.is_quantized))),
+            dequantized=max((_at_once(spec) for specs in layers for spec in specs if spec.is_quantized), default=0),
             expert_ranks=expert_parallel,
             routes=experts.per_token if experts else 0,
         )
@@ -129,3 +134,7 @@ class Footprint:
     def traffic(self) -> int:
         """The elements that a block's element-wise kernels read and write for each token, forward and backward."""
         return (34 + ROUTE_TRAFFIC * self.routes) * self.width + 12 * (self.queries + self.keys) + 16 * self.inner
+
+
+def _at_once(spec: ParamSpec) -> int:
+    return min(spec.size, max(DEQUANTISED_AT_ONCE["cuda"], spec.size // spec.shape[0])) if spec.by_expert else spec.size

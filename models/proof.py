@@ -31,6 +31,7 @@ from pipetune.models.arch.hf_config import (
     parse_whole,
     text_settings,
     with_text_settings,
+    without_quantization,
 )
 from pipetune.models.arch.outline import outline_of, parts_of
 from pipetune.models.arch.param_names import CONFIG
@@ -81,7 +82,7 @@ def small_settings(settings: dict[str, Any]) -> dict[str, Any]:
     changed = {key: value for key, value in changed.items() if key in own}
     changed |= {key: _shrunk(key, value) for key, value in own.items() if key not in changed}
     text = own | changed | {"model_type": text_settings(settings)["model_type"], "dtype": "float32"}
-    return with_text_settings(settings | {"dtype": "float32"}, text)
+    return with_text_settings(without_quantization(settings) | {"dtype": "float32"}, without_quantization(text))
 
 
 def _shrunk(key: str, value: Any) -> Any:

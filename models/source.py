@@ -16,12 +16,14 @@ from pipetune.models.arch import param_names
 from pipetune.models.arch.hf_config import (
     TEXT,
     describe_architecture,
+    is_in_4_bits,
     model_class_name,
     parse_config,
     parse_whole,
     portable,
     text_settings,
     with_text_settings,
+    without_quantization,
 )
 from pipetune.models.arch.init import draw_parameter
 from pipetune.models.arch.outline import Outline, outline_of
@@ -47,6 +49,7 @@ from pipetune.models.lora.peft_format import (
     stored_overrides,
     with_settings,
 )
+from pipetune.models.quantized.weight import QuantizedWeight
 from pipetune.models.tokenizer.end_tokens import EndTokens
 from pipetune.models.tokenizer.growth import Growth
 from pipetune.models.tokenizer.vocabulary import VOCABULARIES, open_vocabulary
@@ -68,6 +71,7 @@ class ModelSource:
         eos_token: str | None = None,
         keep_rows: bool = False,
         overrides: Mapping[str, Any] | None = None,
+        quantize: str | None = None,
     ) -> None:
         """Without `weights`, parameters are drawn at random from `seed`. With an adapter, `files` are its base.
 
@@ -88,6 +92,10 @@ class ModelSource:
         where = files.describe(CONFIG) + (" with model_overrides" if self._overrides else "")
         self.config = parse_config(self._settings, where)
         self.spelling = Spelling(self._settings, files, weights)
+        self.is_stored_in_4_bits = is_in_4_bits(self._settings)
+        self.quantize = quantize
+        """How the frozen weights that are stored in 16 or 32 bits are held."""
+        self._settings = without_quantization(self._settings)  # What is written is dequantised.
         self._has_own_template = chat_template is None
         self.tied = bool(self.config.tie_word_embeddings)
         self.layer_count: int = self.config.num_hidden_layers + 2
@@ -136,6 +144,10 @@ class ModelSource:
     def settings(self) -> dict[str, Any]:
         """config.json's, with the overrides."""
         return self._settings
+
+    @property
+    def has_4_bits(self) -> bool:
+        return bool(self.quantize) or self.is_stored_in_4_bits
 
     @cached_property
     def outline(self) -> Outline:
@@ -186,8 +198,37 @@ class ModelSource:
             by_expert = target.by_expert(name) if target else Split(0, (shape[0],))
             used = block.experts.per_token / block.experts.total
         keeps_fp32 = block is not None and path in block.shapes and self.outline.keeps_fp32(name)
-        split = split_of(self.config, name, shape)
-        return ParamSpec(name, shape, is_saved and not is_buffer, split, by_expert, used, is_buffer, keeps_fp32)
+        split, is_experts = split_of(self.config, name, shape), by_expert is not None and len(shape) == 3
+        is_matrix = block is not None and (is_experts or path in block.linears)
+        is_quantized = (
+            is_matrix and not ((is_saved and self.adapter) or keeps_fp32) and self._is_quantized(name, is_experts)
+        )
+        return ParamSpec(
+            name,
+            shape,
+            is_saved and not (is_buffer or is_quantized),
+            split,
+            by_expert,
+            used,
+            is_buffer,
+            keeps_fp32,
+            is_quantized,
+        )
+
+    def _is_quantized(self, name: str, is_experts: bool) -> bool:
+        """For a frozen weight of a linear layer or of experts. A 4-bit model's other linear layers stay as they are."""
+        if not self.is_stored_in_4_bits:
+            return bool(self.quantize)
+        is_stored = self.weights.is_quantized(name) if self.weights else not is_experts  # as transformers stores it
+        return is_stored or (is_experts and bool(self.quantize))
+
+    def read_quantized(
+        self, name: str, part: Slice | None, device: torch.device, dtype: torch.dtype
+    ) -> QuantizedWeight:
+        if not (self.weights and self.weights.is_quantized(name)):
+            return QuantizedWeight.of(self.read(name, part), device, dtype)
+        self._check_stored(self.weights, name)
+        return self.weights.read_quantized(name, part, device, dtype)
 
     def spec(self, name: str) -> ParamSpec:
         """The spec behind a module's parameter, which for a tied head is the embedding's."""
@@ -370,7 +411,10 @@ class ModelSource:
 
     def architecture(self) -> dict[str, Any]:
         """The settings that decide the shapes and the results, as JSON values."""
-        return describe_architecture(self.config) | ({"lora": self.adapter.describe()} if self.adapter else {})
+        quantized = {"quantize": self.quantize} if self.quantize else {}
+        return (
+            describe_architecture(self.config) | quantized | ({"lora": self.adapter.describe()} if self.adapter else {})
+        )
 
     def _find_adapter(self, lora: Lora | None, files: ModelFiles | None) -> None:
         if files:
@@ -418,6 +462,8 @@ class ModelSource:
             return stated or torch.float32
         linears = (param_names.block_prefix(1) + path for path in sorted(self.outline.blocks[0].linears))
         typical = TYPICAL_WEIGHT if TYPICAL_WEIGHT in self._stored_shapes else next(linears, EMBEDDING)
+        if self.is_stored_in_4_bits:  # A matrix's own dtype lies in a tensor, for which its file would be fetched.
+            return stated or self._check_stored(self.weights, EMBEDDING)
         # A config may be wrong about it, but only safetensors can be looked into without being fetched.
         if stated and self.files.remote and not self.weights.places[typical].file.endswith(".safetensors"):
             return stated

@@ -73,7 +73,22 @@ def precision(draft: Draft) -> None:
     elif bf16 is False and not fp16:
         draft.put("precision", "fp32")
     if is_pure:
-        draft.notes.changed.append("pure_bf16: pipetune keeps fp32 master weights and moments, which take more memory.")
+        draft.notes.changed.append(
+            "pure_bf16: pipetune keeps fp32 master weights and moments, which take more memory. "
+            "See optimizer_precision=bf16."
+        )
+
+
+def quantization(draft: Draft) -> None:
+    bits, is_4_bit = draft.take("quantization_bit"), draft.take("load_in_4bit")
+    kind, method = draft.take("bnb_4bit_quant_type"), draft.take("quantization_method")
+    draft.skip("4-bit scales are always quantised too", "use_bnb_nested_quant")
+    if bits not in (None, 4):
+        draft.cannot("quantization_bit", "the only quantisation is quantize=nf4")
+    if bits == 4 or is_4_bit:
+        draft.put("quantize", "nf4")
+        if other := next((each for each in (kind, method) if each not in (None, "nf4", "bnb", "bitsandbytes")), None):
+            draft.notes.changed.append(f"The base is held in bitsandbytes' NF4, and not in {other}.")
 
 
 def lora(draft: Draft) -> None:
@@ -89,7 +104,7 @@ def lora(draft: Draft) -> None:
         )
         return
     if kind == "qlora":
-        draft.cannot("adapter: qlora", "there is no quantised training, so this is LoRA on the whole base")
+        draft.put("quantize", "nf4")
     for name in ("lora_r", "lora_rank"):
         draft.carry(name, "lora.rank")
     if "lora.rank" not in draft.ours:

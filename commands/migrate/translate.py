@@ -14,7 +14,8 @@ from . import data_rules, model_rules, training_rules
 from .draft import Draft
 
 RULES = (
-    *(model_rules.model, model_rules.kernels, model_rules.precision, model_rules.lora, model_rules.objective),
+    *(model_rules.model, model_rules.kernels, model_rules.precision, model_rules.quantization),
+    *(model_rules.lora, model_rules.objective),
     *(data_rules.sources, data_rules.template, data_rules.supervision, data_rules.packing),
     *(training_rules.optimizer, training_rules.schedule, training_rules.intervals, training_rules.best_checkpoint),
     *(training_rules.resuming, training_rules.logging, training_rules.hooks),

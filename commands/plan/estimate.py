@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 import torch
 
@@ -12,7 +13,7 @@ from pipetune.engine.backend.ds_config import adopt_ds_cfg
 from pipetune.engine.parallel.workload import Workload
 from pipetune.engine.planner.cluster import GIB, Cluster, local_cluster
 from pipetune.engine.planner.device_speed import DeviceSpeed, measured_speed, trial_bytes
-from pipetune.engine.planner.grids import ranks_of_a_stage
+from pipetune.engine.planner.grids import check_4_bits_have_lora, ranks_of_a_stage
 from pipetune.engine.planner.search import Option, Search
 from pipetune.engine.precision import expected_numerics
 from pipetune.general_util.config.ds_cfg import read_ds_cfg
@@ -22,8 +23,9 @@ from pipetune.general_util.text import counted
 from pipetune.launch.rank.threads import share_cores
 from pipetune.models.source import ModelSource
 
+from .alternatives import fewest_that_fit, other_numbers
 from .hardware import Hardware
-from .result import NothingFits, Plan, PlannedLayout
+from .result import Alternative, NothingFits, Plan, PlannedLayout
 from .train_command import Arguments, TrainCommand, unset_keys
 
 HOUR = 3600
@@ -33,6 +35,7 @@ def make_plan(config: Config, described: Cluster | None, hardware: Hardware, giv
     """Without a described cluster, this machine is timed."""
     config = adopt_ds_cfg(config, read_ds_cfg(config.ds_cfg))
     source = open_model_outline(config)
+    check_4_bits_have_lora(source)
     workload = _workload(config, source)
     cluster, speed = (described, None) if described else _this_machine(config, source, workload, hardware.count)
     search = Search(config, source, cluster.within(config), workload, speed)
@@ -45,11 +48,25 @@ def make_plan(config: Config, described: Cluster | None, hardware: Hardware, giv
         notes=[*_describe_inputs(search, best), _basis(described, speed)],
         train_command=TrainCommand(len(cluster.hosts), len(set(cluster.hosts)), given, unset_keys(config)),
     )
-    if not best.forecast.fits:
-        error = NothingFits(
-            f"No layout fits: at best, {best.forecast.shortage()}. Use more or larger devices, or a lower "
-            "max_seq_length or per_gpu_train_batch_size."
+    fits = best.forecast.fits
+    if described and (not fits or "offload_optimizer" in best.settings):
+        alternatives = [
+            Alternative(
+                changes, replace(_planned(search, each, each, hardware, True), settings=each.settings | changes)
+            )
+            for changes, each in other_numbers(search, with_lora=not fits)
+            if not fits or each.tokens_per_second > best.tokens_per_second
+        ]
+        plan = replace(
+            plan, alternatives=alternatives, fewest_count=None if fits else fewest_that_fit(search, hardware)
         )
+    if not fits:
+        remedies = [f"It would fit on {counted(plan.fewest_count, hardware.priced_unit)}."] if plan.fewest_count else []
+        if plan.alternatives:
+            names = ", or with ".join(each.name for each in plan.alternatives)
+            remedies.append(f"On this hardware it would fit with {names}, which changes the numbers.")
+        remedies.append("Use more or larger devices, or a lower max_seq_length or per_gpu_train_batch_size.")
+        error = NothingFits(" ".join([f"No layout fits: at best, {best.forecast.shortage()}.", *remedies]))
         error.plan = plan
         raise error
     return plan

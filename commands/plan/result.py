@@ -35,11 +35,27 @@ class PlannedLayout:
 
 
 @dataclass(frozen=True)
+class Alternative:
+    """A layout that fits only with settings that change the run's numbers."""
+
+    changes: dict[str, Any]  # those settings, which the layout's have too
+    layout: PlannedLayout
+
+    @property
+    def name(self) -> str:
+        return " ".join(f"{key}={value}" for key, value in self.changes.items())
+
+
+@dataclass(frozen=True)
 class Plan:
     layouts: list[PlannedLayout]  # the best first
     better_batch: PlannedLayout | None  # the best at a larger batch, if the default one leaves the devices idle
     notes: list[str]  # on the model, the hardware and the data, and how far to trust the figures
     train_command: TrainCommand = field(repr=False)
+    alternatives: list[Alternative] = field(
+        default_factory=list
+    )  # if nothing fits, or only with the optimiser offloaded
+    fewest_count: int | None = None  # if nothing fits, the least `count` with which something does
 
     @property
     def best(self) -> PlannedLayout:

@@ -31,12 +31,16 @@ def as_jsonl(plan: Plan) -> str:
     rows = [row(layout) for layout in plan.layouts]
     if plan.better_batch:
         rows[0]["better_batch"] = row(plan.better_batch)
+    if plan.alternatives:
+        rows[0]["alternatives"] = [row(each.layout) | {"changes": each.changes} for each in plan.alternatives]
+    if plan.fewest_count:
+        rows[0]["fewest_count"] = plan.fewest_count
     return "\n".join(map(json.dumps, rows))
 
 
 def as_text(plan: Plan, hardware: Hardware, details: bool = False) -> str:
     parts = [_answer(plan, hardware), _batch_advice(plan)] if plan.best.fits else []
-    parts += [_table(plan.layouts), plan.notes]
+    parts += [_alternatives(plan), _table(plan.layouts), plan.notes]
     if details:
         parts += [_details(plan, layout) for layout in plan.layouts]
     else:
@@ -70,6 +74,17 @@ def _batch_advice(plan: Plan) -> list[str]:
         f"times as fast: {_speed(better)}{run}.",
         f"  {plan.command_for(better)}",
         "A larger batch makes fewer updates from the same data, and may need another learning rate.",
+    ]
+
+
+def _alternatives(plan: Plan) -> list[str]:
+    return [
+        line
+        for each in plan.alternatives
+        for line in (
+            f"With {each.name}, which changes the numbers: {each.layout.name}: {_speed(each.layout)}",
+            f"  {plan.command_for(each.layout)}",
+        )
     ]
 
 

@@ -1,5 +1,6 @@
 """DeepSpeed's pipeline engines, with a step that equals plain torch's."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -16,7 +17,7 @@ from torch import nn
 from pipetune.data.batches.loader import MicroBatch
 from pipetune.engine import ds_internals
 from pipetune.engine.lr_schedule import LRSchedule
-from pipetune.engine.optimizer import create_moments
+from pipetune.engine.optimizer import create_moments, spec_of
 from pipetune.engine.parallel.ds_schedule import StepSchedule
 from pipetune.engine.parallel.simulator import Action, Transfer
 from pipetune.engine.pipeline.executor import StepExecutor
@@ -70,6 +71,8 @@ class Engine(TrainingEngine, ds_internals.WithExperts, PipelineEngine):
         )
         self.tie = tie
         self.uses_zero = self.optimizer is not optimizer
+        if not spec_of(optimizer).has_masters:
+            vars(optimizer)["main_gradients"] = ds_internals.drop_masters(self.optimizer)
         create_moments(optimizer)
         if self.uses_zero:
             ds_internals.link_moments(self.optimizer)
@@ -137,12 +140,16 @@ class Engine(TrainingEngine, ds_internals.WithExperts, PipelineEngine):
         head = partial(head_loss.on, gradients=self._gradients)
         self._executor = StepExecutor(self.module, layout.grid, self.world, batches, head)
         self.timer.restart()
-        return StepSchedule(layout, len(self._executor), self.stage_id)
+        schedule = StepSchedule(layout, len(self._executor), self.stage_id)
+        self._following = dict(itertools.pairwise(item for item in schedule.program if isinstance(item, Action)))
+        return schedule
 
     def post_transfer(self, transfer: Transfer) -> None:
         self._executor.transfer(transfer)
 
     def run_pass(self, action: Action) -> None:
+        if (following := self._following.get(action)) and following.kind == "backward":
+            self._executor.before_backward(following)
         self._executor.await_input(action)
         with self.timer.timing(*action), self._gradients.collecting():
             if action.kind == "forward":

@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from pipetune.checkpoint.format.file_names import MASTER, optimizer_file
 from pipetune.checkpoint.format.safetensors_writer import Content
 from pipetune.engine import ds_internals
+from pipetune.engine.kahan import COMPENSATION
 from pipetune.engine.optimizer import moment_names
 from pipetune.engine.parallel.layout import Layout
 from pipetune.engine.parallel.mesh import COPIES
@@ -98,7 +99,10 @@ class StageState:
     def update_residuals(self) -> None:
         """After a step, for the weights that stay in fp32."""
         for name in (name for name in self._residuals if self.parameters[name].requires_grad):
-            self._set_residual(name, safe_get_full_fp32_param(self.parameters[name]))
+            self._set_residual(name, self._master(self.parameters[name]))
+
+    def _master(self, parameter: nn.Parameter) -> Tensor:
+        return safe_get_full_fp32_param(parameter)
 
     def _set_residual(self, name: str, exact: Tensor) -> None:
         if name in self._residuals:
@@ -231,10 +235,7 @@ class StageState:
 
     def _gathered_state(self, layer: int, name: str, kind: str) -> Tensor:
         parameter = self.parameters[name]
-        if kind == MASTER:
-            gathered = safe_get_full_fp32_param(parameter)
-        else:
-            gathered = safe_get_full_optimizer_state(parameter, kind)
+        gathered = self._master(parameter) if kind == MASTER else safe_get_full_optimizer_state(parameter, kind)
         if not self._shares_with_writer(layer, name):
             return torch.empty(0)
         return gathered if self.slice_of(name) else gathered.cpu()  # Slices are joined on the device.
@@ -268,6 +269,22 @@ class StageState:
         # A frozen weight has no master, and should not come back rounded.
         original, live = self.source.read(name, self.slice_of(name)), self._live(name)
         return original if torch.equal(original.to(live), live) else live
+
+
+class CompensatedState(StageState):
+    """Without masters. A weight and its compensation are saved as one, and the moments in fp32, like any others."""
+
+    def _master(self, parameter: nn.Parameter) -> Tensor:
+        return safe_get_full_optimizer_state(parameter, COMPENSATION).add_(parameter.detach())
+
+    def _state(self, layer: int, name: str, kind: str) -> Tensor:
+        return self._gathered_state(layer, name, kind)
+
+    def _set_weight(self, parameter: nn.Parameter, own: Tensor) -> None:
+        rounded = own.to(self.dtype)
+        parameter.detach().copy_(rounded)
+        if parameter.requires_grad:
+            self._set_state(parameter, COMPENSATION, own.float() - rounded)
 
 
 class PartitionedState(StageState):

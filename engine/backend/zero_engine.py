@@ -133,6 +133,8 @@ class ZeroEngine(TrainingEngine, DeepSpeedEngine):
             with self.timer.timing("backward", 0, batch):
                 loss = executor.take_loss(batch)
                 self.backward(loss if ends_step else loss / scale, scale_wrt_gas=False)
+                executor.after_backward(Action("backward", 0, batch))
+        executor.finish()
         return sum(executor.head_results, torch.zeros((), device=self.device))
 
 

@@ -1,5 +1,7 @@
 """This rank's layers as a stage, with their weights and no optimiser."""
 
+from functools import partial
+
 import torch
 from torch import Tensor, nn
 
@@ -13,10 +15,13 @@ from pipetune.general_util.seeding import seed_generators
 from pipetune.models.builder import ModelLayers
 from pipetune.models.chunked_head import HeadLoss
 from pipetune.models.lora.peft_format import base_record
+from pipetune.models.parallel.group import Groups
+from pipetune.models.quantized.weight import QuantizedWeight
 from pipetune.models.source import ModelSource
 
 from .checksums import weight_checksums
 from .connections import connect_links, groups_of_layers
+from .offload import Offload
 from .stage import Stage, VStage
 
 
@@ -29,8 +34,15 @@ def build_stage(config: Config, layers: ModelLayers, layout: Layout, world: Worl
         stage: Stage = VStage(layers, layout, loss, layout.grid.batch.rows_per_micro_batch * config.max_seq_length)
     else:
         stage = Stage(layers, layout, loss)
+    if config.offload_activations:
+        stage.offload = Offload(world.device)
     stage.register_forward_hook(lambda *_: world.heartbeat())
     return stage
+
+
+def read_quantized(source: ModelSource, groups: Groups, world: World, dtype: torch.dtype, name: str) -> QuantizedWeight:
+    with world.no_stall_timeout():
+        return source.read_quantized(name, groups.slice_of(source.spec(name)), world.device, dtype)
 
 
 def load_stage(
@@ -71,6 +83,7 @@ def load_stage(
         groups=groups,
         dtype=numerics.dtype,
         packs_linear_attention=numerics.packs_linear_attention,
+        read_quantized=partial(read_quantized, source, groups, world, numerics.dtype),
     )
     stage = build_stage(config, layers, layout, world, loss)
     stage.eval().requires_grad_(False)

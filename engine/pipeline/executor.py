@@ -6,6 +6,7 @@ the host never waits for the device.
 
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,6 +26,7 @@ from pipetune.models.chunked_head import IGNORED, Targets
 from pipetune.models.layers import LayerIO
 from pipetune.models.parallel.group import upload
 
+from .offload import Stash
 from .stage import Stage
 
 
@@ -62,6 +64,7 @@ class StepExecutor:
         self._batches = self._upload_batches(batches, grid, world)
         self._results: dict[Action, tuple[Tensor, ...]] = {}
         self._graphs: dict[tuple[int, int], tuple[Tensor, Tensor]] = {}
+        self._stashes: dict[tuple[int, int], Stash] = {}
         self._receives: dict[Action, list[Any]] = {}
         self._sends: deque[tuple[list[Any], list[Tensor]]] = deque()
 
@@ -88,7 +91,8 @@ class StepExecutor:
         else:
             assert batch.inputs
             inputs = batch.inputs
-        outputs = self._stage.run(inputs, self.route.chunks_of(self._own).index(action.chunk), batch.boundaries)
+        with self._saving(action):
+            outputs = self._stage.run(inputs, self.route.chunks_of(self._own).index(action.chunk), batch.boundaries)
         if action.chunk == self.route.chunks - 1:
             assert batch.targets
             if batch.is_filler:
@@ -110,8 +114,24 @@ class StepExecutor:
         )
         if output.requires_grad:  # the first chunk may be frozen
             output.backward(gradient)
+        self.after_backward(action)
         if action.chunk:
             self._results[action] = (torch.zeros_like(first) if first.grad is None else first.grad,)
+
+    def before_backward(self, action: Action) -> None:
+        """Starts to fetch the offloaded activations that this backward pass will need first."""
+        if stash := self._stashes.get((action.chunk, action.batch)):
+            stash.call_back()
+
+    def after_backward(self, action: Action) -> None:
+        if stash := self._stashes.pop((action.chunk, action.batch), None):
+            stash.close()
+
+    def _saving(self, action: Action) -> AbstractContextManager[None]:
+        if not (self._stage.offload and torch.is_grad_enabled()):
+            return nullcontext()
+        stash = self._stashes[action.chunk, action.batch] = Stash(self._stage.offload)
+        return stash.saving(self._stage)
 
     def take_loss(self, batch: int) -> Tensor:
         """For a caller that runs the backward pass of a model in one chunk itself."""
@@ -119,6 +139,8 @@ class StepExecutor:
 
     def finish(self) -> None:
         self._close_sends(0)
+        if self._stage.offload:
+            self._stage.offload.release()
 
     def _upload_batches(self, batches: Sequence[MicroBatch], grid: Grid, world: World) -> list[_BatchTensors]:
         has_inputs, has_labels = self._own == 0, self._own == grid.head_stage

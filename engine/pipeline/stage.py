@@ -16,6 +16,8 @@ from pipetune.models.chunked_head import HeadLoss
 from pipetune.models.layers import LayerIO
 from pipetune.models.parallel.tensor import share_length
 
+from .offload import Offload
+
 PADDING = -1  # the position of a token that only fills up a message
 
 
@@ -33,11 +35,12 @@ class Stage(GivenEdges, PipelineModule):
         self.in_lockstep = layers.groups.experts.size > 1
         """Whether all replicas must make the same number of passes."""
         self.balance, self.outline = layers.block_arguments.balance, layers.block_arguments.outline
+        self.offload: Offload | None = None
         self.stand_ins = nn.ParameterList()
         self._block_arguments, self._has_users_code = layers.block_arguments, layers.has_users_code
         self.model_config = layers.model_config
         self.width: int = layers.width
-        self.dtype = next(iter(layers.parameters.values())).dtype
+        self.dtype = next((parameter.dtype for parameter in layers.parameters.values()), layers.dtype)
 
     def chunks(self) -> list[list[Callable[[LayerIO], LayerIO]]]:
         """The built layers of each of this stage's chunks, in the order of `Layout.ranges`."""

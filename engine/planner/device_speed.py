@@ -10,7 +10,7 @@ from statistics import fmean
 
 import torch
 
-from pipetune.engine.optimizer import OPTIMIZERS
+from pipetune.engine.optimizer import OPTIMIZERS, optimizer_spec
 from pipetune.engine.parallel.workload import Workload
 from pipetune.engine.precision import Numerics
 from pipetune.general_util.config.schema import Config
@@ -31,6 +31,7 @@ HOOKED_LAUNCHES = 2  # times as long, where hooks start collectives inside a blo
 BEYOND_CACHES = 2e7  # parameters; fewer would be timed in the processor's cache
 OFFLOADED_UPDATE = 1.7e-9  # seconds a parameter: both ways over PCIe, and Adam on some cores
 UPDATE_BYTES = 60  # read and written for each parameter, by clipping, Adam and the copy to 16 bits
+KAHAN_BYTES = 220  # the same where each operation of the update is a kernel of its own
 ACCUMULATION_BYTES = 8  # a main gradient is read and written for each micro-batch
 ZERO_GRADIENT_BYTES = 20  # under ZeRO-2 and 3 it is written in 16 bits, copied to a bucket, widened and summed
 LOGIT_BYTES = 40  # the loss passes over the fp32 logits ten times
@@ -68,11 +69,16 @@ def published_speed(
     weights = accumulation * fmean(model.trained[1:-1]) + 2 * size * config.context_parallel * fmean(
         model.in_experts[1:-1]
     )
+    weights += 2 * (size + 1) * config.context_parallel * fmean(model.quantized[1:-1])  # dequantised in each pass
     block += (rows * workload.tokens * model.traffic * size + weights) / bandwidth
     accumulated = accumulation * model.width if model.head_trains else 0
     head_bytes = model.vocabulary * (LOGIT_BYTES * rows * workload.supervised + accumulated)
     head = costs.head / rate / MATMUL + head_bytes / bandwidth
-    update = OFFLOADED_UPDATE if config.offload_optimizer else UPDATE_BYTES / bandwidth
+    update = (
+        OFFLOADED_UPDATE
+        if config.offload_optimizer
+        else (UPDATE_BYTES if optimizer_spec(config).has_masters else KAHAN_BYTES) / bandwidth
+    )
     ranks = config.tensor_parallel * config.context_parallel
     launches = ranks * LAUNCHES * (HOOKED_LAUNCHES if ranks > 1 or numerics.zero_stage > 1 else 1)
     launches += EXPERT_LAUNCH * config.context_parallel * _expert_matmuls(gpu, config, source, numerics)
@@ -82,9 +88,10 @@ def published_speed(
 def _expert_matmuls(gpu: Gpu, config: Config, source: ModelSource, numerics: Numerics) -> float:
     """The mean block's matmuls for single experts: the weight gradients, or all where no grouped kernel runs."""
     experts = fmean(block.experts.total if block.experts else 0 for block in source.outline.blocks)
-    is_grouped = numerics.precision == "bf16" and gpu.name.startswith(("H", "B", "GH", "GB"))
+    is_grouped = numerics.precision == "bf16" and gpu.has_grouped_matmul
     if source.adapter:  # Each of two projections has its own matmul and two of the adapter's.
-        return 0 if is_grouped else 2 * (2 + 2 * 3) * experts / config.expert_parallel
+        own = 0 if is_grouped and not source.quantize else 2
+        return 2 * (own + (0 if is_grouped else 2 * 3)) * experts / config.expert_parallel
     return 2 * (1 if is_grouped else 3) * experts / config.expert_parallel
 
 

@@ -79,6 +79,13 @@ class Forecaster:
 
     def costs(self, grid: Grid) -> Costs:
         """The layers' costs to one rank for one micro-batch, in seconds."""
+        costs = self._on_device(grid)
+        if not (self.config.offload_activations and self.cluster.gpu):
+            return costs
+        copying = self.memory(grid).of_block / (self.cluster.gpu.host_gb * 1e9)
+        return replace(costs, by_block=tuple(block._replace(offload=copying) for block in costs.by_block))
+
+    def _on_device(self, grid: Grid) -> Costs:
         costs = costs_of(self.source, self.workload, self.workload.batch_rows(grid))
         gradient_matmuls = 2 if self.model.head_trains else 1
         head_factor = (self.config.objective_rules.logit_passes + gradient_matmuls) / (1 + gradient_matmuls)
@@ -180,7 +187,7 @@ class Forecaster:
             tokens=rows * self.workload.tokens,
             flops=costs_of(self.source, self.workload, rows).total,
             device_bytes=peaks,
-            host_bytes=memory.fullest_host(layout, peaks),
+            host_bytes=memory.fullest_host(layout, peaks, orders),
             checkpoint_bytes=memory.checkpoint(),
             cluster=self.cluster,
             sent=self.traffic(grid).of_step(layout),

@@ -35,6 +35,8 @@ def possible_grids(
     tensor, context = config.tensor_parallel, config.context_parallel
     if reason := why_not_split(source.config, tensor, context):
         raise UserError(reason)
+    if source.has_4_bits and (reason := why_not_quantized(config)):
+        raise UserError(reason)
     stages = config.num_stages or (1 if config.partitions_gradients else max(1, ranks // ranks_of_a_stage(config)))
     _check_fit(config, ranks, stages, layers)
     if reason := why_not_divided(config, source, ranks // (stages * tensor)):
@@ -65,6 +67,25 @@ def possible_grids(
 def ranks_of_a_stage(config: Config) -> int:
     """The fewest that the settings allow."""
     return config.tensor_parallel * math.lcm(config.context_parallel, config.expert_parallel)
+
+
+def check_4_bits_have_lora(source: ModelSource) -> None:
+    """For training. Scoring and answering need no adapter."""
+    if not source.adapter and source.has_4_bits:
+        what, remedy = (
+            ("quantize", "remove quantize") if source.quantize else ("A 4-bit model", "use its 16-bit weights")
+        )
+        raise UserError(f"{what} needs LoRA, since 4-bit weights cannot train. Set lora.rank=16, or {remedy}.")
+
+
+def why_not_quantized(config: Config) -> str | None:
+    if config.tensor_parallel > 1:
+        return (
+            "4-bit weights cannot be split by tensor_parallel: a slice would be quantised otherwise. Use more stages."
+        )
+    return (
+        "ZeRO-3 cannot divide 4-bit weights. Use stages, and remove zero_stage=3." if config.zero_stage == 3 else None
+    )
 
 
 def why_not_divided(config: Config, source: ModelSource, copies: int) -> str | None:

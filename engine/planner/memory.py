@@ -1,20 +1,23 @@
 """The memory that a layout needs on each device, on each host and on disk. docs/planning.md explains the terms."""
 
+import itertools
 import math
 from collections import Counter
-from collections.abc import Collection, Container, Iterable
+from collections.abc import Callable, Collection, Container, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from pipetune.engine.optimizer import OPTIMIZERS
+from pipetune.engine.optimizer import OPTIMIZERS, optimizer_spec
 from pipetune.engine.parallel.layout import Grid, Layout
 from pipetune.engine.parallel.schedules import OPEN_SENDS
 from pipetune.engine.parallel.simulator import Order
 from pipetune.engine.parallel.workload import Workload
+from pipetune.engine.pipeline.offload import WINDOW
 from pipetune.engine.precision import Numerics
 from pipetune.general_util.config.schema import Config
 from pipetune.models.chunked_head import LOGITS_PER_CHUNK
 from pipetune.models.footprint import Footprint
+from pipetune.models.quantized.weight import BYTES as QUANTIZED_BYTES
 
 from .cluster import GIB, Cluster
 
@@ -30,6 +33,10 @@ GATHERED_STATES = 4  # of all a slice's tokens in a tensor-parallel region: its 
 SUB_GROUP = 1e9  # parameters that ZeRO-3 updates at once
 GATHERED_SQUARES = 12  # squares of the hidden size, about a block, that ZeRO-3 may hold whole beside the head
 SAVED_AT_ONCE = 3  # fp32 copies of a tensor during a blocking save: its master and two moments
+PINNED_ROUNDING = 1.5  # the mean factor by which torch rounds up a pinned tensor of any size
+
+Size = Callable[[int, int], float]
+"""(a chunk's blocks, those of them that are recomputed) -> bytes"""
 
 
 @dataclass(frozen=True)
@@ -46,10 +53,13 @@ class MemoryModel:
     def on_device(self, layers: Collection[int], activations: float, recomputes: bool) -> float:
         """A rank's peak, if the micro-batches in flight save `activations` bytes at most."""
         count = self.model.stored(layers, only_trained=True)
-        frozen = (self.model.stored(layers) - count) * self._weight
+        quantized = sum(self.model.quantized[layer] for layer in layers)
+        frozen = (self.model.stored(layers) - count - quantized) * self._weight + quantized * QUANTIZED_BYTES
         passes = activations + self._transient(layers, recomputes) + self._for_zero
         update = self._for_update(count)
-        if self._joined > 1:  # A save has a slice, a padded copy and another rank's on the device.
+        if (
+            self._joined > 1 or not optimizer_spec(self.config).has_masters
+        ):  # A save has a slice, a padded copy and another rank's on the device.
             update = max(update, 3 * FP32 * self.model.largest)
         # On a CPU's heap, the update's few large buffers do not fit into the holes that activations leave.
         changing = FRAGMENTATION * (max(passes, update) if self.cluster.gpu else passes + update)
@@ -74,33 +84,45 @@ class MemoryModel:
 
     def kept(self, blocks: int, recomputed: int) -> float:
         """The activations that one micro-batch saves in a chunk of `blocks`, of which some are `recomputed`."""
-        return self._tokens * self._size * ((blocks - recomputed) * self._saved + (recomputed + 1) * self.model.width)
+        return 2 * self._hidden_state if self._offloads_activations else self._all_saved(blocks, recomputed)
+
+    @property
+    def of_block(self) -> float:
+        """What a block that is not recomputed saves for one micro-batch."""
+        return self._tokens * self._size * self._saved
 
     def most_kept(self, layout: Layout, order: Order, recomputed: Container[int]) -> float:
-        """The saved activations at the fullest moment of a stage's order."""
-        sizes = []
+        """The saved activations at the fullest moment of a stage's order. Deferred ones are never offloaded."""
+        return self._most(layout, order, recomputed, self.kept, self._all_saved if self.grid.defers_wgrad else None)
+
+    def _all_saved(self, blocks: int, recomputed: int) -> float:
+        return (blocks - recomputed) * self.of_block + (recomputed + 1) * self._hidden_state
+
+    def _most(
+        self, layout: Layout, order: Order, recomputed: Container[int], saved: Size, deferred: Size | None
+    ) -> float:
+        """A micro-batch holds `saved` until its backward pass, and then `deferred` until its weight gradients."""
+        changes = []
         for chunk in layout.chunk_layers:
             blocks = [layer for layer in chunk if 0 < layer < self.model.head]
-            sizes.append(self.kept(len(blocks), sum(layer in recomputed for layer in blocks)))
-        release = "weights" if self.grid.defers_wgrad else "backward"
-        most = now = 0.0
-        for action in order:
-            if action.kind == "forward":
-                now += sizes[action.chunk]
-            elif action.kind == release:
-                now -= sizes[action.chunk]
-            most = max(most, now)
-        return most
+            counts = len(blocks), sum(layer in recomputed for layer in blocks)
+            first, later = saved(*counts), deferred(*counts) if deferred else 0.0
+            changes.append({"forward": first, "backward": later - first, "weights": -later})
+        return max(itertools.accumulate((changes[action.chunk][action.kind] for action in order), initial=0.0))
 
     def on_stage(self, layout: Layout, stage: int, order: Order, recomputed: Collection[int]) -> float:
         layers = layout.layers(stage)
         recomputes = any(layer in recomputed for layer in layers)
         return self.on_device(layers, self.most_kept(layout, order, recomputed), recomputes)
 
-    def fullest_host(self, layout: Layout, peaks: list[float]) -> float:
-        totals = Counter[str]()
+    def fullest_host(self, layout: Layout, peaks: list[float], orders: Sequence[Order] = ()) -> float:
+        totals, offloaded = Counter[str](), [0.0] * self.grid.stages
+        for stage, order in enumerate(orders if self._offloads_activations else ()):
+            offloaded[stage] = PINNED_ROUNDING * self._most(layout, order, layout.recomputed, self._all_saved, None)
         for host, stage in self._places():
-            totals[host] += round(self.on_host(layout.layers(stage)) if self.cluster.gpu else peaks[stage])
+            totals[host] += round(
+                self.on_host(layout.layers(stage)) + offloaded[stage] if self.cluster.gpu else peaks[stage]
+            )
         return max(totals.values())
 
     def _places(self) -> Iterable[tuple[str, int]]:
@@ -109,9 +131,11 @@ class MemoryModel:
     def _transient(self, layers: Collection[int], recomputes: bool) -> float:
         """The bytes that a pass needs while it runs, beside the saved activations."""
         model, size = self.model, self._size
-        hidden_state = self._tokens * size * model.width
+        hidden_state = self._hidden_state
         messages = HELD_MESSAGES * hidden_state if self.grid.stages > 1 else 0
         in_block = self._tokens * size * (model.transient + (self._saved if recomputes else 0))
+        in_block += size * model.dequantized
+        messages += 2 * WINDOW if self._offloads_activations else 0
         tensor = self.grid.tensor
         if tensor > 1:
             in_block += GATHERED_STATES * tensor * hidden_state
@@ -149,7 +173,12 @@ class MemoryModel:
         if not self.cluster.gpu:
             return sum(sizes) * self._checkpoint
         states = (self._checkpoint - self._size) // FP32  # the fp32 tensors beside each weight
-        is_on_host = self._offloaded or self.grid.tensor > 1 or (self.numerics.zero_stage and self.grid.copies > 1)
+        is_on_host = (
+            self._offloaded
+            or not optimizer_spec(self.config).has_masters
+            or self.grid.tensor > 1
+            or (self.numerics.zero_stage and self.grid.copies > 1)
+        )
         return sum(
             self._pinned(self._size * size) + states * (FP32 * size if is_on_host else self._pinned(FP32 * size))
             for size in sizes
@@ -170,7 +199,11 @@ class MemoryModel:
     @cached_property
     def _divided(self) -> float:
         """Bytes a parameter: this rank's share of the master and the moments under ZeRO."""
-        return 0 if self._offloaded or not self.numerics.zero_stage else (FP32 + self._moments) / self.grid.copies
+        return (
+            0
+            if self._offloaded or not self.numerics.zero_stage
+            else optimizer_spec(self.config).bytes_under_zero / self.grid.copies
+        )
 
     @property
     def _joined(self) -> int:
@@ -202,6 +235,14 @@ class MemoryModel:
     @property
     def _offloaded(self) -> bool:
         return self.config.offload_optimizer and bool(self.cluster.gpu)
+
+    @property
+    def _offloads_activations(self) -> bool:
+        return self.config.offload_activations and bool(self.cluster.gpu)
+
+    @property
+    def _hidden_state(self) -> int:
+        return self._tokens * self._size * self.model.width
 
     @property
     def _device(self) -> str:

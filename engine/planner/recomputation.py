@@ -19,6 +19,8 @@ def with_recomputation(forecaster: Forecaster, layout: Layout, most_actions: int
     memory = forecaster.memory(layout.grid)
     if (setting := forecaster.config.activation_checkpointing) != "auto":
         return replace(layout, recomputed=frozenset(range(1, layout.costs.blocks + 1) if setting else ()))
+    if layout.costs.recomputing_is_faster:
+        return replace(layout, recomputed=frozenset(range(1, layout.costs.blocks + 1)))
     while True:
         recomputed: set[int] = set()
         for stage, order in enumerate(forecaster.orders(layout, most_actions)):

@@ -28,7 +28,7 @@ from .auto import badness, fit, rough_badness
 from .cluster import BUDGET, Cluster
 from .device_speed import DeviceSpeed
 from .forecast import Forecast, Forecaster
-from .grids import possible_grids, possible_schedules, ranks_of_a_stage, why_not_divided
+from .grids import possible_grids, possible_schedules, ranks_of_a_stage, why_not_divided, why_not_quantized
 
 WASTEFUL_IDLE = 0.15  # of a step
 WORTHWHILE_GAIN = 1.1  # in tokens/s, for which a larger batch is advised
@@ -93,6 +93,18 @@ class Search:
                 [*deep, *self._further_shapes()]
             )
         return sorted((self._with_remedies(self._option(shape)) for shape in shapes), key=_rank)
+
+    def one_that_fits(self) -> Option | None:
+        """An option that fits, though perhaps not the fastest. Only the roughly smallest ones under 1F1B are tried."""
+        shapes = _pipelines(self.config, self.source.layer_count, len(self.cluster.hosts))
+        shapes += [] if self.config.num_stages else self._further_shapes()
+        straight = [shape for shape in shapes if shape["schedule"] == "1f1b"] or shapes
+        try:
+            smallest = sorted(straight, key=lambda shape: rough_badness(*self._forecaster(shape)))[:FINALISTS]
+        except UserError:  # The user's own layout does not suit this number of devices.
+            return None
+        options = (self._with_remedies(self._option(shape)) for shape in smallest)
+        return next((option for option in options if option.forecast.fits), None)
 
     def with_better_batch(self, options: Sequence[Option]) -> Option | None:
         """The best option at a larger batch, if the batch is unset and its default leaves the devices idle.
@@ -164,7 +176,11 @@ class Search:
                 continue
             if "expert_parallel" in axes and "zero_stage" in axes:
                 continue
+            if "zero_stage" in axes and config.optimizer_precision == "bf16":
+                continue
             changed = config.with_settings(**axes)
+            if self.source.has_4_bits and why_not_quantized(changed):
+                continue
             tensor, context = changed.tensor_parallel, changed.context_parallel
             has_copies = not changed.partitions_gradients or len(hosts) > tensor
             if (
@@ -203,10 +219,23 @@ class Search:
         layout = replace(option.forecast.layout, grid=grid, costs=forecaster.costs(grid))
         return Option(settings, forecaster.forecast(layout))
 
+    def _activations(self, option: Option) -> float:
+        """The most bytes that offloading them could free."""
+        forecaster, grid = self._forecaster(option.settings)
+        layout, memory = option.forecast.layout, forecaster.memory(grid)
+        return max(memory.most_kept(layout, order, layout.recomputed) for order in forecaster.orders(layout))
+
     def _with_remedies(self, plain: Option) -> Option:
+        """Adds what the option needs to fit, of the settings that change no result."""
         chosen, config, gpu = plain, self.config, self.cluster.gpu
-        if chosen.forecast.excess and gpu and not config.offload_optimizer and config.zero_stage != 0:
+        may_offload = not config.offload_optimizer and config.zero_stage != 0 and config.optimizer_precision == "fp32"
+        if chosen.forecast.excess and gpu and may_offload:
             chosen = self._option(chosen.settings | {"offload_optimizer": True})
+        if gpu and not config.offload_activations and 0 < chosen.forecast.excess < self._activations(chosen):
+            for settings in dict.fromkeys(tuple(each.settings.items()) for each in (plain, chosen)):
+                chosen = self._option(dict(settings) | {"offload_activations": True})
+                if not chosen.forecast.excess:
+                    break
         if not chosen.forecast.fits and not config.save_blocking and not (chosen.forecast.excess and gpu):
             chosen = self._option(chosen.settings | {"save_blocking": True})
         return chosen if chosen.forecast.fits else min(plain, chosen, key=lambda each: each.forecast.excess)

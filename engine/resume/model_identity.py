@@ -28,12 +28,12 @@ def describe_model(source: ModelSource, layout: Layout, world: World, known: dic
 
 
 def check_model(stored: dict[str, Any], ours: dict[str, Any], where: str) -> None:
-    before, now = stored["architecture"], {"lora": None} | ours["architecture"]
+    before, now = stored["architecture"], {"lora": None, "quantize": None} | ours["architecture"]
     changes = "; ".join(
         f"{key} was {before.get(key)}, and is {new}"
         for key, new in now.items()
         if before.get(key) != new
-        if key in before or key == "lora"  # A later transformers may know more keys.
+        if key in before or key in ("lora", "quantize")  # A later transformers may know more keys.
     )
     if not now["lora"] and stored.get("layers") and ours.get("layers"):
         # The checkpoint has all weights, and shards that were converted with new tokens have other tables.

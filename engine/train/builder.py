@@ -10,15 +10,15 @@ from pipetune.data.dataset import PackedDataset
 from pipetune.engine import ds_internals
 from pipetune.engine.backend.base import TrainingEngine
 from pipetune.engine.backend.engine import Engine, TiedWeight, VEngine
-from pipetune.engine.backend.stage_state import PartitionedState, StageState
+from pipetune.engine.backend.stage_state import CompensatedState, PartitionedState, StageState
 from pipetune.engine.backend.zero_engine import ZeroEngine, partition_block
 from pipetune.engine.evaluation.answer_metrics import spread
 from pipetune.engine.objectives.base import Preparation
 from pipetune.engine.objectives.registry import objective_of
-from pipetune.engine.optimizer import OPTIMIZERS, group_parameters
+from pipetune.engine.optimizer import group_parameters, optimizer_spec
 from pipetune.engine.parallel.layout import Grid
 from pipetune.engine.parallel.mesh import COPIES
-from pipetune.engine.pipeline.build import build_stage
+from pipetune.engine.pipeline.build import build_stage, read_quantized
 from pipetune.engine.pipeline.connections import connect_groups, groups_of_layers, own_group, process_group
 from pipetune.engine.pipeline.stage import Stage
 from pipetune.general_util.config.schema import Config
@@ -87,6 +87,7 @@ def build_engine(
         partition,
         dtype,
         setup.numerics.packs_linear_attention,
+        partial(read_quantized, source, groups, world, dtype),
     )
     stage = build_stage(config, layers, setup.layout, world, objective.head_loss(source.config))
     _check_parameters(stage, layers.parameters, world)
@@ -135,8 +136,10 @@ def _wrap(
         if grid.tensor > 1 and source.spec(name).split:
             ds_internals.mark_split(parameter)
     checksums = setup.state.model["checksum"], setup.state.model.get("layers", ())
+    spec = optimizer_spec(config)
+    state_class = PartitionedState if zero_stage == 3 else StageState if spec.has_masters else CompensatedState
     with world.no_stall_timeout():
-        stage_state = (PartitionedState if zero_stage == 3 else StageState)(
+        stage_state = state_class(
             source,
             setup.layout,
             world.rank,
@@ -148,7 +151,7 @@ def _wrap(
             layers.buffers,
             layers.residuals,
         )
-    groups, build = _parameter_groups(config, source, parameters, grid), OPTIMIZERS[config.optimizer].build
+    groups, build = _parameter_groups(config, source, parameters, grid), spec.build
     run = stage_state, setup.state, world, console
     if zero_stage > 1:
         optimizer = build(config, [group for group in groups if group["params"]])

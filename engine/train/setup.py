@@ -20,7 +20,7 @@ from pipetune.engine.pipeline.data_feed import DataFeed
 from pipetune.engine.planner.auto import choose_grid, fit
 from pipetune.engine.planner.cluster import GIB, cluster_of
 from pipetune.engine.planner.forecast import Forecast, Forecaster
-from pipetune.engine.planner.grids import possible_grids
+from pipetune.engine.planner.grids import check_4_bits_have_lora, possible_grids
 from pipetune.engine.precision import Numerics, choose_numerics
 from pipetune.engine.resume.compatibility import describe_data
 from pipetune.engine.resume.continuation import check_inputs_stay, continued_state, overshoot_warning
@@ -109,6 +109,7 @@ def _about_adapter(source: ModelSource) -> str:
     return (
         f"LoRA of rank {described['rank']} on {', '.join(described['targets'])}{in_full}: "
         f"{sum(model.trained):,} of {sum(model.parameters):,} parameters train"
+        + (f", and {sum(model.quantized):,} are held in 4 bits" if any(model.quantized) else "")
     )
 
 
@@ -116,6 +117,7 @@ def _check_lora(config: Config, source: ModelSource) -> None:
     lora = config.lora
     if not source.adapter and (lora.alpha or lora.dropout or lora.train_modules or lora.targets != "all"):
         raise UserError("There are lora settings, but with lora.rank=0 all parameters would train. Set lora.rank.")
+    check_4_bits_have_lora(source)
     tables = {EMBEDDING, HEAD} & source.all_shapes().keys()
     if source.adapter and config.extended_vocab and not tables <= source.adapter.full:
         raise UserError(

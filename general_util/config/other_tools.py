@@ -28,6 +28,9 @@ _OURS = {
     "compile": "torch_compile",
     "liger": "use_liger_kernel use_liger enable_liger_kernel liger_rms_norm liger_rope liger_glu_activation",
     "activation_checkpointing": "gradient_checkpointing activation_checkpoint_interval disable_gradient_checkpointing",
+    "quantize": "load_in_4bit quantization_bit quantization_method bnb_4bit_quant_type use_bnb_nested_quant",
+    "offload_activations": "activation_offloading",
+    "router_loss": "router_aux_loss_coef moe_aux_loss_coef",
     "lora.rank": "lora_r lora_rank adapter use_peft finetuning_type",
     "lora.alpha": "lora_alpha",
     "lora.dropout": "lora_dropout",
@@ -110,8 +113,7 @@ _NEEDLESS = {
 }
 
 _MISSING = {
-    "there is no quantised training": "load_in_4bit load_in_8bit quantization_bit quantization_method gptq "
-    "bnb_4bit_quant_type use_bnb_nested_quant",
+    "the only quantisation is quantize=nf4": "load_in_8bit gptq",
     "there is no FSDP. The like of it is zero_stage=3": "fsdp fsdp_config fsdp_version",
     "there is only plain LoRA": "use_dora peft_use_dora use_rslora peft_use_rslora loraplus_lr_ratio pissa_init "
     "relora_steps",

@@ -73,6 +73,8 @@ class Config(Section):
     compile: bool
     liger: bool
     activation_checkpointing: Literal["auto"] | bool
+    offload_activations: bool = False
+    quantize: Literal["nf4"] | None = None
     lora: Lora
 
     objective: Literal["sft", "dpo"]
@@ -112,6 +114,7 @@ class Config(Section):
     global_batch_size: Positive | None
 
     optimizer: Literal["adamw", "adam", "sgd"]
+    optimizer_precision: Literal["fp32", "bf16"] = "fp32"
     learning_rate: Amount
     weight_decay: Amount
     adam_betas: Annotated[list[Fraction], Field(min_length=2, max_length=2)]
@@ -194,6 +197,21 @@ class Config(Section):
             raise ValueError("aws_output_bucket must look like s3://bucket/prefix")
         if self.output_dir and "://" in self.output_dir:
             raise ValueError("output_dir is a local folder; aws_output_bucket=s3://bucket/prefix mirrors it")
+        return self
+
+    @model_validator(mode="after")
+    def _check_optimizer(self) -> Self:
+        conflicts = {
+            "optimizer": self.optimizer == "sgd",
+            "precision": self.precision not in ("auto", "bf16"),
+            "zero_stage": self.zero_stage not in ("auto", 1),
+            "offload_optimizer": self.offload_optimizer,
+        }
+        for key in (key for key, conflicts in conflicts.items() if conflicts and self.optimizer_precision == "bf16"):
+            raise ValueError(
+                "optimizer_precision=bf16 is Adam on the GPU's own bf16 weights, under ZeRO-1: remove "
+                f"{key}={str(getattr(self, key)).lower()}"
+            )
         return self
 
     @model_validator(mode="after")

@@ -17,6 +17,8 @@ class Gpu:
     usable_gib: float  # the memory that the driver offers
     bandwidth_gb: float  # memory bandwidth, in GB/s
     link_gb: float  # GB/s to another GPU of its host: two thirds of NVLink's rate, or less of PCIe's
+    host_gb: float = 10  # GB/s to and from pinned host memory, when all of a host's GPUs copy at once
+    has_grouped_matmul: bool = False
 
     def peak_tflops(self, precision: str, tf32: bool = False) -> float:
         """The peak matmul rate in this precision. `tf32` says whether fp32 matmuls may use TF32."""
@@ -36,12 +38,18 @@ GPUS = (
     Gpu("L40S", r"\bL40S$", 48, 91.6, 183, 362, 44.3, 864, 10),
     Gpu("A100 40GB", r"\bA100\b.*\b40GB\b", 40, 19.5, 156, 312, 39.4, 1555, 200),
     Gpu("A100 80GB", r"\bA100\b.*\b80GB\b", 80, 19.5, 156, 312, 79.1, 2039, 200),
-    Gpu("H100", r"\bH100 (80GB HBM3|SXM.*)$", 80, 67, 494.5, 989, 79.1, 3350, 300),
-    Gpu("H100 PCIe", r"\bH100 PCIe$", 80, 51, 378, 756, 79.1, 2000, 25),
-    Gpu("H100 NVL", r"\bH100 NVL$", 94, 60, 417.5, 835.5, 93, 3900, 25),
-    Gpu("H200", r"\bH200$", 141, 67, 494.5, 989, 139.7, 4800, 300),
-    Gpu("H200 NVL", r"\bH200 NVL$", 141, 60, 417.5, 835.5, 139.7, 4800, 25),
-    Gpu("B200", r"\bB200$", 180, 75, 1125, 2250, 178.3, 7700, 600),
+    Gpu("H100", r"\bH100 (80GB HBM3|SXM.*)$", 80, 67, 494.5, 989, 79.1, 3350, 300, 25, True),
+    Gpu("H100 PCIe", r"\bH100 PCIe$", 80, 51, 378, 756, 79.1, 2000, 25, 25, True),
+    Gpu("H100 NVL", r"\bH100 NVL$", 94, 60, 417.5, 835.5, 93, 3900, 25, 25, True),
+    Gpu("H200", r"\bH200$", 141, 67, 494.5, 989, 139.7, 4800, 300, 25, True),
+    Gpu("H200 NVL", r"\bH200 NVL$", 141, 60, 417.5, 835.5, 139.7, 4800, 25, 25, True),
+    Gpu("B200", r"\bB200$", 180, 75, 1125, 2250, 178.3, 7700, 600, 25, True),
+    Gpu("B300", r"\bB300\b", 288, 75, 1125, 2250, 267.7, 7700, 600, 25, True),
+    Gpu("RTX PRO 6000", r"\bRTX PRO 6000 Blackwell Server", 96, 120, 234, 468, 95, 1597, 25, 25),
+    # These cards have no direct path to each other, so their messages pass through the host.
+    Gpu("RTX 3090", r"\bRTX 3090$", 24, 35.6, 35.6, 71.2, 23.5, 936, 6),
+    Gpu("RTX 4090", r"\bRTX 4090$", 24, 82.6, 82.6, 165.2, 23.5, 1008, 6),
+    Gpu("RTX 5090", r"\bRTX 5090$", 32, 104.8, 104.8, 209.5, 31.3, 1792, 12, 20),
 )
 
 

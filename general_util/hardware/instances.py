@@ -22,6 +22,9 @@ INSTANCES = {
     "g6e.12xlarge": Instance("L40S", 4, 384, 100),
     "g6e.24xlarge": Instance("L40S", 4, 768, 200),
     "g6e.48xlarge": Instance("L40S", 8, 1536, 400),
+    "g7e.12xlarge": Instance("RTX PRO 6000", 2, 512, 400),
+    "g7e.24xlarge": Instance("RTX PRO 6000", 4, 1024, 800),
+    "g7e.48xlarge": Instance("RTX PRO 6000", 8, 2048, 1600),
     "p3.8xlarge": Instance("V100 16GB", 4, 244, 10),
     "p3.16xlarge": Instance("V100 16GB", 8, 488, 25),
     "p3dn.24xlarge": Instance("V100 32GB", 8, 768, 100),
@@ -32,4 +35,5 @@ INSTANCES = {
     "p5e.48xlarge": Instance("H200", 8, 2048, 3200),
     "p5en.48xlarge": Instance("H200", 8, 2048, 3200),
     "p6-b200.48xlarge": Instance("B200", 8, 2048, 3200),
+    "p6-b300.48xlarge": Instance("B300", 8, 4096, 6400),
 }

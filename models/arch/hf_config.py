@@ -26,6 +26,7 @@ SIZES = [
 ]
 MAX_BLOCKS = 2048  # far beyond any real model; a list of many more would fill the memory
 ARITHMETIC = ["rms_norm_eps", "tie_word_embeddings"]
+QUANTIZATION = "quantization_config"
 TEXT = "text_config"  # where a wrapper's config holds its text model's
 # These decide neither shapes nor results, or a run may change them.
 INCIDENTAL = {
@@ -61,6 +62,20 @@ def text_settings(settings: dict[str, Any]) -> dict[str, Any]:
 
 def with_text_settings(settings: dict[str, Any], text: dict[str, Any]) -> dict[str, Any]:
     return settings | {TEXT: text} if is_wrapper(settings) else text
+
+
+def is_in_4_bits(settings: dict[str, Any]) -> bool:
+    """Whether its files hold weights that bitsandbytes has quantised."""
+    given = settings.get(QUANTIZATION)
+    return (
+        isinstance(given, dict)
+        and given.get("quant_method", "bitsandbytes") == "bitsandbytes"
+        and bool(given.get("load_in_4bit"))
+    )
+
+
+def without_quantization(settings: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in settings.items() if key != QUANTIZATION}
 
 
 def is_listed(settings: dict[str, Any]) -> bool:
@@ -101,8 +116,11 @@ def parse_whole(settings: dict[str, Any], where: str) -> PreTrainedConfig:
 
 def parse_config(settings: dict[str, Any], where: str) -> PreTrainedConfig:
     """The config of the text model, which is the part that trains."""
-    if settings.get("quantization_config"):
-        raise UserError(f"{where} describes a quantised model. Use the model's 16-bit or 32-bit weights.")
+    if settings.get(QUANTIZATION) and not is_in_4_bits(settings):
+        raise UserError(
+            f"{where} describes a quantised model, and not one in bitsandbytes' 4 bits. Use the model's 16-bit or "
+            "32-bit weights, with quantize=nf4 if memory is short."
+        )
     config = whole = parse_whole(settings, where)
     if is_wrapper(settings):
         config = whole.get_text_config()

@@ -69,6 +69,7 @@ class ParamSpec:
     used: float = 1.0  # the share of it that one token meets: of the experts', only the chosen ones'
     is_buffer: bool = False  # never trained, and kept as it is stored
     keeps_fp32: bool = False  # also in a 16-bit run
+    is_quantized: bool = False  # held in 4 bits, and no parameter of its module
 
     @cached_property
     def size(self) -> int:

@@ -1,6 +1,6 @@
 """Grouped matmuls: rows that are sorted by expert, each times its own expert's matrix.
 
-On a Hopper or newer GPU in bf16 that is one kernel, which reads the groups' sizes on the device. Elsewhere it is a
+On an H100 or B200 in bf16 that is one kernel, which reads the groups' sizes on the device. Elsewhere it is a
 matmul for each expert. The grouped kernel can neither write fp32 nor add to a result, so a weight gradient always takes
 a matmul for each expert, straight into the main gradient. The sizes go to the host as soon as they are known, and have
 long arrived by then.
@@ -18,8 +18,9 @@ from torch import Tensor, nn
 from pipetune.models.kernels.deferred_wgrad import WeightGradients
 from pipetune.models.kernels.matmul import ALIGNMENT, add_matmul, matmul_into
 from pipetune.models.kernels.trials import disagreement, trial_inputs
+from pipetune.models.quantized.weight import QuantizedWeight
 
-HOPPER = (9, 0)  # below it, torch's grouped matmul is a loop that waits for the device
+MAJORS = (9, 10)  # on other GPUs, torch's grouped matmul is a loop that waits for the device
 TRIAL_GROUPS, TRIAL_SIZE = [21, 0, 1, 42], 64
 
 
@@ -63,15 +64,23 @@ class Rows(NamedTuple):
 class Stack(NamedTuple):
     """The matrices of this rank's experts."""
 
-    weight: Tensor
+    weight: Any  # a tensor or a QuantizedWeight
     is_transposed: bool = False
 
-    def oriented(self, tensor: Tensor) -> Tensor:
-        """The weight, or its gradient, as [experts, out, in]."""
-        return tensor.mT if self.is_transposed else tensor
+    def times(self, rows: Tensor, segments: "Segments", is_backward: bool = False) -> Tensor:
+        """[rows, in] -> [rows, out], or the reverse, outside autograd. 4 bits are dequantised a part at a time."""
 
-    def matrices(self) -> Tensor:
-        return self.oriented(self.weight.detach())
+        def factor(weight: Tensor) -> Tensor:
+            return weight if is_backward != self.is_transposed else weight.mT
+
+        if not isinstance(self.weight, QuantizedWeight):
+            return grouped_matmul(rows, factor(self.weight.detach()), segments)
+        output = rows.new_empty(len(rows), self.weight.shape[2 if is_backward != self.is_transposed else 1])
+        spans = dict(segments.spans)
+        for first, some in self.weight.by_experts(list(spans)):
+            for expert in spans.keys() & range(first, first + len(some)):
+                matmul_into(output[spans[expert]], rows[spans[expert]], factor(some[expert - first]))
+        return output
 
 
 def grouped_linear(
@@ -84,7 +93,9 @@ def grouped_linear(
     else:
         target, weight_gradient = stack.weight, partial(_for_autograd, stack, segments)
     saved = (rows.source.detach(), rows.picks) if target.requires_grad else (None, None)
-    return _Grouped.apply(rows.values, target, *saved, stack, segments, weight_gradient)
+    return _Grouped.apply(
+        rows.values, target if target.requires_grad else None, *saved, stack, segments, weight_gradient
+    )
 
 
 def grouped_matmul(rows: Tensor, matrices: Tensor, segments: Segments) -> Tensor:
@@ -102,7 +113,7 @@ class _Grouped(torch.autograd.Function):
     def forward(
         ctx: Any,
         rows: Tensor,
-        target: Tensor,
+        target: Tensor | None,
         source: Tensor | None,
         picks: Tensor | None,
         stack: Stack,
@@ -111,13 +122,13 @@ class _Grouped(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(source, picks)
         ctx.stack, ctx.segments, ctx.weight_gradient = stack, segments, weight_gradient
-        return grouped_matmul(rows, stack.matrices().mT, segments)
+        return stack.times(rows, segments)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         gradient, (for_rows, for_target) = gradients[0].contiguous(), ctx.needs_input_grad[:2]
         return (
-            grouped_matmul(gradient, ctx.stack.matrices(), ctx.segments) if for_rows else None,
+            ctx.stack.times(gradient, ctx.segments, is_backward=True) if for_rows else None,
             ctx.weight_gradient(gradient, *ctx.saved_tensors) if for_target else None,
             *[None] * 5,
         )
@@ -166,8 +177,8 @@ def _has_kernel(rows: Tensor, matrices: Tensor) -> bool:
 @functools.cache
 def grouped_matmul_problem(device: torch.device, dtype: torch.dtype) -> str | None:
     """Why the grouped kernel cannot be used on this GPU."""
-    if dtype != torch.bfloat16 or torch.cuda.get_device_capability(device) < HOPPER:
-        return "it needs bf16 and a Hopper GPU or a newer one."
+    if dtype != torch.bfloat16 or torch.cuda.get_device_capability(device)[0] not in MAJORS:
+        return "it needs bf16 and a Hopper or data-centre Blackwell GPU."
     inputs = trial_inputs([(sum(TRIAL_GROUPS), TRIAL_SIZE), (len(TRIAL_GROUPS), TRIAL_SIZE, TRIAL_SIZE)], dtype)
     ends = torch.tensor(TRIAL_GROUPS, device="cpu").cumsum(0, dtype=torch.int32).to(device)
 

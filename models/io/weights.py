@@ -1,5 +1,6 @@
 """Reading one stored tensor at a time, from safetensors or torch.save files."""
 
+import json
 import pickle
 import zipfile
 from typing import NamedTuple
@@ -12,12 +13,15 @@ from pipetune.general_util.text import some_of
 from pipetune.models.arch.param_names import CONFIG, INDEX, Shape
 from pipetune.models.arch.param_spec import Slice
 from pipetune.models.arch.stored_names import Pieces, stored_names
+from pipetune.models.quantized.weight import QuantizedWeight
 
 from .files import ModelFiles, unreadable_weights
 from .finite import check_finite
 
 FLOAT_TYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 ROTARY_BUFFER = "rotary_emb.inv_freq"  # old versions saved it; it follows from the config
+QUANT_STATE = ".quant_state.bitsandbytes__"  # and then nf4 or fp4
+QUANT_TENSORS = ("absmax", "quant_map", "nested_absmax", "nested_quant_map")
 ENTRY_POINTS = ["model.safetensors", INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json"]  # transformers' order
 
 
@@ -43,6 +47,8 @@ class Weights:
         """The file of each key."""
         self.others: list[str] = []
         """The keys that pass through untrained."""
+        self.states: dict[str, list[str]] = {}
+        """For each key that holds 4-bit numbers, the keys of its scales and settings."""
         self._contents: dict[str, dict[str, TensorInfo]] = {}
 
     def contents(self, file: str) -> dict[str, TensorInfo]:
@@ -57,11 +63,11 @@ class Weights:
         return self._contents[file]
 
     def stored(self, name: str) -> TensorInfo:
-        first = self._info(self.places[name])
+        first = self._unpacked_info(self.places[name])
         if not (pieces := self._stacked(name)):
             return first
         for key in pieces.keys:
-            if (other := self._info(self._location(key))) != first or len(first.shape) != 2:
+            if (other := self._unpacked_info(self._location(key))) != first or len(first.shape) != 2:
                 raise UserError(
                     f"{key} in {self.files.describe(self.holders[key])} is {other.dtype} {list(other.shape)}, and "
                     f"{pieces.keys[0]} is {first.dtype} {list(first.shape)}. Experts must be like matrices."
@@ -71,19 +77,45 @@ class Weights:
 
     def files_of(self, name: str) -> set[str]:
         pieces = self._stacked(name)
-        return {self.holders[key] for key in pieces.keys} if pieces else {self.places[name].file}
+        keys = pieces.keys if pieces else [self.places[name].key]
+        further = (*keys[1:], *(each for key in keys for each in self.states.get(key, ())))
+        return {self.places[name].file, *(self.holders[key] for key in further)}
+
+    def is_quantized(self, name: str) -> bool:
+        return self.places[name].key in self.states
+
+    def read_quantized(
+        self, name: str, part: Slice | None, device: torch.device, dtype: torch.dtype
+    ) -> QuantizedWeight:
+        """A weight that is stored in 4 bits, as it is. Only experts can be read in part."""
+        pieces, shape = self._stacked(name), self.stored(name).shape
+        matrices = list(map(self._with_state, pieces.within(part) if pieces else [self.places[name].key]))
+        return QuantizedWeight.from_files(matrices, (part.length, *shape[1:]) if part else shape, device, dtype)
 
     def read_other(self, key: str) -> torch.Tensor:
-        """A tensor that passes through, whatever it holds."""
-        return self._read(self._location(key), None)
+        """A tensor that passes through, whatever it holds. One in 4 bits is dequantised, as the text model's are."""
+        if key not in self.states:
+            return self._read(self._location(key), None)
+        shape, dtype = self.other_info(key)
+        assert isinstance(dtype, torch.dtype)
+        return QuantizedWeight.from_files([self._with_state(key)], shape, torch.device("cpu"), dtype).dense()
 
     def other_info(self, key: str) -> TensorInfo:
-        return self._info(self._location(key))
+        return self._unpacked_info(self._location(key))
+
+    def _with_state(self, key: str) -> dict[str, torch.Tensor]:
+        keys = (key, *self.states.get(key, ()))
+        return {each[len(key) + 1 :]: self._read(self._location(each), None) for each in keys}
 
     def read(self, name: str, part: Slice | None = None) -> torch.Tensor:
         """The tensor, or only a part of it, in memory of its own, and finite."""
         pieces = self._stacked(name)
-        tensor = self._stack(name, pieces, part) if pieces else self._read(self.places[name], part)
+        if self.is_quantized(name):
+            dtype = self.stored(name).dtype
+            assert isinstance(dtype, torch.dtype)
+            tensor = self.read_quantized(name, part, torch.device("cpu"), dtype).dense()
+        else:
+            tensor = self._stack(name, pieces, part) if pieces else self._read(self.places[name], part)
         if tensor.dtype in FLOAT_TYPES.values():  # the callers refuse the other types by name
             check_finite(tensor, self.describe(name), "These weights are broken: use another copy or checkpoint.")
         return tensor
@@ -99,6 +131,17 @@ class Weights:
         if key not in self.contents(file):
             raise UserError(f"{self.files.describe(file)} should hold {key} but does not. Fetch or copy it again.")
         return self.contents(file)[key]
+
+    def _unpacked_info(self, location: TensorLocation) -> TensorInfo:
+        """A 4-bit matrix has its shape and its original dtype in a tensor of JSON."""
+        if location.key not in self.states:
+            return self._info(location)
+        key = next(key for key in self.states[location.key] if QUANT_STATE in key)
+        try:
+            state = json.loads(self._read(self._location(key), None).numpy().tobytes())
+            return TensorInfo(tuple(state["shape"]), getattr(torch, state["dtype"]))
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise UserError(f"{key} in {self.files.describe(self.holders[key])} is damaged. Fetch it again.") from error
 
     def _stacked(self, name: str) -> Pieces | None:
         """The experts' matrices, unless `places` has since been pointed at a whole tensor."""
@@ -162,9 +205,13 @@ def hugging_face_weights(files: ModelFiles) -> Weights | None:
     holders = read_index(files, entry) if entry.endswith(".json") else dict.fromkeys(weights.contents(entry), entry)
     weights.holders = {key: file for key, file in holders.items() if not key.endswith(ROTARY_BUFFER)}
     names = stored_names(files.json(CONFIG), files.describe(CONFIG))
-    weights.spelling = names.find(weights.holders)
+    for key in (key for key in weights.holders if QUANT_STATE in key):
+        stem = key.partition(QUANT_STATE)[0]
+        weights.states[stem] = [key, *(f"{stem}.{end}" for end in QUANT_TENSORS if f"{stem}.{end}" in weights.holders)]
+    of_states = {key for keys in weights.states.values() for key in keys}
+    weights.spelling = names.find(weights.holders.keys() - of_states)
     weights.places = {name: weights._location(pieces.keys[0]) for name, pieces in weights.spelling.items()}
-    taken = {key for pieces in weights.spelling.values() for key in pieces.keys}
+    taken = of_states.union(*(pieces.keys for pieces in weights.spelling.values()))
     for key in (key for key in weights.holders if key not in taken):
         if names.passes_through(key):
             weights.others.append(key)

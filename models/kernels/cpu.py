@@ -1,6 +1,6 @@
-"""The fp32 matmul for AMD processors, where torch takes a slow path of Intel's MKL and oneDNN is about twice as fast.
+"""Matmuls that torch does slowly on a CPU: on AMD's, fp32 by Intel's MKL, where oneDNN is twice as fast; and 16 bits.
 
-Nothing here runs on a GPU. `torch.backends.mkldnn.enabled = False` turns it off.
+Nothing here runs on a GPU. `torch.backends.mkldnn.enabled = False` turns oneDNN off.
 """
 
 import functools
@@ -18,6 +18,20 @@ TILE_ROWS_MULTIPLE = 64
 def suits_onednn(tensor: Tensor) -> bool:
     enabled = bool(torch.backends.mkldnn.enabled)
     return enabled and tensor.is_cpu and tensor.dtype == torch.float32 and _amd_with_onednn()
+
+
+def is_emulated(tensor: Tensor) -> bool:
+    """Whether this CPU has no matmul for the tensor's 16 bits. torch's emulation is eight times as slow as fp32."""
+    return tensor.is_cpu and tensor.itemsize == 2 and not _has_matmul(tensor.dtype)
+
+
+@functools.cache
+def _has_matmul(dtype: torch.dtype) -> bool:
+    flags = {
+        torch.bfloat16: ("avx512_bf16", "amx_bf16", " bf16"),
+        torch.float16: ("avx512_fp16", "amx_fp16", "asimdhp"),
+    }
+    return any(flag in Path("/proc/cpuinfo").read_text() for flag in flags[dtype])
 
 
 def onednn_matmul(left: Tensor, right: Tensor) -> Tensor:

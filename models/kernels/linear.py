@@ -7,7 +7,9 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from .cpu import suits_onednn
+from pipetune.models.quantized.weight import QuantizedWeight, dense
+
+from .cpu import is_emulated, suits_onednn
 from .deferred_wgrad import RemoteInputs, WeightGradients
 from .forwards import modules_like, replace_forward
 from .matmul import matmul
@@ -68,14 +70,18 @@ def linear_forward(
     bias: Tensor | None = layer.bias
     if bias is not None and sharding and not sharding.adds_bias:
         bias = bias * 0  # It stays in the graph, so that all ranks have a gradient to sum.
-    if gradients and gradients.takes(weight):
+    if isinstance(weight, QuantizedWeight):
+        outputs = _Multiply.apply(input, (weight,), None)
+    elif gradients and gradients.takes(weight):
         submit = partial(gradients.submit, weight, may_defer=may_defer, gaps=sharding.gaps if sharding else 0)
         if sharding and (later := sharding.input_for_later(input)):
             nothing = input.new_empty(*input.shape[:-1], 1)
             outputs = _linear(input, layer, gradients.anchor, lambda gradient, _: submit(gradient, later), nothing)
         else:
             outputs = _linear(input, layer, gradients.anchor, submit, input)
-    elif not torch.compiler.is_compiling() and (suits_onednn(weight) or "keeps_no_weight" in vars(layer)):
+    elif not torch.compiler.is_compiling() and (
+        suits_onednn(weight) or is_emulated(weight) or "keeps_no_weight" in vars(layer)
+    ):
         outputs = _linear(input, layer, weight, lambda gradient, rows: matmul(gradient.T, rows), input)
     else:
         return nn.functional.linear(input, weight, bias)
@@ -120,12 +126,12 @@ class _Multiply(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, hidden_from_autograd: tuple[Tensor], tap: Tensor | None) -> Tensor:
         (ctx.weight,) = hidden_from_autograd
-        return matmul(inputs, ctx.weight.detach().T).detach()  # A view could not be changed in place.
+        return matmul(inputs, dense(ctx.weight).T).detach()  # A view could not be changed in place.
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, None, Tensor | None]:
         gradient, (for_inputs, _, for_tap) = gradients[0].contiguous(), ctx.needs_input_grad
-        return matmul(gradient, ctx.weight.detach()) if for_inputs else None, None, gradient if for_tap else None
+        return matmul(gradient, dense(ctx.weight)) if for_inputs else None, None, gradient if for_tap else None
 
 
 def _as_rows(tensor: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ import functools
 import torch
 from torch import Tensor
 
-from .cpu import SMALL, onednn_matmul, suits_onednn, tiles
+from .cpu import SMALL, is_emulated, onednn_matmul, suits_onednn, tiles
 from .trials import failure, trial_inputs
 
 ALIGNMENT = 8  # elements
@@ -15,6 +15,8 @@ AMPERE = (8, 0)  # the first compute capability whose matmul takes 16-bit inputs
 
 def matmul(left: Tensor, right: Tensor) -> Tensor:
     """`left @ right`, outside autograd. `left` may have more than two dimensions."""
+    if is_emulated(left) and right.numel() > SMALL:  # Either way, the sum is made in fp32 and rounded once.
+        return matmul(left.float(), right.float()).to(left.dtype)
     return onednn_matmul(left, right) if suits_onednn(left) and right.numel() > SMALL else left @ right
 
 

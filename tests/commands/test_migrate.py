@@ -117,6 +117,14 @@ def test_the_command_prints_the_config_and_then_its_notes_without_secrets(capfd)
     assert places == sorted(places)
 
 
+@pytest.mark.parametrize(
+    "theirs", [dict(adapter="qlora"), dict(use_peft=True, load_in_4bit=True), dict(lora_rank=4, quantization_bit=4)]
+)
+def test_qlora(theirs):
+    config, notes = migrated(theirs | dict(activation_offloading=True))
+    assert (config.quantize, config.offload_activations, notes.missing) == ("nf4", True, []) and config.lora.rank
+
+
 def test_llama_factory():
     Path("data").mkdir()
     index = {"own": {"file_name": "own.json"}, "public": {"hf_hub_url": "a/b", "subset": "c"}}

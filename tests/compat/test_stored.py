@@ -116,3 +116,13 @@ def test_a_stored_run_with_experts_or_a_vision_tower_goes_on(name, tmp_path):
     assert "Resuming from" in resumed.output
     unbroken = train(1, output_dir=tmp_path / "unbroken", **settings)
     torch.testing.assert_close(*(stored_tensors(result.output_dir / "final") for result in (resumed, unbroken)))
+
+
+@pytest.mark.slow
+def test_a_stored_run_on_a_4_bit_base_goes_on(tmp_path):
+    settings = SETTINGS | dict(model_name_or_path=VERSIONS[0] / "shards", train_file=VERSIONS[0] / "train.jsonl")
+    settings |= dict(quantize="nf4", lora=dict(rank=2, targets=["q_proj"]), cache_dir=tmp_path / "cache")
+    resumed = train(1, output_dir=shutil.copytree(VERSIONS[0] / "nf4-lora", tmp_path / "run"), **settings)
+    assert "Resuming from" in resumed.output
+    unbroken = train(1, output_dir=tmp_path / "unbroken", **settings)
+    torch.testing.assert_close(*(stored_tensors(result.output_dir / "final") for result in (resumed, unbroken)))

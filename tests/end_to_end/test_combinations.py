@@ -14,9 +14,9 @@ import pytest
 
 from pipetune.models.arch.families import FAMILIES
 from support import ranks, tiny
-from support.adapters import save_adapter, with_adapter
+from support.adapters import save_adapter, save_dequantized, with_adapter
 from support.families import DENSE, SPARSE, with_balancing
-from support.gpus import simulated
+from support.gpus import move_tiny_tensors, simulated
 from support.plugins import hook
 from support.preferences import BETA, TEMPLATE, pairs, plain_loss
 from support.reference import assert_same_update, load_model, train_plainly
@@ -33,14 +33,14 @@ def seeds():
     return [pytest.param(seed, marks=[pytest.mark.slow] if seed >= QUICK else []) for seed in range(IN_CI)]
 
 
-def draw_layout(draw, family, is_sparse):
+def draw_layout(draw, family, is_sparse, in_4_bits, on_gpu):
     """The number of ranks, and the settings that a resume may change."""
     stages, replicas = draw.choice([(1, 1), (2, 1), (2, 1), (3, 1), (1, 2), (2, 2)])
     splits = [(1, 1), (1, 1), (2, 1), (1, 2), (1, 3), (2, 2)]
     splits = [
         pair
         for pair in splits
-        if (pair[0] == 1 or FAMILIES[family].splits) and (pair[1] == 1 or "qwen3_5" not in family)
+        if (pair[0] == 1 or (FAMILIES[family].splits and not in_4_bits)) and (pair[1] == 1 or "qwen3_5" not in family)
     ]
     tensor, context = draw.choice([pair for pair in splits if stages * replicas * math.prod(pair) <= MOST_RANKS])
     schedule = draw.choice(["1f1b", "dualpipev", "zero_bubble"])
@@ -57,11 +57,12 @@ def draw_layout(draw, family, is_sparse):
         span_hosts=draw.choice(["stages", "replicas"]),
         per_gpu_train_batch_size=draw.choice([1, 1, 2]),
         activation_checkpointing=draw.random() < 0.3,
+        offload_activations=on_gpu and draw.random() < 0.5,
         save_blocking=draw.random() < 0.3,
         **draw.choice([dict(zero_stage=0), dict(zero_stage=0), dict(zero_stage=1), dict(offload_optimizer=True)]),
     )
     if stages == 1 and draw.random() < 0.6:
-        layout |= dict(zero_stage=draw.choice([2, 3]), schedule="auto", partition="auto")
+        layout |= dict(zero_stage=2 if in_4_bits else draw.choice([2, 3]), schedule="auto", partition="auto")
     elif is_sparse and replicas * context % 2 == 0:
         layout["expert_parallel"] = draw.choice([each for each in (1, 2, 2, 4) if replicas * context % each == 0])
     return stages * replicas * tensor * context, layout
@@ -73,9 +74,10 @@ def test_a_random_combination(seed, token_file, tmp_path):
     family, is_tied = draw.choice(sorted(CASES)), draw.random() < 0.5
     has_lora, is_dpo, frozen = draw.random() < 0.5, draw.random() < 0.3, draw.choice(FROZEN)
     frozen = [part for part in frozen if not (is_tied and part == "lm_head")]
-    layouts, stop = [draw_layout(draw, family, family in SPARSE) for _ in range(2)], draw.randint(1, STEPS - 1)
     # In fp32 the host waits for each expert's count, which the simulated GPU forbids.
-    run = simulated().run if draw.random() < 0.2 and family not in SPARSE else ranks.run
+    in_4_bits, on_gpu = has_lora and draw.random() < 0.4, draw.random() < 0.2 and family not in SPARSE
+    layouts = [draw_layout(draw, family, family in SPARSE, in_4_bits, on_gpu) for _ in range(2)]
+    stop, run = draw.randint(1, STEPS - 1), partial(simulated().run, prepare=move_tiny_tensors) if on_gpu else ranks.run
     settings = dict(train_file=token_file, output_dir=tmp_path / "run", cache_dir=tmp_path / "cache", max_steps=STEPS)
     # A large epsilon keeps Adam sensitive to the gradient's scale, and steady where a gradient is nearly zero.
     settings |= dict(optimizer=draw.choice(["sgd", "adamw", "adamw", "adam"]), learning_rate=0.01, adam_epsilon=1e-2)
@@ -88,12 +90,15 @@ def test_a_random_combination(seed, token_file, tmp_path):
         settings |= dict(min_learning_rate=0.002, warmup_steps=1, save_steps="epoch")
         settings |= draw.choice([{}, dict(lr_scheduler="linear"), dict(lr_scheduler="wsd", decay_steps=2)])
     dpo = dict(beta=BETA, loss=draw.choice(["sigmoid", "ipo", "simpo", "orpo"]))
-    print(json.dumps([family, is_tied, has_lora, is_dpo and dpo, frozen, stop, layouts, settings], default=str))
+    print(
+        json.dumps([family, is_tied, has_lora, in_4_bits, is_dpo and dpo, frozen, stop, layouts, settings], default=str)
+    )
 
     model = dict(model_type=family, num_hidden_layers=BLOCKS, tie_word_embeddings=is_tied, **CASES[family])
     base = settings["model_name_or_path"] = tiny.save_model(tmp_path / "model", **model)
     start = save_adapter(base, tmp_path / "adapter") if has_lora else base
-    load, options = partial(with_adapter, base) if has_lora else load_model, {}
+    plain = save_dequantized(base, tmp_path / "dequantized") if in_4_bits else base
+    load, options = partial(with_adapter, plain) if has_lora else load_model, {}
     if is_dpo:  # each step has all the pairs, so their order does not matter
         rows = pairs(3, seed)
         settings |= dict(objective="dpo", dpo=dpo, chat_template=TEMPLATE, max_seq_length=200)
@@ -104,7 +109,11 @@ def test_a_random_combination(seed, token_file, tmp_path):
         settings["router_loss"], options = 0.5, dict(loss=partial(with_balancing, weight=0.5))
     reference = train_plainly(settings, frozen, model=load(start), **options)
 
-    settings |= dict(model_name_or_path=start, get_layers=hook("freeze", parts=frozen) if frozen else None)
+    settings |= dict(
+        model_name_or_path=start,
+        quantize="nf4" if in_4_bits else None,
+        get_layers=hook("freeze", parts=frozen) if frozen else None,
+    )
     (first_ranks, first), (second_ranks, second) = layouts
     run(first_ranks, callbacks=[hook("StopAfter", step=stop)], **settings | first).ended_with(75)
     result, tolerance = run(second_ranks, **settings | second).succeeded(), 1e-4 if is_dpo else 1e-5

@@ -5,7 +5,12 @@ from functools import partial
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 
+from pipetune.models.quantized.library import bitsandbytes
+
+from . import tiny
 from .reference import assert_same_metrics, assert_same_update, load_model, mean_loss, train_plainly
+
+bitsandbytes()  # peft would import it in a way that asks the hub for code.
 
 
 def save_adapter(base, folder, **options):
@@ -51,3 +56,18 @@ def pefts_own_error_in_bf16(settings, base, adapter):
     worst = max(float((rough.end[name] - exact.end[name]).norm() / change) for name, change in changes.items())
     assert worst < 0.1, "this would hide a fault"
     return 1.5 * worst
+
+
+def save_dequantized(base, folder):
+    """The model with bitsandbytes' own round trip through NF4, on each linear layer of a block and on each expert."""
+    model, library = load_model(base), bitsandbytes()
+    for path, module in model.named_modules():
+        is_linear = isinstance(module, torch.nn.Linear) and ".layers." in path
+        stacks = [each for each in module.parameters(False) if each.dim() == 3] if path.endswith(".experts") else []
+        for matrix in [module.weight.data] if is_linear else (each for stack in stacks for each in stack.data):
+            matrix.copy_(
+                library.dequantize_4bit(*library.quantize_4bit(matrix, compress_statistics=True, quant_type="nf4"))
+            )
+    model.save_pretrained(folder)
+    tiny.byte_tokenizer().save_pretrained(folder)
+    return folder

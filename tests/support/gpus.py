@@ -83,6 +83,13 @@ def simulated(machine=None, **changes):
     return Gpus(replace(machine or simulated_gpu.Machine(), **changes))
 
 
+def move_tiny_tensors():
+    """For `prepare`: offload_activations then has something to do in a tiny model."""
+    from pipetune.engine.pipeline import offload
+
+    offload.SMALLEST, offload.WINDOW = 64, 4096
+
+
 def _prepare_rank(machine, may_wait, prepare):
     from pipetune.general_util.hardware.devices import set_cuda_defaults
 

@@ -3,9 +3,10 @@
 `work` and `prepare` must be picklable: functions at the top of a module, or partials of them.
 """
 
+import functools
 import gc
 import json
-import multiprocessing
+import multiprocessing.forkserver
 import os
 import signal
 import socket
@@ -14,6 +15,7 @@ import tempfile
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 from pipetune.general_util.config.yaml_file import settings_as_yaml
 from pipetune.launch.control.rank_env import HOST_VARIABLE, LISTENER_VARIABLE
@@ -46,6 +48,14 @@ _FORKED.set_forkserver_preload(
         "deepspeed.runtime.quantization.config",
     ]
 )
+
+
+@functools.cache
+def _start_server():
+    """Before Python 3.12, the server does not get this process's path, and would not find `support`."""
+    path = os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]))
+    with mock.patch.dict(os.environ, PYTHONPATH=path):
+        multiprocessing.forkserver.ensure_running()
 
 
 class PerRank(list):
@@ -96,6 +106,7 @@ class Job:
         env = env or {}
         # The server has already found that there is no GPU.
         context = multiprocessing.get_context("spawn") if env.get("CUDA_VISIBLE_DEVICES") else _FORKED
+        _start_server()
         self.processes = []
         with socket.create_server(("127.0.0.1", 0)) as listener:  # rank 0 inherits it, so the port is never free
             for rank, host in enumerate(hosts):

@@ -112,13 +112,13 @@ def train_plainly(settings, frozen=(), skip=(), stop=None, loss=mean_loss, model
     return reference
 
 
-def assert_same_update(folder, reference, tolerance=1e-5, load=load_model):
-    """Each parameter's change, relative to its size. fp32 cannot store a change more finely than the weight."""
+def assert_same_update(folder, reference, tolerance=1e-5, load=load_model, resolution=2**-23):
+    """Each parameter's change, relative to its size. A master stores no change below its `resolution`."""
     trained = weights_of(load(folder))
     assert trained.keys() == reference.end.keys()
     for name, expected in reference.end.items():
         change = (expected - reference.start[name]).norm()
-        storage = torch.finfo(torch.float32).eps * expected.norm() if change else 0
+        storage = resolution * expected.norm() if change else 0
         error = (trained[name] - expected).norm()
         assert error <= tolerance * change + storage, f"{name} is off by {error / change:.2e} of its update"
 

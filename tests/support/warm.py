@@ -5,8 +5,10 @@ import importlib
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
 from pipetune.models.arch.families import FAMILIES
+from pipetune.models.quantized.library import bitsandbytes
 
 get_checkpoint_conversion_mapping("llama")
 for kind, family in FAMILIES.items():
     if kind != "qwen3_5_text":  # Its module looks for fast kernels as it is imported, and one test brings some.
         importlib.import_module(family.module)
+bitsandbytes()

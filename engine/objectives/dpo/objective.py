@@ -85,6 +85,11 @@ class Dpo(Preference):
                 state, known = files.json(STATE), load_file(files.path(REFERENCE))
             named = state["data"].get(REFERENCE_SETTING)
             identity = state["model"].get("reference", {"name": named}) if named else state["model"]
+            if (trained_with := state["model"]["architecture"].get("quantize")) != source.quantize:
+                raise UserError(
+                    f"{source.name} was trained against a reference with quantize={trained_with or 'null'}. Set that, "
+                    "or set dpo.reference."
+                )
             name = identity.get("location", identity["name"])
         if not name:
             raise UserError(

@@ -21,7 +21,9 @@ CASES = [
     ("405b-16-nodes", 16, "Llama 3 405B"),
     ("qwen3-30b-a3b", 2, "Qwen3-30B-A3B"),
     ("mixtral-8x7b", 2, "Mixtral 8x7B"),
+    ("70b-2-nodes-bf16", 2, "Llama 3 70B"),
 ]
+ON_24_GB = [("70b-qlora", 4, "Llama 3 70B"), ("qwen3-30b-a3b-qlora", 2, "Qwen3-30B-A3B")]
 NEEDS_2_TB = "70b-2-nodes-fast"
 SHARED = dict(precision="bf16", schedule="1f1b", max_seq_length=4096, learning_rate=1e-5)
 SHARED |= dict(warmup_proportion=0.03, save_total_limit=2)
@@ -48,6 +50,13 @@ def test_a_recipe_fits_as_it_is_with_room_to_spare(recipe, nodes, model, tmp_pat
     assert max(layout["memory_gib"]) < 73 and layout["host_gib"] < (1850 if recipe == NEEDS_2_TB else 1050)
 
 
+@pytest.mark.parametrize("gpu", ["RTX-3090", "RTX-4090"])
+@pytest.mark.parametrize(("recipe", "count", "model"), ON_24_GB)
+def test_a_qlora_recipe_fits_its_cards(recipe, count, model, gpu, tmp_path, capsys):
+    [layout] = plan(capsys, "--config", recipe, config_only(tmp_path, model), "--gpu", gpu, "--count", count)
+    assert layout["settings"].keys() == {"num_stages", "schedule"} and max(layout["memory_gib"]) < 0.92 * 23.5
+
+
 @pytest.mark.parametrize("key", ["offload_optimizer", "save_blocking"])
 def test_what_a_recipe_says_it_needs_is_what_plan_adds(key, tmp_path, capsys):
     assert planned(capsys, tmp_path, "70b-2-nodes", 2, "Llama 3 70B", f"{key}=false")["settings"][key] is True
@@ -67,7 +76,7 @@ def test_the_search_finds_no_better_layout_than_the_recipes(recipe, nodes, model
 
 
 def test_every_recipe_is_covered_and_says_whether_it_has_run():
-    assert {path.stem for path in RECIPES.iterdir()} == {recipe for recipe, _, _ in CASES}
+    assert {path.stem for path in RECIPES.iterdir()} == {recipe for recipe, _, _ in CASES + ON_24_GB}
     assert all("has not been run" in path.read_text() for path in RECIPES.iterdir())
 
 
@@ -112,4 +121,6 @@ def test_an_installed_package_finds_its_recipes_by_name(tmp_path):
     # The model comes from the recipe, so the data is the first thing that is missing.
     assert train("70b-2-nodes").startswith("error: train_file is not set")
     (site / "pipetune" / "conf" / "recipes" / "70b-2-nodes.yaml").unlink()
-    assert "The recipes are 405b-16-nodes, 70b-2-nodes-fast, 70b-4-nodes-fast, 70b-4-nodes, " in train("70b-2-nodes")
+    assert "The recipes are 405b-16-nodes, 70b-2-nodes-bf16, 70b-2-nodes-fast, 70b-4-nodes-fast, " in train(
+        "70b-2-nodes"
+    )

@@ -1,0 +1,202 @@
+"""LoRA on a 4-bit base, against peft on the dequantised model."""
+
+import sys
+from functools import partial
+
+import pytest
+import torch
+from peft import PeftModel
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+
+from pipetune.checkpoint.conversion import convert, export
+from pipetune.checkpoint.open_model import open_model
+from pipetune.engine.planner.grids import possible_grids
+from pipetune.general_util.config.loading import config_from
+from pipetune.general_util.errors import UserError
+from pipetune.models.attention.packed import per_example_sdpa
+from pipetune.models.builder import ModelLayers
+from pipetune.models.quantized import weight as quantized
+from pipetune.models.quantized.library import bitsandbytes
+from support import tiny
+from support.adapters import assert_like_peft, pefts_own_error_in_bf16, save_adapter, save_dequantized, with_adapter
+from support.comparing import compare
+from support.families import save_case
+from support.generating import answer_cases, answers_of, plain_answers, uneven_prompts
+from support.preferences import BETA, TEMPLATE, pairs, plain_loss
+from support.ranks import run, train
+from support.reference import assert_same_update, load_model, train_plainly, weights_of
+
+EXPERTS = dict(target_modules=["o_proj"], target_parameters=["mlp.experts.gate_up_proj", "mlp.experts.down_proj"])
+CPU = torch.device("cpu")
+
+
+@pytest.fixture
+def on(settings, tmp_path):
+    """The settings of a run from a peft adapter, and the dequantised base."""
+
+    def prepare(name="llama", **changes):
+        if name == "llama":
+            base = tiny.save_model(tmp_path / "model", num_hidden_layers=4, attention_bias=True, **changes)
+        else:
+            base = save_case(name, tmp_path / "model", **changes)
+        adapter = save_adapter(base, tmp_path / "adapter", **{} if name == "llama" else EXPERTS)
+        own = dict(model_name_or_path=adapter, quantize="nf4", learning_rate=0.05)
+        return settings | own, save_dequantized(base, tmp_path / "dequantized")
+
+    return prepare
+
+
+@pytest.mark.quick_cases("dense")
+@pytest.mark.parametrize(
+    ("name", "first", "ranks", "changes"),
+    [
+        pytest.param(
+            "llama",
+            (3, dict(schedule="zero_bubble")),
+            2,
+            dict(schedule="1f1b", activation_checkpointing=True),
+            id="dense",
+        ),
+        pytest.param(
+            "llama", (2, dict(schedule="dualpipev")), 2, dict(zero_stage=2, context_parallel=2), id="dense zero 2"
+        ),
+        pytest.param(
+            "deepseek_v3",
+            (2, dict(schedule="zero_bubble")),
+            2,
+            dict(expert_parallel=2, activation_checkpointing=True),
+            id="experts",
+        ),
+        pytest.param(
+            "gpt_oss", (2, dict(schedule="1f1b", expert_parallel=2)), 2, dict(schedule="dualpipev"), id="transposed"
+        ),
+    ],
+)
+def test_a_run_that_evaluates_and_resumes_on_another_layout(name, first, ranks, changes, on):
+    settings, dequantized = on(name)
+    usual = config_from().model_dump()
+    first = first[0], {key: usual[key] for key in changes} | first[1] | dict(eval_steps=1)
+    result, _ = compare(ranks, settings | changes, load=partial(with_adapter, dequantized), first=first)
+    assert "are held in 4 bits" in result.output
+
+
+@pytest.mark.slow
+def test_dpo_scores_its_reference_in_4_bits(on, tmp_path):
+    (settings, dequantized), rows, dpo = on(), pairs(3), dict(beta=BETA, loss="sigmoid")
+    settings |= dict(objective="dpo", dpo=dpo, chat_template=TEMPLATE, max_seq_length=200, packing=False, max_steps=2)
+    settings |= dict(train_file=tiny.write_jsonl(tmp_path / "pairs.jsonl", rows), learning_rate=0.02)
+    start = partial(with_adapter, dequantized, settings["model_name_or_path"])
+    plain = plain_loss(dpo, start().requires_grad_(False), tiny.byte_tokenizer(TEMPLATE))
+    reference = train_plainly(settings, loss=plain, steps=[rows] * 2, model=start())
+    assert_same_update(train(2, **settings).output_dir / "final", reference, 1e-4, partial(with_adapter, dequantized))
+
+
+@pytest.mark.quick_cases("llama")
+@pytest.mark.parametrize("name", ["llama", "mixtral"])
+def test_on_gpus(name, gpus, on):
+    """A token goes to all experts, as rounding would change some routes."""
+    settings, dequantized = on(name, **{} if name == "llama" else dict(num_experts_per_tok=4))
+    settings |= dict(precision="bf16", schedule="zero_bubble", max_steps=1, global_batch_size=4)
+    start = settings["model_name_or_path"]
+    tolerance = pefts_own_error_in_bf16(settings, dequantized, start)
+    assert_like_peft(gpus.train(2, **settings), settings, dequantized, with_adapter(dequantized, start), tolerance)
+
+
+def in_4_bits(base, **options):
+    settings = dict(bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=torch.float32)
+    config = BitsAndBytesConfig(load_in_4bit=True, **settings | options)
+    return AutoModelForCausalLM.from_pretrained(base, quantization_config=config, dtype=torch.float32, device_map="cpu")
+
+
+@pytest.mark.quick_cases("nf4")
+@pytest.mark.parametrize(
+    "options",
+    [{}, dict(bnb_4bit_quant_type="fp4", bnb_4bit_use_double_quant=False, llm_int8_skip_modules=["lm_head", "o_proj"])],
+    ids=["nf4", "fp4 in part"],
+)
+def test_a_model_that_is_stored_in_4_bits_loads_as_it_is(options, untied, settings, tmp_path):
+    stored, dense = in_4_bits(untied, **options), load_model(untied)
+    stored.save_pretrained(tmp_path / "stored")
+    for name, weight in stored.named_parameters():
+        if hasattr(weight, "quant_state"):
+            dense.get_parameter(name).data = bitsandbytes().dequantize_4bit(weight.data, weight.quant_state)
+    dense.save_pretrained(tmp_path / "dense")
+    for folder in ("stored", "dense"):
+        tiny.byte_tokenizer().save_pretrained(tmp_path / folder)
+    settings |= dict(
+        model_name_or_path=save_adapter(untied, tmp_path / "adapter"), lora=dict(base=str(tmp_path / "stored"))
+    )
+    result, _ = compare(
+        2, settings | dict(max_steps=2, learning_rate=0.05), load=partial(with_adapter, tmp_path / "dense")
+    )
+    merged = with_adapter(tmp_path / "dense", result.output_dir / "final").merge_and_unload()
+    torch.testing.assert_close(
+        weights_of(load_model(export(result.output_dir / "final", tmp_path / "merged"))), weights_of(merged)
+    )
+    with pytest.raises(UserError, match="is in 4 bits, and shards are not"):
+        convert(tmp_path / "stored", tmp_path / "shards")
+
+
+def test_the_adapter_opens_in_peft_on_a_4_bit_base_and_merges_into_the_original(untied, settings, tmp_path):
+    settings |= dict(model_name_or_path=untied, quantize="nf4", lora=dict(rank=4), max_steps=2)
+    adapter, ids = train(1, **settings).output_dir / "final", torch.arange(5, 25).unsqueeze(0)
+    expected = with_adapter(save_dequantized(untied, tmp_path / "dequantized"), adapter)(ids).logits
+    # In evaluation mode, some CPUs would repack the weights for a kernel in bf16.
+    opened = PeftModel.from_pretrained(in_4_bits(untied), adapter, is_trainable=True).train()
+    torch.testing.assert_close(opened(ids).logits, expected, atol=1e-4, rtol=1e-4)
+    merged = weights_of(with_adapter(untied, adapter).merge_and_unload())
+    torch.testing.assert_close(weights_of(load_model(export(adapter, tmp_path / "merged"))), merged)
+    run(1, **settings | dict(quantize=None, max_steps=3)).refused("Cannot resume", "quantize was nf4, and is None")
+
+
+def test_generation_takes_the_key_without_an_adapter(untied, tmp_path):
+    prompts = uneven_prompts(3, longest=9)
+    case = dict(prompts=prompts, model_name_or_path=str(untied), quantize="nf4", generation=dict(max_new_tokens=6))
+    train(2, partial(answer_cases, {"nf4": case}, tmp_path), output_dir=tmp_path)
+    assert answers_of(tmp_path)["nf4"] == plain_answers(
+        load_model(save_dequantized(untied, tmp_path / "dense")), prompts, 6
+    )
+
+
+@pytest.mark.parametrize("shape", [(96, 200), (6, 10), (3, 6, 10), (5, 64, 258)])
+def test_a_weight_has_bitsandbytes_own_values_whatever_is_done_at_once(shape, monkeypatch):
+    monkeypatch.setattr(quantized, "QUANTISED_AT_ONCE", 256)
+    monkeypatch.setitem(quantized.DEQUANTISED_AT_ONCE, "cpu", 2 * 64 * 258)
+    tensor, library = torch.randn(shape, generator=torch.Generator().manual_seed(0)), bitsandbytes()
+    parts = (
+        library.quantize_4bit(each, compress_statistics=True, quant_type="nf4") for each in tensor.view(-1, *shape[-2:])
+    )
+    expected = torch.stack([library.dequantize_4bit(*each) for each in parts]).view(shape)
+    assert torch.equal(quantized.QuantizedWeight.of(tensor, CPU, torch.float32).dense(), expected)
+
+
+def test_no_dequantised_weight_waits_for_the_backward_pass(untied, monkeypatch):
+    config = config_from(model_name_or_path=untied, quantize="nf4", lora=dict(rank=2))
+    source, made, dense = open_model(config), [], quantized.QuantizedWeight.dense
+    block = ModelLayers(source, config, per_example_sdpa, CPU, source.read).specs[1].build()
+
+    def watched(weight):
+        values = dense(weight)
+        made.append(torch.multiprocessing.reductions.StorageWeakRef(values.untyped_storage()))
+        return values
+
+    monkeypatch.setattr(quantized.QuantizedWeight, "dense", watched)
+    output, _ = block((torch.ones(3, 32, requires_grad=True), torch.arange(3)))
+    assert len(made) == 7 and all(storage.expired() for storage in made) and output.requires_grad
+
+
+def hide_bitsandbytes():
+    bitsandbytes.cache_clear()
+    sys.modules["bitsandbytes.functional"] = None
+
+
+def test_refusals(settings):
+    run(1, **settings, quantize="nf4").refused("quantize needs LoRA", "lora.rank=16")
+    settings |= dict(quantize="nf4", lora=dict(rank=2))
+    run(1, prepare=hide_bitsandbytes, **settings).refused("pip install 'pipetune[quantize]'")
+    for changes, words in [
+        (dict(tensor_parallel=2), "split by tensor_parallel"),
+        (dict(zero_stage=3), "ZeRO-3 cannot"),
+    ]:
+        with pytest.raises(UserError, match=words):
+            possible_grids(config := config_from(**settings | changes), open_model(config), [""] * 2)
