@@ -123,7 +123,8 @@ def main() -> None:
             measured = max(rank[-1]["held_bytes"] for rank in work.through_pipetune("planned", **settings))
             planned = planned_bytes(work, settings)
             print(
-                f"{name}: the fullest stage has {measured / 1e6:,.0f} MB; plan says {planned / 1e6:,.0f} ({planned / measured - 1:+.0%})."
+                f"{name}: the fullest stage has {measured / 1e6:,.0f} MB; "
+                f"plan says {planned / 1e6:,.0f} ({planned / measured - 1:+.0%})."
             )
 
 

@@ -70,7 +70,8 @@ def main() -> None:
             before, *after = pool.map(held_out_loss, RUNS)
 
     print(
-        f"Before training, the held-out loss is {before:.4f}.\n\n| Optimiser | After | Share of the improvement |\n|---|---|---|"
+        f"Before training, the held-out loss is {before:.4f}.\n\n"
+        "| Optimiser | After | Share of the improvement |\n|---|---|---|"
     )
     shares = [(before - loss) / (before - after[0]) for loss in after]
     for name, loss, share in zip(list(RUNS)[1:], after, shares, strict=True):
