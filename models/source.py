@@ -52,7 +52,7 @@ from pipetune.models.lora.peft_format import (
 from pipetune.models.quantized.weight import QuantizedWeight
 from pipetune.models.tokenizer.end_tokens import EndTokens
 from pipetune.models.tokenizer.growth import Growth
-from pipetune.models.tokenizer.vocabulary import VOCABULARIES, open_vocabulary
+from pipetune.models.tokenizer.vocabulary import VOCABULARIES, of_processor, open_vocabulary
 
 TYPICAL_WEIGHT = param_names.block_prefix(1) + "self_attn.o_proj.weight"  # norms and embeddings are at times kept wider
 
@@ -109,6 +109,9 @@ class ModelSource:
             tokenizer_files, parse_whole(self._settings, where), extended_vocab, chat_template, eos_token
         )
         self.tokenizer = vocabulary.tokenizer
+        if self.spelling.is_wrapper and self.tokenizer is not None and tokenizer_files is not files:
+            # The adapter may have been trained with another template than its base's.
+            self._has_own_template &= self.tokenizer.chat_template == of_processor(files)
         self._adapter_rows = rows_of_tables(adapter_files, self.tied, self.spelling.names) if adapter_files else None
         rows, end = self._adapter_rows or self._stored_rows, vocabulary.chosen_end
         first_new = min(vocabulary.size_before, rows)

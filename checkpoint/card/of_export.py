@@ -34,7 +34,8 @@ def card_of_export(source: ModelSource, as_adapter: bool, scratch: Path) -> byte
             run and (state := f"{checkpoint_name(step)}/{STATE}") in run.names
         ):  # An earlier release's final/ has no card.
             return card_of_run(run.json(state), metrics, form)
-    return card_without_run(source.files.where if isinstance(source.files.origin, HubFiles) else None, form)
+    hub_id = source.files.where if isinstance(source.files.origin, HubFiles) else None
+    return card_without_run(hub_id, form, source.spelling.is_wrapper)
 
 
 def _run_that_led_to(files: VerifiedFiles, step: int, scratch: Path) -> ModelFiles | None:

@@ -35,6 +35,19 @@ from peft import AutoPeftModelForCausalLM
 model = AutoPeftModelForCausalLM.from_pretrained(FOLDER_OR_REPO)
 ```""",
 }
+# The classes for causal language models drop a wrapper's other parts, or do not know its type.
+WRAPPER_USAGE: dict[Form, str] = {
+    **{form: text.replace("AutoModelForCausalLM", "AutoModelForImageTextToText") for form, text in USAGE.items()},
+    "adapter": """This is a LoRA adapter, which needs its base model.
+
+```python
+from peft import PeftConfig, PeftModel
+from transformers import AutoModelForImageTextToText
+
+base = PeftConfig.from_pretrained(FOLDER_OR_REPO).base_model_name_or_path
+model = PeftModel.from_pretrained(AutoModelForImageTextToText.from_pretrained(base), FOLDER_OR_REPO)
+```""",
+}
 _EVAL_KEY = re.compile(r"eval_[\w-]+")
 
 
@@ -47,7 +60,7 @@ def card_of_run(state: dict[str, Any], metrics: Path | None, form: Form) -> byte
     shape = f"{architecture['model_type']}, {counted(architecture['num_hidden_layers'], 'block')}"
     datasets = [name for name, _ in hub_data(recorded.get("train_file", "null"))[0]]
     sections = {
-        "Use": USAGE[form],
+        "Use": (WRAPPER_USAGE if state["model"].get("is_wrapper") else USAGE)[form],
         "Data": _data(state),
         "Settings": _table(["Setting", "Value"], ([f"`{key}`", text] for key, text in public_settings(state).items())),
         "Results": _results(state, metrics),
@@ -57,12 +70,13 @@ def card_of_run(state: dict[str, Any], metrics: Path | None, form: Form) -> byte
     return _card(title, summary, sections, form, base, list(dict.fromkeys(datasets)))
 
 
-def card_without_run(source: str | None, form: Form) -> bytes:
+def card_without_run(source: str | None, form: Form, is_wrapper: bool = False) -> bytes:
     """The card of weights whose training is not on record. `source` is a hub id: theirs, or an adapter's base's."""
     origin = _link(source) if source else "a model in private storage"
     what = f"A copy of {origin}" if form == "model" else f"A LoRA fine-tune of {origin}"
     summary = f"{what}, exported with pipetune. Its data, settings and results were not recorded with it."
-    return _card("An exported model", summary, {"Use": USAGE[form]}, form, None if form == "model" else source, [])
+    usage = (WRAPPER_USAGE if is_wrapper else USAGE)[form]
+    return _card("An exported model", summary, {"Use": usage}, form, None if form == "model" else source, [])
 
 
 def is_ours(text: str) -> bool:
@@ -73,7 +87,8 @@ def is_ours(text: str) -> bool:
 
 def as_merged(text: str) -> str:
     """An adapter's card as that of the merged model. What the user has added to it stays."""
-    text = text.replace(USAGE["adapter"], USAGE["merged"])
+    for usage in (USAGE, WRAPPER_USAGE):
+        text = text.replace(usage["adapter"], usage["merged"])
     text = text.replace("\nlibrary_name: peft\n", "\nlibrary_name: transformers\n", 1)
     return text.replace("\nbase_model_relation: adapter\n", "\nbase_model_relation: finetune\n", 1)
 

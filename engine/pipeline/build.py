@@ -34,7 +34,7 @@ def build_stage(config: Config, layers: ModelLayers, layout: Layout, world: Worl
         stage: Stage = VStage(layers, layout, loss, layout.grid.batch.rows_per_micro_batch * config.max_seq_length)
     else:
         stage = Stage(layers, layout, loss)
-    if config.offload_activations:
+    if config.offload_activations and world.device.type == "cuda":  # Scoring on a CPU has nothing to offload.
         stage.offload = Offload(world.device)
     stage.register_forward_hook(lambda *_: world.heartbeat())
     return stage

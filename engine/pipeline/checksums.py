@@ -4,6 +4,7 @@ from typing import Any
 
 from pipetune.engine.parallel.layout import Layout
 from pipetune.general_util.distributed import World
+from pipetune.general_util.errors import UserError
 from pipetune.models.io.checksums import differing_layers
 from pipetune.models.source import ModelSource
 
@@ -14,11 +15,20 @@ def weight_checksums(source: ModelSource, layout: Layout, world: World, by_layer
     A stored adapter on another base than its own is refused. Random weights follow from the seed, so one block tells.
     """
     last_block, by_layer = source.layer_count - 2, by_layer and source.weights is not None
-    wanted = [layer for layer in _own_share(layout, world) if by_layer or layer == last_block]
+    # DeepSpeed gives every copy the first one's weights, but neither 4-bit ones nor another rank's experts.
+    on_each_host = source.has_4_bits or layout.grid.expert_ranks > 1
+    wanted = [layer for layer in _own_share(layout, world, on_each_host) if by_layer or layer == last_block]
     with world.no_stall_timeout():
         adapter = source.adapter_checksum() if world.rank == 0 else None
         shares = world.channel.gather((adapter, {layer: source.layer_checksum(layer) for layer in wanted}))
     found = {layer: checksum for _, share in shares for layer, checksum in share.items()}
+    for rank, (_, share) in enumerate(shares):
+        if layers := [layer for layer, checksum in share.items() if checksum != found[layer]]:
+            other = max(place for place, (_, each) in enumerate(shares) if layers[0] in each)
+            raise UserError(
+                f"{source.name} has other weights on {world.hosts[rank]} than on {world.hosts[other]}. "
+                "Give every host the same files."
+            )
     source.check_base(found[last_block], found)
     checksums: dict[str, Any] = {"checksum": found[last_block]}
     if by_layer:
@@ -26,12 +36,12 @@ def weight_checksums(source: ModelSource, layout: Layout, world: World, by_layer
     return checksums | ({"adapter": shares[0][0]} if shares[0][0] else {})
 
 
-def _own_share(layout: Layout, world: World) -> list[int]:
-    """DeepSpeed gives every copy the first one's weights, so the ranks on its host divide a stage's layers."""
+def _own_share(layout: Layout, world: World, on_each_host: bool) -> list[int]:
+    """A stage's ranks on one host divide its layers: on the first copy's host, or on each."""
     grid = layout.grid
     stage = grid.stage_of(world.rank)
     ranks = grid.mesh.ranks_at(pipe=stage)
-    readers = [rank for rank in ranks if world.hosts[rank] == world.hosts[ranks[0]]]
+    readers = [rank for rank in ranks if world.hosts[rank] == world.hosts[world.rank if on_each_host else ranks[0]]]
     return layout.layers(stage)[readers.index(world.rank) :: len(readers)] if world.rank in readers else []
 
 

@@ -33,9 +33,7 @@ def possible_grids(
     """One grid for each possible schedule, and at least one. `global_batch_size` replaces the config's."""
     ranks, layers = len(hosts), source.layer_count
     tensor, context = config.tensor_parallel, config.context_parallel
-    if reason := why_not_split(source.config, tensor, context):
-        raise UserError(reason)
-    if source.has_4_bits and (reason := why_not_quantized(config)):
+    if reason := why_not_sharded(config, source):
         raise UserError(reason)
     stages = config.num_stages or (1 if config.partitions_gradients else max(1, ranks // ranks_of_a_stage(config)))
     _check_fit(config, ranks, stages, layers)
@@ -78,7 +76,18 @@ def check_4_bits_have_lora(source: ModelSource) -> None:
         raise UserError(f"{what} needs LoRA, since 4-bit weights cannot train. Set lora.rank=16, or {remedy}.")
 
 
-def why_not_quantized(config: Config) -> str | None:
+def why_not_sharded(config: Config, source: ModelSource) -> str | None:
+    """Why tensor_parallel, context_parallel or ZeRO-3 does not suit the model."""
+    if config.zero_stage == 3 and source.outline.is_recurrent:
+        return (
+            f"zero_stage=3 cannot divide the linear attention of a {source.config.model_type} model: it runs once for "
+            "each example, so the replicas would gather its weights unequally often. Use stages."
+        )
+    quantized = _why_not_quantized(config) if source.has_4_bits else None
+    return why_not_split(source.config, config.tensor_parallel, config.context_parallel) or quantized
+
+
+def _why_not_quantized(config: Config) -> str | None:
     if config.tensor_parallel > 1:
         return (
             "4-bit weights cannot be split by tensor_parallel: a slice would be quantised otherwise. Use more stages."

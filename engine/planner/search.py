@@ -21,14 +21,13 @@ from pipetune.engine.precision import expected_numerics
 from pipetune.general_util.config.schema import Config
 from pipetune.general_util.errors import UserError
 from pipetune.general_util.text import counted
-from pipetune.models.arch.tensor_plan import why_not_split
 from pipetune.models.source import ModelSource
 
 from .auto import badness, fit, rough_badness
 from .cluster import BUDGET, Cluster
 from .device_speed import DeviceSpeed
 from .forecast import Forecast, Forecaster
-from .grids import possible_grids, possible_schedules, ranks_of_a_stage, why_not_divided, why_not_quantized
+from .grids import possible_grids, possible_schedules, ranks_of_a_stage, why_not_divided, why_not_sharded
 
 WASTEFUL_IDLE = 0.15  # of a step
 WORTHWHILE_GAIN = 1.1  # in tokens/s, for which a larger batch is advised
@@ -179,15 +178,12 @@ class Search:
             if "zero_stage" in axes and config.optimizer_precision == "bf16":
                 continue
             changed = config.with_settings(**axes)
-            if self.source.has_4_bits and why_not_quantized(changed):
-                continue
-            tensor, context = changed.tensor_parallel, changed.context_parallel
-            has_copies = not changed.partitions_gradients or len(hosts) > tensor
+            has_copies = not changed.partitions_gradients or len(hosts) > changed.tensor_parallel
             if (
                 has_copies
                 and len(hosts) % ranks_of_a_stage(changed) == 0
                 and not why_not_divided(changed, self.source, changed.expert_parallel)
-                and not why_not_split(self.source.config, tensor, context)
+                and not why_not_sharded(changed, self.source)
             ):
                 yield from (shape | axes for shape in _pipelines(changed, self.source.layer_count, len(hosts)))
 

@@ -68,7 +68,8 @@ def why_not_split(config: PreTrainedConfig, tensor: int, context: int) -> str | 
     outline = outline_of(config)
     if tensor > 1 and not family_of(config).splits:
         others = "expert_parallel" if outline.experts else "more stages"
-        return f"tensor_parallel cannot split the blocks of a {config.model_type} model. Use {others} or zero_stage=3."
+        others += "" if outline.is_recurrent else " or zero_stage=3"
+        return f"tensor_parallel cannot split the blocks of a {config.model_type} model. Use {others}."
     if context > 1 and outline.is_recurrent:
         return f"context_parallel cannot slice the linear attention of a {config.model_type} model. Remove it."
     heads, shared = min(shape.heads for shape in outline.attentions), outline.attentions[0].shared_heads

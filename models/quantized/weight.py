@@ -63,6 +63,7 @@ class QuantizedWeight:
         size = -(-math.prod(first.shape) // 2)
         packed = torch.stack([each[:size] for each, _ in parts]) if len(parts) > 1 else parts[0][0][None, :size]
         scales = torch.stack([state.absmax.flatten() for state in states])
+        first.absmax = None  # `scales` has a copy.
         if not first.nested:
             return cls(shape, dtype, packed, scales.float(), None, first)
         scales = nn.functional.pad(scales, (0, -scales.shape[1] % first.state2.blocksize))

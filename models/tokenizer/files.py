@@ -14,6 +14,7 @@ Files = dict[str, bytes]
 
 SETTINGS = "tokenizer_config.json"
 TEMPLATE = "chat_template.jinja"
+PROCESSOR_TEMPLATE = "chat_template.json"
 MORE_TEMPLATES = "additional_chat_templates/"
 BACKEND = "tokenizer.json"
 SPECIAL_TOKENS = "special_tokens_map.json"

@@ -15,7 +15,7 @@ from pipetune.general_util.text import decode_text
 from pipetune.models.io.files import ModelFiles
 
 from .end_marks import unmark_reply_end
-from .files import MORE_TEMPLATES, SETTINGS, TEMPLATE, with_added_tokens, with_eos_token
+from .files import MORE_TEMPLATES, PROCESSOR_TEMPLATE, SETTINGS, TEMPLATE, read_json, with_added_tokens, with_eos_token
 from .named_templates import NAMED_TEMPLATES, named_template
 
 VOCABULARIES = {"tokenizer.json", "tokenizer.model", "vocab.json"}
@@ -116,7 +116,15 @@ def _read_files(files: ModelFiles, template: str | None) -> dict[str, bytes]:
         saved[TEMPLATE] = template.encode()
     elif TEMPLATE in saved and not saved[TEMPLATE].strip():  # it would pass for a model without a template
         raise UserError(f"{files.describe(TEMPLATE)} is empty. Fetch it again, delete it or set chat_template.")
+    elif TEMPLATE not in saved and not read_json(saved, SETTINGS).get("chat_template") and (own := of_processor(files)):
+        saved[TEMPLATE] = own.encode()
     return saved
+
+
+def of_processor(files: ModelFiles) -> str | None:
+    """The chat template that a wrapper keeps for its processor. Some have no other."""
+    template = files.json(PROCESSOR_TEMPLATE).get("chat_template") if PROCESSOR_TEMPLATE in files.names else None
+    return template if isinstance(template, str) else None
 
 
 def _load(saved: dict[str, bytes], folder: Path, config: PreTrainedConfig, where: str) -> PreTrainedTokenizerBase:

@@ -141,7 +141,7 @@ def test_llama_factory():
     )
     assert (config.objective, config.dpo.loss, config.dpo.beta, config.dpo.gamma) == ("dpo", "simpo", 2.0, 1.0)
     assert (config.lora.rank, config.lora.targets) == (4, ["q_proj", "v_proj"])
-    assert [line.split(":")[0] for line in notes.missing] == ["the data set absent", "quantization_bit"]
+    assert [line.split(":")[0] for line in notes.missing] == ["quantization_bit", "the data set absent"]
 
 
 @pytest.mark.parametrize(

@@ -62,7 +62,9 @@ def draw_layout(draw, family, is_sparse, in_4_bits, on_gpu):
         **draw.choice([dict(zero_stage=0), dict(zero_stage=0), dict(zero_stage=1), dict(offload_optimizer=True)]),
     )
     if stages == 1 and draw.random() < 0.6:
-        layout |= dict(zero_stage=2 if in_4_bits else draw.choice([2, 3]), schedule="auto", partition="auto")
+        layout |= dict(
+            zero_stage=2 if in_4_bits or "qwen3_5" in family else draw.choice([2, 3]), schedule="auto", partition="auto"
+        )
     elif is_sparse and replicas * context % 2 == 0:
         layout["expert_parallel"] = draw.choice([each for each in (1, 2, 2, 4) if replicas * context % each == 0])
     return stages * replicas * tensor * context, layout

@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from pipetune.checkpoint.conversion import convert, export
 from pipetune.checkpoint.open_model import open_model
+from pipetune.engine.planner.grids import possible_grids
 from pipetune.general_util.config.loading import config_from
 from pipetune.general_util.errors import UserError
 from pipetune.models.arch.families import FAMILIES, WRAPPERS
@@ -96,6 +97,29 @@ def test_a_wrappers_other_files_and_its_adapters_names(model, settings, tmp_path
     assert_same_bits({key: stored_tensors(merged)[key] for key in untrained}, untrained)
     with pytest.raises(UserError, match="no place for multi_modal_projector"):
         convert(source, tmp_path / "layers", format="deepspeed")
+
+
+def test_a_wrappers_cards_open_it_and_its_processor_gets_the_trained_template(model, settings, tmp_path):
+    source, old, new = export(model("mistral3"), tmp_path / "source"), "{{ messages }} old", "{{ messages }} new"
+    (source / "chat_template.jinja").unlink(missing_ok=True)
+    (source / "chat_template.json").write_text(json.dumps({"chat_template": old}))
+    assert open_model(config_from(model_name_or_path=source)).tokenizer.chat_template == old
+    settings |= dict(model_name_or_path=source, lora=dict(rank=4), max_steps=1, chat_template=new)
+    adapter = train(1, **settings).output_dir / "final"
+    merged = export(adapter, tmp_path / "merged")
+    assert (merged / "chat_template.jinja").read_text() == new and not (merged / "chat_template.json").exists()
+    logits = []
+    for folder in (adapter, merged):
+        names = {"FOLDER_OR_REPO": str(folder)}
+        exec((folder / "README.md").read_text().split("```")[1].removeprefix("python"), names)
+        logits.append(names["model"](input_ids=torch.arange(3, 9)[None]).logits)
+    torch.testing.assert_close(*logits, atol=1e-4, rtol=1e-4)
+
+
+def test_zero_3_refuses_linear_attention(model):
+    config = config_from(model_name_or_path=model("qwen3_5_text"), zero_stage=3, max_seq_length=32)
+    with pytest.raises(UserError, match="zero_stage=3 cannot divide the linear attention"):
+        possible_grids(config, open_model(config), [""] * 2)
 
 
 def test_lora_inside_a_wrapper_is_pefts(model, settings, tmp_path):

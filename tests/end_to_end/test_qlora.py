@@ -17,13 +17,13 @@ from pipetune.models.attention.packed import per_example_sdpa
 from pipetune.models.builder import ModelLayers
 from pipetune.models.quantized import weight as quantized
 from pipetune.models.quantized.library import bitsandbytes
-from support import tiny
+from support import stored, tiny
 from support.adapters import assert_like_peft, pefts_own_error_in_bf16, save_adapter, save_dequantized, with_adapter
 from support.comparing import compare
 from support.families import save_case
 from support.generating import answer_cases, answers_of, plain_answers, uneven_prompts
 from support.preferences import BETA, TEMPLATE, pairs, plain_loss
-from support.ranks import run, train
+from support.ranks import PerRank, run, train
 from support.reference import assert_same_update, load_model, train_plainly, weights_of
 
 EXPERTS = dict(target_modules=["o_proj"], target_parameters=["mlp.experts.gate_up_proj", "mlp.experts.down_proj"])
@@ -89,6 +89,19 @@ def test_dpo_scores_its_reference_in_4_bits(on, tmp_path):
     plain = plain_loss(dpo, start().requires_grad_(False), tiny.byte_tokenizer(TEMPLATE))
     reference = train_plainly(settings, loss=plain, steps=[rows] * 2, model=start())
     assert_same_update(train(2, **settings).output_dir / "final", reference, 1e-4, partial(with_adapter, dequantized))
+
+
+def test_bases_that_differ_only_in_a_4_bit_weight_are_told_apart(settings, tmp_path):
+    tensors = stored.stored(model := tiny.save_model(tmp_path / "model"))
+    tensors["model.layers.0.mlp.up_proj.weight"].neg_()
+    other = stored.with_tensors(model, tmp_path / "other", tensors)
+    settings |= dict(objective="dpo", chat_template=TEMPLATE, max_seq_length=200, max_steps=1, quantize="nf4")
+    settings |= dict(train_file=tiny.write_jsonl(tmp_path / "pairs.jsonl", pairs(2)), lora=dict(rank=2))
+    for base in (model, other):
+        result = train(1, **settings | dict(model_name_or_path=base, output_dir=tmp_path / f"run of {base.name}"))
+        assert "in the cache" not in result.output
+    settings |= dict(model_name_or_path=PerRank([model, other]), num_stages=1)
+    run(2, hosts=["a", "b"], **settings).refused("has other weights on a than on b")
 
 
 @pytest.mark.quick_cases("llama")

@@ -1,6 +1,8 @@
 """SmolLM2-135M-Instruct and its tokenizer on two stages, from text to final/, against plain transformers."""
 
 import json
+import math
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,7 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from support import ranks, tiny
 from support.gpus import TOLERANCES, simulated
-from support.reference import assert_same_metrics, train_plainly
+from support.reference import assert_same_metrics, mean_loss, train_plainly
 from support.rows import chat
 
 ROWS = [{"question": f"What is {a} + {b}?", "answer": f"#### {a + b}"} for a, b in [(2, 3), (14, 5), (7, 100), (1, 1)]]
@@ -52,6 +54,16 @@ def test_the_first_loss_is_transformers_and_the_final_model_has_learned(smollm2,
     assert (ended_before, ended) == ([False], [True])
 
 
+def mean_loss_in_bf16(model, examples):
+    """transformers' own passes in bf16, with fp32 masters and an fp32 loss."""
+    weights = {name: parameter.bfloat16() for name, parameter in model.named_parameters()}
+
+    def forward(input_ids):
+        return SimpleNamespace(logits=torch.func.functional_call(model, weights, (input_ids,)).logits.float())
+
+    return mean_loss(forward, examples)
+
+
 @pytest.mark.simulated_gpu
 @pytest.mark.parametrize("data", ["own", "gsm8k"])
 def test_text_trains_in_bf16_through_the_cuda_branches(data, smollm2_tokenizer, request, tmp_path):
@@ -74,8 +86,12 @@ def test_text_trains_in_bf16_through_the_cuda_branches(data, smollm2_tokenizer, 
         ids = smollm2_tokenizer.apply_chat_template(chat(row["question"], row["answer"]))["input_ids"]
         assert ids[:-1] == prompt + reply, "a line break follows the end token"
         examples.append({"input_ids": ids, "labels": [-100] * len(prompt) + reply + [-100]})
-    reference = train_plainly(settings | dict(train_file=tiny.write_jsonl(tmp_path / "tokens.jsonl", examples)))
+    settings |= dict(train_file=tiny.write_jsonl(tmp_path / "tokens.jsonl", examples))
+    reference, rounded = train_plainly(settings), train_plainly(settings, loss=mean_loss_in_bf16)
     assert_same_metrics(result.metrics, reference, TOLERANCES["bf16"])
-    for row, expected in zip(result.metrics, reference.metrics, strict=True):
-        assert row["loss"] == pytest.approx(expected["loss"], abs=0.005)
+    ours, theirs = (
+        math.dist(*([row["loss"] for row in each] for each in (metrics, reference.metrics)))
+        for metrics in (result.metrics, rounded.metrics)
+    )
+    assert ours < 1.5 * theirs, "two roundings of one sum err by different amounts, but not by so much"
     assert result.metrics[-1]["loss"] < result.metrics[0]["loss"] - 0.05

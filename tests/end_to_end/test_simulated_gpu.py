@@ -37,8 +37,8 @@ def give_the_kernel_int64_offsets():
     boundaries = passes.Boundaries
 
     class Wide(boundaries):
-        def __init__(self, lengths, offsets):
-            super().__init__(lengths, offsets.long())
+        def __init__(self, lengths, offsets, *others):
+            super().__init__(lengths, offsets.long(), *others)
 
     passes.Boundaries = Wide
 
@@ -77,7 +77,7 @@ def connect_only_the_default_group():
 def connect_no_group():
     from pipetune.engine.train import builder
 
-    builder.connect_groups = lambda groups, world: None
+    builder.connect_groups = lambda groups, world, **options: None
 
 
 def multiply_by_the_whole_vocabulary():

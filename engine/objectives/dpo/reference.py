@@ -8,7 +8,7 @@ import hashlib
 import json
 import math
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +26,7 @@ from pipetune.engine.pipeline.eval_mode import eval_mode
 from pipetune.engine.pipeline.forward_only import head_results
 from pipetune.engine.pipeline.stage import Stage
 from pipetune.engine.planner.auto import balanced_layout, inference_grid
+from pipetune.engine.planner.grids import why_not_sharded
 from pipetune.general_util.config.schema import Config
 from pipetune.general_util.console import Console
 from pipetune.general_util.distributed import World
@@ -33,6 +34,8 @@ from pipetune.general_util.errors import UserError
 from pipetune.general_util.files import cache_root, write_atomically
 from pipetune.general_util.text import counted
 from pipetune.models.arch.families import final_cap
+from pipetune.models.layers import Block
+from pipetune.models.quantized.weight import QuantizedWeight
 from pipetune.models.source import ModelSource
 
 from .loss import REFERENCE_SCORES, PreferenceLoss
@@ -102,7 +105,7 @@ def _look_up_or_compute(
     loss = PreferenceLoss(config.dpo.beta, final_cap(source.config))
     stage, parameters = load_stage(config, source, layout, world, as_a_start=True, loss=loss)
     # A hook's code may change from run to run, and no checksum would tell.
-    key = None if config.get_layers else _checksum(source, parameters, world)
+    key = None if config.get_layers else _checksum(source, stage, parameters, world)
     references = {}
     for fingerprint, feed in feeds.items():
         path = cache_root(config.cache_dir) / "references" / f"{key}-{fingerprint[:KEY_DIGITS]}.safetensors"
@@ -125,6 +128,9 @@ def _pipelined(config: Config, source: ModelSource, feed: DataFeed, world: World
 def _layout(config: Config, source: ModelSource, feed: DataFeed) -> Layout:
     if source.layer_count < feed.grid.route.chunks:
         raise UserError(f"The reference {source.name} has too few layers for this layout. Use fewer stages.")
+    sharded = config.with_settings(zero_stage="auto")  # The reference never runs under ZeRO.
+    if reason := why_not_sharded(sharded, source):
+        raise UserError(f"The reference {source.name} does not suit this layout. {reason}")
     return balanced_layout(config, source, feed.grid, feed.summary)
 
 
@@ -151,11 +157,11 @@ def _compute(stage: Stage, feed: DataFeed, name: str, world: World, console: Con
     return torch.tensor([merged[pair] for pair in range(count)], dtype=torch.float64, device="cpu")
 
 
-def _checksum(source: ModelSource, parameters: dict[str, torch.nn.Parameter], world: World) -> str:
+def _checksum(source: ModelSource, stage: Stage, parameters: dict[str, torch.nn.Parameter], world: World) -> str:
     """Collective. A digest of the weights as they are loaded and of the numerics. Only `tensor_parallel` changes it."""
     own = {}
-    for name, parameter in parameters.items():
-        content = parameter.detach().cpu().contiguous().view(torch.uint8).numpy().data
+    for name, parameter in (parameters | dict(_beside_parameters(stage))).items():
+        content = parameter.detach().cpu().flatten().view(torch.uint8).numpy().data
         own[name] = f"{parameter.dtype} {hashlib.sha256(content).hexdigest()}"
         world.heartbeat()
     slices: dict[str, dict[str, None]] = {}
@@ -164,6 +170,17 @@ def _checksum(source: ModelSource, parameters: dict[str, torch.nn.Parameter], wo
     weights = {name: " ".join(digests) for name, digests in slices.items()}
     numerics = source.architecture(), torch.backends.cuda.matmul.fp32_precision
     return hashlib.sha256(json.dumps([weights, numerics], sort_keys=True).encode()).hexdigest()[:KEY_DIGITS]
+
+
+def _beside_parameters(stage: Stage) -> Iterator[tuple[str, Tensor]]:
+    """The blocks' buffers, and the parts of their 4-bit weights."""
+    for block in (layer for layer in stage.modules() if isinstance(layer, Block)):
+        yield from ((block.stored_name(path), buffer) for path, buffer in block.named_buffers())
+        for path, module in block.named_modules():
+            for attribute, weight in vars(module).items():
+                if isinstance(weight, QuantizedWeight):
+                    name = block.stored_name(f"{path}.{attribute}")
+                    yield from ((f"{name}.{key}", part) for key, part in vars(weight).items() if torch.is_tensor(part))
 
 
 def _cached(path: Path, feed: DataFeed) -> Tensor | None:

@@ -223,7 +223,7 @@ def test_the_instances_are_as_aws_describes_them():
     for name in known:
         ours, theirs, gpu = INSTANCES[name], described[name], named_gpu(INSTANCES[name].gpu)
         [gpus] = theirs["GpuInfo"]["Gpus"]
-        assert (ours.gpu.split()[0], ours.gpus) == (gpus["Name"], gpus["Count"]), name
+        assert (ours.gpu.split()[0], ours.gpus) == (gpus["Name"].split()[0], gpus["Count"]), name
         assert ours.host_gib * 1024 == theirs["MemoryInfo"]["SizeInMiB"], name
         assert 0.9 <= gpu.usable_gib * 1024 / gpus["MemoryInfo"]["SizeInMiB"] <= 1, name
 

@@ -74,10 +74,10 @@ def test_a_base_cast_to_bf16_is_the_same_and_an_exported_adapter_keeps_its_recor
 def _note_reads(folder):
     read = Weights.read
 
-    def noting(self, name):
+    def noting(self, name, *part):
         with (folder / f"read-{os.environ['RANK']}").open("a") as file:
             print(name, file=file)
-        return read(self, name)
+        return read(self, name, *part)
 
     Weights.read = noting
 
