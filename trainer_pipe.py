@@ -8,6 +8,7 @@ from pipetune.checkpoint.format.file_names import FINAL
 from pipetune.general_util.config.ds_cfg import read_ds_cfg
 from pipetune.general_util.config.schema import Config
 from pipetune.general_util.console import Console
+from pipetune.general_util.imports import importing
 
 if TYPE_CHECKING:
     from pipetune.general_util.distributed import World
@@ -15,15 +16,16 @@ if TYPE_CHECKING:
 
 def train(config: Config, world: "World", console: Console) -> None:
     # These take seconds to import, and a mistake in the settings should not wait for them.
-    from pipetune.checkpoint.manager import CheckpointManager
-    from pipetune.checkpoint.open_model import open_model
-    from pipetune.engine.backend.ds_config import adopt_ds_cfg
-    from pipetune.engine.monitoring.reporter import Reporter
-    from pipetune.engine.monitoring.throughput import ThroughputMeter
-    from pipetune.engine.train.builder import build_engine
-    from pipetune.engine.train.callbacks import Callbacks
-    from pipetune.engine.train.loop import Loop
-    from pipetune.engine.train.setup import set_up_run
+    with importing():
+        from pipetune.checkpoint.manager import CheckpointManager
+        from pipetune.checkpoint.open_model import open_model
+        from pipetune.engine.backend.ds_config import adopt_ds_cfg
+        from pipetune.engine.monitoring.reporter import Reporter
+        from pipetune.engine.monitoring.throughput import ThroughputMeter
+        from pipetune.engine.train.builder import build_engine
+        from pipetune.engine.train.callbacks import Callbacks
+        from pipetune.engine.train.loop import Loop
+        from pipetune.engine.train.setup import set_up_run
 
     with ExitStack() as cleanup:
         with world.interruptible():

@@ -20,7 +20,7 @@ import psutil
 import torch
 
 from pipetune.checkpoint.open_model import open_model
-from pipetune.data.dataset import Summary, open_dataset
+from pipetune.data.dataset import PackedDataset, Summary, open_dataset
 from pipetune.data.sources.resolve import find_sources, read_lines
 from pipetune.general_util.config.loading import load_config
 from pipetune.general_util.config.yaml_file import settings_as_yaml
@@ -53,6 +53,7 @@ def add_step_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--steps", type=positive, default=10 if GPUS else 1, help="timed steps, after one to warm up")
     parser.add_argument("--examples", type=positive, default=72 * GPUS or 16, help="in each step")
     parser.add_argument("--row", type=positive, default=2048 if GPUS else 512, help="pipetune's max_seq_length")
+    parser.add_argument("--onednn", action="store_true", help="on AMD's CPUs, also run pipetune with its own kernel")
 
 
 def positive(text: str) -> int:
@@ -132,6 +133,15 @@ def read_jsonl(path: Path) -> list[Any]:
     return [json.loads(line) for line in path.read_bytes().splitlines()]
 
 
+def _for_peers(dataset: PackedDataset, index: int) -> dict[str, list[int]]:
+    """An example's tokens, or a pair's as TRL has them."""
+    if len(sides := dataset.sequences(index)) == 1:
+        return sides[0]
+    chosen, rejected = ([label for label in side["labels"] if label >= 0] for side in sides)
+    start = next(place for place, label in enumerate(sides[0]["labels"]) if label >= 0)
+    return {"prompt_ids": sides[0]["input_ids"][:start], "chosen_ids": chosen, "rejected_ids": rejected}
+
+
 @dataclass
 class Work:
     """The first examples of a file. Every step of every contender trains on exactly these."""
@@ -156,7 +166,7 @@ class Work:
         dataset = open_dataset("train_file", config, source.tokenizer, source.config.vocab_size)
         if dataset.summary.examples != examples:
             sys.exit(f"The first {examples} rows of {options.train_file} give {dataset.summary.examples} examples.")
-        (folder / "examples.json").write_text(json.dumps([dataset.example(index) for index in range(examples)]))
+        (folder / "examples.json").write_text(json.dumps([_for_peers(dataset, index) for index in range(examples)]))
         settings |= dict(global_batch_size=dataset.summary.rows, max_steps=steps, lr_scheduler="constant")
         return cls(
             options, folder, steps, settings, dataset.summary, source.config, sum(Footprint.of(source).parameters)
@@ -170,10 +180,9 @@ class Work:
         )
 
     def kernels(self) -> dict[str, bool]:
-        """pipetune's faster products on AMD's CPUs say nothing about other hardware, so there it also runs without."""
-        return {"pipetune": True} | (
-            {"pipetune without oneDNN": False} if not GPUS and suits_onednn(torch.zeros(1)) else {}
-        )
+        """pipetune's faster matmuls on AMD's CPUs say nothing about other hardware, so it takes the peers' kernel."""
+        also = self.options.onednn and not GPUS and suits_onednn(torch.zeros(1))
+        return {"pipetune": False} | ({"pipetune with oneDNN": True} if also else {})
 
     def config_file(self, name: str, onednn: bool = True, **settings: Any) -> str:
         callback = {"_target_": "recorder.PipetuneRecorder", "stem": self._stem(name), "onednn": onednn}

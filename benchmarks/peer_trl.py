@@ -1,4 +1,4 @@
-"""One rank of TRL's SFTTrainer. throughput.py starts it."""
+"""One rank of TRL's SFTTrainer or DPOTrainer. The benchmarks start it."""
 
 import json
 import os
@@ -12,7 +12,7 @@ from peft import LoraConfig
 from recorder import Recorder, take_device
 from transformers import AutoTokenizer, BitsAndBytesConfig, TrainerCallback
 from transformers.utils import is_flash_attn_2_available
-from trl import SFTConfig, SFTTrainer
+from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
 from pipetune.models.quantized.library import bitsandbytes
 
@@ -26,6 +26,13 @@ class RecordSteps(TrainerCallback):
             self._recorder.record(loss=float(logs["loss"]), grad_norm=float(logs["grad_norm"]))
 
 
+class TokenizedDPOTrainer(DPOTrainer):
+    """It takes pipetune's tokens, since its own would also train the line break after a reply."""
+
+    def _prepare_dataset(self, dataset: Dataset, *others: Any) -> Dataset:
+        return dataset
+
+
 def in_4_bits(device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
     bitsandbytes()  # transformers would import it in a way that asks the hub for code.
     settings = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True, "bnb_4bit_compute_dtype": dtype}
@@ -35,8 +42,12 @@ def in_4_bits(device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
 def main(task: dict) -> None:
     device, dtype = take_device()
     examples = json.loads(Path(task["examples"]).read_text())
-    batch = task["batch"]
-    arguments = SFTConfig(
+    batch, is_dpo = task["batch"], task.get("objective") == "dpo"
+    # On a GPU without flash-attn, SDPA is faster on padded examples than with the mask of a joined row.
+    padding_free = batch > 1 and (device.type == "cpu" or is_flash_attn_2_available())
+    # The ranks wait for each other after every micro-batch, so those are to have similar lengths.
+    for_sft = {"padding_free": padding_free, "train_sampling_strategy": "group_by_length"}
+    arguments = (DPOConfig if is_dpo else SFTConfig)(
         output_dir=task["folder"],
         model_init_kwargs={
             "dtype": torch.float32,
@@ -52,14 +63,12 @@ def main(task: dict) -> None:
         gradient_accumulation_steps=len(examples) // (batch * int(os.environ["WORLD_SIZE"])),
         max_steps=task["steps"],
         max_length=None,
-        learning_rate=2e-5,
+        learning_rate=task.get("learning_rate", 2e-5),
         lr_scheduler_type="constant",
         # What makes it faster than its defaults.
         gradient_checkpointing=False,
-        # On a GPU without flash-attn, SDPA is faster on padded examples than with the mask of a joined row.
-        padding_free=batch > 1 and (device.type == "cpu" or is_flash_attn_2_available()),
+        **({"precompute_ref_log_probs": True} if is_dpo else for_sft),
         use_liger_kernel=task.get("liger", False),
-        train_sampling_strategy="group_by_length",  # its ranks wait for each other after every micro-batch
         ddp_find_unused_parameters=False,
         optim="adamw_torch_fused",
         logging_steps=1,
@@ -71,9 +80,9 @@ def main(task: dict) -> None:
     adapter = rank and LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", task_type="CAUSAL_LM")
     dataset, callbacks = Dataset.from_list(examples), [RecordSteps(task["stem"])]
     tokenizer = AutoTokenizer.from_pretrained(task.get("tokenizer", task["model"]))
-    SFTTrainer(
+    (TokenizedDPOTrainer if is_dpo else SFTTrainer)(
         task["model"],
-        arguments,
+        args=arguments,
         processing_class=tokenizer,
         train_dataset=dataset,
         callbacks=callbacks,

@@ -70,4 +70,6 @@ def print_ratios(ours: list[Contender], peers: list[Contender]) -> None:
         most_runs = max(len(peer.runs) for peer in peers)
         peer = fastest(peer for peer in peers if len(peer.runs) == most_runs)
         for own in ours:
-            print(f"{own.name} is {peer.seconds / own.seconds:.2f}x as fast as {peer.name}.")
+            ratios = [step_seconds(theirs) / step_seconds(run) for theirs, run in zip(peer.runs, own.runs, strict=True)]
+            rounds = f"{min(ratios):.2f}x to {max(ratios):.2f}x in single rounds"
+            print(f"{own.name} is {peer.seconds / own.seconds:.2f}x as fast as {peer.name}: {rounds}.")

@@ -17,7 +17,7 @@ SCHEDULES = ["1F1B", "ZBVZeroBubble", "DualPipeV"]
 
 
 def useful_operations(work: Work) -> float:
-    """Of one step, forward and backward: the blocks on every token, and the head on supervised tokens."""
+    """Of one step without pipetune's savings: the blocks on every token, and the head on supervised tokens."""
     model, data = work.model_config, work.summary
     queries, keys = model.num_attention_heads * model.head_dim, model.num_key_value_heads * model.head_dim
     block_weights = model.hidden_size * (2 * queries + 2 * keys + 3 * model.intermediate_size)
@@ -44,7 +44,7 @@ def trainers(work: Work) -> Iterator[Contender]:
 
 
 def torch_schedules(work: Work) -> Iterator[Contender]:
-    for schedule in SCHEDULES if "pipelining" in work.options.contenders else []:
+    for schedule in work.options.schedules if "pipelining" in work.options.contenders else []:
         task = dict(schedule=schedule, config=work.config_file("pipelining"), set=work.options.set)
         run = partial(work.through_script, "pipelining", "peer_pipelining.py", work.options.ranks, **task)
         yield Contender(f"torch pipelining, {schedule}", run, "pipelining")
@@ -53,6 +53,8 @@ def torch_schedules(work: Work) -> Iterator[Contender]:
 def main() -> None:
     parser = option_parser(__doc__)
     add_step_options(parser)
+    parser.set_defaults(examples=72 * GPUS or 32, row=2048)
+    parser.add_argument("--schedules", nargs="+", choices=SCHEDULES, default=SCHEDULES, help="torch's")
     usual = [name for name in CONTENDERS if name != "trl-single"]
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=usual)
     parser.add_argument(
@@ -69,6 +71,7 @@ def main() -> None:
 
     with scratch_folder(options) as folder:
         work = Work.prepare(options, folder, options.examples, options.steps + 1, max_seq_length=options.row)
+        work.saves = False
         print(f"{options.model}; {describe_hardware(options.ranks)}\n{work.describe()}")
         rates = matrix_rates(work)
         listed = ", ".join(f"{value / 1e9:,.0f} GFLOP/s by {kernel}" for kernel, value in rates.items())
@@ -84,7 +87,7 @@ def main() -> None:
     share = useful_operations(work) / max(rates.values())
     print_speeds(everyone, work.summary.tokens, lambda seconds: f"{share / seconds:.0%}")
     print_ratios(ours, peers)
-    print_ratios(ours[-1:], schedules)  # with the same matrix kernel
+    print_ratios(ours[:1], schedules)  # with the same matrix kernel
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ import numpy as np
 
 from pipetune.data.batches.loader import DEFAULT_GLOBAL_BATCH_SIZE
 from pipetune.data.dataset import PackedDataset, open_dataset, set_label
+from pipetune.data.prefixes import WORTHWHILE
 from pipetune.data.schema.preference import SIDES
 from pipetune.data.schema.token_rows import IGNORE
 from pipetune.general_util.config.schema import Config
@@ -39,7 +40,7 @@ def show_data(config: Config, tokenizer: Any, vocab_size: int, jsonl: bool, cont
         if jsonl:
             _print_examples(training)
             return
-        reports = [_report("train_file", training, tokenizer, _steps(training.summary.rows, config))]
+        reports = [_report("train_file", training, tokenizer, config)]
         reports += [_report(label, dataset, tokenizer) for label, dataset in evaluation.items()]
         if evaluation:
             reports.insert(0, _overview({"train_file": training, **evaluation}))
@@ -74,7 +75,15 @@ def _steps(rows: int, config: Config) -> str:
     return f"{-(-rows // batch):,} per epoch at global_batch_size={batch}"
 
 
-def _report(label: str, dataset: PackedDataset, tokenizer: Any, steps: str | None = None) -> Iterator[str]:
+def _shared(dataset: PackedDataset, config: Config) -> str:
+    left = dataset.left_by_sharing(config.per_gpu_train_batch_size).tokens
+    if left > 1 - WORTHWHILE:
+        return "next to nothing: the examples of a micro-batch do not begin alike"
+    would = "would compute" if config.share_prefixes is False else "computes"
+    return f"about {1 - left:.0%} of the tokens repeat a start, which share_prefixes {would} once ({1 / left:.2f}x)"
+
+
+def _report(label: str, dataset: PackedDataset, tokenizer: Any, trained_with: Config | None = None) -> Iterator[str]:
     summary, lengths = dataset.summary, dataset.lengths
     fill = summary.tokens / (summary.rows * dataset.max_seq_length)
     yield label
@@ -84,8 +93,9 @@ def _report(label: str, dataset: PackedDataset, tokenizer: Any, steps: str | Non
     yield f"  tokens    {summary.tokens:,}"
     yield f"  trained   {summary.supervised_tokens:,} ({summary.supervised_tokens / summary.tokens:.1%} of the tokens)"
     yield f"  rows      {summary.rows:,} ({fill:.1%} full at max_seq_length={dataset.max_seq_length})"
-    if steps:
-        yield f"  steps     {steps}"
+    if trained_with:
+        yield f"  steps     {_steps(summary.rows, trained_with)}"
+        yield f"  shared    {_shared(dataset, trained_with)}"
     yield f"  lengths   shortest {lengths.min():,}, median {np.median(lengths):,.0f}, longest {lengths.max():,}"
     yield from _histogram(lengths)
     if len(dataset.parts) > 1 or any(part.files > 1 for part in dataset.parts):

@@ -1,6 +1,7 @@
 """The `pipetune` command. Each subcommand imports what it needs when it runs, so that the others start at once."""
 
 import argparse
+import gc
 import signal
 import sys
 from collections.abc import Callable, Sequence
@@ -28,11 +29,15 @@ from pipetune.launch.supervisor.screen import Screen
 from . import conversion
 from .output import EXIT_BROKEN_PIPE
 
+OBJECTS_BETWEEN_COLLECTIONS = 200_000
+
 Command = Callable[[argparse.Namespace], int | None]
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs one command, and returns its exit status."""
+    if argv is None:  # The process is ours. By default, the collector would take a fifth of the time of its imports.
+        gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
     try:
         parser = _parser()
         arguments = parser.parse_settings(sys.argv[1:] if argv is None else argv)

@@ -9,7 +9,7 @@ eos_token: null  # The token that ends replies, new or known; null takes the one
 attention: auto  # auto, flash (any flash-attn), flash2, flash3, flash4 or sdpa (torch's own kernels)
 compile: false  # torch.compile each decoder block
 liger: false  # Use Liger's element-wise kernels on a GPU; needs pipetune[liger]
-activation_checkpointing: auto  # Recompute blocks in the backward pass: true, false, or auto for as few as memory needs
+activation_checkpointing: auto  # What blocks recompute: false, elementwise, keep_attention, true, or auto for the least that fits
 offload_activations: false  # Keep what waits for the backward pass in host memory (docs/memory.md)
 quantize: null  # nf4 holds the frozen blocks in 4 bits, for LoRA; needs pipetune[quantize] (docs/memory.md)
 lora:  # Train a low-rank adapter on a frozen model (docs/lora.md)
@@ -42,6 +42,7 @@ max_seq_length: 2048  # Tokens in a row
 too_long: truncate  # A longer conversation: truncate, drop or error. Plain text is always split
 bad_rows: error  # A row that cannot be read: error, or skip to count it and go on
 packing: true  # Fill each row with several examples, which do not see each other
+share_prefixes: auto  # Compute the common start of a micro-batch's examples once: true, false, or auto where that is exact
 shuffle: true  # A new order in each epoch
 cache_dir: null  # Where tokenised data and downloads are kept; null is ~/.cache/pipetune
 num_workers: null  # Tokenising processes; null picks by the data's size, 0 uses none
@@ -52,8 +53,9 @@ num_stages: null  # Pipeline stages; ranks = stages x the next two x replicas. n
 tensor_parallel: 1  # Ranks of one host that each hold a slice of a stage's weights and activations (docs/parallelism.md)
 context_parallel: 1  # Ranks that each hold a slice of a micro-batch's tokens, for long rows
 expert_parallel: 1  # So many of a stage's replicas divide its experts among them (docs/experts.md)
-schedule: auto  # auto, 1f1b, dualpipev or zero_bubble
-partition: auto  # auto, or the layers on each stage, counting the embedding and the head: [17,15]
+schedule: auto  # auto, 1f1b, dualpipev, zero_bubble or interleaved
+chunks_per_stage: null  # For interleaved: the model chunks on each stage; null takes the fastest of 2 to 4
+partition: auto  # auto, or the layers on each stage, with the embedding and the head: [17,15]. A fraction splits a block
 span_hosts: auto  # What crosses between hosts: stages, replicas, or auto for the lighter traffic
 zero_stage: auto  # 0 or 1; or 2 or 3 with num_stages=1. auto is 1 with 16 bits, offload or several copies of a weight
 offload_optimizer: false  # Keep the optimiser in host memory

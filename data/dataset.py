@@ -24,11 +24,13 @@ from pipetune.general_util.text import counted
 from .cache import CacheEntry, cached_entries
 from .mixing import held_out, lowest_held_out, weighted
 from .packing import Packing
+from .prefixes import PrefixTree, Work
 
 Key = Literal["train_file", "eval_file"]
 
 MAX_MAPPED_FILES = 128  # each map holds a file descriptor
 MAX_FILES_NAMED = 20
+SAMPLED_BATCHES, SAMPLED_TOKENS = 8, 2**19  # at least so many, for the saving by shared prefixes
 
 
 @dataclass(frozen=True)
@@ -111,9 +113,7 @@ class PackedDataset:
         """The example's `input_ids` and `labels`. Labels are not shifted, and are -100 where there is no loss."""
         if not 0 <= index < len(self.lengths):
             raise IndexError(index)
-        number = int(self._entry_of(self._starts[index]))
-        start = 2 * (self._starts[index] - self._entry_starts[number])
-        input_ids, labels = self._mapped(number)[start : start + 2 * self.lengths[index]].reshape(2, -1).tolist()
+        input_ids, labels = self._tokens(index).tolist()
         return {"input_ids": input_ids, "labels": labels}
 
     def sequences(self, index: int) -> list[dict[str, list[int]]]:
@@ -130,6 +130,35 @@ class PackedDataset:
         if self.seams is None:
             return int(lengths @ lengths)
         return int((self.seams[indices] ** 2 + (lengths - self.seams[indices]) ** 2).sum())
+
+    def shared_work(self, indices: Sequence[int]) -> Work:
+        """What these examples take in one micro-batch, with their common starts computed once."""
+        sequences: list[np.ndarray] = []
+        for index in indices:
+            ids = self._tokens(index)[0]
+            sequences += [ids] if self.seams is None else np.split(ids, [self.seams[index]])
+        return PrefixTree.of(sequences).work
+
+    def left_by_sharing(self, rows_per_micro_batch: int) -> Work:
+        """The shares of the tokens and of the squared lengths that are still computed, in the first rows."""
+        rows = self.rows(0)
+        count = min(
+            len(rows),
+            rows_per_micro_batch * max(SAMPLED_BATCHES, SAMPLED_TOKENS // (self.max_seq_length * rows_per_micro_batch)),
+        )
+        batches = [
+            [each for row in rows[start : min(count, start + rows_per_micro_batch)] for each in row]
+            for start in range(0, count, rows_per_micro_batch)
+        ]
+        tokens, squares = map(sum, zip(*map(self.shared_work, batches), strict=True))
+        examples = np.concatenate(batches)
+        return Work(tokens / int(self.lengths[examples].sum()), squares / self.squared_lengths(examples))
+
+    def _tokens(self, index: int) -> np.ndarray:
+        """[2, length]: the example's ids and labels."""
+        number = int(self._entry_of(self._starts[index]))
+        start = 2 * (self._starts[index] - self._entry_starts[number])
+        return self._mapped(number)[start : start + 2 * self.lengths[index]].reshape(2, -1)
 
     def answer(self, index: int) -> tuple[list[int], list[int]] | None:
         """The prompt of the last reply, and that reply with its end token. None for plain text or a cut reply."""

@@ -1,7 +1,7 @@
 """A model as a list of `LayerSpec`s, each of which reads only its own tensors when a stage builds it."""
 
 import copy
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -25,12 +25,14 @@ from pipetune.models.kernels.elementwise import Kernels, choose_kernels
 from pipetune.models.kernels.forwards import replace_forward
 from pipetune.models.kernels.linear import keep_no_weights, linear_forward, redirect_gradients
 from pipetune.models.kernels.patching import fuse
+from pipetune.models.kernels.recomputation import Recomputed, runs_again, setting_of
 from pipetune.models.lora.linear import ParameterUpdate, with_lora
 from pipetune.models.parallel.group import UNSPLIT, Groups
 from pipetune.models.parallel.tensor import split_block
 from pipetune.models.quantized.weight import QuantizedWeight
 
-from .layers import Block, BlockArguments, Embedding, Head
+from .layers import Block, BlockArguments, BlockTail, Embedding, Head
+from .narrowing import why_not_narrowed
 from .source import ModelSource
 
 Change = Callable[[nn.Module], nn.Module | None]
@@ -75,7 +77,7 @@ class ModelLayers:
         kernel: Kernel,
         device: torch.device,
         read: Callable[[str], Tensor],
-        recomputed: Container[int] = (),
+        recomputed: Recomputed = (),
         defers_wgrad: bool = False,
         elementwise: Kernels | None = None,
         groups: Groups = UNSPLIT,
@@ -83,12 +85,13 @@ class ModelLayers:
         dtype: torch.dtype | None = None,
         packs_linear_attention: bool = False,
         read_quantized: Callable[[str], QuantizedWeight] | None = None,
+        handed_on: Mapping[int, float] | None = None,
     ) -> None:
         """`read` returns this rank's slice of a stored tensor by its name, in `dtype` unless it keeps its own.
 
-        `recomputed` names the layers with activation checkpointing, unless the config says all. With `defers_wgrad`,
+        `recomputed` is each layer's activation checkpointing, unless the config sets one. With `defers_wgrad`,
         blocks are not compiled whole, since compiled code cannot defer. `elementwise` are kernels that have passed
-        their trial. `partition` hands a finished block's parameters to ZeRO-3.
+        their trial. `partition` hands a finished block's parameters to ZeRO-3. `handed_on` is the layout's.
         """
         self.parameters: dict[str, nn.Parameter] = {}
         self.buffers: dict[str, Buffer] = {}
@@ -99,7 +102,7 @@ class ModelLayers:
         self.width: int = source.config.hidden_size
         self.gradients = WeightGradients()
         """The engine makes it track the parameters, once the optimiser has their main gradients."""
-        self._source = source
+        self.source = source
         self._read = read
         self._read_quantized = read_quantized or (lambda name: QuantizedWeight.of(read(name), device, self.dtype))
         self._device = device
@@ -120,24 +123,16 @@ class ModelLayers:
         model_config._attn_implementation = IMPLEMENTATION
         self.block_arguments = shared = BlockArguments(model_config, kernel, device, self._kernels, groups.context)
         own_config = config_of_rank(model_config, groups.tensor.index, groups.tensor.size)
-        recompute_all = config.activation_checkpointing is True
+        for_all = False if config.activation_checkpointing == "auto" else config.activation_checkpointing
         last = source.layer_count - 1
-        self.specs: list[Any] = [
-            ModelLayerSpec(0, self.build_layer, Embedding, model_config, groups.tensor),
-            *(
-                ModelLayerSpec(
-                    layer,
-                    self.build_layer,
-                    Block,
-                    own_config,
-                    layer - 1,
-                    shared,
-                    recompute_all or layer in recomputed,
-                )
-                for layer in range(1, last)
-            ),
-            ModelLayerSpec(last, self.build_layer, Head, model_config, groups.tensor),
-        ]
+        self.specs: list[Any] = [ModelLayerSpec(0, self.build_layer, Embedding, model_config, groups.tensor)]
+        for layer in range(1, last):
+            share = (handed_on or {}).get(layer, 0.0)
+            arguments = own_config, layer - 1, shared, for_all or setting_of(recomputed, layer), share
+            kinds = (Block, BlockTail) if share else (Block,)
+            self.specs += [ModelLayerSpec(layer, self.build_layer, kind, *arguments) for kind in kinds]
+        self.specs.append(ModelLayerSpec(last, self.build_layer, Head, model_config, groups.tensor))
+        self.narrows_last_block = not why_not_narrowed(config, source)
         self.has_users_code = bool(config.get_layers)
         if config.get_layers:
             self.specs = _checked(load_hook("get_layers", config.get_layers)(list(self.specs)), source.layer_count)
@@ -149,19 +144,24 @@ class ModelLayers:
         block = module if isinstance(module, Block) else None
         if block and self.groups.tensor.size > 1:
             styles = projection_styles(self.model_config)
-            split_block(block.decoder, styles, self.groups.tensor, self.gradients, regathers=not block.recompute)
+            split_block(
+                block.decoder, styles, self.groups.tensor, self.gradients, regathers=not runs_again(block.recompute)
+            )
         experts = self._attach_parts(block) if block else None
+        is_last = block and block.index == len(self.source.outline.blocks) - 1
+        if block and type(block) is Block and (block.handed_on or (is_last and self.narrows_last_block)):
+            block.narrow()
         compiled = block.decoder if block and self._compile_whole else None
         for change in changes:
             changed = change(module)
             module = module if changed is None else changed
         # Inside a user's wrapper, autograd may be used in ways that our kernels do not allow.
-        if type(module) in (Embedding, Block, Head):
+        if type(module) in (Embedding, Block, BlockTail, Head):
             if self._kernels:
                 fuse(module, self._kernels)
             self._redirect_gradients(module)
             if block and experts:
-                experts.gradients, experts.may_defer = self.gradients, not block.recompute
+                experts.gradients, experts.may_defer = self.gradients, not runs_again(block.recompute)
         if compiled is not None:
             compiled.compile(dynamic=True)
         if block and self._partition:
@@ -171,11 +171,14 @@ class ModelLayers:
 
     def spec_edges(self, layer_edges: list[int]) -> list[int]:
         """Cuts between layers as cuts in `specs`, where a user's extra layer stays with the one before it."""
-        places = {spec.layer: place for place, spec in enumerate(self.specs) if isinstance(spec, ModelLayerSpec)}
+        places: dict[int, int] = {}
+        for place, spec in enumerate(self.specs):
+            if isinstance(spec, ModelLayerSpec):  # A split block's tail comes after the cut.
+                places.setdefault(spec.layer + 1 if spec.typename is BlockTail else spec.layer, place)
         return [0, *(places[layer] for layer in layer_edges[1:-1]), len(self.specs)]
 
     def _add_lora(self, module: Embedding | Block | Head) -> None:
-        adapter = self._source.adapter
+        adapter = self.source.adapter
         for path, child in list(module.named_modules()):
             if adapter and isinstance(child, nn.Linear) and module.stored_name(path) in adapter.targets:
                 module.set_submodule(path, with_lora(child, adapter))
@@ -185,7 +188,7 @@ class ModelLayers:
 
     def _load(self, module: Embedding | Block | Head) -> None:
         for path, _ in list(module.named_parameters()):
-            spec = self._source.spec(module.stored_name(path))
+            spec = self.source.spec(module.stored_name(path))
             owner, _, attribute = path.rpartition(".")
             if spec.is_quantized:
                 _hold_quantized(module.get_submodule(owner), attribute, self._read_quantized(spec.name))
@@ -196,7 +199,7 @@ class ModelLayers:
             if spec.name in self.residuals:
                 correct_weight(module.get_submodule(owner), attribute, self.residuals[spec.name].add)
         for path, _ in list(module.named_buffers()):
-            spec, (owner, _, attribute) = self._source.spec(module.stored_name(path)), path.rpartition(".")
+            spec, (owner, _, attribute) = self.source.spec(module.stored_name(path)), path.rpartition(".")
             stored, dtype = self._read(spec.name), torch.float32 if spec.keeps_fp32 else self.dtype
             self.buffers[spec.name] = Buffer(stored, stored.to(self._device, dtype, copy=True))
             module.get_submodule(owner).register_buffer(attribute, self.buffers[spec.name].live)
@@ -235,7 +238,7 @@ class ModelLayers:
         if isinstance(module, Block) and self._compile_whole:
             redirect_compiled_gradients(module, self.gradients)
         elif isinstance(module, Block):
-            redirect_gradients(module, self.gradients, may_defer=not module.recompute)
+            redirect_gradients(module, self.gradients, may_defer=not runs_again(module.recompute))
         elif isinstance(module, Embedding):
             redirect_gradients(module, self.gradients, may_defer=False)
 

@@ -23,6 +23,7 @@ from torch import Tensor, nn
 from pipetune.general_util.errors import UserError
 from pipetune.models.kernels.deferred_wgrad import WeightGradients
 from pipetune.models.kernels.matmul import Workspace, add_matmul, aligned_parts, matmul
+from pipetune.models.kernels.rows import take_rows
 from pipetune.models.parallel.group import ALONE, Groups, upload
 from pipetune.models.parallel.vocabulary import SplitVocabulary
 
@@ -132,7 +133,8 @@ class HeadLoss:
         if not torch.is_grad_enabled():
             hidden, weight = hidden.detach(), weight.detach()
         own, indices = targets.own()
-        hidden, weights = hidden.index_select(0, own.places), None if weights is None else weights[indices]
+        # Under shared prefixes a token may have many targets, whose gradients are not to be added in 16 bits.
+        hidden, weights = take_rows(hidden, own.places), None if weights is None else weights[indices]
         total = _ChunkedHead.apply(hidden, weight, own.labels, self, weights, main_gradient)
         return total if self._context.size == 1 else total - total.detach() + self._context.sum_(total.detach().clone())
 

@@ -1,13 +1,16 @@
 """What each layer's forward and backward pass costs on some data, in floating-point operations or in seconds."""
 
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from statistics import fmean
 from typing import NamedTuple
 
 from pipetune.models.arch.param_names import HEAD
+from pipetune.models.arch.param_spec import ParamSpec
+from pipetune.models.kernels.recomputation import Recompute, runs_again
 
+from .narrowing import MLP, parts_for_targets
 from .source import ModelSource
 
 FLOPS_PER_WEIGHT = 2  # a multiplication and an addition, for each token in each matmul
@@ -22,6 +25,8 @@ class BlockCost(NamedTuple):
     forward_wait: float = 0.0  # for collectives inside the pass
     backward_wait: float = 0.0
     offload: float = 0.0  # copying its saved activations to the host, or back, beside the pass
+    mlp: float = 0.0  # the part of `matmuls` that a split block can hand on
+    remaking: float = 0.0  # its element-wise work that `elementwise` recomputation repeats
 
     @property
     def forward(self) -> float:
@@ -42,9 +47,18 @@ class Costs:
 
     @classmethod
     def of(
-        cls, source: ModelSource, tokens: float, supervised: float, squared_lengths: float, recompute: bool
+        cls,
+        source: ModelSource,
+        tokens: float,
+        supervised: float,
+        squared_lengths: float,
+        recompute: bool,
+        narrowed: bool = False,
     ) -> "Costs":
-        """In operations. `squared_lengths` is the sum of the examples' squared lengths."""
+        """In operations. `squared_lengths` is the sum of the examples' squared lengths.
+
+        `narrowed` is whether parts of the last block run only on the supervised tokens.
+        """
 
         def of_block(layer: int) -> BlockCost:
             block = source.outline.blocks[layer - 1]
@@ -53,9 +67,20 @@ class Costs:
             else:
                 attention = FLOPS_PER_WEIGHT * STATE_MATMULS * block.state_size * tokens
             matrices = [spec for spec in source.layer_specs[layer] if spec.is_matrix]
-            weights = sum(spec.size * spec.used for spec in matrices)
-            trained = sum(spec.size * spec.used for spec in matrices if spec.trains)
-            return BlockCost(FLOPS_PER_WEIGHT * weights * tokens, attention, FLOPS_PER_WEIGHT * trained * tokens)
+
+            def inside(*paths: str) -> list[ParamSpec]:
+                starts = tuple(f"model.layers.{layer - 1}.{path}." for path in paths)
+                return [spec for spec in matrices if spec.name.startswith(starts)]
+
+            spared = inside(*parts_for_targets(block)) if narrowed and layer == source.layer_count - 2 else []
+
+            def flops(specs: Iterable[ParamSpec]) -> float:
+                return FLOPS_PER_WEIGHT * sum(
+                    spec.size * spec.used * (supervised if spec in spared else tokens) for spec in specs
+                )
+
+            mlp = 0.0 if block.experts else flops(inside(MLP))
+            return BlockCost(flops(matrices), attention, flops(spec for spec in matrices if spec.trains), mlp=mlp)
 
         head = source.spec(HEAD)
         head_matmuls = 3 if head.trains else 2  # the logits, the input gradient and the weight gradient
@@ -93,21 +118,28 @@ class Costs:
         by_block = tuple(BlockCost(*(part * blocks for part in block)) for block in self.by_block)
         return replace(self, by_block=by_block, head=self.head * head)
 
-    def of_passes(self, layer: int, recomputed: bool) -> tuple[float, float, float]:
+    def of_passes(self, layer: int, recomputed: Recompute) -> tuple[float, float, float]:
         """A layer's forward pass, its backward pass, and the weight gradients that can be deferred."""
         if layer == 0:
             return 0.0, 0.0, 0.0
         if layer > self.blocks:
             return self.head, 0.0, 0.0
         block = self.by_block[layer - 1]
-        if recomputed:  # deferring would keep the activations that recomputation is meant to spare
-            return block.forward, block.forward + block.input_gradient + block.wgrad, 0.0
-        backward = block.input_gradient + block.urgent_wgrad
+        if runs_again(recomputed):
+            again = block.forward if recomputed is True else block.forward - block.attention
+            return block.forward, again + block.input_gradient + block.wgrad, 0.0
+        backward = block.input_gradient + block.urgent_wgrad + (block.remaking if recomputed else 0)
         return (
             max(block.forward, block.offload),
             max(backward, block.offload - block.wgrad),
             block.wgrad - block.urgent_wgrad,
         )
+
+    def of_mlp(self, layer: int, recomputed: Recompute) -> tuple[float, float, float]:
+        """The part of `of_passes` that belongs to a block's MLP."""
+        block = self.by_block[layer - 1]
+        wgrad = block.wgrad * block.mlp / block.matmuls if block.mlp else 0.0
+        return (block.mlp, 2 * block.mlp + wgrad, 0.0) if runs_again(recomputed) else (block.mlp, block.mlp, wgrad)
 
     @cached_property
     def recomputing_is_faster(self) -> bool:

@@ -125,6 +125,15 @@ class Footprint:
         received = self.routes * self.width if self.expert_ranks > 1 else 0  # Its own rows a rank can gather again.
         return norms + dropout + 2 * self.width + attention + mlp + received
 
+    def remade(self, is_tensor_parallel: bool) -> int:
+        """Those of `saved` that `elementwise` recomputation drops. Tensor parallelism keeps the norms' results."""
+        norms = 2 * self.width if "norm" in self.fused and not is_tensor_parallel else 0
+        return 0 if self.routes else norms + (self.inner if "gate" in self.fused else 0)
+
+    def of_attention(self, per_example_attention: bool) -> int:
+        """What `keep_attention` saves for each token. SDPA's outputs are joined, and its keys and values repeated."""
+        return (4 if per_example_attention else 1) * self.queries
+
     @property
     def transient(self) -> int:
         """The gradients that a block's backward pass holds at once, for each token."""

@@ -8,6 +8,7 @@ this rank's slice of the tokens. Under tensor parallelism `hidden` has only this
 import copy
 import inspect
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -22,10 +23,13 @@ from pipetune.models.attention.packed import Boundaries, Kernel, per_example_sdp
 from pipetune.models.experts.balance import Balance
 from pipetune.models.kernels.elementwise import Kernels
 from pipetune.models.kernels.patching import with_kernel
+from pipetune.models.kernels.recomputation import KeptAttention, Recompute, remaking_elementwise, runs_again
 from pipetune.models.lora.linear import ParameterUpdate
 from pipetune.models.parallel.group import ALONE, Group
 from pipetune.models.parallel.tensor import gather_tokens, scatter_tokens
 from pipetune.models.parallel.vocabulary import SplitVocabulary
+
+from .narrowing import ATTENTION, MLP, Narrowing, NoAttention, attend_from_first_targets, parts_for_targets
 
 LayerIO = tuple[Tensor, Tensor]
 
@@ -78,8 +82,14 @@ class BlockArguments:
     def _boundaries_of(self, positions: Tensor) -> Boundaries:
         if self._announced:
             announced, boundaries = self._announced
-            if announced is positions or (boundaries.slices and torch.equal(announced, positions)):
+            if announced is positions or (
+                (boundaries.slices or boundaries.paths) and torch.equal(announced, positions)
+            ):
                 return boundaries
+            if boundaries.paths:
+                raise UserError(
+                    "A hook has changed the positions, which are those of shared prefixes. Set share_prefixes=false."
+                )
             if boundaries.slices:
                 raise UserError(
                     "A layer from get_layers has changed the positions. Under context_parallel a rank has only a slice "
@@ -113,7 +123,10 @@ class Embedding(nn.Module):
 
 
 class Block(nn.Module):
-    def __init__(self, model_config: Any, index: int, arguments: BlockArguments, recompute: bool) -> None:
+    def __init__(
+        self, model_config: Any, index: int, arguments: BlockArguments, recompute: Recompute, handed_on: float = 0.0
+    ) -> None:
+        """`handed_on` is the share of the tokens whose MLP runs on the next stage."""
         super().__init__()
         self.outline = arguments.outline.blocks[index]
         self.decoder = type(self.outline.module)(model_config, index)
@@ -129,6 +142,12 @@ class Block(nn.Module):
         self.recompute = recompute
         self.updates = nn.ModuleList()
         """LoRA on its experts or its router."""
+        self.handed_on = handed_on
+        self._narrowing: Narrowing | None = None
+
+    def narrow(self) -> None:
+        """For a block that is split, or else the last. Its modules must be the final ones."""
+        self._narrowing = Narrowing(self.decoder, [MLP] if self.handed_on else parts_for_targets(self.outline))
 
     def stored_name(self, name: str) -> str:
         if name.startswith("updates."):
@@ -143,15 +162,51 @@ class Block(nn.Module):
         arguments = self.arguments(hidden, positions, *self.rope_kind) | self._own_arguments
         if "shared_kv_states" in self._takes:  # Some blocks leave their keys there, though no later one reads them.
             arguments["shared_kv_states"] = _Forgetful()
+        rows, recompute = None, torch.is_grad_enabled() and self.recompute
+        kept = KeptAttention(arguments["kernel"]) if recompute == "keep_attention" else None
+        arguments["kernel"] = kept or arguments["kernel"]
+        if self.handed_on:
+            rows = torch.arange(self.own_tokens(len(hidden)), device=hidden.device)
+        elif self._narrowing and (wanted := arguments["boundaries"].wanted):
+            rows, arguments["kernel"] = wanted.rows, partial(attend_from_first_targets, arguments["kernel"])
         with (
             self.arguments.balance.counting(arguments["boundaries"].fillers) if self.outline.experts else nullcontext()
         ):
-            if self.recompute and torch.is_grad_enabled():
-                # The reentrant kind gives no gradients behind a frozen embedding.
-                output = checkpoint(self.decoder, hidden.unsqueeze(0), use_reentrant=False, **arguments)
-            else:
+            output = self._run(hidden, rows, arguments, recompute)
+        if kept:
+            kept.end_first_pass()
+        return output, positions
+
+    def own_tokens(self, count: int) -> int:
+        """Of so many tokens, those whose MLP runs on the block's own stage. transformers' modules need one."""
+        return max(1, count - round(self.handed_on * count))
+
+    def _run(self, hidden: Tensor, rows: Tensor | None, arguments: dict[str, Any], recompute: Recompute) -> Tensor:
+        def decode(hidden: Tensor) -> Tensor:
+            with self._narrowing.to(rows, len(hidden)) if self._narrowing else nullcontext():
                 output = self.decoder(hidden.unsqueeze(0), **arguments)
-        return (output[0] if isinstance(output, tuple) else output).squeeze(0), positions
+            return (output[0] if isinstance(output, tuple) else output).squeeze(0)
+
+        if runs_again(recompute):  # The reentrant kind gives no gradients behind a frozen embedding.
+            return checkpoint(decode, hidden, use_reentrant=False)
+        with remaking_elementwise() if recompute else nullcontext():
+            return decode(hidden)
+
+
+class BlockTail(Block):
+    """The second part of a split block: a copy of its MLP and norms, for the tokens that it has handed on."""
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.decoder.set_submodule(ATTENTION, NoAttention())
+
+    def forward(self, inputs: LayerIO) -> LayerIO:
+        hidden, positions = inputs
+        if (done := self.own_tokens(len(hidden))) == len(hidden):
+            return inputs
+        finished, rest = hidden.split([done, len(hidden) - done])
+        rest = self._run(rest, None, {"position_embeddings": None}, torch.is_grad_enabled() and self.recompute)
+        return torch.cat([finished, rest]), positions
 
 
 class _Forgetful(dict):

@@ -27,7 +27,7 @@ HIDDEN_KEYS = (
 OPERATIONAL = re.compile(
     r"attention|compile|liger|activation_checkpointing|num_workers|device.*|num_stages|schedule|partition|span_hosts|"
     r".*_parallel|zero_stage|offload_.*|share_prefixes|per_gpu_train_batch_size|gradient_accumulation_steps|save_.*|"
-    r"stall_seconds|spot_notice|logging_steps|tensorboard|profile|peak_tflops|generation\.batch_size"
+    r"chunks_per_stage|stall_seconds|spot_notice|logging_steps|tensorboard|profile|peak_tflops|generation\.batch_size"
 )
 _PLAIN_VALUE = re.compile(r'[\w.+\-\[\]", ]{1,200}')
 _HUB_DATA = re.compile(r"(?:hf://datasets/|hf:)(?P<id>[\w-][\w.-]*/[\w-][\w.-]*)(?P<part>(@[\w.-]+)?(:[\w.-]*){0,2})")

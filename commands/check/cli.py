@@ -15,7 +15,7 @@ STALL_SECONDS = 300
 KEPT_KEYS = (
     *("device", "attention", "compile", "liger", "activation_checkpointing", "precision", "deterministic"),
     *("num_stages", "schedule", "span_hosts", "zero_stage", "offload_optimizer", "ds_cfg", "aws_output_bucket"),
-    *("tensor_parallel", "context_parallel"),
+    *("tensor_parallel", "context_parallel", "chunks_per_stage", "share_prefixes"),
 )
 """The user's settings that the check takes over: how a run computes, and where it uploads."""
 

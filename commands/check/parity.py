@@ -30,6 +30,7 @@ LEARNING_RATE = 1.0
 MAX_GRAD_NORM = 0.05  # low enough to clip
 VOCAB_SIZE = 256
 ROW_LENGTH = 192
+COMMON_START = 40
 EXAMPLES_AT_ONCE = 16
 IGNORED = -100
 
@@ -40,7 +41,9 @@ Metrics = list[dict[str, Any]]
 def compare_training(config: Config, folder: Path, world: World) -> Iterator[str]:
     """Collective. SGD, because Adam would hide an error of scale."""
     config = adopt_ds_cfg(config, read_ds_cfg(config.ds_cfg))
-    per_stage = 1 if config.schedule == "1f1b" else 2  # a V needs two blocks and two micro-batches
+    per_stage = (
+        1 if config.schedule == "1f1b" else config.chunks_per_stage or 2
+    )  # a V needs two blocks and two micro-batches
     rows = max(4, per_stage * world.size)
     tensor, context = config.tensor_parallel, config.context_parallel
     stages = config.num_stages or (1 if config.partitions_gradients else world.size // (tensor * context))
@@ -54,9 +57,11 @@ def compare_training(config: Config, folder: Path, world: World) -> Iterator[str
     source = open_model(config)
     # So small a model's speed should not decide. Where both are possible, the V tries more of the code than 1F1B.
     grid = possible_grids(config, source, world.hosts)[-1]
-    config = config.with_settings(schedule=grid.schedule)
+    config = config.with_settings(
+        schedule=grid.schedule, chunks_per_stage=grid.rounds if grid.route.rounds > 1 else None
+    )
     numerics = choose_numerics(config, source, world, grid.copies)
-    yield f"{grid.describe_axes()}, {grid.schedule}, {numerics.describe()}"
+    yield f"{grid.describe_axes()}, {grid.describe_schedule()}, {numerics.describe()}"
     train(config, world, Console(world.rank))  # this console writes to stdout, which is the rank's log by now
     if world.rank:
         return
@@ -119,11 +124,12 @@ def _make_model(blocks: int, tensor: int = 1, context: int = 1) -> LlamaForCausa
 
 
 def _make_examples(rows: int) -> list[Example]:
-    """Any two fit in a row, and no three do."""
+    """Any two fit in a row, and no three do. All begin alike, so that the kernels are tried on shared prefixes."""
     generator = random.Random(0)
     examples = []
     for _ in range(2 * rows):
         ids = generator.choices(range(VOCAB_SIZE), k=generator.randint(ROW_LENGTH // 3 + 1, ROW_LENGTH // 2))
+        ids[:COMMON_START] = range(COMMON_START)
         prompt = generator.randint(1, len(ids) - 1)
         examples.append({"input_ids": ids, "labels": [IGNORED] * prompt + ids[prompt:]})
     return examples

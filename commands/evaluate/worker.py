@@ -13,6 +13,7 @@ from pipetune.general_util.config.schema import Config
 from pipetune.general_util.console import Console
 from pipetune.general_util.errors import Stopped
 from pipetune.general_util.files import cache_root
+from pipetune.general_util.imports import importing
 from pipetune.launch.rank.main import run_rank
 
 if TYPE_CHECKING:
@@ -21,12 +22,13 @@ if TYPE_CHECKING:
 
 def evaluate_models(config: Config, world: "World", console: Console) -> None:
     # DeepSpeed may be imported only once the rank has its device.
-    from pipetune.checkpoint.open_model import checkpoints_in, open_model
-    from pipetune.engine.evaluation.evaluator import Evaluator
-    from pipetune.engine.inference import load_for_inference
-    from pipetune.engine.objectives.base import Preparation
-    from pipetune.engine.objectives.registry import objective_of
-    from pipetune.engine.planner.auto import inference_grid
+    with importing():
+        from pipetune.checkpoint.open_model import checkpoints_in, open_model
+        from pipetune.engine.evaluation.evaluator import Evaluator
+        from pipetune.engine.inference import load_for_inference
+        from pipetune.engine.objectives.base import Preparation
+        from pipetune.engine.objectives.registry import objective_of
+        from pipetune.engine.planner.auto import inference_grid
 
     name, downloads = config.require("model_name_or_path"), cache_root(config.cache_dir) / "models"
 

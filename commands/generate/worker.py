@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from pipetune.general_util.config.schema import Config
 from pipetune.general_util.console import Console
 from pipetune.general_util.errors import Stopped
+from pipetune.general_util.imports import importing
 from pipetune.general_util.text import counted
 from pipetune.launch.rank.main import run_rank
 
@@ -20,11 +21,12 @@ BATCHES_IN_A_ROUND = 16
 
 def answer(config: Config, world: "World", console: Console) -> None:
     # DeepSpeed may be imported only once the rank has its device.
-    from pipetune.checkpoint.open_model import open_model
-    from pipetune.engine.generation.decode import generate
-    from pipetune.engine.generation.sampling import note_unapplied_settings
-    from pipetune.engine.inference import load_for_inference
-    from pipetune.models.arch.hf_config import context_length
+    with importing():
+        from pipetune.checkpoint.open_model import open_model
+        from pipetune.engine.generation.decode import generate
+        from pipetune.engine.generation.sampling import note_unapplied_settings
+        from pipetune.engine.inference import load_for_inference
+        from pipetune.models.arch.hf_config import context_length
 
     from .prompt_encoder import PromptEncoder
     from .prompts import Prompt

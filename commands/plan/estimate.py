@@ -9,8 +9,10 @@ import torch
 
 from pipetune.checkpoint.open_model import open_model_outline
 from pipetune.data.dataset import open_dataset
+from pipetune.data.prefixes import Work
 from pipetune.engine.backend.ds_config import adopt_ds_cfg
 from pipetune.engine.parallel.workload import Workload
+from pipetune.engine.pipeline.sharing import why_not_shared
 from pipetune.engine.planner.cluster import GIB, Cluster, local_cluster
 from pipetune.engine.planner.device_speed import DeviceSpeed, measured_speed, trial_bytes
 from pipetune.engine.planner.grids import check_4_bits_have_lora, ranks_of_a_stage
@@ -21,6 +23,7 @@ from pipetune.general_util.config.schema import Config
 from pipetune.general_util.hardware.devices import take_gpu, usable_gpus
 from pipetune.general_util.text import counted
 from pipetune.launch.rank.threads import share_cores
+from pipetune.models.narrowing import why_not_narrowed
 from pipetune.models.source import ModelSource
 
 from .alternatives import fewest_that_fit, other_numbers
@@ -78,7 +81,10 @@ def _workload(config: Config, source: ModelSource) -> Workload:
     dataset = open_dataset("train_file", config, source.tokenizer, source.config.vocab_size)
     source.add_stop_tokens(dataset.summary.end_token_ids)  # refuses an eos_token that the data does not end with
     longest = config.max_seq_length if config.packing else int(dataset.lengths.max())
-    return Workload.of(dataset.summary, longest, config.objective_rules.scored_prompts)
+    workload = Workload.of(dataset.summary, longest, config.objective_rules.scored_prompts)
+    is_shared = not why_not_shared(config, source)
+    left = dataset.left_by_sharing(config.per_gpu_train_batch_size) if is_shared else Work(1.0, 1.0)
+    return workload.with_savings(left, not why_not_narrowed(config, source))
 
 
 def _this_machine(
@@ -131,9 +137,12 @@ def _planned(search: Search, option: Option, best: Option, hardware: Hardware, h
         global_batch_size=grid.batch.global_batch_size,
         fits=forecast.fits,
         passed_over=option.why_passed_over(best),
-        partition=layout.partition,
+        partition=layout.as_given,
         layers=[len(layout.layers(stage)) for stage in stages],
         recomputed=[len(layout.recomputed.intersection(layout.layers(stage))) for stage in stages],
+        recomputed_elementwise=[
+            sum(layout.recomputation.get(layer) == "elementwise" for layer in layout.layers(stage)) for stage in stages
+        ],
         memory_gib=[size / GIB for size in forecast.device_bytes],
         host_gib=forecast.host_bytes / GIB,
         checkpoint_gib=forecast.checkpoint_bytes / GIB,

@@ -18,9 +18,10 @@ class PlannedLayout:
     global_batch_size: int
     fits: bool
     passed_over: str | None  # why it is not the best, unless it is simply slower
-    partition: list[int]
-    layers: list[int]  # by stage, as are the next two
-    recomputed: list[int]
+    partition: list[float]  # a fraction splits a block
+    layers: list[int]  # by stage, as are the next three
+    recomputed: list[int]  # blocks whose matmuls run again
+    recomputed_elementwise: list[int]  # blocks of which only the element-wise parts do
     memory_gib: list[float]
     host_gib: float
     checkpoint_gib: float

@@ -125,8 +125,10 @@ def _details(plan: Plan, layout: PlannedLayout) -> list[str]:
         f"  {layout.step_seconds:,.2f} s a step of {counted(layout.global_batch_size, 'row')}; "
         f"{layout.host_gib:,.1f} GiB on a host",
         *([f"  GiB sent in a step: {sent}"] if sent else []),
+        *([f"  blocks are split: partition={layout.partition}"] if any(size % 1 for size in layout.partition) else []),
         _by_stage("layers", layout.layers),
         *([_by_stage("recomputed", layout.recomputed)] if any(layout.recomputed) else []),
+        *([_by_stage("in part", layout.recomputed_elementwise)] if any(layout.recomputed_elementwise) else []),
         _by_stage("peak GiB", [f"{size:.1f}" for size in layout.memory_gib]),
         *([f"  {plan.command_for(layout)}"] if layout.fits else []),
     ]

@@ -84,10 +84,11 @@ class StepLoader:
         collator: Collator | None = None,
         seed: int = 0,
         row_cost: RowCost | None = None,
+        shares_prefixes: bool = False,
     ) -> None:
         """With `row_cost` the replicas get equal work; without, they take the rows in turn."""
         self._dataset, self._share, self._collator, self._seed = dataset, share, collator, seed
-        self._row_cost = row_cost
+        self._row_cost, self._shares_prefixes = row_cost, shares_prefixes
         self.extras: dict[str, torch.Tensor] = {}
         """Tensors with a row for each example of the data set. A micro-batch gets the rows of its own examples."""
 
@@ -114,13 +115,11 @@ class StepLoader:
         share, dataset = self._share, self._dataset
         if self._row_cost is None or share.replicas == 1:
             return of_step[share.replica :: share.replicas]
-        examples = (np.asarray(rows[row]) for row in of_step)
-        costs = [
-            self._row_cost(
-                int(dataset.lengths[row].sum()), int(dataset.supervised[row].sum()), dataset.squared_lengths(row)
-            )
-            for row in examples
-        ]
+        costs = []
+        for row in (np.asarray(rows[row]) for row in of_step):
+            own = int(dataset.lengths[row].sum()), dataset.squared_lengths(row)
+            tokens, squares = map(int, dataset.shared_work(row.tolist())) if self._shares_prefixes else own
+            costs.append(self._row_cost(tokens, int(dataset.supervised[row].sum()), squares))
         dealt = deal_evenly(costs, share.replicas, share.micro_batches * share.rows_per_micro_batch)
         return [of_step[index] for index in dealt[share.replica]]
 

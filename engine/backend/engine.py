@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -37,7 +37,7 @@ CLIP_EPSILON = 1e-6  # as in torch's clip_grad_norm_
 
 @dataclass(frozen=True)
 class TiedWeight:
-    """This rank's copy of a tied weight, and the two ranks that have one."""
+    """This rank's copy of a tied weight or of a split block's, and the two ranks that have one."""
 
     parameter: nn.Parameter
     group: torch.distributed.ProcessGroup
@@ -56,6 +56,7 @@ class Engine(TrainingEngine, ds_internals.WithExperts, PipelineEngine):
         run_state: RunState,
         world: World,
         console: Console,
+        split_weights: Sequence[TiedWeight] = (),
     ) -> None:
         self._trained = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         # These have no hook of a user's. DeepSpeed is about to add its own.
@@ -70,6 +71,7 @@ class Engine(TrainingEngine, ds_internals.WithExperts, PipelineEngine):
             dist_init_required=False,
         )
         self.tie = tie
+        self._copied = [*([tie] if tie else []), *split_weights]
         self.uses_zero = self.optimizer is not optimizer
         if not spec_of(optimizer).has_masters:
             vars(optimizer)["main_gradients"] = ds_internals.drop_masters(self.optimizer)
@@ -185,9 +187,10 @@ class Engine(TrainingEngine, ds_internals.WithExperts, PipelineEngine):
                 gradient.copy_(total.view_as(gradient))
 
     def reduce_tied_gradient(self) -> None:
-        if self.tie:
+        if self._copied:
             with self.timer.timing("exchange"):
-                torch.distributed.all_reduce(self._gradients.main_gradient(self.tie.parameter), group=self.tie.group)
+                for weight in self._copied:
+                    torch.distributed.all_reduce(self._gradients.main_gradient(weight.parameter), group=weight.group)
 
     def await_other_stages(self) -> None:
         """The gradient's norm would wait for them anyway, but then that would count as the optimiser's time."""

@@ -41,8 +41,9 @@ TOO_NARROW = (
 
 
 def layers_to_read(source: ModelSource, layout: Layout, rank: int) -> list[int]:
-    """A stage's own layers and, for a tied head, the embedding."""
-    layers = layout.layers(layout.grid.stage_of(rank))
+    """A stage's own layers, the split blocks that end on it and, for a tied head, the embedding."""
+    stage = layout.grid.stage_of(rank)
+    layers = sorted(layout.layers(stage) + layout.tails(stage))
     return sorted({0, *layers}) if source.tied and source.layer_count - 1 in layers else layers
 
 

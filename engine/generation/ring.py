@@ -38,7 +38,8 @@ class Ring:
         route, pipeline = grid.route, grid.mesh.group(world.rank, PIPE)
         self._world = world
         self._ranks = [pipeline[route.stage_of(chunk)] for chunk in range(route.chunks)]
-        self._stride = route.chunks_per_stage  # a stage's chunks take turns
+        # The ticks at which the slots start, so that a stage's chunks take turns.
+        self._starts = range(0, route.chunks, 2) if route.v_shaped else range(route.stages)
         self.size = route.chunks
         self.own = [chunk for chunk, rank in enumerate(self._ranks) if rank == world.rank]
 
@@ -49,9 +50,9 @@ class Ring:
         open_links = sorted(links, key=lambda link: (link % 2, link))
         arrived: dict[int, Message] = {}
         for tick in itertools.count():
-            due = [link for link in open_links if tick >= link and (tick - link) % self._stride == 0]
+            due = [link for link in open_links if tick >= link and (tick - link) % self.size in self._starts]
             if 0 in self.own and 0 in due and tick < self.size:
-                arrived[0] = Message(slot=tick // self._stride)
+                arrived[0] = Message(slot=self._starts.index(tick))
             leaving = {chunk: process(chunk, arrived.pop(chunk)) for chunk in self.own if chunk in due}
             for link in due:
                 following = (link + 1) % self.size

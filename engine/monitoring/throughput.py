@@ -6,22 +6,25 @@ from typing import NamedTuple
 
 import torch
 
+from pipetune.data.prefixes import Work
 from pipetune.engine.parallel.layout import Grid
 from pipetune.engine.parallel.mesh import DATA
 from pipetune.engine.pipeline.data_feed import StepData
+from pipetune.engine.pipeline.sharing import tree_of
 from pipetune.engine.pipeline.timers import Interval
 from pipetune.general_util.config.schema import Config
 from pipetune.general_util.distributed import World
 from pipetune.general_util.hardware.gpus import find_gpu
 from pipetune.general_util.tracking.metrics_file import USES_OF_TIME, Row, memory_key, share_key
 from pipetune.models.costs import Costs
+from pipetune.models.narrowing import why_not_narrowed
 from pipetune.models.source import ModelSource
 
 TERA, GIB, KIB = 1e12, 2**30, 1024
 
 
 class _RankReport(NamedTuple):
-    squared_lengths: int
+    work: Work
     peak_tflops: float | None
     peak_bytes: int
     seconds: list[float]  # for each of USES_OF_TIME
@@ -31,21 +34,22 @@ class ThroughputMeter:
     def __init__(self, config: Config, source: ModelSource, grid: Grid, precision: str, world: World) -> None:
         self._world, self._grid = world, grid
         self._peak_tflops = config.peak_tflops or _published_tflops(world.device, precision)
-        self._flops_per_token = _model_flops(source, tokens=1)
-        self._flops_per_target = _model_flops(source, supervised=1)
-        self._flops_per_square = _model_flops(source, squared_lengths=1)
+        self._flops_per_token, self._flops_per_target, self._flops_per_square = (
+            Costs.of(source, *unit, recompute=False, narrowed=not why_not_narrowed(config, source)).total
+            for unit in ((1, 0, 0), (0, 1, 0), (0, 0, 1))
+        )
         self._seconds = [dict.fromkeys(USES_OF_TIME, 0.0) for _ in range(grid.stages)]
 
     def after_step(self, data: StepData, seconds: float, intervals: Sequence[Interval] = ()) -> Row:
         """Collective. The step's metrics of speed, memory and time."""
         world, mesh = self._world, self._grid.mesh
         reports = world.channel.gather(
-            _RankReport(_squared_lengths(data), self._peak_tflops, _peak_bytes(world.device), _uses(seconds, intervals))
+            _RankReport(_work(data), self._peak_tflops, _peak_bytes(world.device), _uses(seconds, intervals))
         )
         flops = (
-            self._flops_per_token * data.tokens
+            self._flops_per_token * sum(reports[rank].work.tokens for rank in mesh.group(0, DATA))
             + self._flops_per_target * data.supervised
-            + self._flops_per_square * sum(reports[rank].squared_lengths for rank in mesh.group(0, DATA))
+            + self._flops_per_square * sum(reports[rank].work.squared_lengths for rank in mesh.group(0, DATA))
         )
         tflops = flops / seconds / TERA
         row: Row = {"tokens_per_second": data.tokens / seconds, "tflops_per_device": tflops / world.size}
@@ -80,13 +84,10 @@ def _uses(seconds: float, intervals: Sequence[Interval]) -> list[float]:
     return [computing, max(0.0, seconds - computing - updating), updating]
 
 
-def _model_flops(source: ModelSource, tokens: int = 0, supervised: int = 0, squared_lengths: int = 0) -> float:
-    return Costs.of(source, tokens, supervised, squared_lengths, recompute=False).total
-
-
-def _squared_lengths(data: StepData) -> int:
-    """An example's positions are 0 to n - 1, and the first n odd numbers add up to n squared."""
-    return sum(2 * int(batch.positions.sum()) + batch.tokens for batch in data.batches if batch.tokens)
+def _work(data: StepData) -> Work:
+    """What this replica has computed, in which a shared start counts once."""
+    works = [tree_of(each.input_ids, each.positions, data.shares_prefixes).work for each in data.batches if each.tokens]
+    return Work(sum(work.tokens for work in works), sum(work.squared_lengths for work in works))
 
 
 def _published_tflops(device: torch.device, precision: str) -> float | None:

@@ -22,7 +22,7 @@ class EndPasses(PipeInstruction):
 
 
 class StepSchedule(PipeSchedule):
-    """1F1B, DualPipeV or the zero-bubble V, whichever the layout has."""
+    """Whichever schedule the layout has."""
 
     def __init__(self, layout: Layout, micro_batches: int, stage_id: int) -> None:
         super().__init__(micro_batches, layout.grid.stages, stage_id)

@@ -1,15 +1,26 @@
 """Which rank runs which layers, and how a step's rows are divided."""
 
 import itertools
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from pipetune.data.batches.loader import Share
 from pipetune.general_util.text import counted
 from pipetune.models.costs import Costs
+from pipetune.models.kernels.recomputation import Recompute, runs_again
 
 from .mesh import CONTEXT, COPIES, DATA, PIPE, TENSOR, Mesh
+from .partition import DIGITS, whole_layers
 from .schedules import ChunkCost, ChunkCosts, Schedule, route_of
 from .simulator import Route
+
+_RECOMPUTED: dict[Recompute, str] = {
+    True: "{}",
+    "keep_attention": "all but attention in {}",
+    "elementwise": "the element-wise parts of {}",
+}
 
 
 @dataclass(frozen=True)
@@ -27,6 +38,7 @@ class Grid:
     batch: BatchShape
     schedule: Schedule
     expert_ranks: int = 1  # the copies that divide a stage's experts
+    rounds: int = 2  # the model chunks on a stage, if the schedule is interleaved
 
     @property
     def stages(self) -> int:
@@ -51,7 +63,7 @@ class Grid:
 
     @property
     def route(self) -> Route:
-        return route_of(self.schedule, self.stages)
+        return route_of(self.schedule, self.stages, self.rounds)
 
     @property
     def v_shaped(self) -> bool:
@@ -79,7 +91,9 @@ class Grid:
 
     def stage_links(self) -> list[tuple[int, int]]:
         """The pairs of ranks between which activations pass."""
-        return [pair for pipeline in self.mesh.groups(PIPE) for pair in itertools.pairwise(pipeline)]
+        loops = self.route.rounds > 1 and self.stages > 1
+        ways = ([*pipeline, pipeline[0]] if loops else pipeline for pipeline in self.mesh.groups(PIPE))
+        return [pair for way in ways for pair in itertools.pairwise(way)]
 
     def replica_links(self) -> list[tuple[int, int]]:
         """The pairs of neighbours in the rings that sum each stage's gradients."""
@@ -102,6 +116,9 @@ class Grid:
             f" with experts on {self.expert_ranks}" if self.expert_ranks > 1 else ""
         )
 
+    def describe_schedule(self) -> str:
+        return f"interleaved in {self.rounds} chunks" if self.schedule == "interleaved" else self.schedule
+
     def share(self, rank: int) -> Share:
         batch = self.batch
         return Share(
@@ -118,7 +135,36 @@ class Layout:
     grid: Grid
     partition: list[int]  # the number of layers in each model chunk
     costs: Costs
-    recomputed: frozenset[int] = frozenset()  # the layers with activation checkpointing
+    recomputed: frozenset[int] = frozenset()  # the blocks that run again in the backward pass
+    recomputed_in_part: Mapping[int, Recompute] = field(default_factory=dict)  # the settings other than true or false
+    handed_on: Mapping[int, float] = field(default_factory=dict)
+    """For each split block, which ends a chunk: the share of the tokens whose MLP runs in the next chunk."""
+
+    @classmethod
+    def given(cls, grid: Grid, partition: Sequence[float], costs: Costs) -> "Layout":
+        """From the key `partition`, in which a fraction splits a block."""
+        sizes, handed_on = whole_layers(partition)
+        stage_of, ends = grid.route.stage_of, itertools.accumulate(sizes[:-1])
+        leaving = {end - 1 for chunk, end in enumerate(ends) if stage_of(chunk) != stage_of(chunk + 1)}
+        return cls(
+            grid, sizes, costs, handed_on={layer: handed_on[layer] for layer in sorted(leaving & handed_on.keys())}
+        )
+
+    @property
+    def as_given(self) -> list[float]:
+        """The value of `partition` that gives this layout."""
+        edges = [edge - self.handed_on.get(edge - 1, 0) for edge in self.edges]
+        return [round(end - start, DIGITS) for start, end in itertools.pairwise(edges)]
+
+    @cached_property
+    def recomputation(self) -> dict[int, Recompute]:
+        """The setting of each block that recomputes anything."""
+        return {**dict.fromkeys(self.recomputed, True), **self.recomputed_in_part}
+
+    def recomputing(self, settings: Mapping[int, Recompute]) -> "Layout":
+        again = frozenset(layer for layer, setting in settings.items() if runs_again(setting))
+        in_part = {layer: setting for layer, setting in settings.items() if isinstance(setting, str)}
+        return replace(self, recomputed=again, recomputed_in_part=in_part)
 
     @property
     def edges(self) -> list[int]:
@@ -137,29 +183,44 @@ class Layout:
     def layers(self, stage: int) -> list[int]:
         return [layer for layers in self.ranges(stage) for layer in layers]
 
+    def tails(self, stage: int) -> list[int]:
+        """The split blocks of other stages, of whose MLP this one has a copy."""
+        return [layers.start - 1 for layers in self.ranges(stage) if layers.start - 1 in self.handed_on]
+
     def chunk_costs(self) -> ChunkCosts:
+        return self._chunk_costs
+
+    @cached_property
+    def _chunk_costs(self) -> ChunkCosts:
         def of_chunk(layers: range) -> ChunkCost:
-            passes = [self.costs.of_passes(layer, layer in self.recomputed) for layer in layers]
+            passes: list[Sequence[float]] = [
+                self.costs.of_passes(layer, self.recomputation.get(layer, False)) for layer in layers
+            ]
+            for layer, sign in ((layers.start - 1, 1), (layers.stop - 1, -1)):
+                if share := self.handed_on.get(layer):
+                    mlp = self.costs.of_mlp(layer, self.recomputation.get(layer, False))
+                    passes.append([sign * share * part for part in mlp])
             return ChunkCost(*map(sum, zip(*passes, strict=True)))
 
         return tuple(map(of_chunk, self.chunk_layers))
 
     def load(self, stage: int) -> float:
         """The cost of a micro-batch to this stage, in the unit of `costs`."""
-        return sum(sum(self.costs.of_passes(layer, layer in self.recomputed)) for layer in self.layers(stage))
+        return sum(sum(self._chunk_costs[chunk]) for chunk in self.grid.route.chunks_of(stage))
 
     def describe(self) -> str:
         grid, batch = self.grid, self.grid.batch
         micro_batches = f"{batch.micro_batches} micro-batch{'' if batch.micro_batches == 1 else 'es'}"
         lines = [
-            f"{grid.describe_axes()}, {grid.schedule}; "
+            f"{grid.describe_axes()}, {grid.describe_schedule()}; "
             f"{counted(batch.global_batch_size, 'row')} a step, in {micro_batches} on each replica"
         ]
         total = sum(map(self.load, range(grid.stages)))
         for stage in range(grid.stages):
             parts = ", ".join(part for layers in self.ranges(stage) for part in self._name_layers(layers))
-            count = len(self.recomputed.intersection(self.layers(stage)))
-            recomputed = f"; recomputes {counted(count, 'block')}" if count else ""
+            counts = Counter(map(self.recomputation.get, self.layers(stage)))
+            what = [words.format(counted(counts[key], "block")) for key, words in _RECOMPUTED.items() if counts[key]]
+            recomputed = f"; recomputes {' and '.join(what)}" if what else ""
             lines.append(f"  stage {stage}: {parts} ({self.load(stage) / total:.0%} of the work{recomputed})")
         return "\n".join(lines)
 
@@ -167,6 +228,8 @@ class Layout:
         head = self.edges[-1] - 1
         blocks = [layer - 1 for layer in layers if 0 < layer < head]
         names = ["embedding"] if 0 in layers else []
+        if share := self.handed_on.get(layers.start - 1):
+            names.append(f"{share:.0%} of block {layers.start - 2}'s MLP")
         if blocks:
             names.append(f"blocks {blocks[0]}-{blocks[-1]}" if len(blocks) > 1 else f"block {blocks[0]}")
         return [*names, "head"] if head in layers else names

@@ -2,14 +2,24 @@
 
 import functools
 import itertools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 
 from pipetune.models.costs import Costs
 
 from .simulator import Route
 
+DIGITS = 6  # of a fraction in `partition`, which rounds away the errors of adding them
+
 Load = Callable[[int, int], tuple[float, ...]]
 """(stage, its number of blocks) -> what a partition minimises on its worst stage. By default, the cost."""
+
+
+def whole_layers(partition: Sequence[float]) -> tuple[list[int], dict[int, float]]:
+    """The layers of each chunk, and the shares that split blocks hand on. A split block counts in the earlier chunk."""
+    ends = [round(end, DIGITS) for end in itertools.accumulate(partition)]
+    sizes = [end - start for start, end in itertools.pairwise([0, *map(math.ceil, ends)])]
+    return sizes, {math.floor(end): round(-end % 1, DIGITS) for end in ends if end % 1}
 
 
 def straight_partition(costs: Costs, stages: int, load: Load | None = None) -> list[int]:

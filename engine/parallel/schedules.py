@@ -4,6 +4,10 @@
 gives it two chunks, one on the way out and one on the way back, which shrinks the bubble and doubles the messages. Both
 orders are read from DeepSpeed's schedules.
 
+`interleaved` sends a micro-batch round the stages several times (Narayanan et al., "Efficient Large-Scale Language
+Model Training on GPU Clusters"). That divides the bubble by the number of rounds, and multiplies the messages by it. It
+needs no weight gradients to fill gaps with, so it helps LoRA too.
+
 `zero_bubble` has the same V, and splits each backward pass in two (Qi et al., "Zero Bubble Pipeline Parallelism"). The
 input gradient is urgent, since the chunk before waits for it. Nothing waits for the weight gradients, so they fill the
 gaps, at the price of keeping their activations until then. Real chunks have unequal costs, for which no fixed order is
@@ -11,21 +15,22 @@ best. So list scheduling builds an order under each of a few priority rules, and
 """
 
 import functools
+import itertools
 import math
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass, field
-from operator import itemgetter
 from typing import Literal, NamedTuple, get_args
 
 from deepspeed.runtime.pipe import schedule as stock
 
 from .simulator import Action, Duration, Kind, Order, Program, Route, simulate, with_transfers
 
-Schedule = Literal["1f1b", "dualpipev", "zero_bubble"]
+Schedule = Literal["1f1b", "dualpipev", "zero_bubble", "interleaved"]
 
 OPEN_SENDS = 4
 """The sends that a stage may have in flight. Each keeps its tensors alive."""
+ACTIONS_COMPARED = 6000
+"""Rules are compared on about so many actions, or on as many as reach the steady state."""
 
 
 class ChunkCost(NamedTuple):
@@ -39,8 +44,9 @@ class ChunkCost(NamedTuple):
 ChunkCosts = tuple[ChunkCost, ...]
 
 
-def route_of(schedule: Schedule, stages: int) -> Route:
-    return Route(stages, v_shaped=schedule != "1f1b")
+def route_of(schedule: Schedule, stages: int, rounds: int = 2) -> Route:
+    """`rounds` counts only for `interleaved`."""
+    return Route(stages, False, rounds) if schedule == "interleaved" else Route(stages, v_shaped=schedule != "1f1b")
 
 
 def duration_under(schedule: Schedule, costs: ChunkCosts) -> Duration:
@@ -57,20 +63,31 @@ def duration_under(schedule: Schedule, costs: ChunkCosts) -> Duration:
 def build_orders(schedule: Schedule, stages: int, batches: int, costs: ChunkCosts) -> list[Order]:
     if schedule == "1f1b":
         return [_one_forward_one_backward(stages, stage, batches) for stage in range(stages)]
-    dualpipev = [_dualpipev(stages, stage, batches) for stage in range(stages)]
+    if schedule == "interleaved":
+        return [
+            _interleaved(route_of(schedule, stages, len(costs) // stages), stage, batches) for stage in range(stages)
+        ]
     if schedule == "dualpipev":
-        return list(dualpipev)
-    # The first option wins where little can be deferred, as under LoRA.
+        return [_dualpipev(stages, stage, batches) for stage in range(stages)]
     route, duration = route_of(schedule, stages), duration_under(schedule, costs)
-    options: list[list[Order]] = [[list(_with_weights_at_once(order)) for order in dualpipev]]
-    options += [_Greedy(route, batches, duration, rule).orders() for rule in _RULES]
-    return min(options, key=lambda orders: makespan(route, orders, duration))
+
+    def under(rule: _Rule | None, count: int) -> tuple[float, list[Order]]:
+        if rule:
+            return _Greedy(route, count, duration, rule).play()
+        orders: list[Order] = [_with_weights_at_once(stages, stage, count) for stage in range(stages)]
+        return makespan(route, orders, duration), orders
+
+    # DualPipeV's order wins where little can be deferred, as under LoRA.
+    tried = min(batches, max(2 * stages + 2, ACTIONS_COMPARED // (len(get_args(Kind)) * route.chunks)))
+    options = {rule: under(rule, tried) for rule in (None, *_RULES)}
+    best = min(options, key=lambda rule: options[rule][0])
+    return (options[best] if tried == batches else under(best, batches))[1]
 
 
 @functools.lru_cache(64)
 def build_programs(schedule: Schedule, stages: int, batches: int, costs: ChunkCosts) -> list[Program]:
     orders = build_orders(schedule, stages, batches, costs)
-    return with_transfers(route_of(schedule, stages), orders, duration_under(schedule, costs))
+    return with_transfers(route_of(schedule, stages, len(costs) // stages), orders, duration_under(schedule, costs))
 
 
 def makespan(route: Route, orders: list[Order], duration: Duration, latency: float = 0.0) -> float:
@@ -83,7 +100,7 @@ def _one_forward_one_backward(stages: int, stage: int, batches: int) -> Order:
     order, done = [], Counter[Kind]()
     for step in stock.TrainSchedule(batches, stages, stage) if batches else []:
         for kind in (kinds[type(command)] for command in step if type(command) in kinds):
-            order.append(Action(kind, stage, done[kind]))
+            order.append(Action._make((kind, stage, done[kind])))
             done[kind] += 1
     return order
 
@@ -94,18 +111,31 @@ def _dualpipev(stages: int, stage: int, batches: int) -> Order:
     kinds: dict[type, Kind] = {stock.ForwardPass: "forward", stock.BackwardPass: "backward"}
     padded, chunks = max(batches, 2 * stages), Route(stages, v_shaped=True).chunks_of(stage)
     return [
-        Action(kinds[type(command)], chunks[command.phase], command.buffer_id % padded)
+        Action._make((kinds[type(command)], chunks[command.phase], command.buffer_id % padded))
         for step in stock.DualPipeVSchedule(padded, stages, stage)
         for command in step
         if type(command) in kinds and command.buffer_id % padded < batches
     ]
 
 
-def _with_weights_at_once(order: Order) -> Iterator[Action]:
-    for action in order:
-        yield action
-        if action.kind == "backward":
-            yield action._replace(kind="weights")
+@functools.lru_cache(256)
+def _interleaved(route: Route, stage: int, batches: int) -> Order:
+    """Micro-batches go in groups of one for each stage. The turns of those that the last group lacks are left out."""
+    stages, chunks = route.stages, route.chunks_of(stage)
+    groups = [range(first, first + stages) for first in range(0, batches, stages)]
+    forward = [Action("forward", chunk, batch) for group in groups for chunk in chunks for batch in group]
+    backward = [Action("backward", chunk, batch) for group in groups for chunk in chunks[::-1] for batch in group]
+    warm_up = 2 * (stages - 1 - stage) + (route.rounds - 1) * stages
+    steady = (action for pair in itertools.zip_longest(forward[warm_up:], backward) for action in pair if action)
+    return [action for action in (*forward[:warm_up], *steady) if action.batch < batches]
+
+
+@functools.lru_cache(256)
+def _with_weights_at_once(stages: int, stage: int, batches: int) -> Order:
+    order = []
+    for action in _dualpipev(stages, stage, batches):
+        order += [action, Action._make(("weights", *action[1:]))] if action.kind == "backward" else [action]
+    return order
 
 
 class _Rule(NamedTuple):
@@ -129,6 +159,7 @@ class _Lane:
     kind: Kind
     chunk: int
     duration: float
+    affected: list[int]  # the stages whose choice one of its actions can change
     ends: list[float] = field(default_factory=list)  # by micro-batch, so far
     needs: list[float] | None = None  # the ends of the actions whose results they take
 
@@ -144,7 +175,10 @@ class _Greedy:
     def __init__(self, route: Route, batches: int, duration: Duration, rule: _Rule) -> None:
         self._route, self._batches, self._rule = route, batches, rule
         firsts = [Action(kind, chunk, 0) for kind in get_args(Kind) for chunk in range(route.chunks)]
-        lanes = {first: _Lane(first.kind, first.chunk, duration(first)) for first in firsts}
+        lanes = {}
+        for first in firsts:
+            ends = (route.stage_of(first.chunk), route.receiver(first))
+            lanes[first] = _Lane(first.kind, first.chunk, duration(first), [end for end in ends if end is not None])
         for first, lane in lanes.items():
             lane.needs = lanes[needed].ends if (needed := route.before(first)) else None
         self._ranked, self._held = [], []
@@ -155,37 +189,47 @@ class _Greedy:
             self._held.append(
                 [lanes[Action(kind, chunk, 0)].ends for chunk in chunks for kind in ("forward", "weights")]
             )
-        self._free = [0.0] * route.stages
+        for ranked_lanes in self._ranked:  # What takes no time goes first, and frees its memory.
+            ranked_lanes.sort(key=lambda lane: lane.kind != "weights" or lane.duration > 0)
+        self._free, self._limit = [0.0] * route.stages, route.chunks
 
-    def orders(self) -> list[Order]:
+    def play(self) -> tuple[float, list[Order]]:
+        """The time that they take, and the orders."""
         stages = range(self._route.stages)
         orders: list[list[Action]] = [[] for _ in stages]
         starts, chosen = map(list, zip(*map(self._choose, stages), strict=True))
         while lane := chosen[stage := starts.index(min(starts))]:
-            orders[stage].append(Action(lane.kind, lane.chunk, len(lane.ends)))
+            orders[stage].append(Action._make((lane.kind, lane.chunk, len(lane.ends))))
             self._free[stage] = starts[stage] + lane.duration
             lane.ends.append(self._free[stage])
-            for near in stages[max(0, stage - 1) : stage + 2]:
+            for near in lane.affected:
                 starts[near], chosen[near] = self._choose(near)
-        return list(orders)
+        return max(self._free), list(orders)
 
     def _choose(self, stage: int) -> tuple[float, _Lane | None]:
         """The stage's next action, by its lane, and when that starts."""
-        free, limit = self._free[stage], self._route.chunks
-        began_out, ended_out, began_back, ended_back = map(len, self._held[stage])
-        has_room = began_out - ended_out + began_back - ended_back < limit
-        has_room_out = began_out - ended_out < limit - 1 - (stage if self._rule.tapered else 0)
-        options = []
+        free, options, start, first = self._free[stage], [], math.inf, None
         for lane in self._ranked[stage]:
-            batch = len(lane.ends)
-            if batch >= (self._batches if lane.needs is None else len(lane.needs)):
+            batch, needs = len(lane.ends), lane.needs
+            if batch >= (self._batches if needs is None else len(needs)):
                 continue
-            if lane.kind == "forward" and not (has_room and (has_room_out or lane.chunk != stage)):
+            if lane.kind == "forward" and not self._has_room(stage, is_out=lane.chunk == stage):
                 continue
-            options.append((free if lane.needs is None else max(free, lane.needs[batch]), lane))
-            if lane.kind == "weights" and not lane.duration:
-                return options[-1]
-        if not options:
-            return math.inf, None
-        start, first = min(options, key=itemgetter(0))
-        return next(option for option in options if option[0] <= start + self._rule.lookahead * first.duration)
+            ready = free if needs is None or needs[batch] < free else needs[batch]
+            options.append((ready, lane))
+            if ready < start:
+                start, first = ready, lane
+            if ready == free:  # No lane of lower priority can start earlier.
+                break
+        latest = start + self._rule.lookahead * first.duration if first else 0.0
+        for option in options:
+            if option[0] <= latest:
+                return option
+        return math.inf, None
+
+    def _has_room(self, stage: int, is_out: bool) -> bool:
+        began_out, ended_out, began_back, ended_back = self._held[stage]
+        out = len(began_out) - len(ended_out)
+        if is_out and out >= self._limit - 1 - (stage if self._rule.tapered else 0):
+            return False
+        return out + len(began_back) - len(ended_back) < self._limit

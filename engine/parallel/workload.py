@@ -1,9 +1,10 @@
 """The rows of a step, as far as its time and memory depend on them."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pipetune.data.dataset import Summary
+from pipetune.data.prefixes import Work
 from pipetune.general_util.config.schema import Config
 
 from .layout import Grid
@@ -18,6 +19,8 @@ class Workload:
     squared_lengths: float
     longest: int  # the tokens in the longest row
     rows: float = math.inf  # in an epoch
+    distinct: float = 1.0  # the share of the examples' tokens that `tokens` is, where common starts are computed once
+    narrowed: bool = False  # whether parts of the last block run only on the supervised tokens
 
     @classmethod
     def of(cls, data: Summary, longest: int, scored_prompts: float = 0.0) -> "Workload":
@@ -26,6 +29,13 @@ class Workload:
         tokens, supervised, squared_lengths = means
         supervised += scored_prompts * (tokens - supervised)
         return cls(tokens, supervised, squared_lengths, min(longest, data.tokens), data.rows)
+
+    def with_savings(self, left: Work, narrowed: bool) -> "Workload":
+        """With these shares of its work left to compute, once common starts are shared."""
+        squares = self.squared_lengths * left.squared_lengths
+        return replace(
+            self, tokens=self.tokens * left.tokens, squared_lengths=squares, distinct=left.tokens, narrowed=narrowed
+        )
 
     @classmethod
     def heaviest(cls, config: Config) -> "Workload":

@@ -22,7 +22,8 @@ from pipetune.models.source import ModelSource
 from .checksums import weight_checksums
 from .connections import connect_links, groups_of_layers
 from .offload import Offload
-from .stage import Stage, VStage
+from .sharing import why_not_shared
+from .stage import InterleavedStage, Stage, VStage
 
 
 def build_stage(config: Config, layers: ModelLayers, layout: Layout, world: World, loss: HeadLoss) -> Stage:
@@ -33,7 +34,8 @@ def build_stage(config: Config, layers: ModelLayers, layout: Layout, world: Worl
     if layout.grid.v_shaped:
         stage: Stage = VStage(layers, layout, loss, layout.grid.batch.rows_per_micro_batch * config.max_seq_length)
     else:
-        stage = Stage(layers, layout, loss)
+        stage = (InterleavedStage if layout.grid.route.rounds > 1 else Stage)(layers, layout, loss)
+    stage.shares_prefixes = not why_not_shared(config, layers.source)
     if config.offload_activations and world.device.type == "cuda":  # Scoring on a CPU has nothing to offload.
         stage.offload = Offload(world.device)
     stage.register_forward_hook(lambda *_: world.heartbeat())

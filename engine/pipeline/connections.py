@@ -20,7 +20,7 @@ _GROUPS: dict[tuple[tuple[int, ...], ...], dist.ProcessGroup] = {}  # NCCL keeps
 
 
 def connect_links(grid: Grid, world: World) -> None:
-    """Collective. Sends a number both ways between neighbouring stages."""
+    """Collective. Sends a number both ways between neighbouring stages, which the ends are in a loop."""
     number = torch.zeros(1, device=world.device)
     dist.all_reduce(number)  # a group's first use needs all of its ranks, and a link has only two
     stage, ranks = grid.stage_of(world.rank), grid.mesh.group(world.rank, PIPE)
@@ -31,6 +31,12 @@ def connect_links(grid: Grid, world: World) -> None:
                 dist.send(number, ranks[receiver])
             else:
                 dist.recv(number, ranks[sender])
+    ends = (0, grid.stages - 1)
+    for sender, receiver in (ends, ends[::-1]) if grid.route.rounds > 1 and grid.stages > 2 else ():
+        if stage == sender:
+            dist.send(number, ranks[receiver])
+        elif stage == receiver:
+            dist.recv(number, ranks[sender])
     world.heartbeat()
 
 

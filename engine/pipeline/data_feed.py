@@ -11,6 +11,7 @@ from torch import Tensor
 from pipetune.data.batches.dummy import DummyLoader
 from pipetune.data.batches.loader import MicroBatch, Position, RowCost, StepLoader
 from pipetune.data.dataset import Key, PackedDataset, Summary, open_dataset, set_label
+from pipetune.data.prefixes import Work
 from pipetune.engine.parallel.layout import Grid
 from pipetune.engine.parallel.mesh import DATA
 from pipetune.engine.parallel.workload import Workload
@@ -20,7 +21,10 @@ from pipetune.general_util.errors import UserError
 from pipetune.general_util.hooks import load_hook
 from pipetune.models.arch.hf_config import context_length
 from pipetune.models.costs import Costs
+from pipetune.models.narrowing import why_not_narrowed
 from pipetune.models.source import ModelSource
+
+from .sharing import why_not_shared
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,7 @@ class StepData:
     tokens: int
     supervised: int  # tokens with a label
     pairs: int = 0  # where the examples are pairs of sequences
+    shares_prefixes: bool = False
 
 
 class DataFeed:
@@ -44,20 +49,26 @@ class DataFeed:
         self._may_prefetch = not config.collator  # a collator may depend on what a callback does after this step
         self._prefetched: tuple[Position, list[MicroBatch]] | None = None
         self._derive: Callable[[MicroBatch, np.ndarray], dict[str, Tensor]] | None = None
-        summary = None
+        self.unshared_because = why_not_shared(config, source)
+        summary, left = None, Work(1.0, 1.0)
         if grid.reads_data(world.rank):
             collator = load_hook("collator", config.collator) if config.collator and key == "train_file" else None
             with world.no_stall_timeout():
                 context = context_length(source.config)
                 self.dataset = open_dataset(key, config, source.tokenizer, source.config.vocab_size, name, context)
-            self._loader = StepLoader(self.dataset, grid.share(world.rank), collator, config.seed, _row_cost(source))
+            shares = not self.unshared_because
+            self._loader = StepLoader(
+                self.dataset, grid.share(world.rank), collator, config.seed, _row_cost(source), shares
+            )
+            left = self.dataset.left_by_sharing(config.per_gpu_train_batch_size) if shares and world.rank == 0 else left
             summary = self.dataset.summary
         self.summary = _agreed(set_label(key, config, name), world.channel.gather(summary), world.hosts)
         self.pairs = self.summary.examples if config.objective_rules.paired else 0
         may_fill = config.packing or config.collator
         longest = config.max_seq_length if may_fill or not self.dataset else int(self.dataset.lengths.max())
-        longest = world.channel.gather(longest)[0]
-        self.workload = Workload.of(self.summary, longest, config.objective_rules.scored_prompts)
+        longest, left = world.channel.gather((longest, left))[0]
+        workload = Workload.of(self.summary, longest, config.objective_rules.scored_prompts)
+        self.workload = workload.with_savings(left, not why_not_narrowed(config, source))
 
     def on_grid(self, grid: Grid) -> "DataFeed":
         """The same data, without extra tensors, for a grid on which only ranks that have it here read it."""
@@ -97,7 +108,8 @@ class DataFeed:
             sum(batch.supervised for batch in batches),
             sum(len(batch.pairs) for batch in batches),
         ]
-        return StepData(batches, *map(int, self.grid.mesh.sum(self._world.channel, own, over=[DATA], pipe=0)))
+        tokens, supervised, pairs = map(int, self.grid.mesh.sum(self._world.channel, own, over=[DATA], pipe=0))
+        return StepData(batches, tokens, supervised, pairs, not self.unshared_because)
 
     def after(self, position: Position) -> Position:
         return position.after_step(self.summary.rows, self.grid.batch.global_batch_size)

@@ -7,12 +7,11 @@ the host never waits for the device.
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 
 from pipetune.data.batches.loader import MicroBatch
 from pipetune.engine.parallel.layout import Grid
@@ -20,25 +19,12 @@ from pipetune.engine.parallel.mesh import PIPE
 from pipetune.engine.parallel.schedules import OPEN_SENDS
 from pipetune.engine.parallel.simulator import Action, Transfer
 from pipetune.general_util.distributed import World
-from pipetune.models.arch.param_spec import cut
-from pipetune.models.attention.packed import Boundaries
-from pipetune.models.chunked_head import IGNORED, Targets
+from pipetune.models.chunked_head import Targets
 from pipetune.models.layers import LayerIO
-from pipetune.models.parallel.group import upload
 
+from .micro_batches import upload_batches
 from .offload import Stash
 from .stage import Stage
-
-
-@dataclass(frozen=True)
-class _BatchTensors:
-    """What this stage has of a micro-batch, on the device."""
-
-    boundaries: Boundaries
-    tokens: int  # in this rank's slice
-    inputs: LayerIO | None
-    targets: Targets | None
-    is_filler: bool = False
 
 
 class StepExecutor:
@@ -61,7 +47,7 @@ class StepExecutor:
         self._stage, self._device, self._head = stage, world.device, head
         self._own = grid.stage_of(world.rank)
         self._ranks = grid.mesh.group(world.rank, PIPE)
-        self._batches = self._upload_batches(batches, grid, world)
+        self._batches = upload_batches(stage, grid, world, batches)
         self._results: dict[Action, tuple[Tensor, ...]] = {}
         self._graphs: dict[tuple[int, int], tuple[Tensor, Tensor]] = {}
         self._stashes: dict[tuple[int, int], Stash] = {}
@@ -141,56 +127,6 @@ class StepExecutor:
         self._close_sends(0)
         if self._stage.offload:
             self._stage.offload.release()
-
-    def _upload_batches(self, batches: Sequence[MicroBatch], grid: Grid, world: World) -> list[_BatchTensors]:
-        has_inputs, has_labels = self._own == 0, self._own == grid.head_stage
-        views = world.channel.gather(
-            (
-                [Boundaries.from_positions(batch.positions).lengths for batch in batches if has_inputs],
-                [bool((batch.labels != IGNORED).any()) for batch in batches if has_labels],
-            )
-        )
-        lengths, has_targets = views[self._ranks[0]][0], views[self._ranks[grid.head_stage]][1]
-        uploaded = [
-            self._upload_batch(batches[index] if has_inputs or has_labels else None, lengths[index], grid)
-            for index, wanted in enumerate(has_targets)
-            if wanted
-        ]
-        if self._stage.in_lockstep:
-            filler = MicroBatch.empty()
-            missing = max(1, *(sum(view[1]) for view in views)) - len(uploaded)
-            uploaded += [
-                self._upload_batch(filler, [len(filler.input_ids)], grid, is_filler=True) for _ in range(missing)
-            ]
-        return uploaded
-
-    def _upload_batch(
-        self, batch: MicroBatch | None, lengths: list[int], grid: Grid, is_filler: bool = False
-    ) -> _BatchTensors:
-        # transformers' layers cannot take no tokens, so a micro-batch with fewer than ranks gets some without a target.
-        added = max(0, grid.context - sum(lengths))
-        lengths = lengths + [1] * added
-        slices = cut(sum(lengths), grid.context)
-        own = slices[self._stage.groups.context.index]
-        inputs = targets = None
-        if batch and self._own == 0:
-            ids, positions = (
-                nn.functional.pad(each, (0, added))[own.start : own.stop] for each in (batch.input_ids, batch.positions)
-            )
-            inputs = self._upload(ids), self._upload(positions)
-        if batch and self._own == grid.head_stage:
-            loss = self._stage.loss_fn
-            targets = (
-                Targets.of(batch.labels) if is_filler else loss.targets(batch.labels, batch.positions, batch.extras)
-            )
-            targets = (targets.seen_from(own) if grid.context > 1 else targets).map(self._upload)
-        offsets = self._upload(torch.tensor([0, *lengths]).cumsum(0, dtype=torch.int32))
-        fillers = len(own) if is_filler else len(range(max(own.start, sum(lengths) - added), own.stop))
-        boundaries = Boundaries(lengths, offsets, tuple(map(len, slices)) if grid.context > 1 else (), fillers)
-        return _BatchTensors(boundaries, len(own), inputs, targets, is_filler)
-
-    def _upload(self, tensor: Tensor) -> Tensor:
-        return upload(tensor, self._device)
 
     def _send(self, action: Action) -> None:
         receiver = self.route.receiver(action)

@@ -1,5 +1,6 @@
 """The `PipelineModule` that holds one rank's layers."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -24,9 +25,9 @@ PADDING = -1  # the position of a token that only fills up a message
 class Stage(GivenEdges, PipelineModule):
     def __init__(self, layers: ModelLayers, layout: Layout, loss: HeadLoss, **options: Any) -> None:
         grid = layout.grid
-        self.edges = layers.spec_edges(layout.edges)
+        specs, self.edges = self._arranged(layers, layout)
         topology = grid.mesh.topology()
-        super().__init__(layers.specs, topology=topology, loss_fn=loss, dynamic_shape=not grid.v_shaped, **options)
+        super().__init__(specs, topology=topology, loss_fn=loss, dynamic_shape=not grid.v_shaped, **options)
         self.layout = layout
         self.gradients, self.groups = layers.gradients, layers.groups
         loss.split(layers.groups, layers.model_config.vocab_size)
@@ -35,12 +36,19 @@ class Stage(GivenEdges, PipelineModule):
         self.in_lockstep = layers.groups.experts.size > 1
         """Whether all replicas must make the same number of passes."""
         self.balance, self.outline = layers.block_arguments.balance, layers.block_arguments.outline
+        self.shares_prefixes = False
+        self.narrows = layers.narrows_last_block and layout.edges[-1] - 2 in layout.layers(self.stage_id)
+        """Whether it has the last block, and runs parts of that only for tokens with a target."""
         self.offload: Offload | None = None
         self.stand_ins = nn.ParameterList()
         self._block_arguments, self._has_users_code = layers.block_arguments, layers.has_users_code
         self.model_config = layers.model_config
         self.width: int = layers.width
         self.dtype = next((parameter.dtype for parameter in layers.parameters.values()), layers.dtype)
+
+    def _arranged(self, layers: ModelLayers, layout: Layout) -> tuple[list[Any], list[int]]:
+        """The specs as DeepSpeed is to cut them, and the cuts."""
+        return layers.specs, layers.spec_edges(layout.edges)
 
     def chunks(self) -> list[list[Callable[[LayerIO], LayerIO]]]:
         """The built layers of each of this stage's chunks, in the order of `Layout.ranges`."""
@@ -70,10 +78,10 @@ class Stage(GivenEdges, PipelineModule):
             )
 
     def forward(self, inputs: LayerIO, chunk: int | None = None, boundaries: Boundaries | None = None) -> LayerIO:
-        """Runs this stage's first or second `chunk`. DeepSpeed's `eval_batch` gives none."""
+        """Runs one of this stage's chunks, counted from 0. DeepSpeed's `eval_batch` gives none."""
+        self._block_arguments.announce(inputs[1], boundaries)
         if chunk is None:
             return self._forward_for_deepspeed(inputs)
-        self._block_arguments.announce(inputs[1], boundaries)
         if self._has_users_code and boundaries:  # which may move the examples' boundaries, or work in place
             inputs = inputs[0].clone(), inputs[1].clone()
         for layer in self.chunks()[chunk]:
@@ -85,6 +93,27 @@ class Stage(GivenEdges, PipelineModule):
             raise UserError("eval_batch knows neither tensor_parallel nor context_parallel. Set eval_file instead.")
         hidden, second = super().forward(inputs)
         return hidden.contiguous(), second
+
+
+class InterleavedStage(Stage):
+    """DeepSpeed gives a stage consecutive specs, so it gets them stage by stage, and not in the model's order."""
+
+    def _arranged(self, layers: ModelLayers, layout: Layout) -> tuple[list[Any], list[int]]:
+        route, edges = layout.grid.route, layers.spec_edges(layout.edges)
+        by_stage = [
+            [layers.specs[edges[chunk] : edges[chunk + 1]] for chunk in route.chunks_of(stage)]
+            for stage in range(route.stages)
+        ]
+        self._sizes = [list(map(len, chunks)) for chunks in by_stage]
+        specs = [spec for chunks in by_stage for chunk in chunks for spec in chunk]
+        return specs, list(itertools.accumulate(map(sum, self._sizes), initial=0))
+
+    def chunks(self) -> list[list[Callable[[LayerIO], LayerIO]]]:
+        edges = itertools.accumulate(self._sizes[self.stage_id], initial=0)
+        return [self.forward_funcs[start:end] for start, end in itertools.pairwise(edges)]
+
+    def _forward_for_deepspeed(self, inputs: LayerIO) -> LayerIO:
+        raise UserError("eval_batch does not know schedule=interleaved. Set eval_file instead.")
 
 
 class VStage(DualPipeVModule, Stage):

@@ -5,26 +5,31 @@ forecast: it takes 1F1B's straight route, and stages of equal cost.
 """
 
 import statistics
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from functools import partial
 
 from pipetune.data.dataset import Summary
 from pipetune.engine.parallel.layout import Grid, Layout
-from pipetune.engine.parallel.partition import rebalanced, straight_partition, v_chunks, v_partition
+from pipetune.engine.parallel.partition import rebalanced, straight_partition, v_chunks, v_partition, whole_layers
 from pipetune.general_util.config.schema import Config
 from pipetune.general_util.distributed import World
 from pipetune.models.costs import Costs
+from pipetune.models.kernels.recomputation import Recompute, runs_again
+from pipetune.models.narrowing import can_split, why_not_narrowed
 from pipetune.models.source import ModelSource
 
 from .forecast import Forecast, Forecaster
 from .grids import possible_grids
-from .recomputation import fewest_recomputed, with_recomputation
+from .recomputation import Mix, ladder, lowest_rung, mix_at, with_recomputation
+from .splitting import split_layouts
 
 QUICK_ACTIONS = 600  # simulated for each partition while they are compared
 STAGES_TRIED = 48  # in all partitions together, so that a deep pipeline tries fewer
 FEWEST_VARIANTS = 3
-BUBBLES = {"1f1b": 1.0, "dualpipev": 0.5, "zero_bubble": 0.35}  # the usual idle time for each stage, in micro-batches
+SPLITTING_GAIN = 1.02  # in speed, for which a second copy of some MLPs is worth it
+# The usual idle time for each stage, in micro-batches. Rounds divide it.
+BUBBLES = {"1f1b": 1.0, "dualpipev": 0.5, "zero_bubble": 0.35, "interleaved": 1.0}
 
 
 def choose_grid(forecaster: Forecaster, global_batch_size: int | None = None) -> Grid:
@@ -48,8 +53,8 @@ def balanced_layout(config: Config, source: ModelSource, grid: Grid, data: Summa
     costs = Costs.of(source, *sizes, config.activation_checkpointing is True)
     recomputed = frozenset(range(1, costs.blocks + 1) if costs.recomputes else ())
     # A given partition is for the trained model, and a reference model may have another depth.
-    if config.partition != "auto" and sum(config.partition) == source.layer_count:
-        return Layout(grid, config.partition, costs, recomputed)
+    if config.partition != "auto" and sum(sizes_given := whole_layers(config.partition)[0]) == source.layer_count:
+        return Layout(grid, sizes_given, costs, recomputed)
     return Layout(grid, _partition(grid, costs), costs, recomputed)
 
 
@@ -57,14 +62,22 @@ def fit(forecaster: Forecaster, grid: Grid) -> Forecast:
     """The best partition and recomputation on this grid, with their forecast."""
     costs, given = forecaster.costs(grid), forecaster.config.partition
     if given != "auto":
-        return forecaster.forecast(with_recomputation(forecaster, Layout(grid, given, costs)))
-    first_guess = _partition(grid, costs, partial(_rough_load, forecaster, grid, costs))
+        return forecaster.forecast(with_recomputation(forecaster, Layout.given(grid, given, costs)))
+    first_guess = _partition(
+        grid, costs, partial(_rough_load, forecaster, grid, costs, ladder(forecaster, grid, costs))
+    )
     layouts = [
         with_recomputation(forecaster, Layout(grid, partition, costs), QUICK_ACTIONS)
         for partition in _variants(grid, first_guess)
     ]
     best = min(layouts, key=partial(_quick_badness, forecaster))
-    return forecaster.forecast(with_recomputation(forecaster, replace(best, recomputed=frozenset())))
+    if not why_not_narrowed(forecaster.config, forecaster.source):
+        layouts = [
+            with_recomputation(forecaster, split, QUICK_ACTIONS)
+            for split in split_layouts(best, partial(can_split, forecaster.source))
+        ]
+        best = min([best, *layouts], key=partial(_badness_with_split, forecaster))
+    return forecaster.forecast(with_recomputation(forecaster, best))
 
 
 def badness(forecast: Forecast) -> tuple[float, float]:
@@ -77,11 +90,12 @@ def rough_badness(forecaster: Forecaster, grid: Grid) -> tuple[float, float]:
     costs = forecaster.costs(grid)
     layout = Layout(grid, _partition(grid, costs), costs)
     counts = [sum(0 < layer <= costs.blocks for layer in layout.layers(stage)) for stage in range(grid.stages)]
+    steps = ladder(forecaster, grid, costs)
     telling = {0, grid.head_stage, counts.index(max(counts))}
     excess, loads = zip(
-        *(_rough_load(forecaster, grid, costs, stage, layout.layers(stage)) for stage in telling), strict=True
+        *(_rough_load(forecaster, grid, costs, steps, stage, layout.layers(stage)) for stage in telling), strict=True
     )
-    slots = forecaster.workload.batches(grid) + BUBBLES[grid.schedule] * (grid.stages - 1)
+    slots = forecaster.workload.batches(grid) + BUBBLES[grid.schedule] * (grid.stages - 1) / grid.route.rounds
     return max(excess), forecaster.beside_zero(layout, slots * max(loads)) + sum(
         forecaster.after_passes(layout, 0)
     ) + forecaster.counting_pass(layout)
@@ -89,8 +103,14 @@ def rough_badness(forecaster: Forecaster, grid: Grid) -> tuple[float, float]:
 
 def _quick_badness(forecaster: Forecaster, layout: Layout) -> tuple[float, float]:
     memory, orders = forecaster.memory(layout.grid), forecaster.orders(layout, QUICK_ACTIONS)
-    peak = max(memory.on_stage(layout, stage, order, layout.recomputed) for stage, order in enumerate(orders))
+    peak = max(memory.on_stage(layout, stage, order, layout.recomputation) for stage, order in enumerate(orders))
     return max(0.0, peak - forecaster.cluster.budget), forecaster.seconds_of_passes(layout, QUICK_ACTIONS)
+
+
+def _badness_with_split(forecaster: Forecaster, layout: Layout) -> tuple[float, float]:
+    excess, seconds = _quick_badness(forecaster, layout)
+    seconds += max(sum(forecaster.after_passes(layout, stage)) for stage in range(layout.grid.stages))
+    return excess, seconds * (SPLITTING_GAIN if layout.handed_on else 1)
 
 
 def _partition(
@@ -104,8 +124,11 @@ def _partition(
         ends = [layer for layer, home in ((0, 0), (costs.blocks + 1, grid.head_stage)) if home == stage]
         return weigh(stage, [*ends, *[typical] * blocks])
 
-    dealt = (v_partition if grid.v_shaped else straight_partition)(costs, grid.stages, load if weigh else None)
-    if costs.are_alike:
+    if grid.route.rounds > 1:  # Chunks of equal cost keep the rounds in step.
+        dealt = straight_partition(costs, grid.route.chunks)
+    else:
+        dealt = (v_partition if grid.v_shaped else straight_partition)(costs, grid.stages, load if weigh else None)
+    if costs.are_alike and grid.route.rounds == 1:
         return dealt
     return rebalanced(dealt, grid.route, weigh or (lambda stage, layers: (costs.of_layers(list(layers)),)))
 
@@ -128,14 +151,22 @@ def _variants(grid: Grid, partition: list[int]) -> Iterator[list[int]]:
 
 
 def _rough_load(
-    forecaster: Forecaster, grid: Grid, costs: Costs, stage: int, layers: Sequence[int]
+    forecaster: Forecaster, grid: Grid, costs: Costs, steps: list[Recompute], stage: int, layers: Sequence[int]
 ) -> tuple[float, float]:
     """The bytes over the budget and the seconds of a stage with these layers, before any order exists to simulate."""
     memory = forecaster.memory(grid)
-    blocks = sum(0 < layer <= costs.blocks for layer in layers)
-    in_flight = min(forecaster.workload.batches(grid), grid.stages if grid.v_shaped else grid.stages - stage)
-    peak, recomputed = fewest_recomputed(
-        forecaster, blocks, lambda count: memory.on_device(layers, in_flight * memory.kept(blocks, count), count > 0)
-    )
-    seconds = costs.of_layers(list(layers)) + recomputed * costs.forward
+    blocks = [layer for layer in layers if 0 < layer <= costs.blocks]
+    in_flight: float = min(forecaster.workload.batches(grid), grid.stages if grid.v_shaped else grid.stages - stage)
+    if (rounds := grid.route.rounds) > 1:
+        in_flight = min(forecaster.workload.batches(grid), grid.stages + (grid.stages - 1 - 2 * stage) / rounds)
+
+    def peak_of(mix: Mix) -> float:
+        counts = Counter(mix.values())
+        return memory.on_device(layers, in_flight * memory.kept_by(counts), any(map(runs_again, counts)))
+
+    places = range(len(blocks))  # `layers` may repeat a typical block.
+    peak, rung = lowest_rung(steps, places, peak_of, forecaster.cluster.budget)
+    mix = mix_at(steps, places, rung)
+    seconds = costs.of_layers([layer for layer in layers if not 0 < layer <= costs.blocks])
+    seconds += sum(sum(costs.of_passes(layer, mix[place])) for place, layer in enumerate(blocks))
     return max(0.0, peak - forecaster.cluster.budget), seconds

@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from statistics import fmean
 
@@ -47,20 +47,22 @@ class DeviceSpeed:
     head: float
     update: float
     matmul: float | None = None  # where it is known apart from the blocks' other work
+    memory: float = 1e-10  # seconds for each byte that an element-wise kernel reads or writes
 
 
 TYPICAL_CPU = DeviceSpeed(1e-11, 1e-11, 2e-9)  # choosing a layout needs only the ratios
 
 
 def costs_of(source: ModelSource, workload: Workload, rows: float) -> Costs:
-    return Costs.of(source, rows * workload.tokens, rows * workload.supervised, rows * workload.squared_lengths, False)
+    sizes = rows * workload.tokens, rows * workload.supervised, rows * workload.squared_lengths
+    return Costs.of(source, *sizes, recompute=False, narrowed=workload.narrowed)
 
 
 def published_speed(
     gpu: Gpu, config: Config, source: ModelSource, numerics: Numerics, workload: Workload
 ) -> DeviceSpeed:
     model, rows = Footprint.of(source, expert_parallel=config.expert_parallel), config.per_gpu_train_batch_size
-    costs, size = costs_of(source, workload, rows), numerics.dtype.itemsize
+    costs, size = costs_of(source, replace(workload, narrowed=False), rows), numerics.dtype.itemsize
     rate, bandwidth = gpu.peak_tflops(numerics.precision, config.tf32) * 1e12, MEMORY * gpu.bandwidth_gb * 1e9
     block = costs.block / rate * (costs.matmul_share / MATMUL + (1 - costs.matmul_share) / ATTENTION)
     # The seconds are those of all ranks that share a micro-batch. Each context rank adds to the same main gradients.
@@ -82,7 +84,7 @@ def published_speed(
     ranks = config.tensor_parallel * config.context_parallel
     launches = ranks * LAUNCHES * (HOOKED_LAUNCHES if ranks > 1 or numerics.zero_stage > 1 else 1)
     launches += EXPERT_LAUNCH * config.context_parallel * _expert_matmuls(gpu, config, source, numerics)
-    return DeviceSpeed(max(block, launches) / costs.block, head / costs.head, update, 1 / rate / MATMUL)
+    return DeviceSpeed(max(block, launches) / costs.block, head / costs.head, update, 1 / rate / MATMUL, 1 / bandwidth)
 
 
 def _expert_matmuls(gpu: Gpu, config: Config, source: ModelSource, numerics: Numerics) -> float:
@@ -108,7 +110,7 @@ def measured_speed(
     Ranks on a CPU share its memory and caches, so there all of them run at once.
     """
     trials = [_Trial(config, source, numerics, workload, device) for _ in range(ranks if device.type == "cpu" else 1)]
-    costs = costs_of(source, workload, config.per_gpu_train_batch_size)
+    costs = costs_of(source, replace(workload, narrowed=False), config.per_gpu_train_batch_size)
     with ThreadPoolExecutor(len(trials)) as pool:
 
         def seconds(work: Callable[[_Trial], None]) -> float:
@@ -152,7 +154,7 @@ class _Trial:
 
         rows = config.per_gpu_train_batch_size
         tokens, targets = round(rows * workload.tokens), max(1, round(rows * workload.supervised))
-        positions = torch.arange(tokens, device=device) % round(workload.squared_lengths / workload.tokens)
+        positions = torch.arange(tokens, device=device) % min(tokens, round(workload.squared_lengths / workload.tokens))
         hidden = torch.randn(tokens, layers.width, dtype=numerics.dtype, device=device, requires_grad=True)
         self._inputs, places = (hidden, positions), torch.arange(targets, device=device)
         self._targets = Targets(places, torch.zeros_like(places))

@@ -24,6 +24,8 @@ from .traffic import Messages, Traffic
 LATENCY = 2e-4  # seconds for a message and the host's work around it
 MOST_ACTIONS = 6000  # the most to simulate; later micro-batches only repeat the steady state
 ACTIONS_PER_CHUNK = 3  # for a micro-batch: forward, backward and weights
+SPLIT_TENSORS = 6  # about so many gradients of a split block are summed, each in a message
+REMAKING_PASSES = 5  # over the memory of an element-wise result: the activation, and its product in place
 COLLECTIVE_LATENCY = 2e-5  # seconds for a collective inside a pass, beside those for its bytes
 
 
@@ -69,7 +71,11 @@ class Forecaster:
 
     @cached_property
     def model(self) -> Footprint:
-        return Footprint.of(self.source, self.config.tensor_parallel, self.config.expert_parallel)
+        model = Footprint.of(self.source, self.config.tensor_parallel, self.config.expert_parallel)
+        if self.numerics.zero_stage < 3:
+            return model
+        # ZeRO-3 hooks every module, and an MLP with hooks runs transformers' own gate.
+        return replace(model, fused=tuple(kind for kind in model.fused if kind != "gate"))
 
     @cached_property
     def speed(self) -> DeviceSpeed:
@@ -79,11 +85,13 @@ class Forecaster:
 
     def costs(self, grid: Grid) -> Costs:
         """The layers' costs to one rank for one micro-batch, in seconds."""
-        costs = self._on_device(grid)
-        if not (self.config.offload_activations and self.cluster.gpu):
-            return costs
-        copying = self.memory(grid).of_block / (self.cluster.gpu.host_gb * 1e9)
-        return replace(costs, by_block=tuple(block._replace(offload=copying) for block in costs.by_block))
+        costs, memory, gpu = self._on_device(grid), self.memory(grid), self.cluster.gpu
+        copying = memory.of_block / (gpu.host_gb * 1e9) if self.config.offload_activations and gpu else 0.0
+        remade = (memory.of_block - memory.saved_by("elementwise")) * self.workload.tokens / self.workload.longest
+        remaking = REMAKING_PASSES * remade * self.speed.memory
+        return replace(
+            costs, by_block=tuple(block._replace(offload=copying, remaking=remaking) for block in costs.by_block)
+        )
 
     def _on_device(self, grid: Grid) -> Costs:
         costs = costs_of(self.source, self.workload, self.workload.batch_rows(grid))
@@ -139,6 +147,8 @@ class Forecaster:
         grid = layout.grid
         to_steady_state, affordable = 2 * grid.stages + 2, most_actions // (ACTIONS_PER_CHUNK * grid.route.chunks)
         batches = min(self.workload.batches(grid), max(to_steady_state, affordable))
+        if grid.route.rounds > 1:  # The last group of micro-batches must have its real size.
+            batches += (self.workload.batches(grid) - batches) % grid.stages
         return build_orders(grid.schedule, grid.stages, batches, layout.chunk_costs())
 
     def seconds_of_passes(self, layout: Layout, most_actions: int = MOST_ACTIONS) -> float:
@@ -179,12 +189,12 @@ class Forecaster:
         batches = rows / grid.replicas / self.workload.batch_rows(grid)
         waiting = batches * layout.costs.waits(layout.recomputed)
         busy = batches * sum(self._loads(layout)) - waiting + sum(updates)
-        peaks = [memory.on_stage(layout, stage, orders[stage], layout.recomputed) for stage in stages]
+        peaks = [memory.on_stage(layout, stage, orders[stage], layout.recomputation) for stage in stages]
         return Forecast(
             layout=layout,
             seconds=seconds,
             idle=max(0.0, 1 - busy / grid.stages / seconds),
-            tokens=rows * self.workload.tokens,
+            tokens=rows * self.workload.tokens / self.workload.distinct,
             flops=costs_of(self.source, self.workload, rows).total,
             device_bytes=peaks,
             host_bytes=memory.fullest_host(layout, peaks, orders),
@@ -200,14 +210,13 @@ class Forecaster:
     def after_passes(self, layout: Layout, stage: int) -> tuple[float, float]:
         """The seconds of a stage's update, and of its exchange of gradients and new weights."""
         grid, traffic = layout.grid, self.traffic(layout.grid)
-        trained = self.model.divided_by_zero(layout.layers(stage))
-        exchange = (
-            traffic.stage_per_step(layout.layers(stage)) / self._slowest(grid.replica_links())
-            if grid.copies > 1
-            else 0.0
-        )
+        layers = layout.layers(stage) + layout.tails(stage)
+        trained = self.model.divided_by_zero(layers)
+        exchange = traffic.stage_per_step(layers) / self._slowest(grid.replica_links()) if grid.copies > 1 else 0.0
         if traffic.tied_per_step and stage in (0, grid.head_stage):
             exchange += traffic.tied_per_step / self._slowest(grid.end_links())
+        for layer in {*layout.layers(stage), *layout.tails(stage)} & layout.handed_on.keys():
+            exchange += SPLIT_TENSORS * LATENCY + traffic.split_per_step(layer) / self._slowest(grid.stage_links())
         return trained * self.speed.update / (grid.copies if self.numerics.zero_stage else 1), exchange
 
     def _rate_within(self, grid: Grid, axis: str) -> float:

@@ -5,15 +5,19 @@ import math
 from pipetune.data.batches.loader import DEFAULT_GLOBAL_BATCH_SIZE
 from pipetune.engine.parallel.layout import BatchShape, Grid
 from pipetune.engine.parallel.mesh import CONTEXT, TENSOR, Mesh
+from pipetune.engine.parallel.partition import whole_layers
 from pipetune.engine.parallel.schedules import Schedule, route_of
 from pipetune.general_util.config.schema import Config
 from pipetune.general_util.errors import UserError
 from pipetune.general_util.text import counted
 from pipetune.models.arch.families import FAMILIES, family_of
 from pipetune.models.arch.tensor_plan import why_not_split
+from pipetune.models.kernels.recomputation import Recompute
+from pipetune.models.narrowing import can_split, why_not_narrowed
 from pipetune.models.source import ModelSource
 
 HALF_BYTES, FP32_BYTES = 2, 4
+ROUNDS = (2, 3, 4)
 
 
 def possible_schedules(config: Config, stages: int, layers: int) -> list[Schedule]:
@@ -22,9 +26,23 @@ def possible_schedules(config: Config, stages: int, layers: int) -> list[Schedul
         named: list[Schedule] = [config.schedule]
     else:
         named = ["1f1b"] if stages == 1 and config.partition == "auto" else ["1f1b", "zero_bubble"]
+    if config.schedule == "interleaved":
+        return named if possible_rounds(config, stages, layers) else []
     if config.partition == "auto":
         return [schedule for schedule in named if route_of(schedule, stages).chunks <= layers]
     return [schedule for schedule in named if route_of(schedule, stages).chunks == len(config.partition)]
+
+
+def possible_rounds(config: Config, stages: int, layers: int) -> list[int]:
+    """The numbers of model chunks on a stage that `interleaved` can choose from."""
+    if config.partition != "auto":
+        rounds, rest = divmod(len(config.partition), stages)
+        return [rounds] if rounds > 1 and not rest and config.chunks_per_stage in (None, rounds) else []
+    return [
+        rounds
+        for rounds in ([config.chunks_per_stage] if config.chunks_per_stage else ROUNDS)
+        if rounds * stages <= layers
+    ]
 
 
 def possible_grids(
@@ -37,6 +55,10 @@ def possible_grids(
         raise UserError(reason)
     stages = config.num_stages or (1 if config.partitions_gradients else max(1, ranks // ranks_of_a_stage(config)))
     _check_fit(config, ranks, stages, layers)
+    _check_split_blocks(config, source)
+    setting = config.activation_checkpointing
+    if setting in ("elementwise", "keep_attention") and (reason := why_not_in_part(config, source, setting)):
+        raise UserError(f"activation_checkpointing={setting} does not go with {reason}. Use auto or true.")
     if reason := why_not_divided(config, source, ranks // (stages * tensor)):
         raise UserError(reason)
     replicas = ranks // (stages * tensor * context)
@@ -54,11 +76,13 @@ def possible_grids(
             )
     allowed = [mesh for spanning, mesh in meshes.items() if config.span_hosts in ("auto", spanning)]
 
-    def with_schedule(schedule: Schedule) -> Grid:
+    def with_schedule(schedule: Schedule, rounds: int = 2) -> Grid:
         batch = _batch_shape(config, stages, replicas, schedule, global_batch_size)
-        grids = (Grid(mesh, batch, schedule, config.expert_parallel) for mesh in allowed)
+        grids = (Grid(mesh, batch, schedule, config.expert_parallel, rounds) for mesh in allowed)
         return min(grids, key=lambda grid: _bytes_between_hosts(grid, config, source, hosts))
 
+    if config.schedule == "interleaved":
+        return [with_schedule("interleaved", rounds) for rounds in possible_rounds(config, stages, layers)]
     return [with_schedule(schedule) for schedule in possible_schedules(config, stages, layers)]
 
 
@@ -85,6 +109,32 @@ def why_not_sharded(config: Config, source: ModelSource) -> str | None:
         )
     quantized = _why_not_quantized(config) if source.has_4_bits else None
     return why_not_split(source.config, config.tensor_parallel, config.context_parallel) or quantized
+
+
+def why_not_in_part(config: Config, source: ModelSource, setting: Recompute) -> str | None:
+    """What keeps blocks from recomputing only some of their parts."""
+    is_elementwise, fused = setting == "elementwise", {"norm", "gate"} & set(family_of(source.config).like_llama)
+    reasons = {
+        "offload_activations": config.offload_activations,
+        "compile=true": config.compile,
+        "get_layers": config.get_layers,
+        f"the blocks of a {source.config.model_type} model": is_elementwise and (source.outline.experts or not fused),
+        "dropout in attention": not is_elementwise and any(shape.dropout for shape in source.outline.attentions),
+    }
+    return next((reason for reason, holds in reasons.items() if holds), None)
+
+
+def _check_split_blocks(config: Config, source: ModelSource) -> None:
+    if config.partition == "auto":
+        return
+    sizes, handed_on = whole_layers(config.partition)
+    if handed_on and (reason := why_not_narrowed(config, source)):
+        raise UserError(f"A fraction in partition divides a block's tokens, but {reason}. Use whole numbers.")
+    if not all(sizes) or not all(can_split(source, layer) for layer in handed_on):
+        raise UserError(
+            f"partition={config.partition} cannot be cut there. A fraction splits a block with attention and a dense "
+            "MLP, though not the last block or one of Gemma 4's. Each chunk needs a layer that begins in it."
+        )
 
 
 def _why_not_quantized(config: Config) -> str | None:
@@ -133,8 +183,10 @@ def _check_fit(config: Config, ranks: int, stages: int, layers: int) -> None:
             "Lower num_stages."
         )
     has_schedule = bool(possible_schedules(config, stages, layers))
-    if config.partition != "auto" and not (has_schedule and sum(config.partition) == layers):
+    if config.partition != "auto" and not (has_schedule and math.isclose(sum(config.partition), layers, rel_tol=1e-12)):
         counts = {"auto": [stages, 2 * stages], "1f1b": [stages]}.get(config.schedule, [2 * stages])
+        if config.schedule == "interleaved":
+            counts = [rounds * stages for rounds in ([config.chunks_per_stage] if config.chunks_per_stage else ROUNDS)]
         raise UserError(
             f"partition={config.partition} does not fit. With {counted(stages, 'stage')} and "
             f"schedule={config.schedule} it needs {' or '.join(map(str, counts))} numbers (dualpipev and zero_bubble "
@@ -143,8 +195,8 @@ def _check_fit(config: Config, ranks: int, stages: int, layers: int) -> None:
         )
     if not has_schedule:
         raise UserError(
-            f"schedule={config.schedule} needs two layers for each of the {stages} stages, and the model has {layers}. "
-            "Use schedule=1f1b or fewer stages."
+            f"schedule={config.schedule} needs {config.chunks_per_stage or 'two'} layers for each of the {stages} "
+            f"stages, and the model has {layers}. Use schedule=1f1b or fewer stages."
         )
 
 

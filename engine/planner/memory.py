@@ -2,8 +2,8 @@
 
 import itertools
 import math
-from collections import Counter
-from collections.abc import Callable, Collection, Container, Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -17,6 +17,7 @@ from pipetune.engine.precision import Numerics
 from pipetune.general_util.config.schema import Config
 from pipetune.models.chunked_head import LOGITS_PER_CHUNK
 from pipetune.models.footprint import Footprint
+from pipetune.models.kernels.recomputation import Recompute, Recomputed, runs_again, setting_of
 from pipetune.models.quantized.weight import BYTES as QUANTIZED_BYTES
 
 from .cluster import GIB, Cluster
@@ -35,8 +36,8 @@ GATHERED_SQUARES = 12  # squares of the hidden size, about a block, that ZeRO-3 
 SAVED_AT_ONCE = 3  # fp32 copies of a tensor during a blocking save: its master and two moments
 PINNED_ROUNDING = 1.5  # the mean factor by which torch rounds up a pinned tensor of any size
 
-Size = Callable[[int, int], float]
-"""(a chunk's blocks, those of them that are recomputed) -> bytes"""
+Blocks = Mapping[Recompute, float]
+"""How many of a chunk's blocks have each setting. The tail of a split block counts as its share of one."""
 
 
 @dataclass(frozen=True)
@@ -84,41 +85,63 @@ class MemoryModel:
 
     def kept(self, blocks: int, recomputed: int) -> float:
         """The activations that one micro-batch saves in a chunk of `blocks`, of which some are `recomputed`."""
-        return 2 * self._hidden_state if self._offloads_activations else self._all_saved(blocks, recomputed)
+        return self.kept_by({False: blocks - recomputed, True: recomputed})
+
+    def kept_by(self, blocks: Blocks) -> float:
+        return 2 * self._hidden_state if self._offloads_activations else self._all_saved(blocks)
+
+    def saved_by(self, recompute: Recompute) -> float:
+        """What a block with this setting saves for one micro-batch."""
+        if runs_again(recompute):
+            attention = 0 if recompute is True else self.model.of_attention(self.numerics.attends_per_example)
+            return self._hidden_state + self._tokens * self._size * attention
+        return self.of_block - (self._tokens * self._size * self.model.remade(self.grid.tensor > 1) if recompute else 0)
 
     @property
     def of_block(self) -> float:
         """What a block that is not recomputed saves for one micro-batch."""
         return self._tokens * self._size * self._saved
 
-    def most_kept(self, layout: Layout, order: Order, recomputed: Container[int]) -> float:
+    def most_kept(self, layout: Layout, order: Order, recomputed: Recomputed) -> float:
         """The saved activations at the fullest moment of a stage's order. Deferred ones are never offloaded."""
-        return self._most(layout, order, recomputed, self.kept, self._all_saved if self.grid.defers_wgrad else None)
+        return self._most(layout, order, recomputed, self.kept_by, self._deferred if self.grid.defers_wgrad else None)
 
-    def _all_saved(self, blocks: int, recomputed: int) -> float:
-        return (blocks - recomputed) * self.of_block + (recomputed + 1) * self._hidden_state
+    def _all_saved(self, blocks: Blocks) -> float:
+        return sum(count * self.saved_by(setting) for setting, count in blocks.items()) + self._hidden_state
+
+    def _deferred(self, blocks: Blocks) -> float:
+        """A deferred weight gradient keeps its input, even one that was made again."""
+        return self._all_saved(blocks) + blocks.get("elementwise", 0) * (self.of_block - self.saved_by("elementwise"))
 
     def _most(
-        self, layout: Layout, order: Order, recomputed: Container[int], saved: Size, deferred: Size | None
+        self,
+        layout: Layout,
+        order: Order,
+        recomputed: Recomputed,
+        saved: Callable[[Blocks], float],
+        deferred: Callable[[Blocks], float] | None,
     ) -> float:
         """A micro-batch holds `saved` until its backward pass, and then `deferred` until its weight gradients."""
-        changes = []
-        for chunk in layout.chunk_layers:
-            blocks = [layer for layer in chunk if 0 < layer < self.model.head]
-            counts = len(blocks), sum(layer in recomputed for layer in blocks)
-            first, later = saved(*counts), deferred(*counts) if deferred else 0.0
-            changes.append({"forward": first, "backward": later - first, "weights": -later})
+        changes, chunk_layers = {}, layout.chunk_layers
+        for chunk in {action.chunk for action in order}:
+            layers, blocks = chunk_layers[chunk], defaultdict[Recompute, float](float)
+            for layer in (layer for layer in layers if 0 < layer < self.model.head):
+                blocks[setting_of(recomputed, layer)] += 1
+            blocks[setting_of(recomputed, layers.start - 1)] += layout.handed_on.get(layers.start - 1, 0)
+            first, later = saved(blocks), deferred(blocks) if deferred else 0.0
+            changes[chunk] = {"forward": first, "backward": later - first, "weights": -later}
         return max(itertools.accumulate((changes[action.chunk][action.kind] for action in order), initial=0.0))
 
-    def on_stage(self, layout: Layout, stage: int, order: Order, recomputed: Collection[int]) -> float:
-        layers = layout.layers(stage)
-        recomputes = any(layer in recomputed for layer in layers)
+    def on_stage(self, layout: Layout, stage: int, order: Order, recomputed: Recomputed) -> float:
+        """A copy of a split block's MLP counts as the whole block."""
+        layers = layout.layers(stage) + layout.tails(stage)
+        recomputes = any(runs_again(setting_of(recomputed, layer)) for layer in layers)
         return self.on_device(layers, self.most_kept(layout, order, recomputed), recomputes)
 
     def fullest_host(self, layout: Layout, peaks: list[float], orders: Sequence[Order] = ()) -> float:
         totals, offloaded = Counter[str](), [0.0] * self.grid.stages
         for stage, order in enumerate(orders if self._offloads_activations else ()):
-            offloaded[stage] = PINNED_ROUNDING * self._most(layout, order, layout.recomputed, self._all_saved, None)
+            offloaded[stage] = PINNED_ROUNDING * self._most(layout, order, layout.recomputation, self._all_saved, None)
         for host, stage in self._places():
             totals[host] += round(
                 self.on_host(layout.layers(stage)) + offloaded[stage] if self.cluster.gpu else peaks[stage]
@@ -132,7 +155,8 @@ class MemoryModel:
         """The bytes that a pass needs while it runs, beside the saved activations."""
         model, size = self.model, self._size
         hidden_state = self._hidden_state
-        messages = HELD_MESSAGES * hidden_state if self.grid.stages > 1 else 0
+        early = self.grid.stages if self.grid.route.rounds > 1 else 0  # In a loop, a whole group may arrive ahead.
+        messages = (HELD_MESSAGES + early) * hidden_state if self.grid.stages > 1 else 0
         in_block = self._tokens * size * (model.transient + (self._saved if recomputes else 0))
         in_block += size * model.dequantized
         messages += 2 * WINDOW if self._offloads_activations else 0

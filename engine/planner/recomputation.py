@@ -1,52 +1,82 @@
-"""Which blocks get activation checkpointing: under `auto`, the fewest with which each stage fits."""
+"""What each block recomputes: under `auto`, the cheapest mix with which each stage fits.
 
-from collections.abc import Callable
-from dataclasses import replace
+The settings form a ladder, from the one that frees a byte most cheaply to the dearest. A stage raises its blocks to the
+next setting one by one, and all of them before any goes further. Its `rung` counts those moves. The earliest blocks go
+first, since micro-batches are held longest on the way out.
+"""
+
+import bisect
+import functools
+from collections.abc import Callable, Sequence
 from functools import partial
 
-from pipetune.engine.parallel.layout import Layout
+from pipetune.engine.parallel.layout import Grid, Layout
 from pipetune.engine.parallel.simulator import Order
+from pipetune.models.costs import Costs
+from pipetune.models.kernels.recomputation import Recompute
 
 from .forecast import MOST_ACTIONS, Forecaster
+from .grids import why_not_in_part
 from .memory import MemoryModel
+
+Mix = dict[int, Recompute]
+
+
+def ladder(forecaster: Forecaster, grid: Grid, costs: Costs) -> list[Recompute]:
+    """The settings that are worth using, from none to all. Each step costs more for each byte than the one before."""
+    config, memory = forecaster.config, forecaster.memory(grid)
+    if config.activation_checkpointing != "auto":
+        return [config.activation_checkpointing]
+    if costs.recomputing_is_faster:
+        return [True]
+    in_part: list[Recompute] = ["elementwise", "keep_attention"]
+    steps: list[Recompute] = [False]
+    usable = [setting for setting in in_part if not why_not_in_part(config, forecaster.source, setting)]
+
+    def price(setting: Recompute) -> float:
+        blocks = range(1, costs.blocks + 1)
+        added = sum(sum(costs.of_passes(layer, setting)) - sum(costs.of_passes(layer, steps[-1])) for layer in blocks)
+        return added / (memory.saved_by(steps[-1]) - memory.saved_by(setting))
+
+    while steps[-1] is not True:
+        smaller = [setting for setting in usable if memory.saved_by(setting) < memory.saved_by(steps[-1])]
+        steps.append(min([True, *smaller], key=price))
+    return steps
+
+
+def mix_at(steps: Sequence[Recompute], blocks: Sequence[int], rung: int) -> Mix:
+    step, raised = divmod(rung, len(blocks) or 1)
+    return {layer: steps[step + 1 if place < raised else step] for place, layer in enumerate(blocks)}
+
+
+def lowest_rung(
+    steps: Sequence[Recompute], blocks: Sequence[int], peak_of: Callable[[Mix], float], budget: float, least: int = 0
+) -> tuple[float, int]:
+    """A stage's peak in bytes, and its rung: the lowest that fits, or else the best try."""
+    peak = functools.cache(lambda rung: peak_of(mix_at(steps, blocks, rung)))
+    ends = [least, *(end for step in range(1, len(steps)) if (end := step * len(blocks)) > least)]
+    for start, end in zip([least, *ends], ends, strict=False):
+        # The first block that runs again needs room for that. After it, the peak only falls.
+        if peak(end) <= budget:
+            rung = bisect.bisect_left(range(end), True, min(start + 1, end), key=lambda rung: peak(rung) <= budget)
+            return peak(rung), rung
+    return min((peak(end), end) for end in ends)
 
 
 def with_recomputation(forecaster: Forecaster, layout: Layout, most_actions: int = MOST_ACTIONS) -> Layout:
-    """Recomputation changes the order of actions, and the order changes the memory, so this repeats until both settle.
-
-    A stage's earliest blocks go first, since micro-batches are held longest on the way out.
-    """
-    memory = forecaster.memory(layout.grid)
-    if (setting := forecaster.config.activation_checkpointing) != "auto":
-        return replace(layout, recomputed=frozenset(range(1, layout.costs.blocks + 1) if setting else ()))
-    if layout.costs.recomputing_is_faster:
-        return replace(layout, recomputed=frozenset(range(1, layout.costs.blocks + 1)))
+    """Recomputation changes the order of actions, which changes the memory, so this repeats until both settle."""
+    grid, head = layout.grid, layout.costs.blocks + 1
+    memory, steps, rungs = forecaster.memory(grid), ladder(forecaster, grid, layout.costs), [0] * grid.stages
+    blocks = [[layer for layer in layout.layers(stage) if 0 < layer < head] for stage in range(grid.stages)]
     while True:
-        recomputed: set[int] = set()
-        for stage, order in enumerate(forecaster.orders(layout, most_actions)):
-            blocks = [layer for layer in layout.layers(stage) if 0 < layer <= layout.costs.blocks]
-            peak_with = partial(_peak, memory, layout, stage, order, blocks)
-            _, count = fewest_recomputed(
-                forecaster, len(blocks), peak_with, len(layout.recomputed.intersection(blocks))
-            )
-            recomputed.update(blocks[:count])
-        if recomputed == layout.recomputed:
+        mixes = map(partial(mix_at, steps), blocks, rungs)
+        layout, before = layout.recomputing({layer: mix[layer] for mix in mixes for layer in mix}), list(rungs)
+        for stage, order in enumerate(forecaster.orders(layout, most_actions) if len(steps) > 1 else ()):
+            peak_of = partial(_peak, memory, layout, stage, order)
+            _, rungs[stage] = lowest_rung(steps, blocks[stage], peak_of, forecaster.cluster.budget, rungs[stage])
+        if rungs == before:
             return layout
-        layout = replace(layout, recomputed=frozenset(recomputed))
 
 
-def fewest_recomputed(
-    forecaster: Forecaster, blocks: int, peak_with: Callable[[int], float], least: int = 0
-) -> tuple[float, int]:
-    """A stage's peak in bytes, and how many of its blocks it recomputes: the fewest that fit, or else the best try."""
-    setting = forecaster.config.activation_checkpointing
-    tried = []
-    for count in range(least, blocks + 1) if setting == "auto" else [blocks if setting else 0]:
-        tried.append((peak_with(count), count))
-        if tried[-1][0] <= forecaster.cluster.budget:
-            break
-    return min(tried)
-
-
-def _peak(memory: MemoryModel, layout: Layout, stage: int, order: Order, blocks: list[int], count: int) -> float:
-    return memory.on_stage(layout, stage, order, blocks[:count])
+def _peak(memory: MemoryModel, layout: Layout, stage: int, order: Order, mix: Mix) -> float:
+    return memory.on_stage(layout, stage, order, layout.recomputation | mix)

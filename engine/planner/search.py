@@ -27,8 +27,16 @@ from .auto import badness, fit, rough_badness
 from .cluster import BUDGET, Cluster
 from .device_speed import DeviceSpeed
 from .forecast import Forecast, Forecaster
-from .grids import possible_grids, possible_schedules, ranks_of_a_stage, why_not_divided, why_not_sharded
+from .grids import (
+    possible_grids,
+    possible_rounds,
+    possible_schedules,
+    ranks_of_a_stage,
+    why_not_divided,
+    why_not_sharded,
+)
 
+IN_THE_GRID = ("num_stages", "schedule", "chunks_per_stage", "tensor_parallel", "context_parallel", "expert_parallel")
 WASTEFUL_IDLE = 0.15  # of a step
 WORTHWHILE_GAIN = 1.1  # in tokens/s, for which a larger batch is advised
 LARGEST_ADVISED_BATCH = 4096  # rows
@@ -49,12 +57,8 @@ class Option:
     def name(self) -> str:
         """Such as "8 stages x 4 replicas, 1f1b, offload_optimizer=true"."""
         grid = self.forecast.layout.grid
-        others = [
-            f"{key}={str(value).lower()}"
-            for key, value in self.settings.items()
-            if key not in ("num_stages", "schedule", "tensor_parallel", "context_parallel", "expert_parallel")
-        ]
-        return ", ".join([grid.describe_axes(), grid.schedule, *others])
+        others = [f"{key}={str(value).lower()}" for key, value in self.settings.items() if key not in IN_THE_GRID]
+        return ", ".join([grid.describe_axes(), grid.describe_schedule(), *others])
 
     def why_passed_over(self, best: "Option") -> str | None:
         """Why this option is not the best, unless it is simply slower."""
@@ -89,7 +93,7 @@ class Search:
         if not self.config.num_stages:
             deep = [shape for shape in shapes if shape["schedule"] != "1f1b" and shape["num_stages"] > DEEPEST_V_TRIED]
             shapes = [shape for shape in shapes if shape not in deep] + self._finalists(
-                [*deep, *self._further_shapes()]
+                self._with_interleaved([*deep, *self._further_shapes()], shapes)
             )
         return sorted((self._with_remedies(self._option(shape)) for shape in shapes), key=_rank)
 
@@ -187,6 +191,17 @@ class Search:
             ):
                 yield from (shape | axes for shape in _pipelines(changed, self.source.layer_count, len(hosts)))
 
+    def _with_interleaved(self, shapes: list[dict[str, Any]], plain: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """`shapes`, and the interleaved forms of the pipelines among those and the `plain` ones."""
+        if self.config.schedule != "auto" or self.config.partition != "auto":
+            return shapes
+        return shapes + [
+            shape | {"schedule": "interleaved", "chunks_per_stage": rounds}
+            for shape in (*plain, *shapes)
+            if shape["schedule"] == "1f1b" and shape["num_stages"] > 1
+            for rounds in possible_rounds(self.config, shape["num_stages"], self.source.layer_count)
+        ]
+
     def _finalists(self, shapes: list[dict[str, Any]]) -> list[dict[str, Any]]:
         def estimate(shape: dict[str, Any]) -> tuple[float, float]:
             forecaster, grid = self._forecaster(shape)
@@ -195,7 +210,7 @@ class Search:
 
         ranked = sorted(shapes, key=estimate)
         chosen = ranked[:FINALISTS]
-        for key in ("tensor_parallel", "context_parallel", "expert_parallel", "zero_stage"):
+        for key in ("tensor_parallel", "context_parallel", "expert_parallel", "zero_stage", "chunks_per_stage"):
             chosen += [shape for shape in [shape for shape in ranked if key in shape][:1] if shape not in chosen]
         return chosen
 
@@ -219,7 +234,7 @@ class Search:
         """The most bytes that offloading them could free."""
         forecaster, grid = self._forecaster(option.settings)
         layout, memory = option.forecast.layout, forecaster.memory(grid)
-        return max(memory.most_kept(layout, order, layout.recomputed) for order in forecaster.orders(layout))
+        return max(memory.most_kept(layout, order, layout.recomputation) for order in forecaster.orders(layout))
 
     def _with_remedies(self, plain: Option) -> Option:
         """Adds what the option needs to fit, of the settings that change no result."""
@@ -227,7 +242,8 @@ class Search:
         may_offload = not config.offload_optimizer and config.zero_stage != 0 and config.optimizer_precision == "fp32"
         if chosen.forecast.excess and gpu and may_offload:
             chosen = self._option(chosen.settings | {"offload_optimizer": True})
-        if gpu and not config.offload_activations and 0 < chosen.forecast.excess < self._activations(chosen):
+        may_move = not config.offload_activations and config.activation_checkpointing in ("auto", True, False)
+        if gpu and may_move and 0 < chosen.forecast.excess < self._activations(chosen):
             for settings in dict.fromkeys(tuple(each.settings.items()) for each in (plain, chosen)):
                 chosen = self._option(dict(settings) | {"offload_activations": True})
                 if not chosen.forecast.excess:
@@ -265,11 +281,18 @@ def _bubble(option: Option) -> float:
 def _pipelines(config: Config, layers: int, ranks: int) -> list[dict[str, Any]]:
     """The pairs of num_stages and schedule to try, with the config's other axes."""
     if config.num_stages and config.schedule != "auto":  # tried even if it cannot work, so that the refusal says why
-        return [{"num_stages": config.num_stages, "schedule": config.schedule}]
+        return _with_rounds(config, {"num_stages": config.num_stages, "schedule": config.schedule}, layers)
     ranks = 1 if config.partitions_gradients else max(1, ranks // ranks_of_a_stage(config))
     dividing = [stages for stages in range(1, min(ranks, layers) + 1) if ranks % stages == 0]
     return [
-        {"num_stages": stages, "schedule": schedule}
+        shape
         for stages in ([config.num_stages] if config.num_stages else dividing)
         for schedule in possible_schedules(config, stages, layers)
+        for shape in _with_rounds(config, {"num_stages": stages, "schedule": schedule}, layers)
     ]
+
+
+def _with_rounds(config: Config, shape: dict[str, Any], layers: int) -> list[dict[str, Any]]:
+    is_open = shape["schedule"] == "interleaved" and not config.chunks_per_stage
+    choices = possible_rounds(config, shape["num_stages"], layers) if is_open else []
+    return [shape | {"chunks_per_stage": rounds} for rounds in choices] or [shape]

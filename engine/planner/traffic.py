@@ -12,6 +12,7 @@ from pipetune.engine.precision import Numerics
 from pipetune.models.arch.param_names import EMBEDDING
 from pipetune.models.footprint import Footprint
 from pipetune.models.lora.adapter import UP
+from pipetune.models.narrowing import is_in_tail
 from pipetune.models.parallel.context import share_heads
 from pipetune.models.parallel.vocabulary import LOSS_STATISTICS
 from pipetune.models.source import ModelSource
@@ -104,13 +105,17 @@ class Traffic:
         """From each of the two ranks that have a copy of a tied weight."""
         return FP32 * self.model.trained[0] if self.model.tied and self.grid.head_stage else 0.0
 
+    def split_per_step(self, layer: int) -> float:
+        """From each of the two ranks that have a copy of a split block's MLP."""
+        return FP32 * sum(spec.size for spec in self.source.layer_specs[layer] if spec.trains and is_in_tail(spec.name))
+
     def of_step(self, layout: Layout) -> dict[str, float]:
         """The bytes of all ranks together, by axis. Gradient sums count as `data`, also among context ranks."""
         grid, blocks = self.grid, range(1, self.source.layer_count - 1)
         pipelines = grid.copies * grid.tensor
         batches = self.workload.step_rows(grid) / self.workload.batch_rows(grid) * grid.context * grid.tensor
-        links = grid.route.chunks_per_stage * (grid.stages - 1)
-        exchanged = sum(self.stage_per_step(layout.layers(stage)) for stage in range(grid.stages))
+        links = grid.route.crossings
+        exchanged = sum(self.stage_per_step(layout.layers(stage) + layout.tails(stage)) for stage in range(grid.stages))
         in_step = self.workload.batches(grid) * self.copies_per_micro_batch(layout) + exchanged
         unsplit = sum(
             spec.size for specs in self.source.layer_specs for spec in specs if spec.trains and not spec.split
@@ -119,7 +124,7 @@ class Traffic:
         of_blocks = sum(self._tensor_block(layer, layer in layout.recomputed) for layer in blocks)
         return {
             PIPE: batches * links * (2 * self.between_stages + POSITION * self._tokens)
-            + 2 * pipelines * self.tied_per_step,
+            + 2 * pipelines * (self.tied_per_step + sum(map(self.split_per_step, layout.handed_on))),
             TENSOR: batches * (of_blocks + self.tensor_ends)
             + sums * (self.workload.batches(grid) if self.numerics.zero_stage > 1 else 1),
             CONTEXT: batches * self.context_pass.bytes * (2 * len(blocks) + len(layout.recomputed)),

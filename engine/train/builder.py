@@ -16,8 +16,8 @@ from pipetune.engine.evaluation.answer_metrics import spread
 from pipetune.engine.objectives.base import Preparation
 from pipetune.engine.objectives.registry import objective_of
 from pipetune.engine.optimizer import group_parameters, optimizer_spec
-from pipetune.engine.parallel.layout import Grid
-from pipetune.engine.parallel.mesh import COPIES
+from pipetune.engine.parallel.layout import Grid, Layout
+from pipetune.engine.parallel.mesh import COPIES, PIPE
 from pipetune.engine.pipeline.build import build_stage, read_quantized
 from pipetune.engine.pipeline.connections import connect_groups, groups_of_layers, own_group, process_group
 from pipetune.engine.pipeline.stage import Stage
@@ -32,6 +32,7 @@ from pipetune.models.arch.param_names import EMBEDDING
 from pipetune.models.builder import ModelLayers
 from pipetune.models.io.finite import WIDER_PRECISION, checked_cast
 from pipetune.models.lora.linear import unlearned_tokens
+from pipetune.models.narrowing import is_in_tail
 from pipetune.models.source import ModelSource
 
 from .setup import RunSetup
@@ -80,7 +81,7 @@ def build_engine(
         kernel,
         world.device,
         read,
-        setup.layout.recomputed,
+        setup.layout.recomputation,
         grid.defers_wgrad,
         elementwise,
         groups,
@@ -88,6 +89,7 @@ def build_engine(
         dtype,
         setup.numerics.packs_linear_attention,
         partial(read_quantized, source, groups, world, dtype),
+        setup.layout.handed_on,
     )
     stage = build_stage(config, layers, setup.layout, world, objective.head_loss(source.config))
     _check_parameters(stage, layers.parameters, world)
@@ -129,6 +131,7 @@ def _wrap(
     parameters = layers.parameters
     tie = _tie(parameters, grid, world) if source.tied and grid.head_stage else None
     connect_groups([*stage.process_groups(), *([tie.group] if tie else [])], world, scatters=zero_stage > 1)
+    split = _split_weights(parameters, source, setup.layout, world)
     if zero_stage == 3:  # It checks among all ranks that they call the layers in one order.
         assert torch.distributed.group.WORLD
         connect_groups([torch.distributed.group.WORLD], world)
@@ -165,7 +168,7 @@ def _wrap(
             ds_internals.mark_expert(parameters[name])
         ds_internals.register_experts(dividing, own_group(grid.mesh.expert_copies(grid.expert_ranks), world))
     kind = VEngine if grid.v_shaped else Engine
-    return kind(stage, build(config, groups), setup.ds_config, setup.lr_schedule, tie, *run)
+    return kind(stage, build(config, groups), setup.ds_config, setup.lr_schedule, tie, *run, split)
 
 
 def _parameter_groups(
@@ -219,3 +222,25 @@ def _tie(parameters: dict[str, nn.Parameter], grid: Grid, world: World) -> TiedW
     if grid.stage_of(world.rank) == grid.head_stage:
         ds_internals.exclude_from_norm(own)
     return TiedWeight(own, next(groups[ends] for ends in groups if world.rank in ends)) if trained else None
+
+
+def _split_weights(
+    parameters: dict[str, nn.Parameter], source: ModelSource, layout: Layout, world: World
+) -> list[TiedWeight]:
+    """Collective. The trained weights that this rank has of split blocks, in the order of their sums."""
+    grid, weights, groups = layout.grid, [], {}
+    # With the cuts after even chunks first, half of all sums run at once.
+    for chunk in sorted(range(grid.route.chunks - 1), key=lambda chunk: chunk % 2):
+        if (layer := layout.edges[chunk + 1] - 1) not in layout.handed_on:
+            continue
+        for pipeline in grid.mesh.groups(PIPE):
+            own, following = (pipeline[grid.route.stage_of(each)] for each in (chunk, chunk + 1))
+            if (pair := frozenset([own, following])) not in groups:
+                groups[pair] = torch.distributed.new_group(sorted(pair), timeout=COLLECTIVE_TIMEOUT)
+                connect_groups([groups[pair]] if world.rank in pair else [], world)
+            for spec in source.layer_specs[layer] if world.rank in pair else ():
+                if spec.trains and is_in_tail(spec.name):
+                    weights.append(TiedWeight(parameters[spec.name], groups[pair]))
+                    if world.rank == following:
+                        ds_internals.exclude_from_norm(parameters[spec.name])
+    return weights

@@ -9,6 +9,7 @@ from pipetune.checkpoint.format.file_names import optimizer_file, random_file
 from pipetune.checkpoint.format.reader import StoredFolder
 from pipetune.checkpoint.load.resume import ResumePoint
 from pipetune.checkpoint.manager import CheckpointManager
+from pipetune.data.prefixes import WORTHWHILE
 from pipetune.engine.backend.ds_config import build_ds_config
 from pipetune.engine.backend.stage_state import layers_to_read
 from pipetune.engine.evaluation.evaluator import Evaluator
@@ -65,6 +66,7 @@ class RunSetup:
             f"{data.rows:,} rows; {counted(self.lr_schedule.total_steps, 'step')} in all",
             f"train_file: read as {data.shapes}",
             *data.notes,
+            _about_sharing(self.training),
             *(self.evaluator.notes if self.evaluator else ()),
             *filter(None, [self.what_trains]),
             self.layout.describe(),
@@ -75,6 +77,14 @@ class RunSetup:
         if self.saved:
             lines.append(f"Resuming from {self.saved.where}")
         return "\n".join([*lines, *self.resume_notes])
+
+
+def _about_sharing(feed: DataFeed) -> str:
+    if feed.unshared_because:
+        return f"Common starts are not shared: {feed.unshared_because}"
+    if (saved := 1 - feed.workload.distinct) < WORTHWHILE:
+        return "Common starts are too short to be worth sharing in most micro-batches"
+    return f"Common starts are computed once, which saves about {saved:.0%} of the tokens"
 
 
 def _about_memory(forecast: Forecast) -> str:

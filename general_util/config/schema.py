@@ -72,7 +72,7 @@ class Config(Section):
     attention: Literal["auto", "flash", "flash2", "flash3", "flash4", "sdpa"]
     compile: bool
     liger: bool
-    activation_checkpointing: Literal["auto"] | bool
+    activation_checkpointing: Literal["auto", "elementwise", "keep_attention"] | bool
     offload_activations: bool = False
     quantize: Literal["nf4"] | None = None
     lora: Lora
@@ -90,6 +90,7 @@ class Config(Section):
     too_long: Literal["truncate", "drop", "error"]
     bad_rows: Literal["error", "skip"]
     packing: bool
+    share_prefixes: Literal["auto"] | bool = "auto"
     shuffle: bool
     cache_dir: Text | None
     num_workers: Count | None
@@ -99,8 +100,9 @@ class Config(Section):
     tensor_parallel: Positive = 1
     context_parallel: Positive = 1
     expert_parallel: Positive = 1
-    schedule: Literal["auto", "1f1b", "dualpipev", "zero_bubble"]
-    partition: Literal["auto"] | list[Positive]
+    schedule: Literal["auto", "1f1b", "dualpipev", "zero_bubble", "interleaved"]
+    chunks_per_stage: Annotated[int, Field(ge=2)] | None = None
+    partition: Literal["auto"] | list[Positive | Annotated[float, Field(gt=0, allow_inf_nan=False)]]
     span_hosts: Literal["auto", "stages", "replicas"]
     zero_stage: Literal["auto", 0, 1, 2, 3]
     offload_optimizer: bool
@@ -185,6 +187,8 @@ class Config(Section):
             raise ValueError(
                 f"zero_stage={self.zero_stage} has one stage, and no bubble to fill: remove schedule={self.schedule}"
             )
+        if self.chunks_per_stage and self.schedule != "interleaved":
+            raise ValueError("chunks_per_stage needs schedule=interleaved")
         if self.partitions_gradients and self.partition != "auto":
             raise ValueError(f"zero_stage={self.zero_stage} has one stage with all layers: remove partition")
         if self.partitions_gradients and self.expert_parallel > 1:

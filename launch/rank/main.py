@@ -14,6 +14,7 @@ from pipetune.general_util.config.schema import Config
 from pipetune.general_util.console import Console
 from pipetune.general_util.errors import PipetuneError, UserError
 from pipetune.general_util.hardware.devices import set_cuda_defaults
+from pipetune.general_util.imports import importing
 from pipetune.general_util.remote.retry import warn, warn_through
 from pipetune.launch.arguments import Parser, add_settings, config_request
 from pipetune.launch.control.messages import Message
@@ -122,7 +123,8 @@ def _join_and_work(
     faulthandler.enable(2)
     console.note(f"rank {env.rank} of {env.size} on {env.host}, process {os.getpid()}")
 
-    from .rendezvous import init_distributed, rendezvous
+    with importing():
+        from .rendezvous import init_distributed, rendezvous
 
     try:
         store, hosts = rendezvous(env, watchdog, config.stall_seconds if config else 0.0)

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from pipetune.general_util.distributed import COLLECTIVE_TIMEOUT, World
 from pipetune.general_util.errors import PipetuneError, UserError
 from pipetune.general_util.hardware.devices import CPU_ADVICE, take_gpu, usable_gpus
+from pipetune.general_util.imports import importing
 from pipetune.general_util.remote.once import share_through
 from pipetune.launch.control.rank_env import LISTENER_VARIABLE, RankEnv
 
@@ -77,7 +78,8 @@ def init_distributed(
         LOCAL_SIZE=str(env.local_size),
     )
     os.environ["DS_ACCELERATOR"] = device.type
-    import deepspeed
+    with importing():
+        import deepspeed
 
     # DeepSpeed makes its groups with torch's default time-outs, which a long load or save would exceed.
     vars(dist.distributed_c10d).update(

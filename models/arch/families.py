@@ -25,6 +25,7 @@ class Family:
     folder: str = ""  # in transformers, if it is not the name in lower case
     splits: bool = True  # whether tensor parallelism can split its blocks
     has_router_loss: bool = False  # whether transformers defines a balancing loss for it
+    scales_blocks: bool = False  # a block multiplies its whole output, the residual too
 
     @property
     def config_class(self) -> Any:
@@ -63,7 +64,9 @@ FAMILIES = {
         rope_by_layer_type=True,
     ),
     "phi3": Family("Phi3", ("hidden_act", "sliding_window"), ("norm",)),
-    "gemma4_text": Family("Gemma4Text", like_llama=(), folder="gemma4", scales_embedding=True, splits=False),
+    "gemma4_text": Family(
+        "Gemma4Text", like_llama=(), folder="gemma4", scales_embedding=True, scales_blocks=True, splits=False
+    ),
     "qwen3_5_text": Family("Qwen3_5", like_llama=("gate",), config_name="Qwen3_5TextConfig", splits=False),
     "glm4": Family("Glm4", like_llama=("norm",)),
     "olmo2": Family("Olmo2", like_llama=("gate",), splits=False),

@@ -136,6 +136,12 @@ class Outline:
     def is_recurrent(self) -> bool:
         return any(block.state_size for block in self.blocks)
 
+    @property
+    def noisy_settings(self) -> list[str]:
+        """The config's keys that turn on dropout or a router's jitter."""
+        settings = vars(self.config).items()
+        return [key for key, value in settings if re.search("drop|jitter", key) and type(value) is float and value]
+
     def keeps_fp32(self, name: str) -> bool:
         """Whether transformers keeps this tensor in fp32 in a 16-bit model, as it does some routers."""
         return any(re.search(part.replace("*", ".*"), name) for part in self.model._keep_in_fp32_modules_strict or ())

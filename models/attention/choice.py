@@ -1,5 +1,6 @@
 """Choosing the fastest attention kernel that is installed, suits the GPU and the model, and passes its trial."""
 
+import itertools
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ from .packed import (
     Boundaries,
     Kernel,
     Limits,
+    Paths,
     flash3_varlen,
     flash4_varlen,
     flash_varlen,
@@ -26,6 +28,7 @@ from .packed import (
 
 TRIAL_LENGTHS = [150, 1, 37]  # the first is longer than a kernel's tile
 TRIAL_WINDOW, TRIAL_CAP = 5, 1.0  # small enough to change the result
+TRIAL_BRANCH = 20
 MAX_HEAD_SIZE, HEAD_SIZE_MULTIPLE = 256, 8
 
 
@@ -134,6 +137,24 @@ def _trial(kernel: Kernel, shape: AttentionShape, device: torch.device, dtype: t
             partial(fast, limits), partial(_plain_attention, positions, scale, limits), inputs, device
         ):
             return problem
+    # Under shared prefixes, an example has only its last queries.
+    kept = [min(length, TRIAL_BRANCH) for length in TRIAL_LENGTHS]
+    ends = torch.cat(
+        [
+            places[-count:]
+            for places, count in zip(torch.arange(tokens, device="cpu").split(TRIAL_LENGTHS), kept, strict=True)
+        ]
+    )
+    offsets = torch.tensor([0, *itertools.accumulate(kept)], dtype=torch.int32, device=device)
+    branches = Boundaries(kept, offsets, paths=Paths(boundaries.lengths, boundaries.offsets))
+
+    def of_branches(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None = None) -> Tensor:
+        return kernel(query[ends.to(device)], key, value, branches, scale, 0.0, limits._replace(sinks=sinks))
+
+    if problem := disagreement(
+        of_branches, lambda *parts: _plain_attention(positions, scale, limits, *parts)[ends], inputs, device
+    ):
+        return problem
     if shape.dropout:  # random, so only a failure shows
         try:
             query, key, value = (part.to(device).requires_grad_() for part in inputs[:3])

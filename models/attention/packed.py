@@ -1,10 +1,12 @@
 """Causal attention inside each example of a packed row, with no S x S mask."""
 
+import functools
 import inspect
 import itertools
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -14,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
 from pipetune.general_util.errors import UserError
+from pipetune.models.kernels.rows import take_rows
 from pipetune.models.parallel.context import attend_across, share_heads
 from pipetune.models.parallel.group import ALONE, Group
 
@@ -30,6 +33,22 @@ _SHARED_HEADS: dict[str, Any] = (
 )
 
 
+class Paths(NamedTuple):
+    """Under shared prefixes, the keys of each branch: those of its whole sequence, of which it is the end."""
+
+    lengths: list[int]
+    offsets: Tensor
+    places: Tensor | None = None  # of all those keys among the distinct tokens, unless they are gathered already
+
+
+class Wanted(NamedTuple):
+    """The tokens whose outputs the last block must compute."""
+
+    rows: Tensor  # those of this rank's slice that have a target
+    queries: Tensor  # among all ranks' tokens, each example's from its first target on
+    ends: "Boundaries"  # of those queries
+
+
 @dataclass(frozen=True)
 class Boundaries:
     """Where the examples of a micro-batch lie."""
@@ -38,6 +57,17 @@ class Boundaries:
     offsets: Tensor  # int32, on the device: each example's start, then the total length
     slices: tuple[int, ...] = ()  # under context parallelism, the number of tokens on each rank
     fillers: int = 0  # the tokens at the end of this rank's slice that belong to no example
+    paths: Paths | None = None  # with these, `lengths` and `offsets` are those of the branches
+    wanted: Wanted | None = None
+
+    @property
+    def keys(self) -> "Paths | Boundaries":
+        return self.paths or self
+
+    @property
+    def for_flash(self) -> tuple[Tensor, Tensor, int, int]:
+        """The offsets of the queries and of the keys, and the longest run of each."""
+        return self.offsets, self.keys.offsets, max(self.lengths), max(self.keys.lengths)
 
     @classmethod
     def from_positions(cls, positions: Tensor) -> "Boundaries":
@@ -61,7 +91,7 @@ UNLIMITED = Limits()
 
 
 class Kernel(Protocol):
-    """Tensors are [tokens, heads, head size]."""
+    """Tensors are [tokens, heads, head size]. An example with fewer queries than keys has them at its end."""
 
     __name__: str
 
@@ -95,21 +125,51 @@ def per_example_sdpa(
     if query.is_cuda:  # given shared heads, CUDA can fall back to a kernel that builds the S x S scores
         key, value = (part.repeat_interleave(query.shape[1] // part.shape[1], dim=1) for part in (key, value))
     outputs = []
-    for example in zip(*(part.split(boundaries.lengths) for part in (query, key, value)), strict=True):
+    of_keys = boundaries.keys.lengths
+    for example in zip(query.split(boundaries.lengths), key.split(of_keys), value.split(of_keys), strict=True):
         q, k, v = (part.transpose(0, 1).unsqueeze(0) for part in example)
-        if limits.cap or limits.sinks is not None or (limits.window and limits.window < q.shape[2]):
+        if limits.cap or limits.sinks is not None or (limits.window and limits.window < k.shape[2]):
             output = _in_bands(q, k, v, scale, dropout, limits)
         else:
-            output = nn.functional.scaled_dot_product_attention(
-                q, k, v, is_causal=True, scale=scale, dropout_p=dropout, enable_gqa=q.shape[1] != k.shape[1]
-            )
+            output = _causal(q, k, v, scale, dropout)
         outputs.append(output.squeeze(0).transpose(0, 1))
     return torch.cat(outputs)
 
 
+def _causal(query: Tensor, key: Tensor, value: Tensor, scale: float, dropout: float) -> Tensor:
+    """SDPA lines the first query up with the first key.
+
+    So a short shared start gets queries of zeros, which cost less than a mask would. After a long one, each band of
+    queries takes its mask as a view of one that all examples and blocks share.
+    """
+    attend = partial(
+        nn.functional.scaled_dot_product_attention,
+        scale=scale,
+        dropout_p=dropout,
+        enable_gqa=query.shape[1] != key.shape[1],
+    )
+    if not (earlier := key.shape[2] - query.shape[2]):
+        return attend(query, key, value, is_causal=True)
+    if earlier <= query.shape[2]:
+        return attend(nn.functional.pad(query, (0, 0, earlier, 0)), key, value, is_causal=True)[:, :, earlier:]
+    mask, outputs = _end_mask(1 << key.shape[2].bit_length(), query.dtype, query.device), []
+    for band in query.split(QUERIES_AT_ONCE, dim=2):
+        earlier += band.shape[2]
+        own = mask[-band.shape[2] :, -earlier:]
+        # CUDA's kernel needs a mask that starts at an aligned address.
+        outputs.append(attend(band, key[:, :, :earlier], value[:, :, :earlier], own.clone() if own.is_cuda else own))
+    return torch.cat(outputs, dim=2)
+
+
+@functools.lru_cache(maxsize=4)
+def _end_mask(keys: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """The additive mask of the last queries."""
+    return torch.full((QUERIES_AT_ONCE, keys), -torch.inf, dtype=dtype, device=device).triu_(keys - QUERIES_AT_ONCE + 1)
+
+
 def _in_bands(query: Tensor, key: Tensor, value: Tensor, scale: float, dropout: float, limits: Limits) -> Tensor:
     """Attention for a band of queries at a time, over the keys that they see. Masks and scores are recomputed."""
-    length, outputs = query.shape[2], []
+    length, shared, outputs = key.shape[2], key.shape[2] - query.shape[2], []
     window = limits.window or length
 
     def band(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -120,9 +180,9 @@ def _in_bands(query: Tensor, key: Tensor, value: Tensor, scale: float, dropout: 
             q, k, v, visible.tril(earlier).triu(earlier - window + 1), scale, dropout, limits.cap, sinks
         )
 
-    for start in range(0, length, QUERIES_AT_ONCE):
+    for start in range(shared, length, QUERIES_AT_ONCE):
         seen = slice(max(0, start - window + 1), start + QUERIES_AT_ONCE)
-        parts = query[:, :, start : seen.stop], key[:, :, seen], value[:, :, seen]
+        parts = query[:, :, start - shared : seen.stop - shared], key[:, :, seen], value[:, :, seen]
         outputs.append(checkpoint(band, *parts, use_reentrant=False) if torch.is_grad_enabled() else band(*parts))
     return torch.cat(outputs, dim=2)
 
@@ -163,13 +223,12 @@ def torch_varlen(
     dropout: float,
     limits: Limits = UNLIMITED,
 ) -> Tensor:
-    offsets, longest = boundaries.offsets, max(boundaries.lengths)
     if limits.cap or dropout:
         raise UserError("torch's variable-length kernel has neither capped scores nor dropout. Use attention=flash.")
     if limits.sinks is not None:
-        return varlen_with_sinks(query, key, value, limits.sinks, offsets, longest, scale, limits.sides[0])
+        return varlen_with_sinks(query, key, value, limits.sinks, boundaries.for_flash, scale, limits.sides[0])
     output = varlen_attn(
-        query, key, value, offsets, offsets, longest, longest, scale=scale, window_size=limits.sides, **_SHARED_HEADS
+        query, key, value, *boundaries.for_flash, scale=scale, window_size=limits.sides, **_SHARED_HEADS
     )
     assert isinstance(output, Tensor)
     return output
@@ -187,15 +246,15 @@ def _flash_kernel(name: str, flash: FlashAttention, no_window: int | None) -> Ke
         dropout: float,
         limits: Limits = UNLIMITED,
     ) -> Tensor:
-        offsets, longest = boundaries.offsets, max(boundaries.lengths)
+        offsets, key_offsets, longest, most_keys = boundaries.for_flash
         if limits.sinks is not None:
             raise UserError("flash-attn has no gradient for attention sinks. Use attention=sdpa.")
         output = flash.function()(
             *(query, key, value),
             cu_seqlens_q=offsets,
-            cu_seqlens_k=offsets,
+            cu_seqlens_k=key_offsets,
             max_seqlen_q=longest,
-            max_seqlen_k=longest,
+            max_seqlen_k=most_keys,
             softmax_scale=scale,
             causal=True,
             window_size=limits.sides if limits.window else (no_window, no_window),
@@ -247,6 +306,8 @@ def _packed_attention(
     limits = Limits(window, softcap, s_aux)
 
     def on_whole_examples(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        if boundaries.paths and boundaries.paths.places is not None:
+            key, value = take_rows(key, boundaries.paths.places), take_rows(value, boundaries.paths.places)
         return kernel(query, key, value, boundaries, scale, dropout, limits)
 
     if attend := CACHED_ATTENTION.get():

@@ -13,11 +13,11 @@ from torch import Tensor
 
 
 def varlen_with_sinks(
-    query: Tensor, key: Tensor, value: Tensor, sinks: Tensor, offsets: Tensor, longest: int, scale: float, before: int
+    query: Tensor, key: Tensor, value: Tensor, sinks: Tensor, lengths: tuple, scale: float, before: int
 ) -> Tensor:
-    """`before` is the number of earlier tokens that one sees, or -1 for all."""
+    """`lengths` are flash attention's four. `before` is the number of earlier tokens that one sees, or -1 for all."""
     options = {"scale": scale, "window_size_left": before, "window_size_right": 0}
-    return _WithSinks.apply(query, key, value, sinks, (offsets, offsets, longest, longest), options)
+    return _WithSinks.apply(query, key, value, sinks, lengths, options)
 
 
 class _WithSinks(torch.autograd.Function):

@@ -85,7 +85,7 @@ def liger_kernels() -> Kernels:
     offset, in_place = 0.0, False
     return Kernels(
         lambda hidden, weight, eps: norm.LigerRMSNormFunction.apply(hidden, weight, eps, offset, "llama", in_place),
-        # These two do overwrite their inputs, but those are matmuls' outputs, which nothing else reads.
+        # These two do overwrite their inputs, but those are outputs that nothing else reads or saves.
         gate.LigerSiLUMulFunction.apply,
         rope.LigerRopeFunction.apply,
     )

@@ -12,6 +12,7 @@ from pipetune.models.arch.families import FAMILIES
 
 from .elementwise import Kernels
 from .forwards import replace_forward
+from .recomputation import cheaply
 
 ROTATE = "pipetune_rotate"
 _KINDS = {
@@ -22,6 +23,11 @@ _KINDS = {
 
 
 def _norm(norm: Any, hidden_states: Tensor, kernels: Kernels) -> Tensor:
+    return cheaply(kernels.norm, hidden_states, norm.weight, norm.variance_epsilon)
+
+
+def _norm_of_heads(norm: Any, hidden_states: Tensor, kernels: Kernels) -> Tensor:
+    """Its result cannot be made again: Liger's RoPE overwrites it, unseen by autograd."""
     return kernels.norm(hidden_states, norm.weight, norm.variance_epsilon)
 
 
@@ -33,15 +39,17 @@ def _mlp(mlp: Any, x: Tensor, kernels: Kernels) -> Tensor:
     )
     if has_hooks or type(mlp.act_fn) not in (SiLUActivation, nn.SiLU):
         return type(mlp).forward(mlp, x)
-    return mlp.down_proj(kernels.gate(mlp.gate_proj(x), mlp.up_proj(x)))
+    return mlp.down_proj(cheaply(kernels.gate, mlp.gate_proj(x), mlp.up_proj(x)))
 
 
 def fuse(module: nn.Module, kernels: Kernels) -> None:
     """Gives the norms, MLPs and RoPE under `module` the kernels. What a user has replaced or subclassed stays."""
-    for child in module.modules():
+    for path, child in module.named_modules():
         kind = _KINDS.get((type(child).__module__, type(child).__name__))
         if kind == "rotate":
             _let_tables_rotate(sys.modules[type(child).__module__])
+        elif kind == "norm" and path.endswith(("q_norm", "k_norm")):
+            replace_forward(child, _norm_of_heads, kernels=kernels)
         elif kind:
             replace_forward(child, _norm if kind == "norm" else _mlp, kernels=kernels)
 

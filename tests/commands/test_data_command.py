@@ -39,6 +39,14 @@ def test_the_report_counts_and_marks_the_trained_tokens(tmp_path, capsys):
     assert "tokens    1,501" in evaluation and "x [... 303 characters ...] x" in evaluation
 
 
+def test_the_report_shows_what_shared_prefixes_save(tmp_path, capsys):
+    rows = [{"input_ids": [5, 6, 7, 8, 9, 10, 11, 12, 13, last]} for last in (20, 21)]
+    show(tmp_path, rows, None)
+    assert "45% of the tokens repeat a start, which share_prefixes computes once (1.82x)" in capsys.readouterr().out
+    show(tmp_path, rows, None, packing=False)
+    assert "shared    next to nothing" in capsys.readouterr().out
+
+
 def test_the_report_names_the_shapes_and_each_sets_and_sources_share(tmp_path, capsys):
     turns = [{"from": "human", "value": "a"}, {"from": "gpt", "value": "b"}]
     chats = tiny.write_jsonl(tmp_path / "chats.jsonl", [{"conversations": turns}])

@@ -24,7 +24,18 @@ from support.reference import assert_same_update, load_model, train_plainly
 CASES = tiny.FAMILIES | DENSE | SPARSE
 QUICK, IN_CI = 2, 10
 BLOCKS, STEPS, MOST_RANKS = 4, 4, 4
-FROZEN = [[], [], ["embed"], ["embed", "layers.0."], ["layers.1.", "layers.2."], ["norm"], ["mlp", "lm_head"]]
+FROZEN = [
+    [],
+    [],
+    [],
+    [],
+    [],
+    ["embed"],
+    ["embed", "layers.0."],
+    ["layers.1.", "layers.2."],
+    ["norm"],
+    ["mlp", "lm_head"],
+]
 
 
 def seeds():
@@ -33,7 +44,7 @@ def seeds():
     return [pytest.param(seed, marks=[pytest.mark.slow] if seed >= QUICK else []) for seed in range(IN_CI)]
 
 
-def draw_layout(draw, family, is_sparse, in_4_bits, on_gpu):
+def draw_layout(draw, family, is_sparse, in_4_bits, on_gpu, has_hook):
     """The number of ranks, and the settings that a resume may change."""
     stages, replicas = draw.choice([(1, 1), (2, 1), (2, 1), (3, 1), (1, 2), (2, 2)])
     splits = [(1, 1), (1, 1), (2, 1), (1, 2), (1, 3), (2, 2)]
@@ -43,11 +54,17 @@ def draw_layout(draw, family, is_sparse, in_4_bits, on_gpu):
         if (pair[0] == 1 or (FAMILIES[family].splits and not in_4_bits)) and (pair[1] == 1 or "qwen3_5" not in family)
     ]
     tensor, context = draw.choice([pair for pair in splits if stages * replicas * math.prod(pair) <= MOST_RANKS])
-    schedule = draw.choice(["1f1b", "dualpipev", "zero_bubble"])
+    schedule = draw.choice(["1f1b", "dualpipev", "zero_bubble", "interleaved"])
     chunks, layers = stages if schedule == "1f1b" else 2 * stages, BLOCKS + 2
     edges = [0, *sorted(draw.sample(range(1, layers), chunks - 1)), layers]
     if chunks > 2 and draw.random() < 0.5:  # bare ends leave a stage with little or nothing to train
         edges = [0, 1, *sorted(draw.sample(range(2, layers - 1), chunks - 3)), layers - 1, layers]
+    is_plain = not (is_sparse or has_hook or "qwen3_5" in family or "gemma4" in family)
+    if is_plain and tensor == 1 and draw.random() < 0.6:
+        edges = [edge - draw.choice([0, 0.25, 0.75]) if 1 < edge <= BLOCKS else edge for edge in edges]
+    offloads = on_gpu and draw.random() < 0.5
+    in_part = [] if has_hook or offloads else ["keep_attention"]
+    in_part += ["elementwise"] if in_part and is_plain and "gemma" not in family else []
     layout = dict(
         tensor_parallel=tensor,
         context_parallel=context,
@@ -56,8 +73,9 @@ def draw_layout(draw, family, is_sparse, in_4_bits, on_gpu):
         partition=[end - start for start, end in itertools.pairwise(edges)],
         span_hosts=draw.choice(["stages", "replicas"]),
         per_gpu_train_batch_size=draw.choice([1, 1, 2]),
-        activation_checkpointing=draw.random() < 0.3,
-        offload_activations=on_gpu and draw.random() < 0.5,
+        activation_checkpointing=draw.choice([False, False, True, *in_part]),
+        offload_activations=offloads,
+        share_prefixes=draw.choice(["auto", "auto", False]),
         save_blocking=draw.random() < 0.3,
         **draw.choice([dict(zero_stage=0), dict(zero_stage=0), dict(zero_stage=1), dict(offload_optimizer=True)]),
     )
@@ -71,14 +89,16 @@ def draw_layout(draw, family, is_sparse, in_4_bits, on_gpu):
 
 
 @pytest.mark.parametrize("seed", seeds())
-def test_a_random_combination(seed, token_file, tmp_path):
+def test_a_random_combination(seed, tmp_path):
     draw = random.Random(seed)
+    examples = draw.choice([tiny.token_examples(44), tiny.branching_examples(60, seed)])
+    token_file = tiny.write_jsonl(tmp_path / "tokens.jsonl", examples)
     family, is_tied = draw.choice(sorted(CASES)), draw.random() < 0.5
     has_lora, is_dpo, frozen = draw.random() < 0.5, draw.random() < 0.3, draw.choice(FROZEN)
     frozen = [part for part in frozen if not (is_tied and part == "lm_head")]
     # In fp32 the host waits for each expert's count, which the simulated GPU forbids.
     in_4_bits, on_gpu = has_lora and draw.random() < 0.4, draw.random() < 0.2 and family not in SPARSE
-    layouts = [draw_layout(draw, family, family in SPARSE, in_4_bits, on_gpu) for _ in range(2)]
+    layouts = [draw_layout(draw, family, family in SPARSE, in_4_bits, on_gpu, bool(frozen)) for _ in range(2)]
     stop, run = draw.randint(1, STEPS - 1), partial(simulated().run, prepare=move_tiny_tensors) if on_gpu else ranks.run
     settings = dict(train_file=token_file, output_dir=tmp_path / "run", cache_dir=tmp_path / "cache", max_steps=STEPS)
     # A large epsilon keeps Adam sensitive to the gradient's scale, and steady where a gradient is nearly zero.

@@ -19,9 +19,9 @@ pytestmark = pytest.mark.simulated_gpu
 
 
 def leave_the_data_on_the_host():
-    from pipetune.engine.pipeline.executor import StepExecutor
+    from pipetune.engine.pipeline import micro_batches
 
-    StepExecutor._upload = lambda self, tensor: tensor
+    micro_batches.upload = lambda tensor, device: tensor
 
 
 def put_a_tensor_on_the_first_gpu():
@@ -32,15 +32,10 @@ def put_a_tensor_on_the_first_gpu():
 
 
 def give_the_kernel_int64_offsets():
-    from pipetune.engine.pipeline import executor as passes
+    from pipetune.engine.pipeline import micro_batches
 
-    boundaries = passes.Boundaries
-
-    class Wide(boundaries):
-        def __init__(self, lengths, offsets, *others):
-            super().__init__(lengths, offsets.long(), *others)
-
-    passes.Boundaries = Wide
+    offsets_of = micro_batches.offsets_of
+    micro_batches.offsets_of = lambda *arguments: offsets_of(*arguments).long()
 
 
 def sum_host_numbers_over_nccl():
@@ -147,7 +142,7 @@ def test_every_weight_gradient_is_added_in_fp32(compiled, settings, tmp_path):
     counts, _ = counted(settings, tmp_path, compile=compiled, schedule="1f1b", global_batch_size=2)
     trial, blocks, head_parts = 1, 6 * 7, 2
     assert counts["matmul into fp32"] == trial + 2 * (blocks + head_parts)
-    assert counts["torch's variable-length kernel"] == trial + 2 * 6 and "SDPA" not in counts
+    assert counts["torch's variable-length kernel"] == 2 * trial + 2 * 6 and "SDPA" not in counts
 
 
 @pytest.mark.parametrize("offload", [False, True])

@@ -79,6 +79,20 @@ def token_examples(count, seed=0, longest=24):
     return examples
 
 
+def branching_examples(count, seed=0, longest=16):
+    """Examples that begin with all, some or none of an earlier one, and that have targets anywhere."""
+    generator, examples = random.Random(seed), []
+    for _ in range(count):
+        earlier = generator.choice(examples)["input_ids"] if examples and generator.random() < 0.9 else []
+        ids = earlier[: generator.randint(len(earlier) // 2, len(earlier) + 2)]
+        added = generator.randint(max(0, 3 - len(ids)), min(8, longest - len(ids)))
+        ids = ids + [generator.randrange(4, VOCAB_SIZE) for _ in range(added)]
+        prompt = generator.randint(1, len(ids) - 1)
+        labels = [-100] * prompt + [token if generator.random() < 0.8 else -100 for token in ids[prompt:]]
+        examples.append({"input_ids": ids, "labels": [*labels[:prompt], ids[prompt], *labels[prompt + 1 :]]})
+    return examples
+
+
 def write_jsonl(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path

@@ -32,8 +32,13 @@ MARKUP = "<b>bold</b> **strong** [link](x)\r\n# title\r```\n\n\t<script>1</scrip
 
 
 def counted_flops(folder, examples):
-    """By torch, for plain transformers with logits for the supervised tokens."""
+    """By torch, for plain transformers with logits, and the last block's Q, O and MLP, for the supervised tokens."""
     model = LlamaForCausalLM.from_pretrained(folder, attn_implementation="eager")
+    last = model.model.layers[-1]
+    narrowed = sum(
+        p.numel() for part in (last.self_attn.q_proj, last.self_attn.o_proj, last.mlp) for p in part.parameters()
+    )
+    unread = sum(1 + example["labels"][1:].count(-100) for example in examples)
     with FlopCounterMode(display=False) as counter:
         for example in examples:
             hidden = model.model(torch.tensor([example["input_ids"]]), use_cache=False).last_hidden_state[0]
@@ -41,7 +46,11 @@ def counted_flops(folder, examples):
     counts = counter.get_flop_counts()
     rotary = sum(sum(own.values()) for name, own in counts.items() if name.endswith("rotary_emb"))
     # Eager attention computes the masked half of each square too.
-    return counts["Global"][torch.ops.aten.mm] + (counts["Global"][torch.ops.aten.bmm] - rotary) / 2
+    return (
+        counts["Global"][torch.ops.aten.mm]
+        - 6 * narrowed * unread
+        + (counts["Global"][torch.ops.aten.bmm] - rotary) / 2
+    )
 
 
 def test_rates_agree_with_torchs_flop_counter_and_memory_with_linux(settings, tmp_path):

@@ -21,8 +21,8 @@ SCHEDULES = ["1f1b", "dualpipev", "zero_bubble"]
 SIZES = [(stages, batches) for stages in (1, 2, 3, 4, 7) for batches in (0, 1, 2, 3, 5, 8, 15, 24)]
 
 
-def home(chunk, stages):
-    return chunk if chunk < stages else 2 * stages - 1 - chunk
+def home(chunk, stages, in_rounds):
+    return chunk % stages if in_rounds or chunk < stages else 2 * stages - 1 - chunk
 
 
 def some_costs(chunks, seed):
@@ -36,7 +36,7 @@ def some_costs(chunks, seed):
         )
 
 
-def play(programs, chunks):
+def play(programs, chunks, in_rounds=False):
     """The strictest links: a transfer stops its stage until the other stage stands at the other end of the same one.
 
     Returns each stage's work, in order. Fails on a deadlock, or on work whose input has not arrived.
@@ -60,14 +60,14 @@ def play(programs, chunks):
         for stage in range(stages):
             action = current(stage)
             if isinstance(action, Action):
-                assert home(action.chunk, stages) == stage
+                assert home(action.chunk, stages, in_rounds) == stage
                 assert needs(action) <= known[stage]
                 known[stage].add(action)
                 done[stage].append(action)
                 places[stage] += 1
             elif action and action.kind == "send":
                 assert action.action in known[stage]
-                receiver = home(action.action.chunk + (1 if action.action.kind == "forward" else -1), stages)
+                receiver = home(action.action.chunk + (1 if action.action.kind == "forward" else -1), stages, in_rounds)
                 if current(receiver) == Transfer("receive", action.action):
                     known[receiver].add(action.action)
                     places[stage] += 1
@@ -91,6 +91,22 @@ def test_no_deadlock_each_chunk_of_work_once_and_bounded_memory(schedule):
             limits = {"1f1b": range(stages, 0, -1), "dualpipev": [2 * stages + 1] * stages}
             for order, limit in zip(done, limits.get(schedule, [2 * stages + 1] * stages), strict=True):
                 assert most_held(order, kinds[-1]) <= limit
+
+
+@pytest.mark.parametrize("rounds", [2, 3, 4])
+def test_the_same_holds_for_interleaved_chunks(rounds):
+    for stages, batches in SIZES:
+        chunks, route = rounds * stages, route_of("interleaved", stages, rounds)
+        for costs in some_costs(chunks, seed=100 * stages + batches):
+            done = play(build_programs("interleaved", stages, batches, costs), chunks, in_rounds=True)
+            expected = itertools.product(["forward", "backward"], range(chunks), range(batches))
+            assert Counter(itertools.chain(*done)) == Counter(expected)
+            for stage, order in enumerate(done):
+                assert most_held(order, "backward") <= chunks + stages - 2 * stage - 1
+        scored = play(with_transfers(route, forward_orders(route, batches), lambda work: 1), chunks, in_rounds=True)
+        assert sum(map(len, scored)) == chunks * batches
+        if batches and batches % stages == 0:
+            assert makespan(route, scored, lambda work: 1) == rounds * batches + stages - 1
 
 
 @pytest.mark.parametrize("schedule", SCHEDULES[:2])
@@ -123,7 +139,7 @@ def play_on_a_mesh(mesh, program_of, route):
             queues[rank].popleft()
 
 
-@pytest.mark.parametrize("schedule", SCHEDULES)
+@pytest.mark.parametrize("schedule", [*SCHEDULES, "interleaved"])
 def test_collectives_inside_the_passes_cannot_deadlock(schedule):
     for stages, batches in itertools.product((2, 3, 4), (1, 3, 9)):
         mesh, route = Mesh.of(pipe=stages, data=2, context=2, tensor=2), route_of(schedule, stages)
@@ -160,5 +176,6 @@ def idle_share(schedule, stages, batches):
 def test_idle_shares_are_the_published_ones(stages, batches):
     assert idle_share("1f1b", stages, batches) == pytest.approx((stages - 1) / (batches + stages - 1))
     assert idle_share("dualpipev", stages, batches) < idle_share("1f1b", stages, batches)
+    assert idle_share("interleaved", stages, batches) == pytest.approx((stages - 1) / (2 * batches + stages - 1))
     # The last stage cannot start before the first micro-batch has reached it. Nothing else is lost.
     assert idle_share("zero_bubble", stages, batches) == pytest.approx((stages - 1) / (6 * batches + stages - 1))

@@ -18,6 +18,7 @@ from pipetune.engine.parallel.workload import Workload
 from pipetune.engine.planner.auto import choose_grid, fit
 from pipetune.engine.planner.cluster import GIB, Cluster
 from pipetune.engine.planner.forecast import Forecaster
+from pipetune.engine.planner.recomputation import ladder
 from pipetune.engine.precision import expected_numerics
 from pipetune.general_util.config.loading import config_from, load_config
 from pipetune.general_util.hardware.gpus import named_gpu
@@ -94,11 +95,32 @@ def test_each_stage_recomputes_no_more_than_it_must(schedule, tmp_path):
         layout, memory = forecast.layout, forecaster.memory(forecast.layout.grid)
         assert max(forecast.device_bytes) <= forecaster.cluster.budget
         for stage, order in enumerate(forecaster.orders(layout)):
-            own = sorted(layout.recomputed.intersection(layout.layers(stage)))
+            own = [layer for layer in layout.layers(stage) if layer in layout.recomputation]
+            dearest = [layer for layer in own if layer in layout.recomputed]
+            less = dict.fromkeys(dearest[-2:], "elementwise") if dearest else dict.fromkeys(own[-2:], False)
             # One spare is possible: what the other stages recompute changes this stage's order.
-            assert len(own) < 2 or memory.on_stage(layout, stage, order, own[:-2]) > forecaster.cluster.budget
-        totals.append(len(layout.recomputed))
-    assert 0 < totals[0] < totals[1] < totals[2] < 32
+            assert (
+                len(less) < 2
+                or memory.on_stage(layout, stage, order, layout.recomputation | less) > forecaster.cluster.budget
+            )
+        totals.append(len(layout.recomputed) + len(layout.recomputation))
+    assert 0 < totals[0] < totals[1] < totals[2] < 2 * 32
+
+
+def test_attention_is_kept_only_on_long_rows(tmp_path):
+    for length, kept in [(2048, []), (32768, ["keep_attention"])]:
+        forecaster = forecaster_for(tmp_path, max_seq_length=length, schedule="1f1b")
+        grid = choose_grid(forecaster)
+        assert ladder(forecaster, grid, forecaster.costs(grid)) == [False, "elementwise", *kept, True]
+
+
+def test_blocks_are_split_where_that_is_faster_than_any_whole_cut(tmp_path):
+    settings = dict(lora=dict(rank=8), ranks=8, schedule="1f1b", global_batch_size=128, max_seq_length=2048)
+    split = fitted(forecaster_for(tmp_path, **settings))
+    assert split.layout.handed_on
+    given = fitted(forecaster_for(tmp_path, partition=split.layout.as_given, **settings))
+    whole = fitted(forecaster_for(tmp_path, compile=True, **settings))
+    assert given.layout == split.layout and not whole.layout.handed_on and split.seconds < 0.95 * whole.seconds
 
 
 def test_early_stages_recompute_more_and_a_given_setting_is_kept(tmp_path):

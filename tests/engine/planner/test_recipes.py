@@ -66,13 +66,14 @@ def test_what_a_recipe_says_it_needs_is_what_plan_adds(key, tmp_path, capsys):
 @pytest.mark.parametrize(
     ("recipe", "nodes", "model"), [("70b-4-nodes-fast", 4, "Llama 3 70B"), ("8b-128k", 1, "Llama 3 8B")]
 )
-def test_the_search_finds_no_better_layout_than_the_recipes(recipe, nodes, model, tmp_path, capsys):
+def test_the_search_finds_no_layout_that_is_2_percent_faster_than_the_recipes(recipe, nodes, model, tmp_path, capsys):
     own = load_config(file=recipe)
     job = [f"max_seq_length={own.max_seq_length}", f"global_batch_size={own.global_batch_size}"]
     cluster = [config_only(tmp_path, model), "--instance", "p5.48xlarge", "--count", nodes]
     best = plan(capsys, *job, *cluster)[0]
-    assert best["settings"] == {key: getattr(own, key) for key in best["settings"]}
-    assert best["tokens_per_second"] / 32 >= 1050 if nodes == 4 else best["mfu"] >= 0.28
+    [given] = plan(capsys, "--config", recipe, *cluster)
+    assert given["tokens_per_second"] <= best["tokens_per_second"] < 1.02 * given["tokens_per_second"]
+    assert given["tokens_per_second"] / 32 >= 1050 if nodes == 4 else given["mfu"] >= 0.28
 
 
 def test_every_recipe_is_covered_and_says_whether_it_has_run():

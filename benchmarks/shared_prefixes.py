@@ -1,0 +1,79 @@
+"""Training speed against TRL on examples that begin alike: a long system prompt, and the prompts of DPO's pairs.
+
+    python benchmarks/shared_prefixes.py gsm8k_train.jsonl system
+    python benchmarks/shared_prefixes.py gsm8k_train.jsonl dpo
+
+docs/benchmarks.md has the method.
+"""
+
+import itertools
+import json
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from harness import GPUS, Work, add_step_options, describe_hardware, option_parser, positive, read_jsonl, scratch_folder
+from race import Contender, print_ratios, print_speeds, race
+from transformers import AutoTokenizer
+
+SYSTEM_TOKENS = 1000
+# pipetune's rows, and on a CPU the examples in a step and in a micro-batch of TRL's.
+SIZES = {"system": (4096, 6, [1]), "dpo": (1024, 8, [1, 2])}
+
+
+def said(role: str, content: str) -> list[dict[str, str]]:
+    return [{"role": role, "content": content}]
+
+
+def conversations(rows: list[dict[str, str]], model: str) -> Iterator[dict[str, Any]]:
+    """The system prompt is worked problems from the end of the file."""
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    worked = "\n\n".join(f"{row['question']}\n{row['answer']}" for row in rows[-20:])
+    system = said("system", tokenizer.decode(tokenizer.encode(worked)[:SYSTEM_TOKENS]))
+    for row in rows:
+        yield {"messages": system + said("user", row["question"]) + said("assistant", row["answer"])}
+
+
+def pairs(rows: list[dict[str, str]]) -> Iterator[dict[str, Any]]:
+    """The rejected reply answers the next question."""
+    for row, following in itertools.pairwise(rows):
+        chosen, rejected = (said("assistant", each["answer"]) for each in (row, following))
+        yield {"prompt": said("user", row["question"]), "chosen": chosen, "rejected": rejected}
+
+
+def main() -> None:
+    parser = option_parser(__doc__)
+    parser.add_argument("data", choices=SIZES)
+    add_step_options(parser)
+    parser.add_argument("--trl-batch", nargs="+", type=positive, help="examples or pairs in a micro-batch")
+    parser.set_defaults(row=None, examples=None)
+    options = parser.parse_args()
+    row, examples, batches = SIZES[options.data]
+    examples, is_dpo = options.examples or 24 * GPUS or examples, options.data == "dpo"
+    batches = options.trl_batch or ([2, 4] if GPUS else batches)
+    if any(examples % (batch * options.ranks) for batch in batches):
+        parser.error("--examples must be a multiple of --trl-batch times --ranks, or TRL would repeat some.")
+
+    with scratch_folder(options) as folder:
+        rows = read_jsonl(Path(options.train_file))
+        made = itertools.islice(pairs(rows) if is_dpo else conversations(rows, options.model), examples)
+        options.train_file = str(folder / "made.jsonl")
+        Path(options.train_file).write_text("".join(json.dumps(each) + "\n" for each in made))
+        settings = dict(objective="dpo" if is_dpo else "sft", learning_rate=1e-6 if is_dpo else 2e-5)
+        work = Work.prepare(options, folder, examples, options.steps + 1, max_seq_length=options.row or row, **settings)
+        work.saves = False
+        print(f"{options.model}; {describe_hardware(options.ranks)}\n{work.describe()}\n", flush=True)
+        ours = [
+            Contender(name, partial(work.through_pipetune, "pipetune", onednn))
+            for name, onednn in work.kernels().items()
+        ]
+        trl = partial(work.through_script, "trl", "peer_trl.py", options.ranks, lora=None, **settings)
+        peers = [Contender(f"TRL, batch {batch}", partial(trl, batch=batch), "trl") for batch in batches]
+        race(ours + peers, options.rounds)
+    print_speeds(ours + peers, work.summary.tokens)
+    print_ratios(ours, peers)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,92 @@
+"""What a stage has of each micro-batch: found on the CPUs, agreed on between them, and uploaded before the passes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pipetune.data.batches.loader import MicroBatch
+from pipetune.data.prefixes import PrefixTree
+from pipetune.engine.parallel.layout import Grid
+from pipetune.engine.parallel.mesh import PIPE
+from pipetune.general_util.distributed import World
+from pipetune.models.arch.param_spec import cut
+from pipetune.models.attention.packed import Boundaries
+from pipetune.models.chunked_head import IGNORED, Targets
+from pipetune.models.layers import LayerIO
+from pipetune.models.parallel.group import upload
+
+from .sharing import Computed, offsets_of, tree_of
+from .stage import Stage
+
+
+@dataclass(frozen=True)
+class BatchTensors:
+    boundaries: Boundaries
+    tokens: int  # in this rank's slice
+    inputs: LayerIO | None
+    targets: Targets | None
+    is_filler: bool = False
+
+
+def upload_batches(stage: Stage, grid: Grid, world: World, batches: Sequence[MicroBatch]) -> list[BatchTensors]:
+    """Collective. Those without a target are left out. In lockstep, a replica that then has fewer adds fillers."""
+    own, ranks = grid.stage_of(world.rank), grid.mesh.group(world.rank, PIPE)
+    trees = [tree_of(each.input_ids, each.positions, stage.shares_prefixes) for each in batches if own == 0]
+    targets = {
+        index: stage.loss_fn.targets(each.labels, each.positions, each.extras)
+        for index, each in enumerate(batches if own == grid.head_stage else ())
+        if (each.labels != IGNORED).any()
+    }
+    views = world.channel.gather((trees, {index: _as_bits(each.places) for index, each in targets.items()}))
+    trees, places = views[ranks[0]][0], views[ranks[grid.head_stage]][1]
+    prepare = partial(_upload, stage, world.device)
+    uploaded = [
+        prepare(trees[index], batches[index] if own == 0 else None, targets.get(index), bits)
+        for index, bits in places.items()
+    ]
+    if stage.in_lockstep:
+        empty = MicroBatch.empty()
+        nothing = Targets.of(empty.labels) if own == grid.head_stage else None
+        filler = prepare(PrefixTree((len(empty.input_ids),)), empty if own == 0 else None, nothing, None)
+        missing = max(1, *(len(view[1]) for view in views)) - len(uploaded)
+        uploaded += [filler] * missing
+    return uploaded
+
+
+def _upload(
+    stage: Stage,
+    device: torch.device,
+    tree: PrefixTree,
+    batch: MicroBatch | None,
+    targets: Targets | None,
+    target_bits: np.ndarray | None,
+) -> BatchTensors:
+    """Only the first stage has `batch`, and only the head's has `targets`. A filler has no `target_bits`."""
+    context, move = stage.groups.context, partial(upload, device=device)
+    # transformers' layers cannot take no tokens, so a micro-batch with fewer than ranks gets some without a target.
+    computed = Computed(tree, added := max(0, context.size - int(tree.work.tokens)))
+    lengths = computed.lengths
+    slices = cut(sum(lengths), context.size)
+    own, inputs = slices[context.index], None
+    if batch:
+        ids, positions = (computed.of_inputs(each)[own.start : own.stop] for each in (batch.input_ids, batch.positions))
+        inputs = move(ids), move(positions)
+    if targets:
+        targets = targets._replace(places=computed.places(targets.places))
+        targets = (targets.seen_from(own) if context.size > 1 else targets).map(move)
+    fillers = len(own) if target_bits is None else len(range(max(own.start, sum(lengths) - added), own.stop))
+    sizes = tuple(map(len, slices)) if context.size > 1 else ()
+    boundaries = Boundaries(lengths, offsets_of(lengths, device), sizes, fillers, computed.paths(device))
+    if stage.narrows and target_bits is not None:
+        places = torch.from_numpy(np.flatnonzero(np.unpackbits(target_bits)))
+        boundaries = replace(boundaries, wanted=computed.wanted(places, own, boundaries.keys, device))
+    return BatchTensors(boundaries, len(own), inputs, targets, target_bits is None)
+
+
+def _as_bits(places: Tensor) -> np.ndarray:
+    """A bit for each token, since every rank gets them."""
+    return np.packbits(np.bincount(places.numpy()) > 0)

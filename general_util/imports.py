@@ -1,0 +1,19 @@
+"""Importing the large libraries sooner."""
+
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+@contextmanager
+def importing() -> Iterator[None]:
+    """Keeps the garbage collector off what is imported within it. Only a process of our own may use this.
+
+    Imports make a million objects that never die. The collector would walk them meanwhile, later and at the exit.
+    """
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
