@@ -78,7 +78,9 @@ def main(task: dict) -> None:
     )
     rank = task["lora"]
     adapter = rank and LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", task_type="CAUSAL_LM")
-    dataset, callbacks = Dataset.from_list(examples), [RecordSteps(task["stem"])]
+    # DPOTrainer's ranks pass the reference's scores through a data set's folder, so it must have one.
+    dataset = Dataset.from_json(task["examples"], cache_dir=task["folder"]) if is_dpo else Dataset.from_list(examples)
+    callbacks = [RecordSteps(task["stem"])]
     tokenizer = AutoTokenizer.from_pretrained(task.get("tokenizer", task["model"]))
     (TokenizedDPOTrainer if is_dpo else SFTTrainer)(
         task["model"],
