@@ -9,6 +9,7 @@ from torch import Tensor
 from pipetune.data.prefixes import PrefixTree
 from pipetune.general_util.config.schema import Config
 from pipetune.general_util.errors import UserError
+from pipetune.models.arch.families import FAMILIES
 from pipetune.models.attention.packed import Boundaries, Paths, Wanted
 from pipetune.models.parallel.group import upload
 from pipetune.models.source import ModelSource
@@ -21,17 +22,18 @@ def why_not_shared(config: Config, source: ModelSource) -> str | None:
     """Why common starts are computed for each example, if they are. With share_prefixes=true, that is an error."""
     if config.share_prefixes is False:
         return "share_prefixes=false"
-    noisy = source.outline.noisy_settings
+    noisy, kind = source.outline.noisy_settings, source.config.model_type
     reasons = {
         "get_layers would see other tokens than the examples'": config.get_layers,
         "each example has its own mask under lora.dropout": source.adapter and source.adapter.dropout,
         f"each example has its own noise under the model's {' and '.join(noisy)}": noisy,
         "linear attention's state cannot branch": source.outline.is_recurrent,
+        f"{kind} is no listed type, and may mix tokens outside attention": kind not in FAMILIES,
         "router_loss counts each example's own routes": config.router_loss,
     }
     reason = next((reason for reason, holds in reasons.items() if holds), None)
     if reason and config.share_prefixes is True:
-        raise UserError(f"share_prefixes=true would change the result: {reason}. Remove it.")
+        raise UserError(f"share_prefixes=true could change the result: {reason}. Remove it.")
     return reason
 
 

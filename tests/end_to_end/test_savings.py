@@ -111,12 +111,15 @@ def test_tokens_stay_the_examples_own_and_the_operations_are_those_done(settings
         (dict(lora=dict(rank=2, dropout=0.1)), "lora.dropout"),
         (dict(model_overrides=dict(attention_dropout=0.1)), "attention_dropout"),
         (dict(get_layers=hook("freeze", parts=["embed"])), "get_layers"),
+        ({}, "cohere is no listed type"),
     ],
 )
-def test_sharing_is_off_where_it_would_change_the_result(changes, words, settings):
+def test_sharing_is_off_where_it_could_change_the_result(changes, words, settings, tmp_path):
+    if not changes:
+        settings["model_name_or_path"] = tiny.save_model(tmp_path / "model", model_type="cohere", num_hidden_layers=2)
     source = open_model(config := config_from(**settings | changes))
     assert words in why_not_shared(config, source)
-    with pytest.raises(UserError, match=f"share_prefixes=true would change the result.*{words}"):
+    with pytest.raises(UserError, match=f"share_prefixes=true could change the result.*{words}"):
         why_not_shared(config.with_settings(share_prefixes=True), source)
 
 
