@@ -20,7 +20,7 @@ SIZES |= {"num_hidden_layers": 14, "num_attention_heads": 8, "num_key_value_head
 def main() -> None:
     parser = option_parser(__doc__)
     add_step_options(parser)
-    parser.add_argument("--trl-batch", nargs="+", type=positive, default=[4, 8], help="examples in a micro-batch")
+    parser.add_argument("--trl-batch", nargs="+", type=positive, default=[2, 4], help="examples in a micro-batch")
     parser.add_argument("--kernels", nargs="+", default=["grouped_mm", "eager"], help="TRL's for the experts")
     options = parser.parse_args()
 

@@ -68,6 +68,7 @@ def main(task: dict) -> None:
         # What makes it faster than its defaults.
         gradient_checkpointing=False,
         **({"precompute_ref_log_probs": True} if is_dpo else for_sft),
+        router_aux_loss_coef=0.0,  # TRL would add a balancing loss, which pipetune leaves off by default.
         use_liger_kernel=task.get("liger", False),
         ddp_find_unused_parameters=False,
         optim="adamw_torch_fused",

@@ -37,11 +37,15 @@ def race(contenders: list[Contender], rounds: int) -> None:
         for contender in running:
             contender.runs.append(contender.run())
             print(f"round {number}, {contender.name}: {step_seconds(contender.runs[-1]):.2f} s", file=sys.stderr)
+        _check_losses(contenders)
         running = [
             each
             for each in running
             if not each.family or each is fastest(other for other in running if other.family == each.family)
         ]
+
+
+def _check_losses(contenders: list[Contender]) -> None:
     for step in (0, -1):
         losses = [records[0][step]["loss"] for contender in contenders for records in contender.runs]
         if not math.isclose(min(losses), max(losses), rel_tol=2e-2 if GPUS else 2e-3 if step else 1e-4):
