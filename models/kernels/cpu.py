@@ -35,7 +35,7 @@ def _has_matmul(dtype: torch.dtype) -> bool:
 
 
 def onednn_matmul(left: Tensor, right: Tensor) -> Tensor:
-    if right.numel() <= TILE or len(right) <= right.shape[1]:
+    if right.numel() <= TILE or len(right) <= right.shape[1] or not right.is_contiguous():
         return _by_onednn(left, right)
     first, *others = tiles(*right.shape)
     total = _by_onednn(left[..., first], right[first])
@@ -56,4 +56,6 @@ def _amd_with_onednn() -> bool:
 
 
 def _by_onednn(left: Tensor, right: Tensor) -> Tensor:
+    # For a matrix with gaps between its rows, oneDNN takes a reference kernel that is hundreds of times as slow.
+    right = right if right.T.is_contiguous() else right.contiguous()
     return torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], "")

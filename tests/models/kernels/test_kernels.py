@@ -18,6 +18,7 @@ from transformers.models.llama.modeling_llama import LlamaDecoderLayer, LlamaRot
 
 from pipetune.general_util.errors import UserError
 from pipetune.models.kernels import cpu, elementwise
+from pipetune.models.kernels.cpu import onednn_matmul
 from pipetune.models.kernels.deferred_wgrad import WeightGradients
 from pipetune.models.kernels.linear import redirect_gradients
 from pipetune.models.kernels.patching import fuse, with_kernel
@@ -166,3 +167,19 @@ def check_liger():
 def test_ligers_kernels_in_tritons_interpreter():
     command = [sys.executable, "-c", "import test_kernels; test_kernels.check_liger()"]
     subprocess.run(command, cwd=os.path.dirname(__file__), env=os.environ | {"TRITON_INTERPRET": "1"}, check=True)
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+def test_onednn_never_gets_a_matrix_with_gaps(monkeypatch):
+    kernel, dense = torch.ops.mkldnn._linear_pointwise, []
+
+    def noting(left, weight, *others):
+        dense.append(weight.is_contiguous() or weight.T.is_contiguous())
+        return kernel(left, weight, *others)
+
+    monkeypatch.setattr(torch.ops.mkldnn, "_linear_pointwise", noting)
+    weight = torch.randn(700, 1600, generator=torch.Generator().manual_seed(0))
+    for right in (weight, weight.T, weight.T.contiguous(), weight[:, :900], weight[:, :900].T):
+        left = torch.ones(3, len(right))
+        torch.testing.assert_close(onednn_matmul(left, right), left @ right, rtol=1e-4, atol=1e-3)
+    assert dense and all(dense)
