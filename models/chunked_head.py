@@ -124,8 +124,9 @@ class HeadLoss:
         targets: Targets,
         gradients: WeightGradients | None,
         weights: Tensor | None,
+        kept: list[Tensor] | None = None,
     ) -> Tensor:
-        """The summed loss. Its gradient weighs each target by `weights`, if given."""
+        """The summed loss. Its gradient weighs each target by `weights`, if given. It takes what is in `kept`."""
         hidden, weight = outputs
         main_gradient = None
         if gradients and (parameter := _viewed_whole(weight)) is not None and gradients.takes(parameter):
@@ -135,16 +136,20 @@ class HeadLoss:
         own, indices = targets.own()
         # Under shared prefixes a token may have many targets, whose gradients are not to be added in 16 bits.
         hidden, weights = take_rows(hidden, own.places), None if weights is None else weights[indices]
-        total = _ChunkedHead.apply(hidden, weight, own.labels, self, weights, main_gradient)
+        total = _ChunkedHead.apply(hidden, weight, own.labels, self, weights, main_gradient, kept)
         return total if self._context.size == 1 else total - total.detach() + self._context.sum_(total.detach().clone())
 
     @torch.no_grad()
-    def token_losses(self, outputs: tuple[Tensor, Tensor], targets: Targets) -> Tensor:
-        """Each target's cross-entropy, in fp32."""
+    def token_losses(
+        self, outputs: tuple[Tensor, Tensor], targets: Targets, kept: list[Tensor] | None = None
+    ) -> Tensor:
+        """Each target's cross-entropy, in fp32. `kept` gets the first chunk's logits, for `weighted` to use next."""
         (hidden, weight), (own, indices) = outputs, targets.own()
         of_own = hidden.new_empty(len(own.labels), dtype=torch.float32)
-        for chunk in self.chunks(len(own.labels), weight, whole=False):
+        for chunk in reversed(self.chunks(len(own.labels), weight, whole=False)):
             logits, labels = self.own_logits(hidden[own.places[chunk]], weight), own.labels[chunk]
+            if kept is not None and chunk.start == 0:
+                kept.append(logits.clone() if self.vocabulary else logits)  # A split vocabulary's loss overwrites them.
             if self.vocabulary:
                 of_own[chunk] = self.vocabulary.cross_entropy(logits, labels, None)[0]
             else:
@@ -199,6 +204,7 @@ class _ChunkedHead(torch.autograd.Function):
         head: HeadLoss,
         weights: Tensor | None,
         main_gradient: Tensor | None,
+        kept: list[Tensor] | None,
     ) -> Tensor:
         hidden_gradient = torch.zeros_like(hidden) if ctx.needs_input_grad[0] else None
         weight_gradient = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
@@ -206,7 +212,7 @@ class _ChunkedHead(torch.autograd.Function):
         training = hidden_gradient is not None or main_gradient is not None
         total, scale = hidden.new_zeros((), dtype=torch.float32), head.gradient_scale
         for chunk in head.chunks(len(labels), weight, whole=head.token_loss is not None):
-            logits = head.own_logits(hidden[chunk], weight)
+            logits = kept.pop() if kept else head.own_logits(hidden[chunk], weight)
             slopes = (logits / head.cap).square_().neg_().add_(1) if head.cap and training else None
             scales = scale if weights is None else scale * weights[chunk].unsqueeze(1)
             loss, gradient = head.of_own_logits(logits, labels[chunk], scales if training else None)
@@ -228,7 +234,7 @@ class _ChunkedHead(torch.autograd.Function):
     def backward(ctx: Any, *output_gradients: Tensor) -> tuple[Tensor | None, ...]:
         correction = output_gradients[0] / ctx.scale
         gradients, ctx.gradients = ctx.gradients, None
-        return *(part if part is None else part.mul_(correction) for part in gradients), None, None, None, None
+        return *(part if part is None else part.mul_(correction) for part in gradients), None, None, None, None, None
 
 
 def _viewed_whole(view: Tensor) -> Tensor | None:

@@ -46,18 +46,21 @@ class PreferenceLoss(HeadLoss):
         return -nn.functional.logsigmoid(margins), margins
 
     def on(self, outputs: tuple[Tensor, Tensor], targets: Targets, gradients: WeightGradients | None = None) -> Tensor:
-        """The logits are computed twice, because a token's weight in the gradient depends on its whole pair."""
-        sums, weights = self.sums_and_weights(self.log_probabilities(outputs, targets), targets)
-        return self.finish(sums, self.weighted(outputs, targets, gradients, weights))
+        """A token's weight in the gradient depends on its whole pair, so all chunks but one are computed twice."""
+        kept: list[Tensor] = []
+        sums, weights = self.sums_and_weights(self.log_probabilities(outputs, targets, kept), targets)
+        return self.finish(sums, self.weighted(outputs, targets, gradients, weights, kept))
 
     def score(self, outputs: tuple[Tensor, Tensor], targets: Targets) -> Tensor:
         return self.sums(self.log_probabilities(outputs, targets), targets)
 
     @torch.no_grad()
-    def log_probabilities(self, outputs: tuple[Tensor, Tensor], targets: Targets) -> Tensor:
+    def log_probabilities(
+        self, outputs: tuple[Tensor, Tensor], targets: Targets, kept: list[Tensor] | None = None
+    ) -> Tensor:
         """[pairs, 2]: each reply's log-probability, in fp64, since a margin is a small difference of large sums."""
         sums = torch.zeros_like(targets.extras[REPLY_LENGTHS], dtype=torch.float64)
-        sums.index_add_(0, targets.extras[SEQUENCE_IDS], self.token_losses(outputs, targets).double(), alpha=-1)
+        sums.index_add_(0, targets.extras[SEQUENCE_IDS], self.token_losses(outputs, targets, kept).double(), alpha=-1)
         return sums.view(-1, 2)
 
     def sums(self, scores: Tensor, targets: Targets) -> Tensor:
