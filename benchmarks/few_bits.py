@@ -5,6 +5,7 @@
 docs/benchmarks.md has the method.
 """
 
+import ctypes
 import json
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
@@ -38,6 +39,7 @@ def load(model: str, quantize: str | None) -> tuple[int, int]:
     """In a process of its own: the bytes that the loaded layers add, and the most that loading them added."""
 
     def held() -> int:
+        ctypes.CDLL(None).malloc_trim(0)  # What is free again belongs to the peak, and not to the layers.
         return torch.cuda.memory_allocated() if GPUS else psutil.Process().memory_info().rss
 
     bitsandbytes()
@@ -82,7 +84,7 @@ def save_model_and_rows(work: Work, folder: Path) -> None:
 def main() -> None:
     parser = option_parser(__doc__)
     add_step_options(parser)
-    parser.set_defaults(examples=72 * GPUS or 8, row=2048 if GPUS else 320)
+    parser.set_defaults(examples=72 * GPUS or 8, row=2048 if GPUS else 800)
     parser.add_argument("--trl-batch", nargs="+", type=positive, default=[2, 4], help="examples in a micro-batch")
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     options = parser.parse_args()
