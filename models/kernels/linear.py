@@ -12,7 +12,7 @@ from pipetune.models.quantized.weight import QuantizedWeight, dense
 from .cpu import is_emulated, suits_onednn
 from .deferred_wgrad import RemoteInputs, WeightGradients
 from .forwards import modules_like, replace_forward
-from .matmul import matmul
+from .matmul import add_matmul, matmul
 
 WeightGradient = Callable[[Tensor, Tensor], Tensor | None]
 """(output gradient [tokens, out], inputs [tokens, in]) -> the weight's gradient, or None if it is dealt with."""
@@ -126,12 +126,30 @@ class _Multiply(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, hidden_from_autograd: tuple[Tensor], tap: Tensor | None) -> Tensor:
         (ctx.weight,) = hidden_from_autograd
-        return matmul(inputs, dense(ctx.weight).T).detach()  # A view could not be changed in place.
+        return _outputs(inputs, ctx.weight).detach()  # A view could not be changed in place.
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, None, Tensor | None]:
         gradient, (for_inputs, _, for_tap) = gradients[0].contiguous(), ctx.needs_input_grad
-        return matmul(gradient, dense(ctx.weight)) if for_inputs else None, None, gradient if for_tap else None
+        return _input_gradient(gradient, ctx.weight) if for_inputs else None, None, gradient if for_tap else None
+
+
+def _outputs(inputs: Tensor, weight: Tensor | QuantizedWeight) -> Tensor:
+    if not (isinstance(weight, QuantizedWeight) and weight.is_tiled):
+        return matmul(inputs, dense(weight).T)
+    outputs = inputs.new_empty(*inputs.shape[:-1], weight.shape[0])
+    for rows, tile in weight.tiles():
+        outputs[..., rows] = matmul(inputs, tile.T)
+    return outputs
+
+
+def _input_gradient(gradient: Tensor, weight: Tensor | QuantizedWeight) -> Tensor:
+    if not (isinstance(weight, QuantizedWeight) and weight.is_tiled):
+        return matmul(gradient, dense(weight))
+    total = gradient.new_zeros(*gradient.shape[:-1], weight.shape[1], dtype=torch.float32)
+    for rows, tile in weight.tiles():
+        add_matmul(_as_rows(total), _as_rows(gradient)[:, rows].float(), tile.float())
+    return total.to(gradient.dtype)
 
 
 def _as_rows(tensor: Tensor) -> Tensor:

@@ -22,6 +22,7 @@ BLOCK, SCALES_BLOCK = 64, 256
 BYTES = 1 / 2 + 1 / BLOCK + 4 / (BLOCK * SCALES_BLOCK)  # for each number
 QUANTISED_AT_ONCE = 2**18  # numbers; on a CPU, quantising takes 16 bytes for each
 DEQUANTISED_AT_ONCE = {"cpu": 1, "cuda": 2**27}  # numbers, but at least one expert
+TILE = 2**20  # numbers of one matrix that a CPU dequantises at once, but at least a block's worth of rows
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,25 +86,45 @@ class QuantizedWeight:
         for first in dict.fromkeys(expert - expert % step for expert in (range(count) if wanted is None else wanted)):
             yield first, self._dequantize(slice(first * each, (first + step) * each)).view(-1, *self.shape[1:])
 
+    @property
+    def is_tiled(self) -> bool:
+        """Whether a matmul takes it in `tiles`. Whole matrices would leave holes in a CPU's heap."""
+        return self.packed.is_cpu and len(self.packed) == 1 and math.prod(self.shape) > TILE
+
+    def tiles(self) -> Iterator[tuple[slice, Tensor]]:
+        """Runs of a single matrix's rows, each of whole blocks, with their values."""
+        (rows, columns), block, scales = self.shape, self.state.blocksize, self._block_scales(slice(None))[0]
+        step = max(1, TILE // (columns * block)) * block
+        for first, packed, own in zip(
+            range(0, rows, step),
+            self.packed[0].split(step * columns // 2),
+            scales.split(step * columns // block),
+            strict=True,
+        ):
+            yield slice(first, first + step), self._values(packed, own, min(step, rows - first))
+
     def _dequantize(self, which: slice) -> Tensor:
-        library, state, packed, scales = bitsandbytes(), self.state, self.packed[which], self.scales[which]
-        rows, columns = state.shape
-        if self.offsets is not None and self.outer_scales is not None:
-            outer, inner = self.outer_scales[which].flatten(), state.state2
-            runs = library.QuantState(outer, code=inner.code, blocksize=inner.blocksize, dtype=torch.float32)
-            scales = library.dequantize_blockwise(scales.flatten(), runs).view(len(packed), -1) + self.offsets[which]
-            scales = scales[:, : -(-rows * columns // state.blocksize)]
+        packed, scales, (rows, columns) = self.packed[which], self._block_scales(which), self.state.shape
+        if len(packed) == 1 or rows * columns % self.state.blocksize == 0:
+            return self._values(packed, scales, len(packed) * rows)
+        # No block may span two matrices.
+        return torch.cat([self._values(*matrix, rows) for matrix in zip(packed, scales, strict=True)])
 
-        def of(packed: Tensor, scales: Tensor) -> Tensor:
-            shape = torch.Size([len(packed) * rows, columns])
-            whole = library.QuantState(
-                scales.flatten(), shape, state.code, state.blocksize, state.quant_type, self.dtype
-            )
-            return library.dequantize_4bit(packed.view(-1, 1), whole)
+    def _block_scales(self, which: slice) -> Tensor:
+        """[matrices, blocks], in fp32."""
+        library, scales, inner = bitsandbytes(), self.scales[which], self.state.state2
+        if self.offsets is None or self.outer_scales is None:
+            return scales
+        outer = self.outer_scales[which].flatten()
+        runs = library.QuantState(outer, code=inner.code, blocksize=inner.blocksize, dtype=torch.float32)
+        scales = library.dequantize_blockwise(scales.flatten(), runs).view(len(scales), -1) + self.offsets[which]
+        return scales[:, : -(-math.prod(self.state.shape) // self.state.blocksize)]
 
-        if len(packed) == 1 or rows * columns % state.blocksize == 0:
-            return of(packed, scales)
-        return torch.cat(list(map(of, packed.split(1), scales.split(1))))  # No block may span two matrices.
+    def _values(self, packed: Tensor, scales: Tensor, rows: int) -> Tensor:
+        library, state = bitsandbytes(), self.state
+        shape = torch.Size([rows, state.shape[1]])
+        whole = library.QuantState(scales.flatten(), shape, state.code, state.blocksize, state.quant_type, self.dtype)
+        return library.dequantize_4bit(packed.view(-1, 1), whole)
 
 
 def dense(weight: Tensor | QuantizedWeight) -> Tensor:

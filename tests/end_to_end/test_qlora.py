@@ -15,6 +15,7 @@ from pipetune.general_util.config.loading import config_from
 from pipetune.general_util.errors import UserError
 from pipetune.models.attention.packed import per_example_sdpa
 from pipetune.models.builder import ModelLayers
+from pipetune.models.kernels.linear import linear_forward
 from pipetune.models.quantized import weight as quantized
 from pipetune.models.quantized.library import bitsandbytes
 from support import stored, tiny
@@ -181,6 +182,27 @@ def test_a_weight_has_bitsandbytes_own_values_whatever_is_done_at_once(shape, mo
     )
     expected = torch.stack([library.dequantize_4bit(*each) for each in parts]).view(shape)
     assert torch.equal(quantized.QuantizedWeight.of(tensor, CPU, torch.float32).dense(), expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("shape", [(256, 64), (193, 71), (130, 600)])
+def test_a_matmul_by_tiles_is_that_of_the_whole_weight(shape, dtype, monkeypatch):
+    monkeypatch.setattr(quantized, "TILE", 2**13)
+    torch.manual_seed(0)
+    layer, weight = torch.nn.Linear(1, 1, bias=False), quantized.QuantizedWeight.of(torch.randn(shape), CPU, dtype)
+    del layer.weight
+    layer.weight, whole = weight, weight.dense()
+    tiles = [tile for _, tile in weight.tiles()]
+    assert weight.is_tiled and len(tiles) > 1 and torch.equal(torch.cat(tiles), whole)
+
+    inputs = torch.randn(2, 5, shape[1], dtype=dtype, requires_grad=True)
+    gradient = torch.randn(2, 5, shape[0], dtype=dtype)
+    (outputs := linear_forward(layer, inputs)).backward(gradient)
+    for ours, exact in [
+        (outputs, inputs.double() @ whole.double().T),
+        (inputs.grad, gradient.double() @ whole.double()),
+    ]:
+        assert ours.dtype == dtype and (ours - exact).norm() < 4 * torch.finfo(dtype).eps * exact.norm()
 
 
 def test_no_dequantised_weight_waits_for_the_backward_pass(untied, monkeypatch):
