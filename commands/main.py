@@ -55,7 +55,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _parser() -> Parser:
-    parser = Parser(prog="pipetune", description="Fine-tune Hugging Face LLaMA-family models across pipeline stages.")
+    parser = Parser(prog="pipetune", description="Fine-tune Hugging Face language models across pipeline stages.")
     parser.add_argument("--version", action=_ShowVersion, nargs=0, help="show the version and exit")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
 

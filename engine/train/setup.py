@@ -62,8 +62,8 @@ class RunSetup:
     def describe(self) -> str:
         data = self.training.summary
         lines = [
-            f"{data.examples:,} examples, {data.tokens:,} tokens ({data.supervised_tokens:,} trained on), "
-            f"{data.rows:,} rows; {counted(self.lr_schedule.total_steps, 'step')} in all",
+            f"{counted(data.examples, 'example')}, {data.tokens:,} tokens ({data.supervised_tokens:,} trained on), "
+            f"{counted(data.rows, 'row')}; {counted(self.lr_schedule.total_steps, 'step')} in all",
             f"train_file: read as {data.shapes}",
             *data.notes,
             _about_sharing(self.training),
