@@ -8,9 +8,11 @@ docs/benchmarks.md has the method.
 
 import itertools
 import json
+import math
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
+from statistics import mean
 from typing import Any
 
 from harness import GPUS, Work, add_step_options, describe_hardware, option_parser, positive, read_jsonl, scratch_folder
@@ -18,8 +20,9 @@ from race import Contender, print_ratios, print_speeds, race
 from transformers import AutoTokenizer
 
 SYSTEM_TOKENS = 1000
+AS_LONG = 0.1  # the share by which a prompt's length may differ from the mean of its replies'
 # pipetune's rows, and on a CPU the examples in a step and in a micro-batch of TRL's.
-SIZES = {"system": (4096, 6, [1]), "dpo": (1024, 8, [1, 2])}
+SIZES = {"system": (4096, 12, [1]), "dpo": (1024, 12, [1, 2])}
 
 
 def said(role: str, content: str) -> list[dict[str, str]]:
@@ -35,11 +38,14 @@ def conversations(rows: list[dict[str, str]], model: str) -> Iterator[dict[str, 
         yield {"messages": system + said("user", row["question"]) + said("assistant", row["answer"])}
 
 
-def pairs(rows: list[dict[str, str]]) -> Iterator[dict[str, Any]]:
-    """The rejected reply answers the next question."""
+def pairs(rows: list[dict[str, str]], model: str) -> Iterator[dict[str, Any]]:
+    """The rejected reply answers the next question. Only pairs whose prompt is as long as their replies are kept."""
+    tokenizer = AutoTokenizer.from_pretrained(model)
     for row, following in itertools.pairwise(rows):
-        chosen, rejected = (said("assistant", each["answer"]) for each in (row, following))
-        yield {"prompt": said("user", row["question"]), "chosen": chosen, "rejected": rejected}
+        prompt, answers = said("user", row["question"]), (row["answer"], following["answer"])
+        length = len(tokenizer.apply_chat_template(prompt, add_generation_prompt=True, return_dict=False))
+        if math.isclose(length, mean(len(tokenizer.encode(each)) for each in answers), rel_tol=AS_LONG):
+            yield {"prompt": prompt, "chosen": said("assistant", answers[0]), "rejected": said("assistant", answers[1])}
 
 
 def main() -> None:
@@ -57,7 +63,7 @@ def main() -> None:
 
     with scratch_folder(options) as folder:
         rows = read_jsonl(Path(options.train_file))
-        made = itertools.islice(pairs(rows) if is_dpo else conversations(rows, options.model), examples)
+        made = itertools.islice((pairs if is_dpo else conversations)(rows, options.model), examples)
         options.train_file = str(folder / "made.jsonl")
         Path(options.train_file).write_text("".join(json.dumps(each) + "\n" for each in made))
         settings = dict(objective="dpo" if is_dpo else "sft", learning_rate=1e-6 if is_dpo else 2e-5)
