@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from harness import option_parser, positive, read_jsonl, run_pipetune, scratch_folder, write_settings
+from harness import PIPETUNE, option_parser, positive, read_jsonl, run, scratch_folder, write_settings
 
 ALLOWED = 0.03  # of the improvement under fp32 masters
 
@@ -63,7 +63,9 @@ def main() -> None:
 
         def held_out_loss(name: str) -> float:
             settings = write_settings(folder / f"{name}.yaml", **shared | RUNS[name], output_dir=folder / name)
-            run_pipetune(settings, options, folder / f"{name}.log")
+            command = [PIPETUNE, "train", "--nproc", str(options.ranks), "--config", settings, *options.set]
+            # Runs that each took all the cores would spin in each other's way.
+            run(command, options.ranks * options.at_once, folder / f"{name}.log")
             return read_jsonl(folder / name / "metrics.jsonl")[-1]["eval_loss"]
 
         with ThreadPoolExecutor(options.at_once) as pool:

@@ -53,6 +53,7 @@ def main() -> None:
     parser.add_argument("data", choices=SIZES)
     add_step_options(parser)
     parser.add_argument("--trl-batch", nargs="+", type=positive, help="examples or pairs in a micro-batch")
+    parser.add_argument("--rows", nargs="+", type=positive, default=[1, 2], help="in a micro-batch of pipetune's")
     parser.set_defaults(row=None, examples=None)
     options = parser.parse_args()
     row, examples, batches = SIZES[options.data]
@@ -70,9 +71,11 @@ def main() -> None:
         work = Work.prepare(options, folder, examples, options.steps + 1, max_seq_length=options.row or row, **settings)
         work.saves = False
         print(f"{options.model}; {describe_hardware(options.ranks)}\n{work.describe()}\n", flush=True)
+        run = partial(work.through_pipetune, "pipetune")
         ours = [
-            Contender(name, partial(work.through_pipetune, "pipetune", onednn))
+            Contender(f"{name}, batch {size}", partial(run, onednn, per_gpu_train_batch_size=size))
             for name, onednn in work.kernels().items()
+            for size in dict.fromkeys(options.rows)
         ]
         trl = partial(work.through_script, "trl", "peer_trl.py", options.ranks, lora=None, **settings)
         peers = [Contender(f"TRL, batch {batch}", partial(trl, batch=batch), "trl") for batch in batches]
