@@ -8,6 +8,7 @@ docs/benchmarks.md has the method.
 import ctypes
 import json
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
@@ -32,6 +33,8 @@ from pipetune.models.quantized.library import bitsandbytes
 SIZES = {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 12, "vocab_size": 8192}
 SIZES |= {"num_attention_heads": 16, "num_key_value_heads": 4}
 RANK, PARTS = 16, ["loading", "speed", "plan"]
+QLORA = {"quantize": "nf4", "lora": {"rank": RANK}}
+TO_FILL_ROWS = 8  # times a step's examples; plan must allow for full rows, and a few examples do not fill theirs
 DEVICE = torch.device("cuda" if GPUS else "cpu")
 
 
@@ -65,6 +68,19 @@ def planned_bytes(work: Work, settings: dict) -> float:
     return max(Search(config, open_model(config), cluster, workload).options()[0].forecast.device_bytes)
 
 
+def print_beside_plan(work: Work) -> None:
+    ranks = work.options.ranks
+    formats = {"NF4": QLORA, "The 16-bit optimiser": {"precision": "bf16", "optimizer_precision": "bf16"}}
+    for name, own in formats.items():
+        settings = own | {"num_stages": ranks, "schedule": "1f1b", "global_batch_size": 2 * ranks}
+        measured = max(rank[-1]["held_bytes"] for rank in work.through_pipetune("planned", **settings))
+        planned = planned_bytes(work, settings)
+        print(
+            f"{name}: the fullest stage has {measured / 1e6:,.0f} MB; "
+            f"plan says {planned / 1e6:,.0f} ({planned / measured - 1:+.0%})."
+        )
+
+
 def save_model_and_rows(work: Work, folder: Path) -> None:
     """The examples keep their lengths and their supervised tokens. Their ids are folded into the small vocabulary."""
     torch.manual_seed(0)
@@ -90,21 +106,24 @@ def main() -> None:
     options = parser.parse_args()
 
     with scratch_folder(options) as folder:
-        save_model_and_rows(Work.prepare(options, folder, options.examples, 1, max_seq_length=options.row), folder)
-        work = Work.prepare(
-            options, folder, options.examples, options.steps + 1, max_seq_length=options.row, save_seconds=0
-        )
-        work.saves = False
+
+        def prepare(examples: int) -> Work:
+            work = Work.prepare(
+                options, folder, examples, options.steps + 1, max_seq_length=options.row, save_seconds=0
+            )
+            return replace(work, saves=False)
+
+        save_model_and_rows(prepare(TO_FILL_ROWS * options.examples), folder)
+        work = prepare(options.examples)
         print(
             f"{work.parameters / 1e6:,.0f}M parameters; {describe_hardware(options.ranks)}\n{work.describe()}\n",
             flush=True,
         )
         if "loading" in options.parts:
             print_loading(options.model)
-        qlora = {"quantize": "nf4", "lora": {"rank": RANK}}
         if "speed" in options.parts:
             # Like TRL's, each rank has the whole base, which in 4 bits it can afford.
-            run = partial(work.through_pipetune, "pipetune", num_stages=1, **qlora)
+            run = partial(work.through_pipetune, "pipetune", num_stages=1, **QLORA)
             ours = [Contender(name, partial(run, onednn)) for name, onednn in work.kernels().items()]
             trl = partial(
                 work.through_script,
@@ -119,15 +138,8 @@ def main() -> None:
             race(ours + peers, options.rounds)
             print_speeds(ours + peers, work.summary.tokens)
             print_ratios(ours, peers)
-        formats = {"NF4": qlora, "The 16-bit optimiser": {"precision": "bf16", "optimizer_precision": "bf16"}}
-        for name, own in formats.items() if "plan" in options.parts else ():
-            settings = own | {"num_stages": options.ranks, "schedule": "1f1b"}
-            measured = max(rank[-1]["held_bytes"] for rank in work.through_pipetune("planned", **settings))
-            planned = planned_bytes(work, settings)
-            print(
-                f"{name}: the fullest stage has {measured / 1e6:,.0f} MB; "
-                f"plan says {planned / 1e6:,.0f} ({planned / measured - 1:+.0%})."
-            )
+        if "plan" in options.parts:
+            print_beside_plan(prepare(TO_FILL_ROWS * options.examples))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Matmuls that torch does slowly on a CPU: on AMD's, fp32 by Intel's MKL, where oneDNN is twice as fast; and 16 bits.
+"""Matmuls that torch does slowly on a CPU: on some of AMD's, fp32 by MKL, where oneDNN is twice as fast; and 16 bits.
 
 Nothing here runs on a GPU. `torch.backends.mkldnn.enabled = False` turns oneDNN off.
 """
