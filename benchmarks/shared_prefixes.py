@@ -53,7 +53,7 @@ def main() -> None:
     parser.add_argument("data", choices=SIZES)
     add_step_options(parser)
     parser.add_argument("--trl-batch", nargs="+", type=positive, help="examples or pairs in a micro-batch")
-    parser.add_argument("--rows", nargs="+", type=positive, default=[1, 2], help="in a micro-batch of pipetune's")
+    parser.add_argument("--batch", nargs="+", type=positive, default=[1, 2], help="rows in pipetune's micro-batch")
     parser.set_defaults(row=None, examples=None)
     options = parser.parse_args()
     row, examples, batches = SIZES[options.data]
@@ -64,7 +64,9 @@ def main() -> None:
 
     with scratch_folder(options) as folder:
         rows = read_jsonl(Path(options.train_file))
-        made = itertools.islice((pairs if is_dpo else conversations)(rows, options.model), examples)
+        made = list(itertools.islice((pairs if is_dpo else conversations)(rows, options.model), examples))
+        if len(made) < examples:
+            parser.error(f"a step needs {examples} examples that suit it, and {options.train_file} has {len(made)}.")
         options.train_file = str(folder / "made.jsonl")
         Path(options.train_file).write_text("".join(json.dumps(each) + "\n" for each in made))
         settings = dict(objective="dpo" if is_dpo else "sft", learning_rate=1e-6 if is_dpo else 2e-5)
@@ -75,7 +77,7 @@ def main() -> None:
         ours = [
             Contender(f"{name}, batch {size}", partial(run, onednn, per_gpu_train_batch_size=size))
             for name, onednn in work.kernels().items()
-            for size in dict.fromkeys(options.rows)
+            for size in dict.fromkeys(options.batch)
         ]
         trl = partial(work.through_script, "trl", "peer_trl.py", options.ranks, lora=None, **settings)
         peers = [Contender(f"TRL, batch {batch}", partial(trl, batch=batch), "trl") for batch in batches]
