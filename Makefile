@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
-PACKAGES := _compat commands launch engine checkpoint models data general_util
+PACKAGES := commands launch engine checkpoint models data general_util
 
 .PHONY: install transformers-4 demo demo-lora demo-qlora demo-dpo test test-all lint
 

@@ -3,7 +3,6 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from ._compat.importer import install
 from .general_util.errors import Interrupted, PipetuneError, Stopped, UserError
 
 if TYPE_CHECKING:
@@ -36,8 +35,6 @@ _HOMES = {
     "convert": "checkpoint.conversion",
     "export": "checkpoint.conversion",
 }
-
-install()
 
 if not TYPE_CHECKING:  # A type checker would take every misspelt name for one of these.
 

@@ -1,7 +1,7 @@
 from setuptools import find_packages, setup
 from setuptools.command.build_py import build_py
 
-FOLDERS = ["_compat", "conf", "commands", "launch", "engine", "checkpoint", "models", "data", "general_util"]
+FOLDERS = ["conf", "commands", "launch", "engine", "checkpoint", "models", "data", "general_util"]
 PACKAGES = find_packages(include=[pattern for folder in FOLDERS for pattern in (folder, f"{folder}.*")])
 
 

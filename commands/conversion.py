@@ -47,8 +47,6 @@ def run_convert(arguments: argparse.Namespace) -> None:
 def run_export(arguments: argparse.Namespace) -> None:
     from pipetune.checkpoint.conversion import export
 
-    # A released caller's namespace lacks these.
-    later = {key: getattr(arguments, key) for key in ("max_shard_size", "push", "public") if key in arguments}
     _exit_on_sigterm()
     export(
         arguments.src,
@@ -57,10 +55,12 @@ def run_export(arguments: argparse.Namespace) -> None:
         overwrite=arguments.overwrite,
         base=arguments.base,
         adapter=arguments.adapter,
-        **later,
+        max_shard_size=arguments.max_shard_size,
+        push=arguments.push,
+        public=arguments.public,
     )
     print(f"Wrote {arguments.dst}")
-    if later.get("push"):
+    if arguments.push:
         print(f"Pushed it to {arguments.push}, which is {'public' if arguments.public else 'private'}")
 
 

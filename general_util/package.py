@@ -3,7 +3,7 @@
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-FOLDERS = ("_compat", "commands", "launch", "engine", "checkpoint", "models", "data", "general_util")
+FOLDERS = ("commands", "launch", "engine", "checkpoint", "models", "data", "general_util")
 
 
 def source_files() -> list[Path]:

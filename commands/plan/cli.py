@@ -36,7 +36,7 @@ def run(arguments: argparse.Namespace) -> int:
     from .api import plan
 
     config = read_config(arguments)
-    hardware = Hardware(**{field.name: getattr(arguments, field.name, None) for field in fields(Hardware)})
+    hardware = Hardware(**{field.name: getattr(arguments, field.name) for field in fields(Hardware)})
     if not (hardware.gpu or hardware.instance):
         keep_freed_memory()  # Ranks do so too. It cannot be undone, so `plan` leaves it to the owner of the process.
     return print_plan(lambda: plan(config, **asdict(hardware)), hardware, arguments)
@@ -47,7 +47,7 @@ def print_plan(make: Callable[[], Plan], hardware: Hardware, arguments: argparse
 
     def show(plan: Plan) -> None:
         plan = replace(plan, train_command=replace(plan.train_command, given=arguments_of_command_line(arguments)))
-        print(as_jsonl(plan) if arguments.jsonl else as_text(plan, hardware, getattr(arguments, "details", False)))
+        print(as_jsonl(plan) if arguments.jsonl else as_text(plan, hardware, arguments.details))
 
     try:
         with redirect_stdout(sys.stderr):  # A user's hook may print.

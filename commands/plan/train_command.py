@@ -52,9 +52,9 @@ def unset_keys(config: "Config") -> tuple[str, ...]:
 def arguments_of_command_line(arguments: argparse.Namespace) -> Arguments:
     files = {
         "--config": arguments.config,
-        "-cp": getattr(arguments, "config_path", None),
-        "-cn": getattr(arguments, "config_name", None),
-        "-cd": getattr(arguments, "config_dir", None),
+        "-cp": arguments.config_path,
+        "-cn": arguments.config_name,
+        "-cd": arguments.config_dir,
     }
     options = [word for flag, name in files.items() if name for word in _option(flag, name)]
     return Arguments(tuple(options), tuple(arguments.settings))

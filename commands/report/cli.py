@@ -23,7 +23,7 @@ def run(arguments: argparse.Namespace) -> None:
     from .comparison import names_of, render_comparison
     from .page import render_page
 
-    given = [arguments.output_dir, *getattr(arguments, "others", [])]
+    given = [arguments.output_dir, *arguments.others]
     if "" in (*given, arguments.output):  # An unset shell variable gives this.
         raise UserError("RUN and --output cannot be empty.")
     if any("://" in name for name in given):

@@ -9,10 +9,10 @@ import torch
 
 from pipetune.data.dataset import PackedDataset
 from pipetune.data.formats.rows import BadRow
-from pipetune.data.randomness import seeded
 from pipetune.data.schema.token_rows import IGNORE
 from pipetune.data.tokenization.row_encoder import check_vocabulary
 from pipetune.general_util.errors import UserError
+from pipetune.general_util.seeding import seeded
 
 DEFAULT_GLOBAL_BATCH_SIZE = 16
 

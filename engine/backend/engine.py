@@ -100,12 +100,6 @@ class Engine(TrainingEngine, ds_internals.WithExperts, PipelineEngine):
         norm = self.get_global_grad_norm()
         return StepResult(float(loss), float(norm), rate, not self.was_step_applied(), self._metrics(denominator))
 
-    def summed_loss(self, batches: list[MicroBatch]) -> float:
-        """The loss summed over this replica's targets on the stage with the head, and 0 on the others."""
-        self.module.loss_fn.factor = 1.0
-        losses = self.eval_batch(_as_tuples(batches), reduce_output=None, bcast_loss=False)
-        return math.fsum(torch.stack(losses).tolist()) if losses else 0.0
-
     def try_weights(self, batches: list[MicroBatch], denominator: int) -> float:
         self.module.loss_fn.factor = 1 / max(1, denominator)
         self.module.train()

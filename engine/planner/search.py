@@ -253,12 +253,6 @@ class Search:
         return chosen if chosen.forecast.fits else min(plain, chosen, key=lambda each: each.forecast.excess)
 
 
-def list_options(
-    config: Config, source: ModelSource, cluster: Cluster, workload: Workload, measured: DeviceSpeed | None = None
-) -> list[Option]:
-    return Search(config, source, cluster, workload, measured).options()
-
-
 def _rank(option: Option) -> tuple[bool, float, float]:
     return not option.forecast.fits, badness(option.forecast)[0], _seconds_per_token(option)
 

@@ -32,7 +32,7 @@ class Loop:
         checkpoints: CheckpointManager,
         reporter: Reporter,
         callbacks: Callbacks,
-        meter: ThroughputMeter | None = None,
+        meter: ThroughputMeter,
     ) -> None:
         self._config, self._setup, self._engine = config, setup, engine
         self._checkpoints, self._reporter, self._callbacks = checkpoints, reporter, callbacks
@@ -77,7 +77,7 @@ class Loop:
         self._checkpoints.wait_written()
         self._synchronize()
         self._reporter.end_progress()
-        if self._meter and (shares := self._meter.describe_shares()):
+        if shares := self._meter.describe_shares():
             self._reporter.say(shares)
         if stop_request:
             self._checkpoints.finish()
@@ -124,8 +124,7 @@ class Loop:
             "step_seconds": time.perf_counter() - started,
         }
         intervals = self._engine.timer.intervals()
-        if self._meter:
-            row |= self._meter.after_step(data, row["step_seconds"], intervals)
+        row |= self._meter.after_step(data, row["step_seconds"], intervals)
         if state.step <= self._first_step + 1 or _is_multiple(state.step, TIMELINE_STEPS):  # the first one warms up
             self._reporter.timeline(state.step, self._world.channel.gather(intervals))
         if result.skipped:

@@ -49,7 +49,6 @@ class RunSetup:
     lr_schedule: LRSchedule
     ds_config: dict[str, Any]
     training: DataFeed
-    evaluation: DataFeed | None  # the first of the evaluator's sets
     state: RunState
     saved: ResumePoint | None = None  # the checkpoint to resume from
     stored: StoredFolder | None = None  # and this rank's files of it, unless there is nothing left to do
@@ -197,14 +196,12 @@ def _setup_from(
     ds_config = build_ds_config(
         config, ds_cfg, grid, numerics, lr_schedule, source.config.hidden_size, source.config.vocab_size
     )
-    first_set = next(iter(evaluator.feeds.values())) if evaluator else None
     return RunSetup(
         layout,
         numerics,
         lr_schedule,
         ds_config,
         training,
-        first_set,
         state,
         saved,
         evaluator=evaluator,

@@ -120,7 +120,7 @@ def _literal(request: ConfigRequest) -> _Given:
     if request.file is not None and _is_recipe(path := find_config_file(request.file)):
         from .composition import Primary, compose_unresolved
 
-        from_file = compose_unresolved(Primary(path.parent, path.stem))  # The overrides stay literal, as released.
+        from_file = compose_unresolved(Primary(path.parent, path.stem))  # The overrides stay literal.
     elif request.file is not None:
         from_file = read_settings(path, unknown)
     given: list[tuple[Key, Any]] = [(name.split("."), value) for name, value in from_file.items()]

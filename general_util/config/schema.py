@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 from pipetune.general_util.errors import UserError
 from pipetune.general_util.text import counted
 
-from .objectives import OBJECTIVE_RULES, SIMPO_GAMMA, ObjectiveRules
+from .objectives import OBJECTIVE_RULES, ObjectiveRules
 
 Count = Annotated[int, Field(ge=0)]
 Positive = Annotated[int, Field(gt=0)]
@@ -30,7 +30,7 @@ class Section(BaseModel):
 class Columns(Section):
     prompt: Text | None
     completion: Text | None
-    ignore: list[Text] = Field(default_factory=list)
+    ignore: list[Text]
 
 
 class Generation(Section):
@@ -51,9 +51,9 @@ class Lora(Section):
 
 
 class Dpo(Section):
-    loss: Literal["sigmoid", "ipo", "simpo", "orpo"] = "sigmoid"
+    loss: Literal["sigmoid", "ipo", "simpo", "orpo"]
     beta: Annotated[float, Field(gt=0, allow_inf_nan=False)]
-    gamma: Amount = SIMPO_GAMMA
+    gamma: Amount
     reference: Text | None
 
 
@@ -63,23 +63,22 @@ class Wandb(Section):
 
 class Config(Section):
     # Commands differ in what they need: each calls `require`.
-    # Keys that the first release lacked repeat their defaults here, so that its settings still validate.
     model_name_or_path: Text | None
-    model_overrides: dict[str, Any] | None = None
+    model_overrides: dict[str, Any] | None
     from_scratch: bool
     extended_vocab: list[Text] | Text | None
-    eos_token: Text | None = None
+    eos_token: Text | None
     attention: Literal["auto", "flash", "flash2", "flash3", "flash4", "sdpa"]
     compile: bool
     liger: bool
     activation_checkpointing: Literal["auto", "elementwise", "keep_attention"] | bool
-    offload_activations: bool = False
-    quantize: Literal["nf4"] | None = None
+    offload_activations: bool
+    quantize: Literal["nf4"] | None
     lora: Lora
 
     objective: Literal["sft", "dpo"]
     dpo: Dpo
-    router_loss: Amount = 0.0
+    router_loss: Amount
 
     train_file: Sources | None
     train_weights: list[Amount] | None
@@ -90,18 +89,18 @@ class Config(Section):
     too_long: Literal["truncate", "drop", "error"]
     bad_rows: Literal["error", "skip"]
     packing: bool
-    share_prefixes: Literal["auto"] | bool = "auto"
+    share_prefixes: Literal["auto"] | bool
     shuffle: bool
     cache_dir: Text | None
     num_workers: Count | None
 
-    device: Literal["auto", "cuda", "cpu"] = "auto"
+    device: Literal["auto", "cuda", "cpu"]
     num_stages: Positive | None
-    tensor_parallel: Positive = 1
-    context_parallel: Positive = 1
-    expert_parallel: Positive = 1
+    tensor_parallel: Positive
+    context_parallel: Positive
+    expert_parallel: Positive
     schedule: Literal["auto", "1f1b", "dualpipev", "zero_bubble", "interleaved"]
-    chunks_per_stage: Annotated[int, Field(ge=2)] | None = None
+    chunks_per_stage: Annotated[int, Field(ge=2)] | None
     partition: Literal["auto"] | list[Positive | Annotated[float, Field(gt=0, allow_inf_nan=False)]]
     span_hosts: Literal["auto", "stages", "replicas"]
     zero_stage: Literal["auto", 0, 1, 2, 3]
@@ -116,19 +115,19 @@ class Config(Section):
     global_batch_size: Positive | None
 
     optimizer: Literal["adamw", "adam", "sgd"]
-    optimizer_precision: Literal["fp32", "bf16"] = "fp32"
+    optimizer_precision: Literal["fp32", "bf16"]
     learning_rate: Amount
     weight_decay: Amount
     adam_betas: Annotated[list[Fraction], Field(min_length=2, max_length=2)]
     adam_epsilon: Annotated[float, Field(gt=0, allow_inf_nan=False)]
     max_grad_norm: Amount
     lr_scheduler: Literal["cosine", "linear", "constant", "wsd"]
-    min_learning_rate: Amount = 0.0
+    min_learning_rate: Amount
     warmup_steps: Count
     warmup_proportion: Fraction
-    decay_steps: Count | None = None
-    decay_proportion: Annotated[float, Field(ge=0, le=1)] | None = None
-    decay_shape: Literal["cosine", "linear", "1-sqrt"] = "cosine"
+    decay_steps: Count | None
+    decay_proportion: Annotated[float, Field(ge=0, le=1)] | None
+    decay_shape: Literal["cosine", "linear", "1-sqrt"]
     num_train_epochs: Annotated[float, Field(gt=0, allow_inf_nan=False)]
     max_steps: Positive | None
     max_skipped_steps: Positive
@@ -138,7 +137,7 @@ class Config(Section):
     eval_file: Sources | None
     eval_fraction: Fraction
     eval_steps: Interval
-    early_stopping: Count = 0
+    early_stopping: Count
     eval_samples: Count
     eval_metrics: list[Literal["exact_match", "bleu"]]
     eval_max_answers: Positive | None
@@ -154,7 +153,7 @@ class Config(Section):
     best_direction: Literal["auto", "min", "max"]
     save_blocking: bool
     resume: Text | None
-    on_data_change: Literal["error", "continue"] = "error"
+    on_data_change: Literal["error", "continue"]
     aws_output_bucket: Text | None
 
     stall_seconds: Amount
@@ -224,8 +223,8 @@ class Config(Section):
             raise ValueError("set warmup_steps or warmup_proportion, not both")
         if self.decay_steps is not None and self.decay_proportion is not None:
             raise ValueError("set decay_steps or decay_proportion, not both")
-        for key in ("decay_steps", "decay_proportion", "decay_shape"):
-            if self.lr_scheduler != "wsd" and getattr(self, key) != Config.model_fields[key].default:
+        for key, unset in (("decay_steps", None), ("decay_proportion", None), ("decay_shape", "cosine")):
+            if self.lr_scheduler != "wsd" and getattr(self, key) != unset:
                 raise ValueError(f"{key} needs lr_scheduler=wsd")
         if self.min_learning_rate > self.learning_rate:
             raise ValueError(

@@ -10,7 +10,6 @@ from importlib import metadata
 
 import psutil
 
-from pipetune.general_util.hardware.devices import usable_gpus
 from pipetune.general_util.package import source_files
 from pipetune.launch.control.messages import in_background, listen_everywhere
 
@@ -40,10 +39,6 @@ def versions() -> dict[str, str]:
             found[name] = "(not installed)"
     found["pipetune"] += f" (code {digest.hexdigest()[:8]})"
     return found
-
-
-def count_gpus() -> int:
-    return usable_gpus("auto", socket.gethostname())
 
 
 def own_addresses() -> list[str]:

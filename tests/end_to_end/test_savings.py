@@ -9,7 +9,6 @@ import pytest
 import torch
 
 from pipetune.checkpoint.open_model import open_model
-from pipetune.data.batches.loader import MicroBatch
 from pipetune.engine.pipeline.sharing import why_not_shared
 from pipetune.engine.planner.grids import possible_grids
 from pipetune.general_util.config.loading import config_from
@@ -87,8 +86,8 @@ def test_on_gpus(flash, changes, gpus, settings):
 class ScoreAfterEachStep:
     def on_step(self, event):
         ids = torch.arange(4, 12)
-        batch = MicroBatch(ids, torch.arange(8), ids.roll(-1), 8, 8, ())
-        assert event.engine.summed_loss([batch] * event.engine.micro_batches) > 0
+        batch = (ids, torch.arange(8)), ids.roll(-1)
+        assert event.engine.eval_batch(iter([batch] * event.engine.micro_batches)) > 0
 
 
 def test_a_hooks_eval_batch_is_not_taken_for_the_last_shared_batch(settings):

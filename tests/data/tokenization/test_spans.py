@@ -85,9 +85,7 @@ def test_a_reply_is_the_tokens_that_overlap_it(quirk, batch):
     assert found(tokenise_rendered(tokenizer, batch)) == [expected(tokenizer, passage) for passage in batch]
 
 
-def test_the_released_span_finder_locates_replies_among_characters_of_any_width():
-    from pipetune.data.spans import SpanFinder
-
+def test_replies_are_located_among_characters_of_any_width():
     text = "".join(map(chr, [*range(0x900), *range(0x1000, 0xD800, 0x1000), *range(0xE000, 0x110000, 0x1000)])) + "<é>"
     tokenizer, passage = tokenizer_that("is plain"), Rendered(text, [(170, 175), (2000, len(text))])
-    assert found(SpanFinder(tokenizer).encode([passage])) == [expected(tokenizer, passage)]
+    assert found(tokenise_rendered(tokenizer, [passage])) == [expected(tokenizer, passage)]
