@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
+EXTRAS := dev,bench$(shell command -v nvidia-smi >/dev/null && echo ,gpu)
 PACKAGES := commands launch engine checkpoint models data general_util
 
 .PHONY: install transformers-4 demo demo-lora demo-qlora demo-dpo test test-all lint
@@ -11,7 +12,7 @@ install: $(READY)
 $(READY): setup.py constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt torch
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,bench]'
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[$(EXTRAS)]'
 	touch $@
 
 # The tests open what pipetune writes with this version too. It shares torch and all else with the environment.

@@ -58,8 +58,8 @@ setup(
         "wandb",
     ],
     extras_require={
+        "gpu": ["nvidia-cudnn-frontend>=1.35.1,<1.36"],  # torch's builds for CUDA bring Triton
         "flash": ["flash-attn>=2.7"],
-        "liger": ["liger-kernel>=0.8,<0.9"],
         "quantize": ["bitsandbytes>=0.51,<0.52"],
         "tensorboard": ["tensorboard"],
         "bench": ["bitsandbytes>=0.51,<0.52", "peft", "trl>=1.20,<1.21"],
@@ -76,6 +76,7 @@ setup(
             "pytest-xdist",
             "ruff",
             "tensorboard",
+            "triton; sys_platform == 'linux'",
             "types-PyYAML",
             "zstandard",
         ],

@@ -25,9 +25,8 @@ from pipetune.engine.parallel.workload import Workload
 from pipetune.engine.planner.cluster import local_cluster
 from pipetune.engine.planner.search import Search
 from pipetune.general_util.config.loading import config_from
-from pipetune.models.attention.packed import per_example_sdpa
-from pipetune.models.builder import ModelLayers
-from pipetune.models.quantized.library import bitsandbytes
+from pipetune.models.formats.bitsandbytes import bitsandbytes
+from pipetune.models.layers.builder import ModelLayers
 
 # The embedding, which stays in 16 bits, is 3% of the parameters, as Llama 3 70B's and its head are.
 SIZES = {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 12, "vocab_size": 8192}
@@ -48,7 +47,7 @@ def load(model: str, quantize: str | None) -> tuple[int, int]:
     bitsandbytes()
     config = config_from(model_name_or_path=model, quantize=quantize)
     source = open_model(config)
-    layers = ModelLayers(source, config, per_example_sdpa, DEVICE, source.read, dtype=torch.bfloat16)
+    layers = ModelLayers(source, config, device=DEVICE, dtype=torch.bfloat16)
     before = held()
     built = [spec.build() for spec in layers.specs]
     return held() - before if built else 0, peak_bytes() - before

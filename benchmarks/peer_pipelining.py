@@ -19,10 +19,10 @@ from pipetune.engine.planner.auto import balanced_layout
 from pipetune.engine.planner.grids import possible_grids
 from pipetune.general_util.config.loading import load_config
 from pipetune.models.arch.param_names import EMBEDDING, HEAD
-from pipetune.models.attention.choice import choose_attention
-from pipetune.models.builder import ModelLayers
-from pipetune.models.chunked_head import IGNORED, HeadLoss, Targets
-from pipetune.models.kernels.deferred_wgrad import WeightGradients
+from pipetune.models.layers.builder import ModelLayers
+from pipetune.models.layers.choice import choose_backend
+from pipetune.models.ops.gradients import WeightGradients
+from pipetune.models.ops.loss import IGNORED, HeadLoss, Targets
 
 
 class Chunk(nn.Module):
@@ -52,19 +52,19 @@ def main(task: dict) -> None:
     )
 
     layout = balanced_layout(config, source, possible_grids(config, source, [""] * ranks)[0], dataset.summary)
-    kernel, _ = choose_attention(config.attention, source.config, device, dtype)
-    layers = ModelLayers(source, config, kernel, device, lambda name: source.read(name).to(dtype))
+    backend, _ = choose_backend(config, source, device, dtype)
+    layers = ModelLayers(
+        source, config, backend=backend, device=device, dtype=dtype, read=lambda name: source.read(name).to(dtype)
+    )
     stages = []
     for index in layout.grid.route.chunks_of(rank):
         built = [layers.specs[layer].build() for layer in layout.chunk_layers[index]]
         stages.append(pipelining.PipelineStage(Chunk(built), index, len(layout.chunk_layers), device))
 
-    def main_gradient(parameter: Tensor) -> Tensor:
-        parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-        return parameter.grad
-
     parameters, head_loss = layers.parameters, HeadLoss()
-    gradients = WeightGradients(parameters.values(), main_gradient)
+    head_loss.run_on(backend.kernels, layers.groups, source.config.vocab_size)
+    gradients = WeightGradients()
+    gradients.track(parameters.values())
     head_loss.factor = head_loss.gradient_scale = 1 / targets
 
     def loss(hidden: Tensor, labels: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from transformers import AutoTokenizer, BitsAndBytesConfig, TrainerCallback
 from transformers.utils import is_flash_attn_2_available
 from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
-from pipetune.models.quantized.library import bitsandbytes
+from pipetune.models.formats.bitsandbytes import bitsandbytes
 
 
 class RecordSteps(TrainerCallback):
@@ -40,7 +40,7 @@ def in_4_bits(device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
 
 
 def main(task: dict) -> None:
-    device, dtype = take_device()
+    device, dtype = take_device(task.get("cudnn", False))
     examples = json.loads(Path(task["examples"]).read_text())
     batch, is_dpo = task["batch"], task.get("objective") == "dpo"
     # On a GPU without flash-attn, SDPA is faster on padded examples than with the mask of a joined row.
@@ -50,7 +50,7 @@ def main(task: dict) -> None:
     arguments = (DPOConfig if is_dpo else SFTConfig)(
         output_dir=task["folder"],
         model_init_kwargs={
-            "dtype": torch.float32,
+            "dtype": dtype if task["lora"] else torch.float32,  # frozen weights need no masters
             "attn_implementation": "flash_attention_2" if is_flash_attn_2_available() else "sdpa",
             **({"experts_implementation": task["experts"]} if "experts" in task else {}),
             **(in_4_bits(device, dtype) if task.get("quantize") else {}),

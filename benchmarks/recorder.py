@@ -1,4 +1,7 @@
-"""What runs inside every contender's ranks, so that all are measured alike."""
+"""What runs inside every contender's ranks, so that all are measured alike.
+
+Unsloth's environment lacks pipetune, so only the functions that need it import it.
+"""
 
 import json
 import os
@@ -8,18 +11,20 @@ from typing import Any
 
 import torch
 
-from pipetune.general_util.errors import Stopped
-from pipetune.general_util.hardware.allocator import keep_freed_memory
 
+def take_device(cudnn: bool = False) -> tuple[torch.device, torch.dtype]:
+    """This rank's device, and the number format that pipetune picks for it.
 
-def take_device() -> tuple[torch.device, torch.dtype]:
-    """This rank's device, and the number format that pipetune picks for it."""
+    `cudnn` lets SDPA take cuDNN's kernel, which builds a plan for each new length.
+    """
+    from pipetune.general_util.hardware.allocator import keep_freed_memory
+
     if not torch.cuda.is_available():
         keep_freed_memory()  # as pipetune does; any trainer can get this from glibc's variables
         return torch.device("cpu"), torch.float32
     device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
     torch.cuda.set_device(device)
-    torch.backends.cuda.enable_cudnn_sdp(False)  # as pipetune does, or each new length would cost a plan
+    torch.backends.cuda.enable_cudnn_sdp(cudnn)
     return device, torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
 
 
@@ -65,6 +70,8 @@ class PipetuneRecorder(Recorder):
         torch.backends.mkldnn.enabled = onednn
 
     def on_step(self, event: Any) -> None:
+        from pipetune.general_util.errors import Stopped
+
         self.record(loss=event.metrics["loss"], grad_norm=event.metrics["grad_norm"])
         if event.step == self._last_step:
             raise Stopped("The benchmark needs no checkpoint.")

@@ -53,7 +53,7 @@ def main() -> None:
     parser.add_argument("data", choices=SIZES)
     add_step_options(parser)
     parser.add_argument("--trl-batch", nargs="+", type=positive, help="examples or pairs in a micro-batch")
-    parser.add_argument("--batch", nargs="+", type=positive, default=[1, 2], help="rows in pipetune's micro-batch")
+    parser.add_argument("--batch", nargs="+", type=positive, default=["auto"], help="rows in pipetune's micro-batch")
     parser.set_defaults(row=None, examples=None)
     options = parser.parse_args()
     row, examples, batches = SIZES[options.data]

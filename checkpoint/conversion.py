@@ -164,7 +164,7 @@ def _has_optimizer(files: ModelFiles) -> bool:
 def _write_adapter(source: ModelSource, output: AtomicFolder, cast: torch.dtype | None) -> None:
     assert source.adapter
     tensors = {name: _cast(source.read(name), cast, source.describe(name)) for name in source.adapter.names}
-    _write_verified(output.result / ADAPTER_WEIGHTS, under_pefts_names(tensors, source.tied, source.spelling.names))
+    _write_verified(output.result / ADAPTER_WEIGHTS, under_pefts_names(tensors, source.tied, source.key_mapping.names))
     assert source.weights
     contents, checksums = _file_contents(source, "pipetune"), []
     downloads = _Downloads(source, source.weights, contents)
@@ -188,12 +188,12 @@ def _rewrite(
     assert weights
     if cast not in (None, source.dtype) and not source.adapter:  # An adapter was trained on the rounded weights.
         _use_masters(weights)
-    if format == "deepspeed" and source.spelling.other_keys:
+    if format == "deepspeed" and source.key_mapping.other_keys:
         raise UserError(
-            f"DeepSpeed's layer files have no place for {some_of(source.spelling.other_keys)}, which {source.name} "
+            f"DeepSpeed's layer files have no place for {some_of(source.key_mapping.other_keys)}, which {source.name} "
             "holds beside its text model. Use --format pipetune."
         )
-    contents, spelling = _file_contents(source, format), source.spelling
+    contents, spelling = _file_contents(source, format), source.key_mapping
     _check_room(source, contents, cast or source.dtype, output)
 
     entries: dict[str, FileEntry] = {}
@@ -251,7 +251,7 @@ def _check_room(source: ModelSource, contents: FileContents, dtype: torch.dtype,
     shapes = source.all_shapes()
     shapes.setdefault(HEAD, shapes[EMBEDDING])
     count = sum(math.prod(shapes[name]) for keys in contents.values() for name in keys.values())
-    needed = dtype.itemsize * (count + source.spelling.other_size())
+    needed = dtype.itemsize * (count + source.key_mapping.other_size())
     if needed > (free := shutil.disk_usage(output.result).free):
         raise UserError(
             f"{output.destination} needs {needed / _GB:.1f} GB, and its disk has {free / _GB:.1f} GB free. "

@@ -111,7 +111,7 @@ def check_type(files: ModelFiles, overrides: dict[str, Any] | None = None) -> No
     settings = with_overrides(portable(files.json(CONFIG)), overrides or {}, where)
     parse_whole(settings, where + (" with model_overrides" if overrides else ""))
     if not is_listed(settings):
-        from pipetune.models.proof import prove  # It imports DeepSpeed, which takes seconds.
+        from pipetune.models.layers.proof import prove  # It imports DeepSpeed, which takes seconds.
 
         prove(settings, where)
 

@@ -20,6 +20,7 @@ from pipetune.general_util.text import counted
 
 from .output import for_terminal, print_line
 
+USUAL_ROWS = 4  # in a micro-batch whose size is chosen
 EXAMPLES_SHOWN = 3
 MAX_SOURCES_SHOWN = 8  # with an example each
 HISTOGRAM_BARS = 8
@@ -69,18 +70,23 @@ def _overview(datasets: dict[str, PackedDataset]) -> Iterator[str]:
 def _steps(rows: int, config: Config) -> str:
     """The steps per epoch, in words."""
     if config.gradient_accumulation_steps:
-        batch = config.gradient_accumulation_steps * config.per_gpu_train_batch_size
+        batch = config.gradient_accumulation_steps * config.micro_batch_rows
         return f"{-(-rows // batch):,} per epoch with one replica, which takes {counted(batch, 'row')} a step"
     batch = config.global_batch_size or DEFAULT_GLOBAL_BATCH_SIZE
     return f"{-(-rows // batch):,} per epoch at global_batch_size={batch}"
 
 
 def _shared(dataset: PackedDataset, config: Config) -> str:
-    left = dataset.left_by_sharing(config.per_gpu_train_batch_size).tokens
+    rows, where = config.micro_batch_rows, ""
+    if config.chooses_micro_batch:  # Its size depends on the hardware.
+        rows = min(USUAL_ROWS, config.global_batch_size or DEFAULT_GLOBAL_BATCH_SIZE)
+        where = f", at {counted(rows, 'row')} in a micro-batch"
+    left = dataset.left_by_sharing(rows).tokens
     if left > 1 - WORTHWHILE:
         return "next to nothing: the examples of a micro-batch do not begin alike"
     would = "would compute" if config.share_prefixes is False else "computes"
-    return f"about {1 - left:.0%} of the tokens repeat a start, which share_prefixes {would} once ({1 / left:.2f}x)"
+    saving = f"about {1 - left:.0%} of the tokens repeat a prefix, which share_prefixes {would} once"
+    return f"{saving} ({1 / left:.2f}x){where}"
 
 
 def _report(label: str, dataset: PackedDataset, tokenizer: Any, trained_with: Config | None = None) -> Iterator[str]:

@@ -6,9 +6,10 @@ model_overrides: null  # Laid over the model's config, and saved with the result
 from_scratch: false  # Start from random weights; only the model's config and tokenizer are read
 extended_vocab: null  # Tokens to add: a list, or a file with one token a line
 eos_token: null  # The token that ends replies, new or known; null takes the one that the template or tokenizer gives
-attention: auto  # auto, flash (any flash-attn), flash2, flash3, flash4 or sdpa (torch's own kernels)
-compile: false  # torch.compile each decoder block
-liger: false  # Use Liger's element-wise kernels on a GPU; needs pipetune[liger]
+attention: auto  # auto, flash (any flash-attn), flash2, flash3, flash4, cudnn or sdpa (torch's own kernels)
+fused_blocks: auto  # pipetune's own block where it can run; false takes transformers', and true makes that an error
+compile: false  # torch.compile those blocks that are transformers' own; fused ones need no compiler
+liger: false  # Changes nothing: pipetune has kernels of its own for the same work
 activation_checkpointing: auto  # What blocks recompute: false, elementwise, keep_attention, true, or auto for the least that fits
 offload_activations: false  # Keep what waits for the backward pass in host memory (docs/memory.md)
 quantize: null  # nf4 holds the frozen blocks in 4 bits, for LoRA; needs pipetune[quantize] (docs/memory.md)
@@ -42,7 +43,7 @@ max_seq_length: 2048  # Tokens in a row
 too_long: truncate  # A longer conversation: truncate, drop or error. Plain text is always split
 bad_rows: error  # A row that cannot be read: error, or skip to count it and go on
 packing: true  # Fill each row with several examples, which do not see each other
-share_prefixes: auto  # Compute the common start of a micro-batch's examples once: true, false, or auto where that is exact
+share_prefixes: auto  # Compute the shared prefix of a micro-batch's examples once: true, false, or auto where that is exact
 shuffle: true  # A new order in each epoch
 cache_dir: null  # Where tokenised data and downloads are kept; null is ~/.cache/pipetune
 num_workers: null  # Tokenising processes; null picks by the data's size, 0 uses none
@@ -65,7 +66,7 @@ device_memory_gb: null  # The memory that a rank may use, in GiB, for the auto s
 ds_cfg: null  # Further DeepSpeed settings: a mapping or a JSON file
 
 # Batch
-per_gpu_train_batch_size: 1  # Rows in a micro-batch
+per_gpu_train_batch_size: auto  # Rows in a micro-batch; auto is the fastest that fits, or 1 beside gradient_accumulation_steps
 gradient_accumulation_steps: null  # Micro-batches in a step, on each replica
 global_batch_size: null  # Rows in a step, whatever the layout; 16 if neither of these two is set
 

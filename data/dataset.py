@@ -78,7 +78,7 @@ class PackedDataset:
         picks = slice(None) if chosen is None else chosen
         self.lengths = table["length"][picks].astype(np.int64)
         self.supervised = table["supervised"][picks].copy()
-        self.seams = table["seam"][picks].astype(np.int64) if config.objective_rules.paired else None
+        self.rejected_starts = table["seam"][picks].astype(np.int64) if config.objective_rules.paired else None
         self._answers = table["answer"][picks].copy()
         self._starts = (np.cumsum(table["length"], dtype=np.int64) - table["length"])[picks]
         fingerprint = hashlib.sha256(table["digest"][picks].tobytes()).hexdigest()
@@ -119,24 +119,24 @@ class PackedDataset:
     def sequences(self, index: int) -> list[dict[str, list[int]]]:
         """The example itself or, of a pair, the chosen and the rejected sequence."""
         example = self.example(index)
-        if self.seams is None:
+        if self.rejected_starts is None:
             return [example]
-        parts = slice(self.seams[index]), slice(self.seams[index], None)
+        parts = slice(self.rejected_starts[index]), slice(self.rejected_starts[index], None)
         return [{key: values[part] for key, values in example.items()} for part in parts]
 
     def squared_lengths(self, indices: np.ndarray | slice) -> int:
         """The sum of the squared lengths of these examples' sequences, to which attention's FLOPs are proportional."""
         lengths = self.lengths[indices]
-        if self.seams is None:
+        if self.rejected_starts is None:
             return int(lengths @ lengths)
-        return int((self.seams[indices] ** 2 + (lengths - self.seams[indices]) ** 2).sum())
+        return int((self.rejected_starts[indices] ** 2 + (lengths - self.rejected_starts[indices]) ** 2).sum())
 
     def shared_work(self, indices: Sequence[int]) -> Work:
-        """What these examples take in one micro-batch, with their common starts computed once."""
+        """What these examples take in one micro-batch, with their shared prefixes computed once."""
         sequences: list[np.ndarray] = []
         for index in indices:
             ids = self._tokens(index)[0]
-            sequences += [ids] if self.seams is None else np.split(ids, [self.seams[index]])
+            sequences += [ids] if self.rejected_starts is None else np.split(ids, [self.rejected_starts[index]])
         return PrefixTree.of(sequences).work
 
     def left_by_sharing(self, rows_per_micro_batch: int) -> Work:
@@ -236,7 +236,11 @@ def open_dataset(
 
 def _beyond_context(dataset: PackedDataset, context: int) -> str | None:
     """A warning if sequences exceed the model's context. A packed row may, because positions restart in it."""
-    lengths = dataset.lengths if dataset.seams is None else np.maximum(dataset.seams, dataset.lengths - dataset.seams)
+    lengths = (
+        dataset.lengths
+        if dataset.rejected_starts is None
+        else np.maximum(dataset.rejected_starts, dataset.lengths - dataset.rejected_starts)
+    )
     if not (count := int((lengths > context).sum())):
         return None
     return (

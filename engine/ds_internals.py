@@ -1,5 +1,6 @@
 """Every use of a private DeepSpeed name, each with its reason. A test fails when one of them moves."""
 
+from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup, get_process_group_ranks
 
 from pipetune.engine.parallel.ds_schedule import EndPasses, PostTransfer, RunPass
+from pipetune.models.ops.gradients import gradients_in
 
 EXPERTS = "experts"
 EXPERT_GROUP = {"moe": True, "name": EXPERTS}
@@ -83,19 +85,19 @@ def next_batch(engine: Any) -> Any:
     return engine._next_batch()
 
 
-def main_gradient(optimizer: Any, parameter: Any) -> Tensor:
-    """The fp32 gradient that accumulates over a step, at first zeros. Each optimiser keeps it in another place."""
-    if isinstance(optimizer, BF16_Optimizer):
+def main_gradients(optimizer: Any, parameters: Sequence[Any]) -> list[Tensor]:
+    """The fp32 gradients that accumulate over a step, at first zeros. Each optimiser keeps them in another place."""
+    if not isinstance(optimizer, BF16_Optimizer):
+        return gradients_in(
+            "grad_accum" if getattr(optimizer, "use_grad_accum_attribute", False) else "grad", parameters
+        )
+    for parameter in parameters:
         index = parameter._index_in_param_group
         for group, members in enumerate(optimizer.bf16_groups):
             if index < len(members) and members[index] is parameter:
                 optimizer.fp32_groups_has_gradients[group][index] = True
-                parameter._hp_grad = optimizer.fp32_groups_gradients[group][index].view_as(parameter)
-        return parameter._hp_grad
-    place = "grad_accum" if getattr(optimizer, "use_grad_accum_attribute", False) else "grad"
-    if getattr(parameter, place) is None:
-        setattr(parameter, place, torch.zeros_like(parameter, dtype=torch.float32))
-    return getattr(parameter, place)
+                parameter._hp_grad = optimizer.fp32_groups_gradients[group][index].view(parameter.shape)
+    return [parameter._hp_grad for parameter in parameters]
 
 
 def drop_masters(optimizer: BF16_Optimizer) -> dict[Tensor, Tensor]:

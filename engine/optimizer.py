@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from pipetune.engine.ds_internals import whole_shape
 from pipetune.engine.kahan import COMPENSATION, KahanAdam, KahanAdamW
 from pipetune.general_util.config.schema import Config
+from pipetune.models.kernels.matmul import ALIGNMENT
 
 ADAM_MOMENTS = ("exp_avg", "exp_avg_sq")
 
@@ -86,6 +87,8 @@ def group_parameters(
 ) -> list[dict]:
     """Only matrices get weight decay, unless `spared`. Every stage has the same groups, even empty ones."""
     trained = [parameter for parameter in parameters if parameter.requires_grad]
+    # ZeRO lays them end to end. Odd sizes come last: kernels refuse an unaligned matrix, or slow down.
+    trained.sort(key=lambda parameter: whole_shape(parameter).numel() % ALIGNMENT != 0)
     if not weight_decay:
         return [{"params": trained, "weight_decay": 0.0}]
     decayed = {parameter for parameter in trained if len(whole_shape(parameter)) > 1 and parameter not in spared}

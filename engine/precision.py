@@ -12,13 +12,11 @@ from pipetune.general_util.errors import UserError
 from pipetune.general_util.hardware.devices import device_name
 from pipetune.general_util.hardware.gpus import Gpu
 from pipetune.general_util.seeding import make_deterministic
-from pipetune.models.attention.choice import choose_attention, kernel_name
-from pipetune.models.attention.linear import why_not_in_one_call
-from pipetune.models.attention.packed import Kernel, per_example_sdpa, torch_varlen
-from pipetune.models.experts.grouped import grouped_matmul_problem
-from pipetune.models.kernels.elementwise import PLAIN_KERNELS, Kernels, choose_kernels, try_kernels
-from pipetune.models.kernels.matmul import wide_matmul_problem
-from pipetune.models.quantized.library import bitsandbytes
+from pipetune.models.attention.choice import kernel_name
+from pipetune.models.attention.packed import per_example_sdpa, torch_varlen
+from pipetune.models.formats.bitsandbytes import bitsandbytes
+from pipetune.models.layers.backend import Backend
+from pipetune.models.layers.choice import choose_backend
 from pipetune.models.source import ModelSource
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -28,11 +26,9 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 class Numerics:
     precision: str
     zero_stage: int
-    kernel: Kernel
-    elementwise: Kernels | None = None  # on a GPU, the kernels that passed their trial
+    backend: Backend
     devices: str = ""  # described for the start-up lines
-    notes: tuple[str, ...] = ()  # why each faster kernel was passed over
-    packs_linear_attention: bool = False  # whether its fast kernels take a packed row in one call
+    notes: tuple[str, ...] = ()  # whose blocks run, and why each faster kernel was passed over
 
     @property
     def dtype(self) -> torch.dtype:
@@ -40,7 +36,7 @@ class Numerics:
 
     @property
     def attends_per_example(self) -> bool:
-        return self.kernel is per_example_sdpa
+        return self.backend.attention is per_example_sdpa
 
     def describe(self) -> str:
         return self._with_notes(f"{self.precision}, ZeRO stage {self.zero_stage}")
@@ -49,7 +45,9 @@ class Numerics:
         return self._with_notes(self.precision)
 
     def _with_notes(self, settings: str) -> str:
-        return "\n".join([f"{settings}, attention by {kernel_name(self.kernel)}, on {self.devices}", *self.notes])
+        return "\n".join(
+            [f"{settings}, attention by {kernel_name(self.backend.attention)}, on {self.devices}", *self.notes]
+        )
 
 
 def choose_numerics(config: Config, source: ModelSource, world: World, replicas: int) -> Numerics:
@@ -65,7 +63,6 @@ def choose_inference_numerics(config: Config, source: ModelSource, world: World)
     on_gpu = world.device.type == "cuda"
     has_bf16 = all(world.channel.gather(not on_gpu or torch.cuda.is_bf16_supported(including_emulation=False)))
     precision = _precision(config, on_gpu, has_bf16, get_accelerator().is_fp16_supported())
-    device, dtype, elementwise = world.device, DTYPES[precision], None
 
     def on_any_rank(problem: str | None) -> str | None:
         return next(filter(None, world.channel.gather(problem)), None)
@@ -75,25 +72,10 @@ def choose_inference_numerics(config: Config, source: ModelSource, world: World)
     if config.deterministic:  # the trials are to take the same kernels as the run
         make_deterministic()
     with world.no_stall_timeout():  # some kernels are compiled at their first call
-        kernel, notes = choose_attention(config.attention, source.config, device, dtype, on_any_rank)
-        if on_gpu:
-            elementwise = choose_kernels(config.liger, config.compile, device)
-            if problem := on_any_rank(try_kernels(elementwise, source.config, device, dtype)):
-                if named := "liger" if config.liger else "compile" if config.compile else None:
-                    raise UserError(f"{named}=true cannot run here. {problem} Remove {named}=true.")
-                elementwise = PLAIN_KERNELS
-                notes.append(f"Passing over the fused element-wise kernels. {problem}")
-            if problem := on_any_rank(wide_matmul_problem(device, dtype)):
-                notes.append(f"Passing over the matmul that adds weight gradients in fp32: {problem}")
-        packs = on_gpu and source.outline.is_recurrent
-        if packs and (problem := on_any_rank(why_not_in_one_call(source.outline, device, dtype))):
-            packs = False
-            notes.append(f"Linear attention runs for each example, and not in its packed kernels: {problem}")
-        if on_gpu and source.outline.experts and (problem := on_any_rank(grouped_matmul_problem(device, dtype))):
-            notes.append(f"Passing over the grouped matmul, so each expert has a matmul of its own: {problem}")
-    counts = Counter(world.channel.gather(device_name(device)))
+        backend, notes = choose_backend(config, source, world.device, DTYPES[precision], on_any_rank)
+    counts = Counter(world.channel.gather(device_name(world.device)))
     devices = ", ".join(f"{count} x {name}" if on_gpu else "the CPU" for name, count in counts.items())
-    return Numerics(precision, 0, kernel, elementwise, devices, tuple(notes), packs)
+    return Numerics(precision, 0, backend, devices, tuple(notes))
 
 
 def expected_numerics(config: Config, gpu: Gpu | None, replicas: int) -> Numerics:
@@ -101,7 +83,9 @@ def expected_numerics(config: Config, gpu: Gpu | None, replicas: int) -> Numeric
     is_recent = gpu is not None and gpu.tf32 is not None
     precision = _precision(config, gpu is not None, is_recent or gpu is None, has_fp16=gpu is not None)
     kernel = torch_varlen if is_recent and precision != "fp32" else per_example_sdpa
-    return Numerics(precision, _zero_stage(config, precision, replicas), kernel, devices=gpu.name if gpu else "the CPU")
+    return Numerics(
+        precision, _zero_stage(config, precision, replicas), Backend(kernel), gpu.name if gpu else "the CPU"
+    )
 
 
 def _precision(config: Config, on_gpu: bool, has_bf16: bool, has_fp16: bool) -> str:

@@ -23,7 +23,7 @@ class Batch:
     def was_set_as_in(self, config: Config) -> bool:
         """Do the same per-replica settings stand? Then a change in the number of replicas must not change the batch."""
         ours = (self.gradient_accumulation_steps, self.per_gpu_train_batch_size)
-        theirs = (config.gradient_accumulation_steps, config.per_gpu_train_batch_size)
+        theirs = (config.gradient_accumulation_steps, config.micro_batch_rows)
         return self.gradient_accumulation_steps is not None and ours == theirs
 
 

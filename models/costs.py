@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from pipetune.models.arch.param_names import HEAD
 from pipetune.models.arch.param_spec import ParamSpec
-from pipetune.models.kernels.recomputation import Recompute, runs_again
+from pipetune.models.ops.recomputation import Recompute, runs_again
 
-from .narrowing import MLP, parts_for_targets
+from .layers.eligibility import MLP, narrowed_parts
 from .source import ModelSource
 
 FLOPS_PER_WEIGHT = 2  # a multiplication and an addition, for each token in each matmul
@@ -26,7 +26,7 @@ class BlockCost(NamedTuple):
     backward_wait: float = 0.0
     offload: float = 0.0  # copying its saved activations to the host, or back, beside the pass
     mlp: float = 0.0  # the part of `matmuls` that a split block can hand on
-    remaking: float = 0.0  # its element-wise work that `elementwise` recomputation repeats
+    selective: float = 0.0  # its element-wise work that `elementwise` recomputation repeats
 
     @property
     def forward(self) -> float:
@@ -72,7 +72,7 @@ class Costs:
                 starts = tuple(f"model.layers.{layer - 1}.{path}." for path in paths)
                 return [spec for spec in matrices if spec.name.startswith(starts)]
 
-            spared = inside(*parts_for_targets(block)) if narrowed and layer == source.layer_count - 2 else []
+            spared = inside(*narrowed_parts(source)) if narrowed and layer == source.layer_count - 2 else []
 
             def flops(specs: Iterable[ParamSpec]) -> float:
                 return FLOPS_PER_WEIGHT * sum(
@@ -128,7 +128,7 @@ class Costs:
         if runs_again(recomputed):
             again = block.forward if recomputed is True else block.forward - block.attention
             return block.forward, again + block.input_gradient + block.wgrad, 0.0
-        backward = block.input_gradient + block.urgent_wgrad + (block.remaking if recomputed else 0)
+        backward = block.input_gradient + block.urgent_wgrad + (block.selective if recomputed else 0)
         return (
             max(block.forward, block.offload),
             max(backward, block.offload - block.wgrad),

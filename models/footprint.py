@@ -8,8 +8,8 @@ import torch
 
 from pipetune.models.arch.families import family_of
 from pipetune.models.arch.param_spec import ParamSpec
+from pipetune.models.formats.nf4 import DEQUANTISED_AT_ONCE
 from pipetune.models.lora.adapter import DOWN
-from pipetune.models.quantized.weight import DEQUANTISED_AT_ONCE
 
 from .source import ModelSource
 
@@ -30,7 +30,8 @@ class Footprint:
     keys: int
     inner: int  # the MLP's intermediate size, with that of a token's experts
     normed: int  # the inputs of a block's norms, for a token
-    fused: tuple[str, ...]  # the element-wise operations that our kernels compute
+    fused: bool  # whether the blocks are ours
+    pre_norms: int  # a block's norms whose results only our linear op reads
     dropped: int  # the inputs of an adapter's dropouts in a block, for a token
     trained_tensors: tuple[tuple[int, ...], ...] = ()  # the size of each, by layer
     in_checkpoint: int = 0  # the parameters that train, on all ranks
@@ -43,7 +44,9 @@ class Footprint:
     routes: int = 0  # the experts that a token goes to
 
     @classmethod
-    def of(cls, source: ModelSource, tensor_parallel: int = 1, expert_parallel: int = 1) -> "Footprint":
+    def of(
+        cls, source: ModelSource, tensor_parallel: int = 1, expert_parallel: int = 1, fused: bool = True
+    ) -> "Footprint":
         """Where blocks differ, a block's activations are those of the largest."""
         model, layers, outline = source.config, source.layer_specs, source.outline
 
@@ -57,14 +60,15 @@ class Footprint:
             sizes(lambda spec: spec.trains),
             max(outline.attentions, key=lambda each: each.heads * each.size),
         )
-        queries, keys = widest.heads * widest.size, widest.shared_heads * widest.size
+        queries, keys = widest.heads * widest.size, widest.kv_heads * widest.size
         adapted = max(sum(spec.shape[1] for spec in specs if spec.name.endswith(DOWN)) for specs in layers)
         experts = max(outline.experts, key=lambda each: each.per_token * each.inner, default=None)
 
         def normed(specs: list[ParamSpec]) -> int:
             norms = (spec for spec in specs if spec.name.endswith("norm.weight"))
+            of_keys = 2 * keys if fused else keys  # Our kernel saves the matmul's whole output, the values too.
             return sum(
-                queries if "q_norm" in each.name else keys if "k_norm" in each.name else each.size for each in norms
+                queries if "q_norm" in each.name else of_keys if "k_norm" in each.name else each.size for each in norms
             )
 
         return cls(
@@ -81,7 +85,8 @@ class Footprint:
                 for block in outline.blocks
             ),
             normed=max(map(normed, layers[1:-1])),
-            fused=family_of(model).like_llama,
+            fused=fused,
+            pre_norms=0 if not family_of(model).norms.before_mlp else 1 if outline.is_recurrent else 2,
             dropped=adapted if source.adapter and source.adapter.dropout else 0,
             trained_tensors=trained,
             head_size=widest.size,
@@ -111,24 +116,33 @@ class Footprint:
         return sum(counts[layer] for layer in layers) + (counts[0] if has_copy else 0)
 
     @property
+    def largest_block(self) -> int:
+        return max(self.parameters[1:-1])
+
+    @property
+    def gathered(self) -> int:
+        """The parameters that ZeRO-3 may hold whole: the layer that runs, and the next block."""
+        return max(self.parameters) + self.largest_block
+
+    @property
     def head_trains(self) -> bool:
         return self.trained[0 if self.tied else -1] >= self.vocabulary * self.width
 
     def saved(self, per_example_attention: bool, itemsize: int) -> int:
         """The activations that a block saves for each token. Deferred weight gradients keep no more than these."""
         unfused_norm = 2 * torch.float32.itemsize // itemsize  # two tensors in fp32
-        norms = self.normed * (1 if "norm" in self.fused else unfused_norm)
+        norms = self.normed * (1 if self.fused else unfused_norm)
         # The query, the output, the key and the value. Joining the examples' outputs copies them.
         attention = (3 if per_example_attention else 2) * self.queries + 2 * self.keys
         dropout = self.dropped + self.dropped // itemsize  # each copy has a mask of bytes
-        mlp = (3 if "gate" in self.fused else 4) * self.inner  # gate, up, their product, and unfused the activation
+        mlp = (3 if self.fused else 4) * self.inner  # gate, up, their product, and unfused the activation
         received = self.routes * self.width if self.expert_ranks > 1 else 0  # Its own rows a rank can gather again.
         return norms + dropout + 2 * self.width + attention + mlp + received
 
-    def remade(self, is_tensor_parallel: bool) -> int:
-        """Those of `saved` that `elementwise` recomputation drops. Tensor parallelism keeps the norms' results."""
-        norms = 2 * self.width if "norm" in self.fused and not is_tensor_parallel else 0
-        return 0 if self.routes else norms + (self.inner if "gate" in self.fused else 0)
+    @property
+    def elementwise(self) -> int:
+        """Those of `saved` that `elementwise` recomputation drops."""
+        return self.pre_norms * self.width + self.inner if self.fused and not self.routes else 0
 
     def of_attention(self, per_example_attention: bool) -> int:
         """What `keep_attention` saves for each token. SDPA's outputs are joined, and its keys and values repeated."""
@@ -142,8 +156,13 @@ class Footprint:
     @property
     def traffic(self) -> int:
         """The elements that a block's element-wise kernels read and write for each token, forward and backward."""
-        return (34 + ROUTE_TRAFFIC * self.routes) * self.width + 12 * (self.queries + self.keys) + 16 * self.inner
+        routed = ROUTE_TRAFFIC * self.routes * self.width
+        if self.fused:  # Two norms, RoPE and the gate.
+            return 16 * self.width + 4 * (self.queries + 2 * self.keys) + 8 * self.inner + routed
+        return 34 * self.width + 12 * (self.queries + self.keys) + 16 * self.inner + routed
 
 
 def _at_once(spec: ParamSpec) -> int:
-    return min(spec.size, max(DEQUANTISED_AT_ONCE["cuda"], spec.size // spec.shape[0])) if spec.by_expert else spec.size
+    if spec.by_expert:
+        return min(spec.size, max(DEQUANTISED_AT_ONCE["cuda"], spec.size // spec.shape[0]))
+    return 2 * spec.size if spec.name.endswith(".gate_proj.weight") else spec.size  # gate and up are one matmul

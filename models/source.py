@@ -32,10 +32,11 @@ from pipetune.models.arch.param_names import CONFIG, EMBEDDING, GENERATION_CONFI
 from pipetune.models.arch.param_spec import ParamSpec, Slice, Split
 from pipetune.models.arch.rope_spelling import with_older_rope_keys
 from pipetune.models.arch.tensor_plan import split_of
+from pipetune.models.formats.nf4 import QuantizedWeight
 from pipetune.models.io.checksums import differing_layers, exact_checksum, rounded_checksum
 from pipetune.models.io.files import ModelFiles
 from pipetune.models.io.finite import WIDER_PRECISION, checked_cast
-from pipetune.models.io.spelling import Spelling
+from pipetune.models.io.key_mapping import KeyMapping
 from pipetune.models.io.weights import FLOAT_TYPES, Weights
 from pipetune.models.lora.adapter import DOWN, UP, Adapter
 from pipetune.models.lora.peft_format import (
@@ -49,7 +50,6 @@ from pipetune.models.lora.peft_format import (
     stored_overrides,
     with_settings,
 )
-from pipetune.models.quantized.weight import QuantizedWeight
 from pipetune.models.tokenizer.end_tokens import EndTokens
 from pipetune.models.tokenizer.growth import Growth
 from pipetune.models.tokenizer.vocabulary import VOCABULARIES, of_processor, open_vocabulary
@@ -91,7 +91,7 @@ class ModelSource:
             self._settings = {"tie_word_embeddings": False} | self._settings
         where = files.describe(CONFIG) + (" with model_overrides" if self._overrides else "")
         self.config = parse_config(self._settings, where)
-        self.spelling = Spelling(self._settings, files, weights)
+        self.key_mapping = KeyMapping(self._settings, files, weights)
         self.is_stored_in_4_bits = is_in_4_bits(self._settings)
         self.quantize = quantize
         """How the frozen weights that are stored in 16 or 32 bits are held."""
@@ -109,10 +109,10 @@ class ModelSource:
             tokenizer_files, parse_whole(self._settings, where), extended_vocab, chat_template, eos_token
         )
         self.tokenizer = vocabulary.tokenizer
-        if self.spelling.is_wrapper and self.tokenizer is not None and tokenizer_files is not files:
+        if self.key_mapping.is_wrapper and self.tokenizer is not None and tokenizer_files is not files:
             # The adapter may have been trained with another template than its base's.
             self._has_own_template &= self.tokenizer.chat_template == of_processor(files)
-        self._adapter_rows = rows_of_tables(adapter_files, self.tied, self.spelling.names) if adapter_files else None
+        self._adapter_rows = rows_of_tables(adapter_files, self.tied, self.key_mapping.names) if adapter_files else None
         rows, end = self._adapter_rows or self._stored_rows, vocabulary.chosen_end
         first_new = min(vocabulary.size_before, rows)
         new_markers = [token for token, index in vocabulary.template_tokens.items() if index >= first_new]
@@ -375,22 +375,22 @@ class ModelSource:
         """What `from_pretrained` needs beside layer files of this dtype. Give `total_size` if dtypes are mixed."""
         text = self._ends.in_config(with_older_rope_keys(text_settings(self._settings), self.config))
         settings = with_text_settings(self._settings, _with_dtype(text | {"vocab_size": self.config.vocab_size}, dtype))
-        if self.spelling.is_wrapper:
+        if self.key_mapping.is_wrapper:
             settings = _with_dtype(self._ends.in_config(settings) if "eos_token_id" in settings else settings, dtype)
         settings["architectures"] = [model_class_name(settings)]
-        count = sum(map(math.prod, self.all_shapes().values())) + self.spelling.other_size()
+        count = sum(map(math.prod, self.all_shapes().values())) + self.key_mapping.other_size()
         holders = {
             key: self.layer_file(layer)
             for layer in range(self.layer_count)
             for name in self.shapes(layer)
-            for key in self.spelling.pieces(name).keys
+            for key in self.key_mapping.pieces(name).keys
         }
         index = {
             "metadata": {"total_parameters": count, "total_size": total_size or count * dtype.itemsize},
-            "weight_map": holders | dict.fromkeys(self.spelling.other_keys, OTHER_WEIGHTS),
+            "weight_map": holders | dict.fromkeys(self.key_mapping.other_keys, OTHER_WEIGHTS),
         }
         described = {CONFIG: settings, GENERATION_CONFIG: self._ends.generation, INDEX: index}
-        return self.spelling.processor_files(self._has_own_template) | self._with_tokenizer(described)
+        return self.key_mapping.processor_files(self._has_own_template) | self._with_tokenizer(described)
 
     def adapter_side_files(
         self, base_checksum: str, by_layer: bool, base_layers: Sequence[str] = ()
@@ -399,7 +399,9 @@ class ModelSource:
         assert self.adapter
         optional = {"layers": base_layers, "model_overrides": self._overrides}
         described = {
-            ADAPTER_CONFIG: adapter_config(self.adapter, self.files, self.all_shapes(), self.tied, self.spelling.names),
+            ADAPTER_CONFIG: adapter_config(
+                self.adapter, self.files, self.all_shapes(), self.tied, self.key_mapping.names
+            ),
             BASE_RECORD: {"checksum": base_checksum} | {key: value for key, value in optional.items() if value},
             GENERATION_CONFIG: self._ends.generation,
         }
@@ -422,7 +424,7 @@ class ModelSource:
     def _find_adapter(self, lora: Lora | None, files: ModelFiles | None) -> None:
         if files:
             shapes = self._shapes_with(self._adapter_rows or self._stored_rows)
-            self.adapter = read_adapter(files, shapes, self.tied, self.outline, self.spelling.names)
+            self.adapter = read_adapter(files, shapes, self.tied, self.outline, self.key_mapping.names)
             if lora:
                 self.adapter = with_settings(
                     self.adapter, lora, self.all_shapes(), self.tied, files.where, self.outline

@@ -65,6 +65,7 @@ def settings(tied, token_file, tmp_path):
         cache_dir=tmp_path / "cache",
         max_seq_length=32,
         global_batch_size=8,
+        per_gpu_train_batch_size=1,  # For so tiny a model, the forecast would leave a pipeline a single micro-batch.
         optimizer="sgd",
         learning_rate=0.5,
         lr_scheduler="constant",

@@ -35,7 +35,7 @@ def card_of_export(source: ModelSource, as_adapter: bool, scratch: Path) -> byte
         ):  # An earlier release's final/ has no card.
             return card_of_run(run.json(state), metrics, form)
     hub_id = source.files.where if isinstance(source.files.origin, HubFiles) else None
-    return card_without_run(hub_id, form, source.spelling.is_wrapper)
+    return card_without_run(hub_id, form, source.key_mapping.is_wrapper)
 
 
 def _run_that_led_to(files: VerifiedFiles, step: int, scratch: Path) -> ModelFiles | None:

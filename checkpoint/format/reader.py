@@ -83,7 +83,7 @@ class StoredWeights:
     def places(self, weight_map: dict[str, str]) -> dict[str, str]:
         """Each parameter's file, from an index. A key that is no parameter's stays, unless it passes through."""
         found = self._find(weight_map)
-        taken = {key for pieces in found.values() for key in pieces.keys}.union(self._source.spelling.other_keys)
+        taken = {key for pieces in found.values() for key in pieces.keys}.union(self._source.key_mapping.other_keys)
         strangers = {key: file for key, file in weight_map.items() if key not in taken and file != OTHER_WEIGHTS}
         return strangers | {name: weight_map[pieces.keys[0]] for name, pieces in found.items()}
 
@@ -112,4 +112,4 @@ class StoredWeights:
     def _find(self, keys: Collection[str]) -> dict[str, Pieces]:
         if self._source.adapter:
             return {key: Pieces((key,)) for key in keys}
-        return self._source.spelling.names.find(keys)
+        return self._source.key_mapping.names.find(keys)

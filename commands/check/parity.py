@@ -87,6 +87,7 @@ def _settings(inputs: Path, output_dir: Path, rows: int) -> dict[str, Any]:
         "aws_output_bucket": None,
         "max_seq_length": ROW_LENGTH,
         "global_batch_size": rows,  # all of the data, so that its order does not matter
+        "per_gpu_train_batch_size": 1,  # So small a model would get a single micro-batch, and try no schedule.
         "gradient_accumulation_steps": None,
         "max_steps": STEPS,
         "optimizer": "sgd",

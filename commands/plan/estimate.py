@@ -9,9 +9,8 @@ import torch
 
 from pipetune.checkpoint.open_model import open_model_outline
 from pipetune.data.dataset import open_dataset
-from pipetune.data.prefixes import Work
 from pipetune.engine.backend.ds_config import adopt_ds_cfg
-from pipetune.engine.parallel.workload import Workload
+from pipetune.engine.parallel.workload import Workload, sharing_by_rows
 from pipetune.engine.pipeline.sharing import why_not_shared
 from pipetune.engine.planner.cluster import GIB, Cluster, local_cluster
 from pipetune.engine.planner.device_speed import DeviceSpeed, measured_speed, trial_bytes
@@ -23,7 +22,8 @@ from pipetune.general_util.config.schema import Config
 from pipetune.general_util.hardware.devices import take_gpu, usable_gpus
 from pipetune.general_util.text import counted
 from pipetune.launch.rank.threads import share_cores
-from pipetune.models.narrowing import why_not_narrowed
+from pipetune.models.layers.choice import choose_backend
+from pipetune.models.layers.eligibility import why_not_narrowed
 from pipetune.models.source import ModelSource
 
 from .alternatives import fewest_that_fit, other_numbers
@@ -82,9 +82,8 @@ def _workload(config: Config, source: ModelSource) -> Workload:
     source.add_stop_tokens(dataset.summary.end_token_ids)  # refuses an eos_token that the data does not end with
     longest = config.max_seq_length if config.packing else int(dataset.lengths.max())
     workload = Workload.of(dataset.summary, longest, config.objective_rules.scored_prompts)
-    is_shared = not why_not_shared(config, source)
-    left = dataset.left_by_sharing(config.per_gpu_train_batch_size) if is_shared else Work(1.0, 1.0)
-    return workload.with_savings(left, not why_not_narrowed(config, source))
+    sharing = {} if why_not_shared(config, source) else sharing_by_rows(dataset, config, workload.longest)
+    return workload.with_savings(config, sharing, not why_not_narrowed(config, source))
 
 
 def _this_machine(
@@ -102,6 +101,8 @@ def _this_machine(
         if config.tf32:
             torch.backends.cuda.matmul.fp32_precision = "tf32"
         numerics = expected_numerics(config, cluster.gpu, 1)
+        if gpus:
+            numerics = replace(numerics, backend=choose_backend(config, source, device, numerics.dtype)[0])
         return cluster, measured_speed(config, source, numerics, workload, device, ranks)
 
 
@@ -174,7 +175,7 @@ def _describe_inputs(search: Search, best: Option) -> list[str]:
 
 def _basis(described: Cluster | None, speed: DeviceSpeed | None) -> str:
     if described:
-        return "All figures are estimates from the data sheet: pipetune has not run on this hardware."
+        return "All figures are estimates from the data sheet: this version has not been timed on this hardware."
     if speed:
         return "Speeds are estimates, from timing some blocks, the head and the optimiser here."
     return "The model is too large to be timed here, so the speeds only rank the layouts, and give no hours."

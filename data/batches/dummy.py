@@ -7,7 +7,7 @@ class DummyLoader:
     """Stands in for a `StepLoader`, and opens no file."""
 
     def __init__(self, share: Share) -> None:
-        self._share = share
+        self.share = share
 
     def step(self, position: Position) -> list[MicroBatch]:
-        return [MicroBatch.empty() for _ in range(self._share.micro_batches)]
+        return [MicroBatch.empty() for _ in range(self.share.micro_batches)]

@@ -87,14 +87,14 @@ class StepLoader:
         shares_prefixes: bool = False,
     ) -> None:
         """With `row_cost` the replicas get equal work; without, they take the rows in turn."""
-        self._dataset, self._share, self._collator, self._seed = dataset, share, collator, seed
+        self._dataset, self.share, self._collator, self._seed = dataset, share, collator, seed
         self._row_cost, self._shares_prefixes = row_cost, shares_prefixes
         self.extras: dict[str, torch.Tensor] = {}
         """Tensors with a row for each example of the data set. A micro-batch gets the rows of its own examples."""
 
     def step(self, position: Position) -> list[MicroBatch]:
         """Exactly `share.micro_batches` micro-batches, which are empty where the rows run out."""
-        share, rows = self._share, self._dataset.rows(position.epoch)
+        share, rows = self.share, self._dataset.rows(position.epoch)
         own = self._own_rows(rows, range(position.row, min(position.row + share.global_batch_size, len(rows))))
         batches = []
         for start in range(0, len(own), share.rows_per_micro_batch):
@@ -107,12 +107,12 @@ class StepLoader:
                     examples = self._checked(self._collator(examples))
             batches.append(batch := MicroBatch.of(examples))
             batch.extras = {name: table[indices] for name, table in self.extras.items()}
-            if self._dataset.seams is not None:
+            if self._dataset.rejected_starts is not None:
                 batch.pairs = indices
         return batches + [MicroBatch.empty() for _ in range(share.micro_batches - len(batches))]
 
     def _own_rows(self, rows: Sequence[Sequence[int]], of_step: range) -> Sequence[int]:
-        share, dataset = self._share, self._dataset
+        share, dataset = self.share, self._dataset
         if self._row_cost is None or share.replicas == 1:
             return of_step[share.replica :: share.replicas]
         costs = []
@@ -128,7 +128,7 @@ class StepLoader:
             raise UserError(f"collator must return a list of examples, not {type(collated).__name__}.")
         examples = [self._checked_example(example) for example in collated]
         length = sum(len(example["input_ids"]) for example in examples)
-        limit = self._share.rows_per_micro_batch * self._dataset.max_seq_length
+        limit = self.share.rows_per_micro_batch * self._dataset.max_seq_length
         if length > limit:
             raise UserError(
                 f"collator made a micro-batch of {length} tokens, more than per_gpu_train_batch_size * max_seq_length "

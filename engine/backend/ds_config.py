@@ -9,15 +9,14 @@ from pydantic import ValidationError
 
 from pipetune.engine.lr_schedule import LRSchedule
 from pipetune.engine.parallel.layout import Grid
-from pipetune.engine.planner.memory import GATHERED_SQUARES
 from pipetune.engine.precision import Numerics
 from pipetune.general_util.config.ds_cfg import SCHEDULERS, optimizer_of, same_value
 from pipetune.general_util.config.schema import Config
 from pipetune.general_util.errors import UserError
 from pipetune.general_util.text import counted
+from pipetune.models.footprint import Footprint
 
 KEPT_WIDTHS = 2  # ZeRO-3 does not divide a parameter of up to so many hidden sizes, such as a norm's
-PREFETCHED_SQUARES = 4  # ZeRO-3 gathers at once so many squares of the hidden size, about one large matrix
 
 # These change speed, memory, rounding or logs. Others are refused: many of them silently break a pipeline.
 FREE_KEYS = {
@@ -62,6 +61,9 @@ def adopt_ds_cfg(config: Config, user_keys: dict[str, Any]) -> Config:
     enabled = [name for name in ("bf16", "fp16") if user_keys.get(f"{name}.enabled")]
     if config.precision == "auto" and enabled:
         changes["precision"] = enabled[0]
+    per_replica = {"train_micro_batch_size_per_gpu", "gradient_accumulation_steps"} & user_keys.keys()
+    if config.per_gpu_train_batch_size == "auto" and per_replica:
+        changes["per_gpu_train_batch_size"] = user_keys.get("train_micro_batch_size_per_gpu", 1)
     if not (config.global_batch_size or config.gradient_accumulation_steps):
         if "train_batch_size" in user_keys:
             changes["global_batch_size"] = user_keys["train_batch_size"]
@@ -82,8 +84,7 @@ def build_ds_config(
     grid: Grid,
     numerics: Numerics,
     lr_schedule: LRSchedule,
-    hidden_size: int,
-    vocab_size: int = 0,
+    model: Footprint,
 ) -> dict[str, Any]:
     if optimizer_of(user_keys) == config.optimizer:
         user_keys = user_keys | {"optimizer.type": config.optimizer}
@@ -101,7 +102,7 @@ def build_ds_config(
         "zero_allow_untested_optimizer": True,
         "zero_force_ds_cpu_optimizer": False,
         "zero_optimization.stage": numerics.zero_stage,
-        "zero_optimization.reduce_bucket_size": hidden_size**2,
+        "zero_optimization.reduce_bucket_size": model.width**2,
     }
     if grid.tensor > 1:  # Hidden states are already split when they are sent.
         values |= {"pipeline.pipe_partitioned": False, "pipeline.grad_partitioned": False}
@@ -109,11 +110,10 @@ def build_ds_config(
         values["timers.throughput.enabled"] = False  # It would wait for the GPU in every pass.
         values["zero_optimization.overlap_comm"] = True
     if numerics.zero_stage == 3:
-        # A rank holds the head and about a block. DeepSpeed's defaults would keep all of a model below a billion.
-        values["zero_optimization.stage3_param_persistence_threshold"] = KEPT_WIDTHS * hidden_size
-        gathered = (vocab_size * hidden_size + GATHERED_SQUARES * hidden_size**2) // grid.tensor
-        values["zero_optimization.stage3_max_live_parameters"] = gathered
-        values["zero_optimization.stage3_prefetch_bucket_size"] = PREFETCHED_SQUARES * hidden_size**2 // grid.tensor
+        # A whole block arrives while the one before it runs. DeepSpeed's defaults would keep a billion parameters.
+        values["zero_optimization.stage3_param_persistence_threshold"] = KEPT_WIDTHS * model.width
+        values["zero_optimization.stage3_max_live_parameters"] = model.gathered
+        values["zero_optimization.stage3_prefetch_bucket_size"] = model.largest_block
         values["zero_optimization.stage3_max_reuse_distance"] = 0
     if config.offload_optimizer:
         values["zero_optimization.offload_optimizer.device"] = "cpu"

@@ -25,9 +25,9 @@ from pipetune.engine.pipeline.stage import Stage
 from pipetune.engine.run_state import RunState
 from pipetune.general_util.console import Console
 from pipetune.general_util.distributed import World
-from pipetune.models.chunked_head import IGNORED
-from pipetune.models.kernels.deferred_wgrad import Job, count_hooks, run_jobs
-from pipetune.models.layers import LayerIO
+from pipetune.models.layers.ends import LayerIO
+from pipetune.models.ops.gradients import Job, count_hooks, run_jobs
+from pipetune.models.ops.loss import IGNORED
 
 from .base import StepResult, TrainingEngine
 from .stage_state import StageState
@@ -82,7 +82,7 @@ class Engine(TrainingEngine, ds_internals.WithExperts, PipelineEngine):
         if not self.is_data_parallel and (not self.uses_zero or isinstance(self.optimizer, BF16_Optimizer)):
             self.pipeline_enable_backward_allreduce = False  # it would only copy every gradient twice
         self._gradients = stage.gradients
-        self._gradients.track(unhooked, partial(ds_internals.main_gradient, self.optimizer))
+        self._gradients.track(unhooked, partial(ds_internals.main_gradients, self.optimizer))
         self._deferred: dict[tuple[int, int], list[Job]] = {}
         self._meanwhile: Callable[[], None] | None = None
 

@@ -11,7 +11,7 @@ from pipetune.engine.pipeline.eval_mode import eval_mode
 from pipetune.engine.pipeline.forward_only import head_results
 from pipetune.engine.pipeline.stage import Stage
 from pipetune.general_util.distributed import World
-from pipetune.models.experts.balance import Pull
+from pipetune.models.experts.balance import AuxiliaryLoss
 from pipetune.models.parallel.group import upload
 
 
@@ -21,9 +21,9 @@ def routing(
 ) -> Iterator[dict[str, float]]:
     """Collective, around a step. The metrics are filled in when it ends."""
     metrics: dict[str, float] = {}
-    pull, balance = None, stage.balance
+    auxiliary, balance = None, stage.balance
     if weight:
-        with eval_mode(stage, world.device), balance.tallying(sums_probabilities=True):
+        with eval_mode(stage, world.device), balance.counting_step(sums_probabilities=True):
             head_results(stage, stage.layout.grid, world, batches, lambda outputs, targets: outputs[0].new_zeros(()))
         routes, probabilities = (
             _of_all_ranks(own, stage, world).sum(0) for own in (balance.routes, balance.probabilities)
@@ -33,8 +33,10 @@ def routing(
         shares, factor = routes / rows, len(routes) / rows
         metrics["router_loss"] = factor * float(shares @ probabilities)
         # DeepSpeed takes the mean over the copies, which this undoes.
-        pull = Pull(upload(shares.float(), world.device), weight * factor * stage.layout.grid.copies * loss_scale)
-    with balance.tallying(pull=pull):
+        auxiliary = AuxiliaryLoss(
+            upload(shares.float(), world.device), weight * factor * stage.layout.grid.copies * loss_scale
+        )
+    with balance.counting_step(auxiliary=auxiliary):
         yield metrics
     counts = _of_all_ranks(balance.routes, stage, world)
     sizes = torch.tensor([block.experts.total for block in stage.outline.blocks if block.experts], device="cpu")

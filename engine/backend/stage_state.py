@@ -27,8 +27,8 @@ from pipetune.general_util.distributed import Channel
 from pipetune.general_util.errors import UserError
 from pipetune.models.arch.param_names import OTHER_WEIGHTS
 from pipetune.models.arch.param_spec import Slice
-from pipetune.models.builder import Buffer
 from pipetune.models.io.finite import check_finite, checked_cast
+from pipetune.models.layers.builder import Buffer
 from pipetune.models.lora.peft_format import ADAPTER_WEIGHTS, under_pefts_names
 from pipetune.models.parallel.group import UNSPLIT, Groups
 from pipetune.models.source import ModelSource
@@ -69,7 +69,7 @@ class StageState:
         self._groups, self._tensor = groups, groups.tensor
         self.buffers, self._residuals = buffers or {}, residuals or {}
         # They are read now, as the source may be gone by the time of a save.
-        self._other_weights = source.spelling.read_others() if rank == 0 and not source.adapter else {}
+        self._other_weights = source.key_mapping.read_others() if rank == 0 and not source.adapter else {}
         self.source = source
         self.parameters = parameters
         adapter = source.adapter
@@ -131,7 +131,7 @@ class StageState:
             }
             weights = {name: self._joined(layer, name, self._as_saved(name)) for name in names}
             if names and self._writes(layer):
-                yield file, weights if self.source.adapter else self.source.spelling.split(weights)
+                yield file, weights if self.source.adapter else self.source.key_mapping.split(weights)
                 if state:
                     yield optimizer_file(file), state
         if self._other_weights:
@@ -163,7 +163,7 @@ class StageState:
                 for name in source.shapes(layer)
             }
             if self._writes(layer):
-                yield source.layer_file(layer), source.spelling.split(weights)
+                yield source.layer_file(layer), source.key_mapping.split(weights)
         if self._other_weights:
             yield OTHER_WEIGHTS, self._other_weights
         if self._rank == 0:
@@ -183,7 +183,7 @@ class StageState:
             return
         for rank in range(1, self._channel.size):
             tensors |= load(bytes(self._channel.receive(rank)))
-        yield ADAPTER_WEIGHTS, under_pefts_names(tensors, self.source.tied, self.source.spelling.names)
+        yield ADAPTER_WEIGHTS, under_pefts_names(tensors, self.source.tied, self.source.key_mapping.names)
         yield from self.source.adapter_side_files(self._base_checksum, False, self._base_layers).items()
 
     def _copy_writes(self, layer: int) -> bool:

@@ -28,7 +28,8 @@ from pipetune.engine.pipeline.stage import Stage
 from pipetune.engine.run_state import RunState
 from pipetune.general_util.console import Console
 from pipetune.general_util.distributed import World
-from pipetune.models.layers import Head, LayerIO
+from pipetune.models.layers.block import Block
+from pipetune.models.layers.ends import Head, LayerIO
 from pipetune.models.parallel.group import Group
 
 from .base import StepResult, TrainingEngine
@@ -75,8 +76,7 @@ class ZeroEngine(TrainingEngine, DeepSpeedEngine):
         )
         if self.zero_optimization_partition_weights():
             create_moments(optimizer, ds_internals.flat_masters(self.optimizer))
-            for head in (module for module in stage.modules() if isinstance(module, Head)):
-                deepspeed.zero.register_external_parameter(head, head.lm_head.weight)  # It does not call lm_head.
+            _gather_by_layer(stage)
         else:
             create_moments(optimizer)
             ds_internals.link_moments(self.optimizer)
@@ -136,6 +136,18 @@ class ZeroEngine(TrainingEngine, DeepSpeedEngine):
                 executor.after_backward(Action("backward", 0, batch))
         executor.finish()
         return sum(executor.head_results, torch.zeros((), device=self.device))
+
+
+def _gather_by_layer(stage: Stage) -> None:
+    """ZeRO-3 gathers a module's weights when it is called, and our blocks and head read some without calling them.
+
+    Its leaf modules would not do: for a module that takes a tuple, they sum the gradients before those exist.
+    """
+    for layer in (module for module in stage.modules() if isinstance(module, Block | Head)):
+        for parameter in layer.parameters():
+            deepspeed.zero.register_external_parameter(layer, parameter)
+        if isinstance(layer, Block):
+            layer.accept_hooks()
 
 
 def _summed(tensor: Group, gradient: Tensor) -> Tensor:

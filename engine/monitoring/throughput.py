@@ -17,7 +17,7 @@ from pipetune.general_util.distributed import World
 from pipetune.general_util.hardware.gpus import find_gpu
 from pipetune.general_util.tracking.metrics_file import USES_OF_TIME, Row, memory_key, share_key
 from pipetune.models.costs import Costs
-from pipetune.models.narrowing import why_not_narrowed
+from pipetune.models.layers.eligibility import why_not_narrowed
 from pipetune.models.source import ModelSource
 
 TERA, GIB, KIB = 1e12, 2**30, 1024

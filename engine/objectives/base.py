@@ -14,7 +14,7 @@ from pipetune.engine.pipeline.data_feed import DataFeed, StepData
 from pipetune.general_util.config.schema import Config
 from pipetune.general_util.console import Console
 from pipetune.general_util.distributed import World
-from pipetune.models.chunked_head import HeadLoss
+from pipetune.models.ops.loss import HeadLoss
 from pipetune.models.source import ModelSource
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from pipetune.engine.pipeline.data_feed import StepData
 from pipetune.general_util.hooks import load_hook
 from pipetune.models.arch.families import final_cap
-from pipetune.models.chunked_head import HeadLoss
+from pipetune.models.ops.loss import HeadLoss
 
 from .base import Objective
 

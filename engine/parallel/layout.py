@@ -9,7 +9,7 @@ from functools import cached_property
 from pipetune.data.batches.loader import Share
 from pipetune.general_util.text import counted
 from pipetune.models.costs import Costs
-from pipetune.models.kernels.recomputation import Recompute, runs_again
+from pipetune.models.ops.recomputation import Recompute, runs_again
 
 from .mesh import CONTEXT, COPIES, DATA, PIPE, TENSOR, Mesh
 from .partition import DIGITS, whole_layers
@@ -137,23 +137,26 @@ class Layout:
     costs: Costs
     recomputed: frozenset[int] = frozenset()  # the blocks that run again in the backward pass
     recomputed_in_part: Mapping[int, Recompute] = field(default_factory=dict)  # the settings other than true or false
-    handed_on: Mapping[int, float] = field(default_factory=dict)
+    tail_shares: Mapping[int, float] = field(default_factory=dict)
     """For each split block, which ends a chunk: the share of the tokens whose MLP runs in the next chunk."""
 
     @classmethod
     def given(cls, grid: Grid, partition: Sequence[float], costs: Costs) -> "Layout":
         """From the key `partition`, in which a fraction splits a block."""
-        sizes, handed_on = whole_layers(partition)
+        sizes, tail_shares = whole_layers(partition)
         stage_of, ends = grid.route.stage_of, itertools.accumulate(sizes[:-1])
         leaving = {end - 1 for chunk, end in enumerate(ends) if stage_of(chunk) != stage_of(chunk + 1)}
         return cls(
-            grid, sizes, costs, handed_on={layer: handed_on[layer] for layer in sorted(leaving & handed_on.keys())}
+            grid,
+            sizes,
+            costs,
+            tail_shares={layer: tail_shares[layer] for layer in sorted(leaving & tail_shares.keys())},
         )
 
     @property
     def as_given(self) -> list[float]:
         """The value of `partition` that gives this layout."""
-        edges = [edge - self.handed_on.get(edge - 1, 0) for edge in self.edges]
+        edges = [edge - self.tail_shares.get(edge - 1, 0) for edge in self.edges]
         return [round(end - start, DIGITS) for start, end in itertools.pairwise(edges)]
 
     @cached_property
@@ -185,7 +188,7 @@ class Layout:
 
     def tails(self, stage: int) -> list[int]:
         """The split blocks of other stages, of whose MLP this one has a copy."""
-        return [layers.start - 1 for layers in self.ranges(stage) if layers.start - 1 in self.handed_on]
+        return [layers.start - 1 for layers in self.ranges(stage) if layers.start - 1 in self.tail_shares]
 
     def chunk_costs(self) -> ChunkCosts:
         return self._chunk_costs
@@ -197,7 +200,7 @@ class Layout:
                 self.costs.of_passes(layer, self.recomputation.get(layer, False)) for layer in layers
             ]
             for layer, sign in ((layers.start - 1, 1), (layers.stop - 1, -1)):
-                if share := self.handed_on.get(layer):
+                if share := self.tail_shares.get(layer):
                     mlp = self.costs.of_mlp(layer, self.recomputation.get(layer, False))
                     passes.append([sign * share * part for part in mlp])
             return ChunkCost(*map(sum, zip(*passes, strict=True)))
@@ -211,9 +214,10 @@ class Layout:
     def describe(self) -> str:
         grid, batch = self.grid, self.grid.batch
         micro_batches = f"{batch.micro_batches} micro-batch{'' if batch.micro_batches == 1 else 'es'}"
+        size = f" of {batch.rows_per_micro_batch} rows" if batch.rows_per_micro_batch > 1 else ""
         lines = [
             f"{grid.describe_axes()}, {grid.describe_schedule()}; "
-            f"{counted(batch.global_batch_size, 'row')} a step, in {micro_batches} on each replica"
+            f"{counted(batch.global_batch_size, 'row')} a step, in {micro_batches}{size} on each replica"
         ]
         total = sum(map(self.load, range(grid.stages)))
         for stage in range(grid.stages):
@@ -228,7 +232,7 @@ class Layout:
         head = self.edges[-1] - 1
         blocks = [layer - 1 for layer in layers if 0 < layer < head]
         names = ["embedding"] if 0 in layers else []
-        if share := self.handed_on.get(layers.start - 1):
+        if share := self.tail_shares.get(layers.start - 1):
             names.append(f"{share:.0%} of block {layers.start - 2}'s MLP")
         if blocks:
             names.append(f"blocks {blocks[0]}-{blocks[-1]}" if len(blocks) > 1 else f"block {blocks[0]}")

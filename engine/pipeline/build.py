@@ -12,11 +12,12 @@ from pipetune.general_util.config.schema import Config
 from pipetune.general_util.console import Console
 from pipetune.general_util.distributed import World
 from pipetune.general_util.seeding import seed_generators
-from pipetune.models.builder import ModelLayers
-from pipetune.models.chunked_head import HeadLoss
+from pipetune.models.formats.nf4 import QuantizedWeight
+from pipetune.models.layers.block import chain_blocks
+from pipetune.models.layers.builder import ModelLayers
 from pipetune.models.lora.peft_format import base_record
+from pipetune.models.ops.loss import HeadLoss
 from pipetune.models.parallel.group import Groups
-from pipetune.models.quantized.weight import QuantizedWeight
 from pipetune.models.source import ModelSource
 
 from .checksums import weight_checksums
@@ -35,6 +36,8 @@ def build_stage(config: Config, layers: ModelLayers, layout: Layout, world: Worl
         stage: Stage = VStage(layers, layout, loss, layout.grid.batch.rows_per_micro_batch * config.max_seq_length)
     else:
         stage = (InterleavedStage if layout.grid.route.rounds > 1 else Stage)(layers, layout, loss)
+    for chunk in stage.chunks():
+        chain_blocks(chunk)
     stage.shares_prefixes = not why_not_shared(config, layers.source)
     if config.offload_activations and world.device.type == "cuda":  # Scoring on a CPU has nothing to offload.
         stage.offload = Offload(world.device)
@@ -78,13 +81,11 @@ def load_stage(
     layers = ModelLayers(
         source,
         config,
-        numerics.kernel,
-        world.device,
-        read,
-        elementwise=numerics.elementwise,
-        groups=groups,
+        backend=numerics.backend,
+        device=world.device,
         dtype=numerics.dtype,
-        packs_linear_attention=numerics.packs_linear_attention,
+        groups=groups,
+        read=read,
         read_quantized=partial(read_quantized, source, groups, world, numerics.dtype),
     )
     stage = build_stage(config, layers, layout, world, loss)

@@ -4,6 +4,7 @@ import copy
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -11,17 +12,16 @@ from torch import Tensor
 from pipetune.data.batches.dummy import DummyLoader
 from pipetune.data.batches.loader import MicroBatch, Position, RowCost, StepLoader
 from pipetune.data.dataset import Key, PackedDataset, Summary, open_dataset, set_label
-from pipetune.data.prefixes import Work
 from pipetune.engine.parallel.layout import Grid
 from pipetune.engine.parallel.mesh import DATA
-from pipetune.engine.parallel.workload import Workload
+from pipetune.engine.parallel.workload import Workload, sharing_by_rows
 from pipetune.general_util.config.schema import Config
 from pipetune.general_util.distributed import World
 from pipetune.general_util.errors import UserError
 from pipetune.general_util.hooks import load_hook
 from pipetune.models.arch.hf_config import context_length
 from pipetune.models.costs import Costs
-from pipetune.models.narrowing import why_not_narrowed
+from pipetune.models.layers.eligibility import why_not_narrowed
 from pipetune.models.source import ModelSource
 
 from .sharing import why_not_shared
@@ -50,25 +50,32 @@ class DataFeed:
         self._prefetched: tuple[Position, list[MicroBatch]] | None = None
         self._derive: Callable[[MicroBatch, np.ndarray], dict[str, Tensor]] | None = None
         self.unshared_because = why_not_shared(config, source)
-        summary, left = None, Work(1.0, 1.0)
+        summary: Summary | None = None
+        sizes: Any = None  # the longest row, and what sharing leaves of the work: rank 0 finds them
         if grid.reads_data(world.rank):
             collator = load_hook("collator", config.collator) if config.collator and key == "train_file" else None
             with world.no_stall_timeout():
                 context = context_length(source.config)
                 self.dataset = open_dataset(key, config, source.tokenizer, source.config.vocab_size, name, context)
-            shares = not self.unshared_because
+            shares, summary = not self.unshared_because, self.dataset.summary
             self._loader = StepLoader(
                 self.dataset, grid.share(world.rank), collator, config.seed, _row_cost(source), shares
             )
-            left = self.dataset.left_by_sharing(config.per_gpu_train_batch_size) if shares and world.rank == 0 else left
-            summary = self.dataset.summary
+            if world.rank == 0:
+                may_fill = config.packing or config.collator
+                longest = config.max_seq_length if may_fill else int(self.dataset.lengths.max())
+                sizes = longest, sharing_by_rows(self.dataset, config, longest) if shares and self._is_training else {}
         self.summary = _agreed(set_label(key, config, name), world.channel.gather(summary), world.hosts)
         self.pairs = self.summary.examples if config.objective_rules.paired else 0
-        may_fill = config.packing or config.collator
-        longest = config.max_seq_length if may_fill or not self.dataset else int(self.dataset.lengths.max())
-        longest, left = world.channel.gather((longest, left))[0]
+        longest, sharing = world.channel.gather(sizes)[0]
         workload = Workload.of(self.summary, longest, config.objective_rules.scored_prompts)
-        self.workload = workload.with_savings(left, not why_not_narrowed(config, source))
+        self.workload = workload.with_savings(config, sharing, not why_not_narrowed(config, source))
+
+    def resize(self, grid: Grid) -> None:
+        """Takes the micro-batches of a grid that differs only in their size."""
+        self.grid, self._prefetched = grid, None
+        self._loader.share = grid.share(self._world.rank)
+        self.workload = self.workload.with_rows(grid.batch.rows_per_micro_batch)
 
     def on_grid(self, grid: Grid) -> "DataFeed":
         """The same data, without extra tensors, for a grid on which only ranks that have it here read it."""

@@ -19,8 +19,8 @@ from pipetune.engine.parallel.mesh import PIPE
 from pipetune.engine.parallel.schedules import OPEN_SENDS
 from pipetune.engine.parallel.simulator import Action, Transfer
 from pipetune.general_util.distributed import World
-from pipetune.models.chunked_head import Targets
-from pipetune.models.layers import LayerIO
+from pipetune.models.layers.ends import LayerIO
+from pipetune.models.ops.loss import Targets
 
 from .micro_batches import upload_batches
 from .offload import Stash

@@ -11,8 +11,8 @@ from pipetune.engine.parallel.layout import Grid
 from pipetune.engine.parallel.mesh import DATA
 from pipetune.engine.parallel.simulator import Transfer, forward_orders, with_transfers
 from pipetune.general_util.distributed import World
-from pipetune.models.chunked_head import Targets
-from pipetune.models.layers import LayerIO
+from pipetune.models.layers.ends import LayerIO
+from pipetune.models.ops.loss import Targets
 
 from .executor import StepExecutor
 from .stage import Stage

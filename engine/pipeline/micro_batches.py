@@ -15,8 +15,8 @@ from pipetune.engine.parallel.mesh import PIPE
 from pipetune.general_util.distributed import World
 from pipetune.models.arch.param_spec import cut
 from pipetune.models.attention.packed import Boundaries
-from pipetune.models.chunked_head import IGNORED, Targets
-from pipetune.models.layers import LayerIO
+from pipetune.models.layers.ends import LayerIO
+from pipetune.models.ops.loss import IGNORED, Targets
 from pipetune.models.parallel.group import upload
 
 from .sharing import Computed, offsets_of, tree_of
@@ -83,7 +83,7 @@ def _upload(
     boundaries = Boundaries(lengths, offsets_of(lengths, device), sizes, fillers, computed.paths(device))
     if stage.narrows and target_bits is not None:
         places = torch.from_numpy(np.flatnonzero(np.unpackbits(target_bits)))
-        boundaries = replace(boundaries, wanted=computed.wanted(places, own, boundaries.keys, device))
+        boundaries = replace(boundaries, target_rows=computed.target_rows(places, own, boundaries.keys, device))
     return BatchTensors(boundaries, len(own), inputs, targets, target_bits is None)
 
 

@@ -1,4 +1,4 @@
-"""Whether a run computes common starts once, and a micro-batch as the layers then see it."""
+"""Whether a run computes shared prefixes once, and a micro-batch as the layers then see it."""
 
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ from pipetune.data.prefixes import PrefixTree
 from pipetune.general_util.config.schema import Config
 from pipetune.general_util.errors import UserError
 from pipetune.models.arch.families import FAMILIES
-from pipetune.models.attention.packed import Boundaries, Paths, Wanted
+from pipetune.models.attention.packed import Boundaries, Paths, TargetRows
 from pipetune.models.parallel.group import upload
 from pipetune.models.source import ModelSource
 
@@ -19,7 +19,7 @@ MOST_WANTED = 0.9  # of the tokens; with more targets, picking them out costs mo
 
 
 def why_not_shared(config: Config, source: ModelSource) -> str | None:
-    """Why common starts are computed for each example, if they are. With share_prefixes=true, that is an error."""
+    """Why shared prefixes are computed for each example, if they are. With share_prefixes=true, that is an error."""
     if config.share_prefixes is False:
         return "share_prefixes=false"
     noisy, kind = source.outline.noisy_settings, source.config.model_type
@@ -76,7 +76,9 @@ class Computed(NamedTuple):
         lengths = list(map(len, paths))
         return Paths(lengths, offsets_of(lengths, device), upload(torch.from_numpy(np.concatenate(paths)), device))
 
-    def wanted(self, targets: Tensor, own: range, keys: Paths | Boundaries, device: torch.device) -> Wanted | None:
+    def target_rows(
+        self, targets: Tensor, own: range, keys: Paths | Boundaries, device: torch.device
+    ) -> TargetRows | None:
         """For the last block of a rank that has the tokens `own`. Each example and each rank keeps at least one."""
         lengths, places = np.array(self.lengths), np.unique(self.places(targets).numpy())
         if len(places) > MOST_WANTED * lengths.sum():
@@ -87,7 +89,7 @@ class Computed(NamedTuple):
         queries = np.concatenate([np.arange(first, end) for first, end in zip(firsts, ends, strict=True)])
         rows = places[(own.start <= places) & (places < own.stop)] - own.start
         kept = (ends - firsts).tolist()
-        return Wanted(
+        return TargetRows(
             upload(torch.from_numpy(rows if len(rows) else np.arange(1)), device),
             upload(torch.from_numpy(queries), device),
             Boundaries(kept, offsets_of(kept, device), paths=Paths(keys.lengths, keys.offsets)),

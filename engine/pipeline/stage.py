@@ -12,9 +12,9 @@ from pipetune.engine.ds_internals import GivenEdges
 from pipetune.engine.parallel.layout import Layout
 from pipetune.general_util.errors import UserError
 from pipetune.models.attention.packed import Boundaries
-from pipetune.models.builder import ModelLayers
-from pipetune.models.chunked_head import HeadLoss
-from pipetune.models.layers import LayerIO
+from pipetune.models.layers.builder import ModelLayers
+from pipetune.models.layers.ends import LayerIO
+from pipetune.models.ops.loss import HeadLoss
 from pipetune.models.parallel.tensor import share_length
 
 from .offload import Offload
@@ -30,18 +30,18 @@ class Stage(GivenEdges, PipelineModule):
         super().__init__(specs, topology=topology, loss_fn=loss, dynamic_shape=not grid.v_shaped, **options)
         self.layout = layout
         self.gradients, self.groups = layers.gradients, layers.groups
-        loss.split(layers.groups, layers.model_config.vocab_size)
+        loss.run_on(layers.backend.kernels, layers.groups, layers.model_config.vocab_size)
         self.run: Callable[..., LayerIO] = self.__call__
         """Calls this module. ZeRO-2 and ZeRO-3 route that through their engine."""
         self.in_lockstep = layers.groups.experts.size > 1
         """Whether all replicas must make the same number of passes."""
-        self.balance, self.outline = layers.block_arguments.balance, layers.block_arguments.outline
+        self.balance, self.outline = layers.balance, layers.source.outline
         self.shares_prefixes = False
         self.narrows = layers.narrows_last_block and layout.edges[-1] - 2 in layout.layers(self.stage_id)
         """Whether it has the last block, and runs parts of that only for tokens with a target."""
         self.offload: Offload | None = None
         self.stand_ins = nn.ParameterList()
-        self._block_arguments, self._has_users_code = layers.block_arguments, layers.has_users_code
+        self._batches, self._has_users_code = layers.batches, layers.has_users_code
         self.model_config = layers.model_config
         self.width: int = layers.width
         self.dtype = next((parameter.dtype for parameter in layers.parameters.values()), layers.dtype)
@@ -79,7 +79,7 @@ class Stage(GivenEdges, PipelineModule):
 
     def forward(self, inputs: LayerIO, chunk: int | None = None, boundaries: Boundaries | None = None) -> LayerIO:
         """Runs one of this stage's chunks, counted from 0. DeepSpeed's `eval_batch` gives none."""
-        self._block_arguments.announce(inputs[1], boundaries)
+        self._batches.announce(inputs[1], boundaries)
         if chunk is None:
             return self._forward_for_deepspeed(inputs)
         if self._has_users_code and boundaries:  # which may move the examples' boundaries, or work in place

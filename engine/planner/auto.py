@@ -15,8 +15,8 @@ from pipetune.engine.parallel.partition import rebalanced, straight_partition, v
 from pipetune.general_util.config.schema import Config
 from pipetune.general_util.distributed import World
 from pipetune.models.costs import Costs
-from pipetune.models.kernels.recomputation import Recompute, runs_again
-from pipetune.models.narrowing import can_split, why_not_narrowed
+from pipetune.models.layers.eligibility import can_split, why_not_narrowed
+from pipetune.models.ops.recomputation import Recompute, runs_again
 from pipetune.models.source import ModelSource
 
 from .forecast import Forecast, Forecaster
@@ -30,12 +30,6 @@ FEWEST_VARIANTS = 3
 SPLITTING_GAIN = 1.02  # in speed, for which a second copy of some MLPs is worth it
 # The usual idle time for each stage, in micro-batches. Rounds divide it.
 BUBBLES = {"1f1b": 1.0, "dualpipev": 0.5, "zero_bubble": 0.35, "interleaved": 1.0}
-
-
-def choose_grid(forecaster: Forecaster, global_batch_size: int | None = None) -> Grid:
-    """The grid for training. `global_batch_size` replaces the config's."""
-    grids = possible_grids(forecaster.config, forecaster.source, list(forecaster.cluster.hosts), global_batch_size)
-    return grids[0] if len(grids) == 1 else min(grids, key=lambda grid: badness(fit(forecaster, grid)))
 
 
 def inference_grid(config: Config, source: ModelSource, world: World) -> Grid:
@@ -110,7 +104,7 @@ def _quick_badness(forecaster: Forecaster, layout: Layout) -> tuple[float, float
 def _badness_with_split(forecaster: Forecaster, layout: Layout) -> tuple[float, float]:
     excess, seconds = _quick_badness(forecaster, layout)
     seconds += max(sum(forecaster.after_passes(layout, stage)) for stage in range(layout.grid.stages))
-    return excess, seconds * (SPLITTING_GAIN if layout.handed_on else 1)
+    return excess, seconds * (SPLITTING_GAIN if layout.tail_shares else 1)
 
 
 def _partition(

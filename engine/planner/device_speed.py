@@ -16,25 +16,29 @@ from pipetune.engine.precision import Numerics
 from pipetune.general_util.config.schema import Config
 from pipetune.general_util.hardware.gpus import Gpu
 from pipetune.models.arch.families import final_cap
-from pipetune.models.builder import ModelLayers
-from pipetune.models.chunked_head import HeadLoss, Targets
 from pipetune.models.costs import Costs
 from pipetune.models.footprint import Footprint
-from pipetune.models.kernels.deferred_wgrad import run_jobs
+from pipetune.models.layers.builder import ModelLayers
+from pipetune.models.layers.eligibility import why_not_fused
+from pipetune.models.ops.gradients import run_jobs
+from pipetune.models.ops.loss import HeadLoss, Targets
 from pipetune.models.source import ModelSource
 
 # Shares of the data sheet's rates that large matmuls, flash attention and element-wise kernels reach.
 MATMUL, ATTENTION, MEMORY = 0.65, 0.33, 0.8
-LAUNCHES = 1.2e-3  # seconds in which the host queues a block's passes, which a GPU cannot beat
+# The host's seconds for both passes of a block, which a GPU cannot beat, as timed beside an H100. A block without
+# autograd took 1.9 ms for 26 kernels. Ours has those and, under LoRA, 21 more. transformers' took 4 and 6 ms.
+FUSED_LAUNCHES, PLAIN_LAUNCHES = (1.9e-3, 1.9e-3 * 47 / 26), (4e-3, 6e-3)
 EXPERT_LAUNCH = 1.5e-5  # seconds in which it queues one expert's matmul
-HOOKED_LAUNCHES = 2  # times as long, where hooks start collectives inside a block
+HOOKED_LAUNCHES = 2  # times as long, where a block starts collectives
 BEYOND_CACHES = 2e7  # parameters; fewer would be timed in the processor's cache
 OFFLOADED_UPDATE = 1.7e-9  # seconds a parameter: both ways over PCIe, and Adam on some cores
 UPDATE_BYTES = 60  # read and written for each parameter, by clipping, Adam and the copy to 16 bits
 KAHAN_BYTES = 220  # the same where each operation of the update is a kernel of its own
 ACCUMULATION_BYTES = 8  # a main gradient is read and written for each micro-batch
 ZERO_GRADIENT_BYTES = 20  # under ZeRO-2 and 3 it is written in 16 bits, copied to a bucket, widened and summed
-LOGIT_BYTES = 40  # the loss passes over the fp32 logits ten times
+LOGIT_PASSES = 3  # of the loss's kernel, which reads them twice and writes their gradient
+USERS_LOGIT_BYTES = 40  # a user's loss passes over fp32 logits some ten times
 TRIAL_STATE_BYTES = 16  # for each trained parameter: main gradient, master and two moments
 TRIAL_SECONDS, TRIAL_CALLS = 4, 10  # a timing ends at whichever comes first
 
@@ -61,7 +65,8 @@ def costs_of(source: ModelSource, workload: Workload, rows: float) -> Costs:
 def published_speed(
     gpu: Gpu, config: Config, source: ModelSource, numerics: Numerics, workload: Workload
 ) -> DeviceSpeed:
-    model, rows = Footprint.of(source, expert_parallel=config.expert_parallel), config.per_gpu_train_batch_size
+    rows, is_fused = config.micro_batch_rows, not why_not_fused(config, source)
+    model = Footprint.of(source, expert_parallel=config.expert_parallel, fused=is_fused)
     costs, size = costs_of(source, replace(workload, narrowed=False), rows), numerics.dtype.itemsize
     rate, bandwidth = gpu.peak_tflops(numerics.precision, config.tf32) * 1e12, MEMORY * gpu.bandwidth_gb * 1e9
     block = costs.block / rate * (costs.matmul_share / MATMUL + (1 - costs.matmul_share) / ATTENTION)
@@ -74,7 +79,8 @@ def published_speed(
     weights += 2 * (size + 1) * config.context_parallel * fmean(model.quantized[1:-1])  # dequantised in each pass
     block += (rows * workload.tokens * model.traffic * size + weights) / bandwidth
     accumulated = accumulation * model.width if model.head_trains else 0
-    head_bytes = model.vocabulary * (LOGIT_BYTES * rows * workload.supervised + accumulated)
+    logit_bytes = USERS_LOGIT_BYTES if config.pp_loss_fn else LOGIT_PASSES * size
+    head_bytes = model.vocabulary * (logit_bytes * rows * workload.supervised + accumulated)
     head = costs.head / rate / MATMUL + head_bytes / bandwidth
     update = (
         OFFLOADED_UPDATE
@@ -82,7 +88,8 @@ def published_speed(
         else (UPDATE_BYTES if optimizer_spec(config).has_masters else KAHAN_BYTES) / bandwidth
     )
     ranks = config.tensor_parallel * config.context_parallel
-    launches = ranks * LAUNCHES * (HOOKED_LAUNCHES if ranks > 1 or numerics.zero_stage > 1 else 1)
+    launches = (FUSED_LAUNCHES if is_fused else PLAIN_LAUNCHES)[source.adapter is not None]
+    launches *= ranks * (HOOKED_LAUNCHES if ranks > 1 or numerics.zero_stage > 1 else 1)
     launches += EXPERT_LAUNCH * config.context_parallel * _expert_matmuls(gpu, config, source, numerics)
     return DeviceSpeed(max(block, launches) / costs.block, head / costs.head, update, 1 / rate / MATMUL, 1 / bandwidth)
 
@@ -110,7 +117,7 @@ def measured_speed(
     Ranks on a CPU share its memory and caches, so there all of them run at once.
     """
     trials = [_Trial(config, source, numerics, workload, device) for _ in range(ranks if device.type == "cpu" else 1)]
-    costs = costs_of(source, replace(workload, narrowed=False), config.per_gpu_train_batch_size)
+    costs = costs_of(source, replace(workload, narrowed=False), config.micro_batch_rows)
     with ThreadPoolExecutor(len(trials)) as pool:
 
         def seconds(work: Callable[[_Trial], None]) -> float:
@@ -144,15 +151,16 @@ class _Trial:
             return torch.empty(source.spec(name).shape, dtype=numerics.dtype, device=device).uniform_(-0.03, 0.03)
 
         plain = config.with_settings(get_layers=None, activation_checkpointing=False)
-        layers = ModelLayers(source, plain, numerics.kernel, device, read, defers_wgrad=True, dtype=numerics.dtype)
+        layers = ModelLayers(source, plain, backend=numerics.backend, device=device, dtype=numerics.dtype, read=read)
         self.blocks = torch.nn.Sequential(*(layers.specs[number].build() for number in self.numbers))
         self._head, self._loss = layers.specs[head].build(), HeadLoss(cap=final_cap(source.config))
+        self._loss.run_on(numerics.backend.kernels, layers.groups, source.config.vocab_size)
         trained = [parameter for parameter in layers.parameters.values() if parameter.requires_grad]
         self.main_gradients = {parameter: torch.zeros_like(parameter, dtype=torch.float32) for parameter in trained}
         self._gradients = layers.gradients
-        self._gradients.track(trained, self.main_gradients.__getitem__)
+        self._gradients.track(trained, lambda parameters: [self.main_gradients[each] for each in parameters])
 
-        rows = config.per_gpu_train_batch_size
+        rows = config.micro_batch_rows
         tokens, targets = round(rows * workload.tokens), max(1, round(rows * workload.supervised))
         positions = torch.arange(tokens, device=device) % min(tokens, round(workload.squared_lengths / workload.tokens))
         hidden = torch.randn(tokens, layers.width, dtype=numerics.dtype, device=device, requires_grad=True)

@@ -14,6 +14,7 @@ from pipetune.engine.precision import Numerics
 from pipetune.general_util.config.schema import Config
 from pipetune.models.costs import FLOPS_PER_WEIGHT, BlockCost, Costs
 from pipetune.models.footprint import Footprint
+from pipetune.models.layers.eligibility import why_not_fused
 from pipetune.models.source import ModelSource
 
 from .cluster import GIB, Cluster
@@ -25,7 +26,7 @@ LATENCY = 2e-4  # seconds for a message and the host's work around it
 MOST_ACTIONS = 6000  # the most to simulate; later micro-batches only repeat the steady state
 ACTIONS_PER_CHUNK = 3  # for a micro-batch: forward, backward and weights
 SPLIT_TENSORS = 6  # about so many gradients of a split block are summed, each in a message
-REMAKING_PASSES = 5  # over the memory of an element-wise result: the activation, and its product in place
+SELECTIVE_PASSES = 3  # over the memory of an element-wise result: it is written, and up to twice as much is read
 COLLECTIVE_LATENCY = 2e-5  # seconds for a collective inside a pass, beside those for its bytes
 
 
@@ -69,13 +70,20 @@ class Forecaster:
     workload: Workload
     measured: DeviceSpeed | None = None
 
+    def with_rows(self, rows: int) -> "Forecaster":
+        """For micro-batches of so many rows. A GPU's timing changes as its data sheet's forecast does."""
+        config = self.config.model_copy(update={"per_gpu_train_batch_size": rows})
+        other = replace(self, config=config, workload=self.workload.with_rows(rows), measured=None)
+        if not (self.measured and self.cluster.gpu):
+            return replace(other, measured=self.measured)
+        timed, before = self.measured, replace(self, measured=None).speed
+        block, head = timed.block * other.speed.block / before.block, timed.head * other.speed.head / before.head
+        return replace(other, measured=replace(timed, block=block, head=head))
+
     @cached_property
     def model(self) -> Footprint:
-        model = Footprint.of(self.source, self.config.tensor_parallel, self.config.expert_parallel)
-        if self.numerics.zero_stage < 3:
-            return model
-        # ZeRO-3 hooks every module, and an MLP with hooks runs transformers' own gate.
-        return replace(model, fused=tuple(kind for kind in model.fused if kind != "gate"))
+        config, is_fused = self.config, not why_not_fused(self.config, self.source)
+        return Footprint.of(self.source, config.tensor_parallel, config.expert_parallel, is_fused)
 
     @cached_property
     def speed(self) -> DeviceSpeed:
@@ -87,10 +95,10 @@ class Forecaster:
         """The layers' costs to one rank for one micro-batch, in seconds."""
         costs, memory, gpu = self._on_device(grid), self.memory(grid), self.cluster.gpu
         copying = memory.of_block / (gpu.host_gb * 1e9) if self.config.offload_activations and gpu else 0.0
-        remade = (memory.of_block - memory.saved_by("elementwise")) * self.workload.tokens / self.workload.longest
-        remaking = REMAKING_PASSES * remade * self.speed.memory
+        dropped = (memory.of_block - memory.saved_by("elementwise")) * self.workload.tokens / self.workload.longest
+        selective = SELECTIVE_PASSES * dropped * self.speed.memory
         return replace(
-            costs, by_block=tuple(block._replace(offload=copying, remaking=remaking) for block in costs.by_block)
+            costs, by_block=tuple(block._replace(offload=copying, selective=selective) for block in costs.by_block)
         )
 
     def _on_device(self, grid: Grid) -> Costs:
@@ -123,7 +131,7 @@ class Forecaster:
 
         def of_block(layer: int, block: BlockCost) -> BlockCost:
             specs, tensor = self.source.layer_specs[layer], _seconds(traffic.tensor_pass(layer), tensor_rate)
-            overlaps = grid.tensor > 1 and self.numerics.zero_stage < 2
+            overlaps = grid.tensor > 1 and self.numerics.zero_stage < 2 and self.model.fused
             row_wise = sum(
                 spec.size for spec in specs if overlaps and spec.trains and spec.split and spec.split.dim == 1
             )
@@ -215,7 +223,7 @@ class Forecaster:
         exchange = traffic.stage_per_step(layers) / self._slowest(grid.replica_links()) if grid.copies > 1 else 0.0
         if traffic.tied_per_step and stage in (0, grid.head_stage):
             exchange += traffic.tied_per_step / self._slowest(grid.end_links())
-        for layer in {*layout.layers(stage), *layout.tails(stage)} & layout.handed_on.keys():
+        for layer in {*layout.layers(stage), *layout.tails(stage)} & layout.tail_shares.keys():
             exchange += SPLIT_TENSORS * LATENCY + traffic.split_per_step(layer) / self._slowest(grid.stage_links())
         return trained * self.speed.update / (grid.copies if self.numerics.zero_stage else 1), exchange
 

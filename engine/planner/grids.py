@@ -1,19 +1,21 @@
 """The grids that the settings allow on some ranks, and the refusal of settings that allow none."""
 
 import math
+from dataclasses import replace
 
 from pipetune.data.batches.loader import DEFAULT_GLOBAL_BATCH_SIZE
 from pipetune.engine.parallel.layout import BatchShape, Grid
 from pipetune.engine.parallel.mesh import CONTEXT, TENSOR, Mesh
 from pipetune.engine.parallel.partition import whole_layers
 from pipetune.engine.parallel.schedules import Schedule, route_of
+from pipetune.engine.parallel.simulator import Route
 from pipetune.general_util.config.schema import Config
 from pipetune.general_util.errors import UserError
 from pipetune.general_util.text import counted
 from pipetune.models.arch.families import FAMILIES, family_of
 from pipetune.models.arch.tensor_plan import why_not_split
-from pipetune.models.kernels.recomputation import Recompute
-from pipetune.models.narrowing import can_split, why_not_narrowed
+from pipetune.models.layers.eligibility import can_split, why_not_fused, why_not_narrowed
+from pipetune.models.ops.recomputation import Recompute
 from pipetune.models.source import ModelSource
 
 HALF_BYTES, FP32_BYTES = 2, 4
@@ -113,12 +115,13 @@ def why_not_sharded(config: Config, source: ModelSource) -> str | None:
 
 def why_not_in_part(config: Config, source: ModelSource, setting: Recompute) -> str | None:
     """What keeps blocks from recomputing only some of their parts."""
-    is_elementwise, fused = setting == "elementwise", {"norm", "gate"} & set(family_of(source.config).like_llama)
+    is_elementwise, unfused = setting == "elementwise", why_not_fused(config, source)
     reasons = {
         "offload_activations": config.offload_activations,
-        "compile=true": config.compile,
+        "compile=true": config.compile and unfused,
         "get_layers": config.get_layers,
-        f"the blocks of a {source.config.model_type} model": is_elementwise and (source.outline.experts or not fused),
+        f"transformers' block, and {unfused}": is_elementwise and unfused,
+        f"the experts of a {source.config.model_type} model": is_elementwise and source.outline.experts,
         "dropout in attention": not is_elementwise and any(shape.dropout for shape in source.outline.attentions),
     }
     return next((reason for reason, holds in reasons.items() if holds), None)
@@ -127,10 +130,10 @@ def why_not_in_part(config: Config, source: ModelSource, setting: Recompute) -> 
 def _check_split_blocks(config: Config, source: ModelSource) -> None:
     if config.partition == "auto":
         return
-    sizes, handed_on = whole_layers(config.partition)
-    if handed_on and (reason := why_not_narrowed(config, source)):
+    sizes, tail_shares = whole_layers(config.partition)
+    if tail_shares and (reason := why_not_narrowed(config, source)):
         raise UserError(f"A fraction in partition divides a block's tokens, but {reason}. Use whole numbers.")
-    if not all(sizes) or not all(can_split(source, layer) for layer in handed_on):
+    if not all(sizes) or not all(can_split(source, layer) for layer in tail_shares):
         raise UserError(
             f"partition={config.partition} cannot be cut there. A fraction splits a block with attention and a dense "
             "MLP, though not the last block or one of Gemma 4's. Each chunk needs a layer that begins in it."
@@ -201,13 +204,22 @@ def _check_fit(config: Config, ranks: int, stages: int, layers: int) -> None:
 
 
 def _batch_shape(config: Config, stages: int, replicas: int, schedule: Schedule, rows: int | None) -> BatchShape:
-    rows_at_once = replicas * config.per_gpu_train_batch_size
+    rows_at_once = replicas * config.micro_batch_rows
     accumulated = rows_at_once * (config.gradient_accumulation_steps or 0)
     rows = rows or config.global_batch_size or accumulated or DEFAULT_GLOBAL_BATCH_SIZE
-    micro_batches = math.ceil(rows / rows_at_once)
-    if (route := route_of(schedule, stages)).v_shaped:  # DeepSpeed's engine asks for this many; empty ones are skipped
+    return _divided(rows, config.micro_batch_rows, replicas, route_of(schedule, stages))
+
+
+def with_rows(grid: Grid, rows: int) -> Grid:
+    """The same steps, in micro-batches of so many rows."""
+    return replace(grid, batch=_divided(grid.batch.global_batch_size, rows, grid.replicas, grid.route))
+
+
+def _divided(global_batch_size: int, rows: int, replicas: int, route: Route) -> BatchShape:
+    micro_batches = math.ceil(global_batch_size / (replicas * rows))
+    if route.v_shaped:  # DeepSpeed's engine asks for this many; empty ones are skipped
         micro_batches = max(micro_batches, route.chunks)
-    return BatchShape(rows, config.per_gpu_train_batch_size, micro_batches)
+    return BatchShape(global_batch_size, rows, micro_batches)
 
 
 def _bytes_between_hosts(grid: Grid, config: Config, source: ModelSource, hosts: list[str]) -> float:

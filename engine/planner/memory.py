@@ -15,10 +15,10 @@ from pipetune.engine.parallel.workload import Workload
 from pipetune.engine.pipeline.offload import WINDOW
 from pipetune.engine.precision import Numerics
 from pipetune.general_util.config.schema import Config
-from pipetune.models.chunked_head import LOGITS_PER_CHUNK
 from pipetune.models.footprint import Footprint
-from pipetune.models.kernels.recomputation import Recompute, Recomputed, runs_again, setting_of
-from pipetune.models.quantized.weight import BYTES as QUANTIZED_BYTES
+from pipetune.models.formats.nf4 import BYTES as QUANTIZED_BYTES
+from pipetune.models.ops.loss import FP32_LOGITS_PER_CHUNK, LOGITS_PER_CHUNK
+from pipetune.models.ops.recomputation import Recompute, runs_again
 
 from .cluster import GIB, Cluster
 
@@ -32,7 +32,6 @@ HELD_MESSAGES = OPEN_SENDS + 2  # with one receive in each direction
 HEAD_STATES = 4  # hidden states around the head: before and after the norm, the supervised ones, and their gradient
 GATHERED_STATES = 4  # of all a slice's tokens in a tensor-parallel region: its input and output, and their gradients
 SUB_GROUP = 1e9  # parameters that ZeRO-3 updates at once
-GATHERED_SQUARES = 12  # squares of the hidden size, about a block, that ZeRO-3 may hold whole beside the head
 SAVED_AT_ONCE = 3  # fp32 copies of a tensor during a blocking save: its master and two moments
 PINNED_ROUNDING = 1.5  # the mean factor by which torch rounds up a pinned tensor of any size
 
@@ -95,14 +94,14 @@ class MemoryModel:
         if runs_again(recompute):
             attention = 0 if recompute is True else self.model.of_attention(self.numerics.attends_per_example)
             return self._hidden_state + self._tokens * self._size * attention
-        return self.of_block - (self._tokens * self._size * self.model.remade(self.grid.tensor > 1) if recompute else 0)
+        return self.of_block - (self._tokens * self._size * self.model.elementwise if recompute else 0)
 
     @property
     def of_block(self) -> float:
         """What a block that is not recomputed saves for one micro-batch."""
         return self._tokens * self._size * self._saved
 
-    def most_kept(self, layout: Layout, order: Order, recomputed: Recomputed) -> float:
+    def most_kept(self, layout: Layout, order: Order, recomputed: Mapping[int, Recompute]) -> float:
         """The saved activations at the fullest moment of a stage's order. Deferred ones are never offloaded."""
         return self._most(layout, order, recomputed, self.kept_by, self._deferred if self.grid.defers_wgrad else None)
 
@@ -117,7 +116,7 @@ class MemoryModel:
         self,
         layout: Layout,
         order: Order,
-        recomputed: Recomputed,
+        recomputed: Mapping[int, Recompute],
         saved: Callable[[Blocks], float],
         deferred: Callable[[Blocks], float] | None,
     ) -> float:
@@ -126,16 +125,16 @@ class MemoryModel:
         for chunk in {action.chunk for action in order}:
             layers, blocks = chunk_layers[chunk], defaultdict[Recompute, float](float)
             for layer in (layer for layer in layers if 0 < layer < self.model.head):
-                blocks[setting_of(recomputed, layer)] += 1
-            blocks[setting_of(recomputed, layers.start - 1)] += layout.handed_on.get(layers.start - 1, 0)
+                blocks[recomputed.get(layer, False)] += 1
+            blocks[recomputed.get(layers.start - 1, False)] += layout.tail_shares.get(layers.start - 1, 0)
             first, later = saved(blocks), deferred(blocks) if deferred else 0.0
             changes[chunk] = {"forward": first, "backward": later - first, "weights": -later}
         return max(itertools.accumulate((changes[action.chunk][action.kind] for action in order), initial=0.0))
 
-    def on_stage(self, layout: Layout, stage: int, order: Order, recomputed: Recomputed) -> float:
+    def on_stage(self, layout: Layout, stage: int, order: Order, recomputed: Mapping[int, Recompute]) -> float:
         """A copy of a split block's MLP counts as the whole block."""
         layers = layout.layers(stage) + layout.tails(stage)
-        recomputes = any(runs_again(setting_of(recomputed, layer)) for layer in layers)
+        recomputes = any(runs_again(recomputed.get(layer, False)) for layer in layers)
         return self.on_device(layers, self.most_kept(layout, order, recomputed), recomputes)
 
     def fullest_host(self, layout: Layout, peaks: list[float], orders: Sequence[Order] = ()) -> float:
@@ -169,10 +168,13 @@ class MemoryModel:
             return messages + in_block
         targets = self._tokens * tensor * self.workload.supervised / self.workload.tokens
         logits = min(targets * model.vocabulary, LOGITS_PER_CHUNK[self._device])
+        # A GPU's stay in the run's format. Scoring, a user's loss and a CPU have them in fp32, and a temporary too.
+        is_wide = self.config.eval_sets or self.config.pp_loss_fn or not self.cluster.gpu
+        logit_bytes = max(size * logits, 2 * FP32 * min(logits, FP32_LOGITS_PER_CHUNK) if is_wide else 0)
         # Without a matmul that adds to fp32 in place, the head's gradient is first computed whole.
         in_place = self.cluster.gpu and (self.cluster.gpu.tf32 or size == FP32)
         gradient = 0 if in_place or not model.head_trains else size * model.vocabulary * model.width
-        return messages + max(in_block, 2 * FP32 * logits + gradient + HEAD_STATES * tensor * hidden_state)
+        return messages + max(in_block, logit_bytes + gradient + HEAD_STATES * tensor * hidden_state)
 
     def _for_update(self, count: int) -> float:
         """The bytes of DeepSpeed's buffers while it reduces and applies `count` gradients."""
@@ -243,9 +245,8 @@ class MemoryModel:
         """What ZeRO-2 and ZeRO-3 hold during a pass: a whole gradient in 16 bits and twice in fp32, and weights."""
         if self.numerics.zero_stage < 2:
             return 0
-        model = self.model
-        gathered = model.vocabulary * model.width + GATHERED_SQUARES * model.width**2 // self.grid.tensor
-        return (self._size + 2 * FP32) * model.largest + (self._size * gathered if self.numerics.zero_stage == 3 else 0)
+        gathered = self.model.gathered if self.numerics.zero_stage == 3 else 0
+        return (self._size + 2 * FP32) * self.model.largest + self._size * gathered
 
     @property
     def _checkpoint(self) -> int:
@@ -292,6 +293,6 @@ class MemoryModel:
             saved += (0 if self.numerics.attends_per_example else self.model.queries) + 2 * (
                 repeats - 1
             ) * self.model.keys
-        if self.numerics.zero_stage > 1:  # Autograd keeps the gathered inputs of the two regions.
+        if self.numerics.zero_stage > 1 or not self.model.fused:  # The gathered inputs of the two regions are kept.
             saved += 2 * self.model.width * (grid.tensor - 1)
         return saved

@@ -13,7 +13,7 @@ from functools import partial
 from pipetune.engine.parallel.layout import Grid, Layout
 from pipetune.engine.parallel.simulator import Order
 from pipetune.models.costs import Costs
-from pipetune.models.kernels.recomputation import Recompute
+from pipetune.models.ops.recomputation import Recompute
 
 from .forecast import MOST_ACTIONS, Forecaster
 from .grids import why_not_in_part

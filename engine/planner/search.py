@@ -23,7 +23,7 @@ from pipetune.general_util.errors import UserError
 from pipetune.general_util.text import counted
 from pipetune.models.source import ModelSource
 
-from .auto import badness, fit, rough_badness
+from .auto import badness, rough_badness
 from .cluster import BUDGET, Cluster
 from .device_speed import DeviceSpeed
 from .forecast import Forecast, Forecaster
@@ -34,8 +34,11 @@ from .grids import (
     ranks_of_a_stage,
     why_not_divided,
     why_not_sharded,
+    with_rows,
 )
+from .micro_batch import best_fit, best_rough_badness
 
+MICRO_BATCH = "per_gpu_train_batch_size"
 IN_THE_GRID = ("num_stages", "schedule", "chunks_per_stage", "tensor_parallel", "context_parallel", "expert_parallel")
 WASTEFUL_IDLE = 0.15  # of a step
 WORTHWHILE_GAIN = 1.1  # in tokens/s, for which a larger batch is advised
@@ -120,7 +123,7 @@ class Search:
         is_set = config.global_batch_size or config.gradient_accumulation_steps
         if is_set or not fitting or _bubble(best) < WASTEFUL_IDLE:
             return None
-        rows = len(self.cluster.hosts) * config.per_gpu_train_batch_size
+        rows = len(self.cluster.hosts) * config.micro_batch_rows
         while rows <= best.forecast.layout.grid.batch.global_batch_size:
             rows *= 2
         tried = [option for option in fitting if _is_quick_to_simulate(option)] or [best]
@@ -205,7 +208,7 @@ class Search:
     def _finalists(self, shapes: list[dict[str, Any]]) -> list[dict[str, Any]]:
         def estimate(shape: dict[str, Any]) -> tuple[float, float]:
             forecaster, grid = self._forecaster(shape)
-            excess, seconds = rough_badness(forecaster, grid)
+            excess, seconds = best_rough_badness(forecaster, grid)
             return excess, seconds / self.workload.step_rows(grid)
 
         ranked = sorted(shapes, key=estimate)
@@ -215,13 +218,19 @@ class Search:
         return chosen
 
     def _forecaster(self, settings: dict[str, Any]) -> tuple[Forecaster, Grid]:
-        changed = self.config.with_settings(**settings)
+        changed = self.config.with_settings(**{key: value for key, value in settings.items() if key != MICRO_BATCH})
         (grid,) = possible_grids(changed, self.source, list(self.cluster.hosts))
         numerics = expected_numerics(changed, self.cluster.gpu, grid.copies)
-        return Forecaster(changed, self.source, numerics, self.cluster, self.workload, self.measured), grid
+        forecaster = Forecaster(changed, self.source, numerics, self.cluster, self.workload, self.measured)
+        rows = settings.get(MICRO_BATCH)
+        return (forecaster.with_rows(rows), with_rows(grid, rows)) if rows else (forecaster, grid)
 
     def _option(self, settings: dict[str, Any]) -> Option:
-        return Option(settings, fit(*self._forecaster(settings)))
+        """Where the micro-batch is chosen, and has more than one row, the settings name it."""
+        settings = {key: value for key, value in settings.items() if key != MICRO_BATCH}
+        forecast = best_fit(*self._forecaster(settings))
+        rows = forecast.layout.grid.batch.rows_per_micro_batch
+        return Option(settings | ({MICRO_BATCH: rows} if rows != self.config.micro_batch_rows else {}), forecast)
 
     def _rebatched(self, option: Option, rows: int) -> Option:
         """A quick estimate at another batch, which keeps the partition and the recomputed blocks."""

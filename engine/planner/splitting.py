@@ -26,7 +26,7 @@ def split_layouts(layout: Layout, can_split: Callable[[int], bool]) -> Iterator[
     for aim in aims:
         edges = [0, *(min(places, key=lambda place: abs(place[1] - cut))[0] for cut in aim), layout.edges[-1]]
         split = Layout.given(grid, [end - start for start, end in itertools.pairwise(edges)], layout.costs)
-        if split.handed_on and min(split.partition) > 0:
+        if split.tail_shares and min(split.partition) > 0:
             yield split
 
 

@@ -9,10 +9,11 @@ from pipetune.engine.parallel.layout import Grid, Layout
 from pipetune.engine.parallel.mesh import CONTEXT, DATA, EXPERT, PIPE, TENSOR
 from pipetune.engine.parallel.workload import Workload
 from pipetune.engine.precision import Numerics
+from pipetune.models.arch.families import family_of
 from pipetune.models.arch.param_names import EMBEDDING
 from pipetune.models.footprint import Footprint
+from pipetune.models.layers.eligibility import is_in_tail
 from pipetune.models.lora.adapter import UP
-from pipetune.models.narrowing import is_in_tail
 from pipetune.models.parallel.context import share_heads
 from pipetune.models.parallel.vocabulary import LOSS_STATISTICS
 from pipetune.models.source import ModelSource
@@ -53,7 +54,11 @@ class Traffic:
         if self.grid.tensor == 1:
             return Messages(0, 0.0)
         ranks = [spec.shape[1] for spec in self.source.layer_specs[layer] if spec.split and spec.name.endswith(UP)]
-        return Messages(2 * REGIONS + len(ranks), self.token_collective * (2 * REGIONS + sum(ranks) / self.model.width))
+        ranks = ranks if self.model.fused or (self.source.adapter and self.source.adapter.dropout) else []
+        return Messages(
+            2 * REGIONS + min(len(ranks), REGIONS),
+            self.token_collective * (2 * REGIONS + sum(ranks) / self.model.width),
+        )
 
     @cached_property
     def context_pass(self) -> Messages:
@@ -61,7 +66,7 @@ class Traffic:
         shape, ranks, tensor = self.source.outline.attentions[0], self.grid.context, self.grid.tensor
         if ranks == 1:
             return Messages(0, 0.0)
-        shares = share_heads(shape.heads // tensor, shape.shared_heads // tensor, ranks)
+        shares = share_heads(shape.heads // tensor, shape.kv_heads // tensor, ranks)
         heads = sum(2 * (len(share.queries) + len(share.keys)) for share in shares)  # query and output; key and value
         return Messages(2, self._tokens * heads * shape.size * self._size * (ranks - 1) / ranks)
 
@@ -87,9 +92,9 @@ class Traffic:
         if self.numerics.zero_stage < 3:
             return ALL_REDUCE_BYTES * trained * self._others if self.numerics.zero_stage == 2 else 0.0
         again = sum(self.model.parameters[layer] for layer in layout.recomputed)
-        # The backward pass begins with weights that are still whole: the head's, and nearly all of the last block's.
-        kept = self.model.parameters[-2] + (0 if self.model.tied else self.model.parameters[-1])
-        gathered = 2 * self.model.stored(range(self.source.layer_count)) - kept + again
+        # The head is still whole for its backward pass. A tied one is gathered besides the embedding.
+        gathered = 2 * self.model.stored(range(self.source.layer_count)) + again
+        gathered += self.model.parameters[0] if self.model.tied else -self.model.parameters[-1]
         return (gathered * self._size + FP32 * trained) * self._others
 
     def stage_per_step(self, layers: Collection[int]) -> float:
@@ -124,7 +129,7 @@ class Traffic:
         of_blocks = sum(self._tensor_block(layer, layer in layout.recomputed) for layer in blocks)
         return {
             PIPE: batches * links * (2 * self.between_stages + POSITION * self._tokens)
-            + 2 * pipelines * (self.tied_per_step + sum(map(self.split_per_step, layout.handed_on))),
+            + 2 * pipelines * (self.tied_per_step + sum(map(self.split_per_step, layout.tail_shares))),
             TENSOR: batches * (of_blocks + self.tensor_ends)
             + sums * (self.workload.batches(grid) if self.numerics.zero_stage > 1 else 1),
             CONTEXT: batches * self.context_pass.bytes * (2 * len(blocks) + len(layout.recomputed)),
@@ -136,10 +141,10 @@ class Traffic:
     def _tensor_block(self, layer: int, recomputed: bool) -> float:
         specs, one_pass = self.source.layer_specs[layer], self.tensor_pass(layer).bytes
         if recomputed:  # It stops before the last reduce-scatter, unless a norm follows that.
-            ends_with_norm = any("post_feedforward" in spec.name for spec in specs)
+            ends_with_norm = family_of(self.source.config).norms.after_mlp
             return 3 * one_pass - (0 if ends_with_norm else self.token_collective)
         columns = (spec for spec in specs if spec.split and spec.split.dim == 0 and not spec.name.endswith(UP))
-        regathers = self.numerics.zero_stage < 2 and any(spec.trains for spec in columns)
+        regathers = self.model.fused and self.numerics.zero_stage < 2 and any(spec.trains for spec in columns)
         return 2 * one_pass + (REGIONS * self.token_collective if regathers else 0)
 
     @property

@@ -14,7 +14,7 @@ def describe_model(source: ModelSource, layout: Layout, world: World, known: dic
     """Collective. `known` is a checkpoint's description, which spares a resumed run the reading of the weights."""
     described = json.loads(json.dumps({"name": source.name, "architecture": source.architecture()}))
     described["location"] = source.location
-    described |= {"is_wrapper": True} if source.spelling.is_wrapper else {}
+    described |= {"is_wrapper": True} if source.key_mapping.is_wrapper else {}
     known = known or {}
     described |= {key: known[key] for key in known.keys() & {"reference"}}
     # Hosts may have the model at different paths, and all ranks must take the same branch.

@@ -27,12 +27,12 @@ from pipetune.general_util.distributed import COLLECTIVE_TIMEOUT, World
 from pipetune.general_util.errors import UserError
 from pipetune.general_util.hardware.allocator import keep_freed_memory
 from pipetune.general_util.seeding import make_deterministic, seed_generators
-from pipetune.general_util.text import some_of
+from pipetune.general_util.text import counted, some_of
 from pipetune.models.arch.param_names import EMBEDDING
-from pipetune.models.builder import ModelLayers
 from pipetune.models.io.finite import WIDER_PRECISION, checked_cast
+from pipetune.models.layers.builder import ModelLayers
+from pipetune.models.layers.eligibility import is_in_tail
 from pipetune.models.lora.linear import unlearned_tokens
-from pipetune.models.narrowing import is_in_tail
 from pipetune.models.source import ModelSource
 
 from .setup import RunSetup
@@ -72,27 +72,26 @@ def build_engine(
                 rounded.append(name)
         return tensor if spec.keeps_dtype else checked_cast(tensor, dtype, what, WIDER_PRECISION)
 
-    kernel, elementwise, partition = setup.numerics.kernel, setup.numerics.elementwise, None
+    partition = None
     if setup.numerics.zero_stage == 3:
         partition = partial(partition_block, group=process_group(grid.mesh, world, *COPIES), dtype=dtype)
     layers = ModelLayers(
         source,
         config,
-        kernel,
-        world.device,
-        read,
-        setup.layout.recomputation,
-        grid.defers_wgrad,
-        elementwise,
-        groups,
-        partition,
-        dtype,
-        setup.numerics.packs_linear_attention,
-        partial(read_quantized, source, groups, world, dtype),
-        setup.layout.handed_on,
+        backend=setup.numerics.backend,
+        device=world.device,
+        dtype=dtype,
+        groups=groups,
+        read=read,
+        read_quantized=partial(read_quantized, source, groups, world, dtype),
+        recomputation=setup.layout.recomputation,
+        tail_shares=setup.layout.tail_shares,
+        partition=partition,
     )
     stage = build_stage(config, layers, setup.layout, world, objective.head_loss(source.config))
     _check_parameters(stage, layers.parameters, world)
+    if changed := set().union(*world.channel.gather(layers.changed_blocks)):
+        console.say(f"get_layers has changed {counted(len(changed), 'block')}, for which transformers' own code runs")
     if unsaved := [
         name for name, parameter in layers.parameters.items() if parameter.requires_grad and name not in files
     ]:
@@ -231,7 +230,7 @@ def _split_weights(
     grid, weights, groups = layout.grid, [], {}
     # With the cuts after even chunks first, half of all sums run at once.
     for chunk in sorted(range(grid.route.chunks - 1), key=lambda chunk: chunk % 2):
-        if (layer := layout.edges[chunk + 1] - 1) not in layout.handed_on:
+        if (layer := layout.edges[chunk + 1] - 1) not in layout.tail_shares:
             continue
         for pipeline in grid.mesh.groups(PIPE):
             own, following = (pipeline[grid.route.stage_of(each)] for each in (chunk, chunk + 1))

@@ -18,10 +18,10 @@ from pipetune.engine.objectives.registry import objective_of
 from pipetune.engine.parallel.layout import Layout
 from pipetune.engine.parallel.workload import Workload
 from pipetune.engine.pipeline.data_feed import DataFeed
-from pipetune.engine.planner.auto import choose_grid, fit
 from pipetune.engine.planner.cluster import GIB, cluster_of
 from pipetune.engine.planner.forecast import Forecast, Forecaster
 from pipetune.engine.planner.grids import check_4_bits_have_lora, possible_grids
+from pipetune.engine.planner.micro_batch import best_fit, choose_grid
 from pipetune.engine.precision import Numerics, choose_numerics
 from pipetune.engine.resume.compatibility import describe_data
 from pipetune.engine.resume.continuation import check_inputs_stay, continued_state, overshoot_warning
@@ -80,10 +80,10 @@ class RunSetup:
 
 def _about_sharing(feed: DataFeed) -> str:
     if feed.unshared_because:
-        return f"Common starts are not shared: {feed.unshared_because}"
+        return f"Prefixes are not shared: {feed.unshared_because}"
     if (saved := 1 - feed.workload.distinct) < WORTHWHILE:
-        return "Common starts are too short to be worth sharing in most micro-batches"
-    return f"Common starts are computed once, which saves about {saved:.0%} of the tokens"
+        return "Shared prefixes are too short to be worth sharing in most micro-batches"
+    return f"Shared prefixes are computed once, which saves about {saved:.0%} of the tokens"
 
 
 def _about_memory(forecast: Forecast) -> str:
@@ -105,7 +105,7 @@ def _about_type(source: ModelSource) -> str:
             f"{source.settings['model_type']} is not a listed type. A small random model with its settings gave "
             "transformers' logits and gradients, so it trains."
         )
-    if size := source.spelling.other_size():
+    if size := source.key_mapping.other_size():
         lines.append(f"{size:,} parameters outside the text model pass through untrained")
     return "\n".join(lines)
 
@@ -165,20 +165,24 @@ def _setup_from(
     before = RunState.from_json(saved.state) if saved else None
     kept_batch = before.batch.global_batch_size if before and before.batch.was_set_as_in(config) else None
     numerics = choose_numerics(config, source, world, possible_grids(config, source, world.hosts)[0].copies)
+    settings = record_settings(config)
+    if not numerics.backend.fuses_blocks:  # The layout has to suit the block that passed its trial.
+        config = config.with_settings(fused_blocks=False)
     # The schedule decides which ranks read the data, so it is chosen without it.
     forecaster = Forecaster(config, source, numerics, cluster_of(world).within(config), Workload.heaviest(config))
     grid = _decided_once(world, lambda: choose_grid(forecaster, kept_batch))
     training = DataFeed("train_file", config, source, grid, world)
     source.add_stop_tokens(training.summary.end_token_ids)
+    forecast = _decided_once(world, lambda: best_fit(replace(forecaster, workload=training.workload), grid))
+    layout, grid = forecast.layout, forecast.layout.grid
+    training.resize(grid)
     evaluator = Evaluator(config, source, grid, world) if config.eval_sets else None
-    forecast = _decided_once(world, lambda: fit(replace(forecaster, workload=training.workload), grid))
-    layout = forecast.layout
 
     state = RunState(
         model=describe_model(source, layout, world, before.model if before else None),
         data=describe_data(config, training.summary),
-        batch=Batch(grid.batch.global_batch_size, config.gradient_accumulation_steps, config.per_gpu_train_batch_size),
-        settings=record_settings(config),
+        batch=Batch(grid.batch.global_batch_size, config.gradient_accumulation_steps, config.micro_batch_rows),
+        settings=settings,
         end_tokens=list(training.summary.end_token_ids),
     )
     state.run_id = world.channel.gather(state.run_id)[0]
@@ -193,9 +197,7 @@ def _setup_from(
     early_stop = evaluator and BestTracker(config, evaluator.basis).reason_to_stop(state)
     if early_stop:
         notes.append(f"early_stopping ends the run here, since {early_stop}. Raise it, or set it to 0, to go on.")
-    ds_config = build_ds_config(
-        config, ds_cfg, grid, numerics, lr_schedule, source.config.hidden_size, source.config.vocab_size
-    )
+    ds_config = build_ds_config(config, ds_cfg, grid, numerics, lr_schedule, Footprint.of(source, grid.tensor))
     return RunSetup(
         layout,
         numerics,

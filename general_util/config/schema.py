@@ -68,7 +68,8 @@ class Config(Section):
     from_scratch: bool
     extended_vocab: list[Text] | Text | None
     eos_token: Text | None
-    attention: Literal["auto", "flash", "flash2", "flash3", "flash4", "sdpa"]
+    attention: Literal["auto", "flash", "flash2", "flash3", "flash4", "cudnn", "sdpa"]
+    fused_blocks: Literal["auto"] | bool
     compile: bool
     liger: bool
     activation_checkpointing: Literal["auto", "elementwise", "keep_attention"] | bool
@@ -110,7 +111,7 @@ class Config(Section):
     device_memory_gb: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None
     ds_cfg: dict[str, Any] | Text | None
 
-    per_gpu_train_batch_size: Positive
+    per_gpu_train_batch_size: Literal["auto"] | Positive
     gradient_accumulation_steps: Positive | None
     global_batch_size: Positive | None
 
@@ -276,6 +277,17 @@ class Config(Section):
     def partitions_gradients(self) -> bool:
         """Whether it is ZeRO-2 or ZeRO-3, which run without a pipeline."""
         return self.zero_stage in (2, 3)
+
+    @property
+    def chooses_micro_batch(self) -> bool:
+        """Whether the forecast does. Not where the size would change the step's rows, or what a hook is given."""
+        is_fixed = self.gradient_accumulation_steps or self.collator or self.get_layers
+        return self.per_gpu_train_batch_size == "auto" and not is_fixed
+
+    @property
+    def micro_batch_rows(self) -> int:
+        """`per_gpu_train_batch_size`, which is 1 until the forecast has chosen it."""
+        return 1 if self.per_gpu_train_batch_size == "auto" else self.per_gpu_train_batch_size
 
     @property
     def objective_rules(self) -> ObjectiveRules:

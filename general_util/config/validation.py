@@ -52,7 +52,7 @@ def validate(settings: dict[str, Any], unknown: Sequence[UnknownKey] = ()) -> Co
 
 def _check_sizes(config: Config) -> Config:
     """Refuses sizes that would fill the host's memory before any other check saw them."""
-    accumulated = config.per_gpu_train_batch_size * (config.gradient_accumulation_steps or 1)
+    accumulated = config.micro_batch_rows * (config.gradient_accumulation_steps or 1)
     batches = {
         f"global_batch_size={config.global_batch_size}": config.global_batch_size or 0,
         f"gradient_accumulation_steps x per_gpu_train_batch_size = {accumulated}": accumulated,

@@ -36,7 +36,7 @@ nvidia-smi --list-gpus || fail "no GPU answers. Use an image with the NVIDIA dri
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 
-# pdsh is for `deepspeed --hostfile`; the compiler and headers are for flash-attn and compile=true.
+# pdsh is for `deepspeed --hostfile`; Triton builds its launchers with the C compiler and Python's headers.
 apt-get update --quiet
 DEBIAN_FRONTEND=noninteractive apt-get -o DPkg::Lock::Timeout=600 install --quiet --yes \
     build-essential curl pdsh python3-dev python3-venv
@@ -57,7 +57,7 @@ pip_install torch # first, because DeepSpeed's build looks for it
 # From a copy, so that the build leaves none of root's files in the checkout.
 mkdir "$scratch/source"
 tar --create --directory "$checkout" --exclude './.*' . | tar --extract --directory "$scratch/source"
-pip_install "$scratch/source"
+pip_install "$scratch/source[gpu]"
 
 if $flash_attn; then
     # It is compiled unless its makers have a wheel for this torch, and needs the CUDA that torch was built with.

@@ -8,7 +8,6 @@ import torch
 
 from pipetune.general_util.errors import UserError
 
-from .families import family_of
 from .outline import outline_of
 from .param_names import EMBEDDING, Shape
 
@@ -24,8 +23,6 @@ def generator_for(name: str, seed: int) -> torch.Generator:
 
 def draw_parameter(model_config: Any, name: str, shape: Shape, dtype: torch.dtype, seed: int) -> torch.Tensor:
     """A parameter as transformers initialises it."""
-    if name.endswith("norm.weight") and family_of(model_config).norms_add_one:
-        return torch.zeros(shape, dtype=dtype)
     if len(shape) == 1 or name.endswith(("bias", "norm.weight")):
         return _by_transformers(model_config, name, seed).to(dtype)
     tensor = torch.empty(shape, dtype=dtype)

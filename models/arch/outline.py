@@ -29,7 +29,7 @@ LINEAR_ATTENTION = "GatedDeltaNet"  # the end of its classes' names
 
 class AttentionShape(NamedTuple):
     heads: int
-    shared_heads: int  # for keys and values
+    kv_heads: int  # for keys and values
     size: int  # of a query's or a key's head
     value_size: int
     window: int | None

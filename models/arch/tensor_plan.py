@@ -72,7 +72,7 @@ def why_not_split(config: PreTrainedConfig, tensor: int, context: int) -> str | 
         return f"tensor_parallel cannot split the blocks of a {config.model_type} model. Use {others}."
     if context > 1 and outline.is_recurrent:
         return f"context_parallel cannot slice the linear attention of a {config.model_type} model. Remove it."
-    heads, shared = min(shape.heads for shape in outline.attentions), outline.attentions[0].shared_heads
+    heads, shared = min(shape.heads for shape in outline.attentions), outline.attentions[0].kv_heads
     if tensor > 1 and (shared % tensor or tensor > min(config.intermediate_size, config.vocab_size)):
         degrees = ", ".join(str(degree) for degree in range(1, shared + 1) if shared % degree == 0)
         return (

@@ -12,12 +12,13 @@ from pipetune.general_util.errors import UserError
 from pipetune.models.arch.outline import AttentionShape, outline_of
 from pipetune.models.kernels.trials import disagreement, failure, trial_inputs
 
-from .flash import FLASH_2, FLASH_3, FLASH_4, NOT_INSTALLED, FlashAttention
+from .packages import CUDNN, FLASH_2, FLASH_3, FLASH_4, NOT_INSTALLED, Package
 from .packed import (
     Boundaries,
     Kernel,
-    Limits,
     Paths,
+    ScoreOptions,
+    cudnn_varlen,
     flash3_varlen,
     flash4_varlen,
     flash_varlen,
@@ -30,18 +31,22 @@ TRIAL_LENGTHS = [150, 1, 37]  # the first is longer than a kernel's tile
 TRIAL_WINDOW, TRIAL_CAP = 5, 1.0  # small enough to change the result
 TRIAL_BRANCH = 20
 MAX_HEAD_SIZE, HEAD_SIZE_MULTIPLE = 256, 8
+CUDNN_MISSING = (
+    "it is not installed, and is the fastest kernel that needs no compiler. Run: pip install 'pipetune[gpu]'"
+)
 
 
 class Candidate(NamedTuple):
     name: str
     kernel: Kernel
     settings: tuple[str, ...]  # the values of `attention` that allow it, besides auto
-    flash: FlashAttention | None = None
+    package: Package | None = None
 
 
 CANDIDATES = (
     Candidate("flash-attn 3", flash3_varlen, ("flash", "flash3"), FLASH_3),
     Candidate("flash-attn 4", flash4_varlen, ("flash", "flash4"), FLASH_4),
+    Candidate("cuDNN", cudnn_varlen, ("cudnn",), CUDNN),
     Candidate("flash-attn 2", flash_varlen, ("flash", "flash2"), FLASH_2),
     Candidate("torch's variable-length kernel", torch_varlen, ("sdpa",)),
     Candidate("SDPA for each example", per_example_sdpa, ("sdpa",)),
@@ -80,7 +85,7 @@ def choose_attention(
         reasons.append(f"{candidate.name}: {obstacle or fault}")
         if fault and setting != "auto":
             break
-        if fault or (candidate.flash and device.type == "cuda" and obstacle != NOT_INSTALLED):
+        if fault or obstacle == CUDNN_MISSING or _is_installed(candidate, device):
             notes.append(f"Passing over {reasons[-1]}")
     remedy = "Check the GPU and the build of torch." if setting == "auto" else "Use attention=auto."
     raise UserError(f"attention={setting} cannot run here. {' '.join(reasons)} {remedy}")
@@ -97,24 +102,34 @@ def _obstacle(candidate: Candidate, shape: AttentionShape, device: torch.device,
         return None
     if device.type != "cuda":
         return "it needs a GPU."
-    flash = candidate.flash or FLASH_2  # torch's kernel is a build of that one
-    if candidate.flash and (problem := flash.import_obstacle()):
-        return problem
-    if torch.cuda.get_device_capability(device)[0] not in flash.majors:
-        return f"it needs {flash.gpus}."
+    package = candidate.package or FLASH_2  # torch's kernel is a build of that one
+    is_flash = candidate.package not in (None, CUDNN)
+    missing = package.import_obstacle() if candidate.package else None
+    if missing and is_flash:
+        return missing
+    if torch.cuda.get_device_capability(device)[0] not in package.majors:
+        return f"it needs {package.gpus}."
     if dtype == torch.float32:
         return "it needs precision=bf16 or fp16."
     if (size := max(shape.size, shape.value_size)) % HEAD_SIZE_MULTIPLE or is_too_wide(shape):
         return f"it does not take heads of size {size}."
-    if shape.has_sinks and candidate.flash:
+    if shape.has_sinks and candidate.package:
         return "it has no gradient for attention sinks."
-    if shape.cap and not candidate.flash:
+    if shape.cap and not is_flash:
         return "it cannot cap the scores."
-    if shape.dropout and not (candidate.flash and flash.has_dropout):
+    if shape.dropout and not (is_flash and package.has_dropout):
         return "it has no dropout."
     if shape.dropout and shape.cap:
         return "it has no dropout on capped scores."
-    return None
+    return CUDNN_MISSING if missing == NOT_INSTALLED else missing
+
+
+def _is_installed(candidate: Candidate, device: torch.device) -> bool:
+    """Whether the user has added it. cuDNN's comes with the usual install, so only a broken one is worth a note."""
+    if device.type != "cuda" or not candidate.package:
+        return False
+    obstacle = candidate.package.import_obstacle()
+    return obstacle != NOT_INSTALLED and (candidate.package is not CUDNN or obstacle is not None)
 
 
 def _trial(kernel: Kernel, shape: AttentionShape, device: torch.device, dtype: torch.dtype) -> str | None:
@@ -122,19 +137,19 @@ def _trial(kernel: Kernel, shape: AttentionShape, device: torch.device, dtype: t
     if device.type != "cuda":
         return None
     tokens, size = sum(TRIAL_LENGTHS), max(shape.size, shape.value_size)
-    parts = [(tokens, count, size) for count in (shape.heads, shape.shared_heads, shape.shared_heads)]
+    parts = [(tokens, count, size) for count in (shape.heads, shape.kv_heads, shape.kv_heads)]
     inputs = trial_inputs([*parts, *([(shape.heads,)] if shape.has_sinks else [])], dtype)
     positions = torch.cat([torch.arange(length, device="cpu") for length in TRIAL_LENGTHS])
     boundaries = Boundaries.from_positions(positions.to(device))
     scale = 1.5 * size**-0.5  # not the default, which a kernel that ignored it would take
 
-    def fast(limits: Limits, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None = None) -> Tensor:
-        return kernel(query, key, value, boundaries, scale, 0.0, limits._replace(sinks=sinks))
+    def fast(options: ScoreOptions, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None = None) -> Tensor:
+        return kernel(query, key, value, boundaries, scale, 0.0, options._replace(sinks=sinks))
 
     for window in [None, TRIAL_WINDOW] if shape.window else [None]:
-        limits = Limits(window, TRIAL_CAP if shape.cap else None)
+        options = ScoreOptions(window, TRIAL_CAP if shape.cap else None)
         if problem := disagreement(
-            partial(fast, limits), partial(_plain_attention, positions, scale, limits), inputs, device
+            partial(fast, options), partial(_plain_attention, positions, scale, options), inputs, device
         ):
             return problem
     # Under shared prefixes, an example has only its last queries.
@@ -149,26 +164,26 @@ def _trial(kernel: Kernel, shape: AttentionShape, device: torch.device, dtype: t
     branches = Boundaries(kept, offsets, paths=Paths(boundaries.lengths, boundaries.offsets))
 
     def of_branches(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None = None) -> Tensor:
-        return kernel(query[ends.to(device)], key, value, branches, scale, 0.0, limits._replace(sinks=sinks))
+        return kernel(query[ends.to(device)], key, value, branches, scale, 0.0, options._replace(sinks=sinks))
 
     if problem := disagreement(
-        of_branches, lambda *parts: _plain_attention(positions, scale, limits, *parts)[ends], inputs, device
+        of_branches, lambda *parts: _plain_attention(positions, scale, options, *parts)[ends], inputs, device
     ):
         return problem
     if shape.dropout:  # random, so only a failure shows
         try:
             query, key, value = (part.to(device).requires_grad_() for part in inputs[:3])
             with torch.enable_grad(), torch.random.fork_rng([device]):
-                kernel(query, key, value, boundaries, scale, shape.dropout, limits).sum().backward()
+                kernel(query, key, value, boundaries, scale, shape.dropout, options).sum().backward()
         except Exception as error:
             return failure(error)
     return None
 
 
-def _plain_attention(positions: Tensor, scale: float, limits: Limits, *parts: Tensor) -> Tensor:
+def _plain_attention(positions: Tensor, scale: float, options: ScoreOptions, *parts: Tensor) -> Tensor:
     places = torch.arange(len(positions), device="cpu")
     ages = places.unsqueeze(1) - places
-    visible = (ages >= 0) & (ages <= positions.unsqueeze(1)) & (ages < (limits.window or len(positions)))
+    visible = (ages >= 0) & (ages <= positions.unsqueeze(1)) & (ages < (options.window or len(positions)))
     query, key, value = (part.transpose(0, 1).unsqueeze(0) for part in parts[:3])
     sinks = parts[3].view(-1, 1, 1) if parts[3:] else None
-    return masked_attention(query, key, value, visible, scale, 0.0, limits.cap, sinks).squeeze(0).transpose(0, 1)
+    return masked_attention(query, key, value, visible, scale, 0.0, options.cap, sinks).squeeze(0).transpose(0, 1)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from .linear import CACHED_STATES, States
-from .packed import CACHED_ATTENTION, UNLIMITED, Boundaries, Kernel, Limits, masked_attention
+from .packed import CACHED_ATTENTION, PLAIN_SCORES, Boundaries, Kernel, ScoreOptions, masked_attention
 
 GROWTH = 64  # tokens
 
@@ -83,7 +83,7 @@ class _Pass:
         value: Tensor,
         kernel: Kernel,
         scale: float,
-        limits: Limits = UNLIMITED,
+        options: ScoreOptions = PLAIN_SCORES,
     ) -> Tensor:
         store = self._store(layer, key)
         store[0][self._token_rows, :, self._token_places] = key
@@ -92,16 +92,16 @@ class _Pass:
         if count:
             keys, values = store[:, :count, :, : self._longest]
             visible = self._visible
-            if limits.window and limits.window < self._longest:
+            if options.window and options.window < self._longest:
                 ages = self._token_places[:count].view(-1, 1, 1, 1) - torch.arange(self._longest, device=key.device)
-                visible = (ages >= 0) & (ages < limits.window)
+                visible = (ages >= 0) & (ages < options.window)
             # The heads that share a key pass for a run of queries, so that no key is repeated.
             grouped = query[:count].unflatten(1, (key.shape[1], -1))
-            sinks = None if limits.sinks is None else limits.sinks.view(key.shape[1], -1, 1)
-            output = masked_attention(grouped, keys, values, visible, scale, 0.0, limits.cap, sinks)
+            sinks = None if options.sinks is None else options.sinks.view(key.shape[1], -1, 1)
+            output = masked_attention(grouped, keys, values, visible, scale, 0.0, options.cap, sinks)
             outputs.append(output.flatten(1, 2))
         if self._prompts.lengths:
-            outputs.append(kernel(query[count:], key[count:], value[count:], self._prompts, scale, 0.0, limits))
+            outputs.append(kernel(query[count:], key[count:], value[count:], self._prompts, scale, 0.0, options))
         return torch.cat(outputs)
 
     def _store(self, layer: int, key: Tensor) -> Tensor:

@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from transformers import DynamicCache
 
 from pipetune.models.arch.outline import Outline, is_linear_attention
-from pipetune.models.kernels.forwards import replace_forward
 from pipetune.models.kernels.trials import ROUNDINGS, failure, trial_inputs
+from pipetune.models.ops.forwards import replace_forward
 
 from .packed import Boundaries
 

@@ -13,24 +13,16 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention.varlen import varlen_attn
 from torch.utils.checkpoint import checkpoint
-from transformers import AttentionInterface
 
 from pipetune.general_util.errors import UserError
-from pipetune.models.kernels.rows import take_rows
-from pipetune.models.parallel.context import attend_across, share_heads
-from pipetune.models.parallel.group import ALONE, Group
 
-from .flash import FLASH_2, FLASH_3, FLASH_4, FlashAttention
+from . import cudnn
+from .packages import FLASH_2, FLASH_3, FLASH_4, Package
 from .sinks import varlen_with_sinks
 
-IMPLEMENTATION = "pipetune_packed"
 QUERIES_AT_ONCE = 512
-PASSED_ON = ("position_ids", "position_embeddings")  # a block's own arguments, which it has applied by then
-NEUTRAL = {"is_causal": True, "use_cache": False, "output_attentions": False, "output_router_logits": False}
-# torch 2.11 takes shared key/value heads without being told.
-_SHARED_HEADS: dict[str, Any] = (
-    {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
-)
+# torch 2.11 takes fewer KV heads without being told.
+_GQA: dict[str, Any] = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
 
 
 class Paths(NamedTuple):
@@ -41,7 +33,7 @@ class Paths(NamedTuple):
     places: Tensor | None = None  # of all those keys among the distinct tokens, unless they are gathered already
 
 
-class Wanted(NamedTuple):
+class TargetRows(NamedTuple):
     """The tokens whose outputs the last block must compute."""
 
     rows: Tensor  # those of this rank's slice that have a target
@@ -58,7 +50,7 @@ class Boundaries:
     slices: tuple[int, ...] = ()  # under context parallelism, the number of tokens on each rank
     fillers: int = 0  # the tokens at the end of this rank's slice that belong to no example
     paths: Paths | None = None  # with these, `lengths` and `offsets` are those of the branches
-    wanted: Wanted | None = None
+    target_rows: TargetRows | None = None
 
     @property
     def keys(self) -> "Paths | Boundaries":
@@ -69,6 +61,10 @@ class Boundaries:
         """The offsets of the queries and of the keys, and the longest run of each."""
         return self.offsets, self.keys.offsets, max(self.lengths), max(self.keys.lengths)
 
+    @functools.cached_property
+    def for_cudnn(self) -> cudnn.Buckets:
+        return cudnn.Buckets.of(*self.for_flash)
+
     @classmethod
     def from_positions(cls, positions: Tensor) -> "Boundaries":
         edges = [*(positions == 0).nonzero().flatten().tolist(), len(positions)]
@@ -76,7 +72,9 @@ class Boundaries:
         return cls(lengths, torch.tensor(edges, dtype=torch.int32, device=positions.device))
 
 
-class Limits(NamedTuple):
+class ScoreOptions(NamedTuple):
+    """A sliding window, a soft cap and sinks."""
+
     window: int | None = None  # the tokens that one sees, itself included
     cap: float | None = None  # scores become cap x tanh(scores / cap)
     sinks: Tensor | None = None  # for each head, the score of a key that every token sees and that has no value
@@ -87,7 +85,7 @@ class Limits(NamedTuple):
         return (self.window or 0) - 1, 0
 
 
-UNLIMITED = Limits()
+PLAIN_SCORES = ScoreOptions()
 
 
 class Kernel(Protocol):
@@ -103,12 +101,12 @@ class Kernel(Protocol):
         boundaries: Boundaries,
         scale: float,
         dropout: float,
-        limits: Limits = ...,
+        options: ScoreOptions = ...,
     ) -> Tensor: ...
 
 
-CachedAttention = Callable[[int, Tensor, Tensor, Tensor, Kernel, float, Limits], Tensor]
-"""(layer, query, key, value, kernel, scale, limits) -> output"""
+CachedAttention = Callable[[int, Tensor, Tensor, Tensor, Kernel, float, ScoreOptions], Tensor]
+"""(layer, query, key, value, kernel, scale, options) -> output"""
 CACHED_ATTENTION: ContextVar[CachedAttention | None] = ContextVar("cached_attention", default=None)
 """Set while generating. Users' wrappers pass on no arguments."""
 
@@ -120,7 +118,7 @@ def per_example_sdpa(
     boundaries: Boundaries,
     scale: float,
     dropout: float,
-    limits: Limits = UNLIMITED,
+    options: ScoreOptions = PLAIN_SCORES,
 ) -> Tensor:
     if query.is_cuda:  # given shared heads, CUDA can fall back to a kernel that builds the S x S scores
         key, value = (part.repeat_interleave(query.shape[1] // part.shape[1], dim=1) for part in (key, value))
@@ -128,8 +126,8 @@ def per_example_sdpa(
     of_keys = boundaries.keys.lengths
     for example in zip(query.split(boundaries.lengths), key.split(of_keys), value.split(of_keys), strict=True):
         q, k, v = (part.transpose(0, 1).unsqueeze(0) for part in example)
-        if limits.cap or limits.sinks is not None or (limits.window and limits.window < k.shape[2]):
-            output = _in_bands(q, k, v, scale, dropout, limits)
+        if options.cap or options.sinks is not None or (options.window and options.window < k.shape[2]):
+            output = _in_bands(q, k, v, scale, dropout, options)
         else:
             output = _causal(q, k, v, scale, dropout)
         outputs.append(output.squeeze(0).transpose(0, 1))
@@ -167,17 +165,17 @@ def _end_mask(keys: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     return torch.full((QUERIES_AT_ONCE, keys), -torch.inf, dtype=dtype, device=device).triu_(keys - QUERIES_AT_ONCE + 1)
 
 
-def _in_bands(query: Tensor, key: Tensor, value: Tensor, scale: float, dropout: float, limits: Limits) -> Tensor:
+def _in_bands(query: Tensor, key: Tensor, value: Tensor, scale: float, dropout: float, options: ScoreOptions) -> Tensor:
     """Attention for a band of queries at a time, over the keys that they see. Masks and scores are recomputed."""
     length, shared, outputs = key.shape[2], key.shape[2] - query.shape[2], []
-    window = limits.window or length
+    window = options.window or length
 
     def band(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         visible = torch.ones(q.shape[2], k.shape[2], dtype=torch.bool, device=q.device)
         earlier = k.shape[2] - q.shape[2]
-        sinks = None if limits.sinks is None else limits.sinks.view(-1, 1, 1)
+        sinks = None if options.sinks is None else options.sinks.view(-1, 1, 1)
         return masked_attention(
-            q, k, v, visible.tril(earlier).triu(earlier - window + 1), scale, dropout, limits.cap, sinks
+            q, k, v, visible.tril(earlier).triu(earlier - window + 1), scale, dropout, options.cap, sinks
         )
 
     for start in range(shared, length, QUERIES_AT_ONCE):
@@ -221,20 +219,32 @@ def torch_varlen(
     boundaries: Boundaries,
     scale: float,
     dropout: float,
-    limits: Limits = UNLIMITED,
+    options: ScoreOptions = PLAIN_SCORES,
 ) -> Tensor:
-    if limits.cap or dropout:
+    if options.cap or dropout:
         raise UserError("torch's variable-length kernel has neither capped scores nor dropout. Use attention=flash.")
-    if limits.sinks is not None:
-        return varlen_with_sinks(query, key, value, limits.sinks, boundaries.for_flash, scale, limits.sides[0])
-    output = varlen_attn(
-        query, key, value, *boundaries.for_flash, scale=scale, window_size=limits.sides, **_SHARED_HEADS
-    )
+    if options.sinks is not None:
+        return varlen_with_sinks(query, key, value, options.sinks, boundaries.for_flash, scale, options.sides[0])
+    output = varlen_attn(query, key, value, *boundaries.for_flash, scale=scale, window_size=options.sides, **_GQA)
     assert isinstance(output, Tensor)
     return output
 
 
-def _flash_kernel(name: str, flash: FlashAttention, no_window: int | None) -> Kernel:
+def cudnn_varlen(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    boundaries: Boundaries,
+    scale: float,
+    dropout: float,
+    options: ScoreOptions = PLAIN_SCORES,
+) -> Tensor:
+    if options.cap or dropout or options.sinks is not None:
+        raise UserError("cuDNN's kernel has no capped scores, dropout or gradient for sinks. Use attention=sdpa.")
+    return cudnn.attend(query, key, value, boundaries.for_cudnn, scale, options.window)
+
+
+def _flash_kernel(name: str, flash: Package, no_window: int | None) -> Kernel:
     """The generations order their arguments differently, and mark an open side of the window by -1 or by None."""
 
     def kernel(
@@ -244,10 +254,10 @@ def _flash_kernel(name: str, flash: FlashAttention, no_window: int | None) -> Ke
         boundaries: Boundaries,
         scale: float,
         dropout: float,
-        limits: Limits = UNLIMITED,
+        options: ScoreOptions = PLAIN_SCORES,
     ) -> Tensor:
         offsets, key_offsets, longest, most_keys = boundaries.for_flash
-        if limits.sinks is not None:
+        if options.sinks is not None:
             raise UserError("flash-attn has no gradient for attention sinks. Use attention=sdpa.")
         output = flash.function()(
             *(query, key, value),
@@ -257,8 +267,8 @@ def _flash_kernel(name: str, flash: FlashAttention, no_window: int | None) -> Ke
             max_seqlen_k=most_keys,
             softmax_scale=scale,
             causal=True,
-            window_size=limits.sides if limits.window else (no_window, no_window),
-            softcap=limits.cap or 0.0,
+            window_size=options.sides if options.window else (no_window, no_window),
+            softcap=options.cap or 0.0,
             deterministic=torch.are_deterministic_algorithms_enabled(),
             **({"dropout_p": dropout} if dropout else {}),
         )
@@ -271,60 +281,3 @@ def _flash_kernel(name: str, flash: FlashAttention, no_window: int | None) -> Ke
 flash_varlen = _flash_kernel("flash_varlen", FLASH_2, -1)
 flash3_varlen = _flash_kernel("flash3_varlen", FLASH_3, -1)
 flash4_varlen = _flash_kernel("flash4_varlen", FLASH_4, None)
-
-
-@torch.compiler.disable  # the lengths change with every micro-batch, and would each be compiled anew
-def _packed_attention(
-    module: Any,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attention_mask: Tensor | None = None,
-    *,
-    boundaries: Boundaries | None = None,
-    kernel: Kernel | None = None,
-    dropout: float = 0.0,
-    scaling: float | None = None,
-    masked_window: int | None = None,
-    softcap: float | None = None,
-    s_aux: Tensor | None = None,
-    context: Group = ALONE,
-    **others: Any,
-) -> tuple[Tensor, None]:
-    """`masked_window` is the config's. It holds for the families that leave their window to the mask."""
-    if boundaries is None or kernel is None:
-        raise UserError(f"The block does not tell its {type(module).__name__} where packed examples begin.")
-    window = others.pop("sliding_window", masked_window)
-    _check_understood(module, others | {"attention_mask": attention_mask})
-    query, key, value = (part.squeeze(0).transpose(0, 1) for part in (query, key, value))
-    scale, size, value_size = scaling or query.shape[2] ** -0.5, max(query.shape[2], value.shape[2]), value.shape[2]
-    if query.shape[2] != value_size:  # The fast kernels take one size for all heads. Zeros change no result.
-        query, key, value = (nn.functional.pad(part, (0, size - part.shape[2])) for part in (query, key, value))
-    if boundaries.slices and s_aux is not None:
-        own = share_heads(query.shape[1], key.shape[1], context.size)[context.index].queries
-        s_aux = s_aux[own.start : own.stop]
-    limits = Limits(window, softcap, s_aux)
-
-    def on_whole_examples(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        if boundaries.paths and boundaries.paths.places is not None:
-            key, value = take_rows(key, boundaries.paths.places), take_rows(value, boundaries.paths.places)
-        return kernel(query, key, value, boundaries, scale, dropout, limits)
-
-    if attend := CACHED_ATTENTION.get():
-        output = attend(id(module), query, key, value, kernel, scale, limits)
-    elif boundaries.slices:
-        output = attend_across(on_whole_examples, (query, key, value), boundaries.slices, context)
-    else:
-        output = on_whole_examples(query, key, value)
-    return (output if size == value_size else output[..., :value_size].contiguous()).unsqueeze(0), None
-
-
-def _check_understood(module: Any, arguments: dict[str, Any]) -> None:
-    for name, value in arguments.items():
-        if value is not None and name not in PASSED_ON and value is not NEUTRAL.get(name):
-            raise UserError(
-                f"{type(module).__name__} gives its attention {name}, which pipetune's does not understand."
-            )
-
-
-AttentionInterface.register(IMPLEMENTATION, _packed_attention)

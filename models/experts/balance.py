@@ -15,20 +15,20 @@ import torch
 from torch import Tensor, nn
 
 
-class Pull(NamedTuple):
+class AuxiliaryLoss(NamedTuple):
     shares: Tensor  # f, on the device
     scale: float  # the gradient of the scaled loss with respect to one token's sum(f x probabilities) in one block
 
 
 class Balance:
-    """The tallies of one rank's blocks. Outside `tallying` and `counting`, routers are left alone."""
+    """The expert counts of one rank's blocks. Outside `counting_step` and `counting`, routers are left alone."""
 
     def __init__(self) -> None:
         self.routes: dict[int, Tensor] = {}
         """By block, the routes to each expert."""
         self.probabilities: dict[int, Tensor] = {}
         """By block, each expert's summed probability."""
-        self.pull: Pull | None = None
+        self.auxiliary: AuxiliaryLoss | None = None
         self.sums_probabilities = False
         self._is_on = False
         self._fillers: int | None = None  # set during a block's first forward pass, and so not during recomputation
@@ -43,14 +43,14 @@ class Balance:
             router.register_forward_hook(partial(self._after_router, index))
 
     @contextmanager
-    def tallying(self, sums_probabilities: bool = False, pull: Pull | None = None) -> Iterator[None]:
-        """Starts the tallies anew."""
+    def counting_step(self, sums_probabilities: bool = False, auxiliary: AuxiliaryLoss | None = None) -> Iterator[None]:
+        """Starts the expert counts anew."""
         self.routes, self.probabilities = {}, {}
-        self._is_on, self.sums_probabilities, self.pull = True, sums_probabilities, pull
+        self._is_on, self.sums_probabilities, self.auxiliary = True, sums_probabilities, auxiliary
         try:
             yield
         finally:
-            self._is_on, self.pull = False, None
+            self._is_on, self.auxiliary = False, None
 
     @contextmanager
     def counting(self, fillers: int) -> Iterator[None]:
@@ -73,23 +73,23 @@ class Balance:
         if self.sums_probabilities and self._fillers is not None:
             total = logits[:counted].detach().float().softmax(1).sum(0)
             self.probabilities[index] = self.probabilities.get(index, 0) + total
-        if self.pull and logits.requires_grad:
-            return logits, _Pulled.apply(weights, logits, counted, self.pull), chosen
+        if self.auxiliary and logits.requires_grad:
+            return logits, _WithAuxiliaryLoss.apply(weights, logits, counted, self.auxiliary), chosen
         return None
 
 
-class _Pulled(torch.autograd.Function):
+class _WithAuxiliaryLoss(torch.autograd.Function):
     """Passes the routing weights on. When their gradient comes back, the logits get the balancing loss's."""
 
     @staticmethod
-    def forward(ctx: Any, weights: Tensor, logits: Tensor, counted: int, pull: Pull) -> Tensor:
+    def forward(ctx: Any, weights: Tensor, logits: Tensor, counted: int, auxiliary: AuxiliaryLoss) -> Tensor:
         ctx.save_for_backward(logits)
-        ctx.counted, ctx.pull = counted, pull
+        ctx.counted, ctx.auxiliary = counted, auxiliary
         return weights.clone()
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, Tensor, None, None]:
-        (logits,), (shares, scale) = ctx.saved_tensors, ctx.pull
+        (logits,), (shares, scale) = ctx.saved_tensors, ctx.auxiliary
         probabilities = logits.float().softmax(1)
         for_logits = probabilities * (shares - (probabilities * shares).sum(1, keepdim=True)) * scale
         for_logits[ctx.counted :] = 0

@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from transformers.activations import SiLUActivation
 
 from pipetune.general_util.errors import UserError
-from pipetune.models.kernels.deferred_wgrad import WeightGradients
-from pipetune.models.kernels.forwards import replace_forward
 from pipetune.models.kernels.matmul import ALIGNMENT
 from pipetune.models.lora.linear import ParameterUpdate
+from pipetune.models.ops.forwards import replace_forward
+from pipetune.models.ops.gradients import LayerGradients
 from pipetune.models.parallel.group import Group
 
 from .dispatch import Dispatch
@@ -28,9 +28,8 @@ class ExpertsPass:
 
     count: int  # on all ranks together
     group: Group
+    gradients: LayerGradients
     updates: dict[str, ParameterUpdate] = field(default_factory=dict)  # by the adapted parameter
-    gradients: WeightGradients | None = None
-    may_defer: bool = False
 
     def attach(self, experts: Any) -> None:
         if experts.has_post_expert_norm:
@@ -46,7 +45,7 @@ def _forward(
 
     def project(rows: Rows, name: str, bias_factor: Tensor | None = None) -> Tensor:
         stack = Stack(getattr(experts, name), experts.is_transposed)
-        outputs = grouped_linear(rows, stack, dispatch.segments, setup.gradients, setup.may_defer)
+        outputs = grouped_linear(rows, stack, dispatch.segments, setup.gradients)
         if update := setup.updates.get(name):
             outputs = outputs + _low_rank(rows, update, dispatch.segments)
         if not experts.has_bias:

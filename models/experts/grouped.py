@@ -15,10 +15,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from pipetune.models.kernels.deferred_wgrad import WeightGradients
+from pipetune.models.formats.nf4 import QuantizedWeight
 from pipetune.models.kernels.matmul import ALIGNMENT, add_matmul, matmul_into
 from pipetune.models.kernels.trials import disagreement, trial_inputs
-from pipetune.models.quantized.weight import QuantizedWeight
+from pipetune.models.ops.gradients import LayerGradients
 
 MAJORS = (9, 10)  # on other GPUs, torch's grouped matmul is a loop that waits for the device
 TRIAL_GROUPS, TRIAL_SIZE = [21, 0, 1, 42], 64
@@ -83,13 +83,11 @@ class Stack(NamedTuple):
         return output
 
 
-def grouped_linear(
-    rows: Rows, stack: Stack, segments: Segments, gradients: WeightGradients | None = None, may_defer: bool = False
-) -> Tensor:
+def grouped_linear(rows: Rows, stack: Stack, segments: Segments, gradients: LayerGradients | None = None) -> Tensor:
     """[rows, in] -> [rows, out]. Unless `gradients` takes the weight's gradient, autograd gets it."""
     weight_gradient: Callable[..., Tensor | None]
     if gradients and gradients.takes(stack.weight):
-        target, weight_gradient = gradients.anchor, partial(_submit, gradients, may_defer, stack, segments)
+        target, weight_gradient = gradients.of_rank.anchor, partial(_submit, gradients, stack, segments)
     else:
         target, weight_gradient = stack.weight, partial(_for_autograd, stack, segments)
     saved = (rows.source.detach(), rows.picks) if target.requires_grad else (None, None)
@@ -135,8 +133,7 @@ class _Grouped(torch.autograd.Function):
 
 
 def _submit(
-    gradients: WeightGradients,
-    may_defer: bool,
+    gradients: LayerGradients,
     stack: Stack,
     segments: Segments,
     gradient: Tensor,
@@ -144,9 +141,9 @@ def _submit(
     picks: Tensor | None,
 ) -> None:
     def add(source: Tensor) -> None:
-        _add_products(gradients.main_gradient(stack.weight), stack, segments, gradient, _picked(source, picks))
+        _add_products(gradients.of_rank.main_gradient(stack.weight), stack, segments, gradient, _picked(source, picks))
 
-    gradients.submit_job(add, source, may_defer)
+    gradients.of_rank.submit_job(add, source, gradients.may_defer)
 
 
 def _for_autograd(stack: Stack, segments: Segments, gradient: Tensor, source: Tensor, picks: Tensor | None) -> Tensor:

@@ -13,7 +13,7 @@ from pipetune.general_util.text import some_of
 from pipetune.models.arch.param_names import CONFIG, INDEX, Shape
 from pipetune.models.arch.param_spec import Slice
 from pipetune.models.arch.stored_names import Pieces, stored_names
-from pipetune.models.quantized.weight import QuantizedWeight
+from pipetune.models.formats.nf4 import QuantizedWeight
 
 from .files import ModelFiles, unreadable_weights
 from .finite import check_finite
@@ -41,7 +41,7 @@ class Weights:
     def __init__(self, files: ModelFiles) -> None:
         self.files = files
         self.places: dict[str, TensorLocation] = {}
-        self.spelling: dict[str, Pieces] = {}
+        self.pieces: dict[str, Pieces] = {}
         """The keys that hold each parameter in Hugging Face files. `places` has the first of them."""
         self.holders: dict[str, str] = {}
         """The file of each key."""
@@ -145,7 +145,7 @@ class Weights:
 
     def _stacked(self, name: str) -> Pieces | None:
         """The experts' matrices, unless `places` has since been pointed at a whole tensor."""
-        pieces = self.spelling.get(name)
+        pieces = self.pieces.get(name)
         return pieces if pieces and pieces.per_expert and self.places[name].key == pieces.keys[0] else None
 
     def _stack(self, name: str, pieces: Pieces, part: Slice | None) -> torch.Tensor:
@@ -209,9 +209,9 @@ def hugging_face_weights(files: ModelFiles) -> Weights | None:
         stem = key.partition(QUANT_STATE)[0]
         weights.states[stem] = [key, *(f"{stem}.{end}" for end in QUANT_TENSORS if f"{stem}.{end}" in weights.holders)]
     of_states = {key for keys in weights.states.values() for key in keys}
-    weights.spelling = names.find(weights.holders.keys() - of_states)
-    weights.places = {name: weights._location(pieces.keys[0]) for name, pieces in weights.spelling.items()}
-    taken = of_states.union(*(pieces.keys for pieces in weights.spelling.values()))
+    weights.pieces = names.find(weights.holders.keys() - of_states)
+    weights.places = {name: weights._location(pieces.keys[0]) for name, pieces in weights.pieces.items()}
+    taken = of_states.union(*(pieces.keys for pieces in weights.pieces.values()))
     for key in (key for key in weights.holders if key not in taken):
         if names.passes_through(key):
             weights.others.append(key)

@@ -1,1 +1,1 @@
-"""Matmuls and element-wise kernels, and the code that puts them into a layer."""
+"""Functions of tensors, outside autograd: Triton and library kernels beside their plain formulas, and their trials."""

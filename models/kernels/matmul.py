@@ -13,11 +13,22 @@ TRIAL_SIZE = 64
 AMPERE = (8, 0)  # the first compute capability whose matmul takes 16-bit inputs and gives fp32
 
 
-def matmul(left: Tensor, right: Tensor) -> Tensor:
-    """`left @ right`, outside autograd. `left` may have more than two dimensions."""
-    if is_emulated(left) and right.numel() > SMALL:  # Either way, the sum is made in fp32 and rounded once.
-        return matmul(left.float(), right.float()).to(left.dtype)
-    return onednn_matmul(left, right) if suits_onednn(left) and right.numel() > SMALL else left @ right
+def matmul(left: Tensor, right: Tensor, *, scale: float = 1.0, bias: Tensor | None = None) -> Tensor:
+    """`scale * left @ right + bias`. On a GPU that is one kernel."""
+    if _suits_torch(left, right):
+        if bias is not None:
+            return torch.addmm(bias, left, right, alpha=scale)
+        if scale == 1:
+            return torch.mm(left, right)
+        return left.new_empty(len(left), right.shape[1]).addmm_(left, right, beta=0, alpha=scale)
+    # Either way, the sum is made in fp32 and rounded once.
+    product = matmul(left.float(), right.float()) if is_emulated(left) else onednn_matmul(left, right)
+    product = product if scale == 1 else product.mul_(scale)
+    return (product if bias is None else product.add_(bias)).to(left.dtype)
+
+
+def _suits_torch(left: Tensor, right: Tensor) -> bool:
+    return left.is_cuda or right.numel() <= SMALL or not (is_emulated(left) or suits_onednn(left))
 
 
 def matmul_into(result: Tensor, left: Tensor, right: Tensor) -> None:
@@ -28,15 +39,15 @@ def matmul_into(result: Tensor, left: Tensor, right: Tensor) -> None:
 
 
 @torch.no_grad()
-def add_matmul(total: Tensor, left: Tensor, right: Tensor) -> None:
+def add_matmul(total: Tensor, left: Tensor, right: Tensor) -> Tensor:
     """`total += left @ right`, where `total` may have more bits."""
-    if left.dtype == total.dtype and not suits_onednn(left):
-        total.addmm_(left, right)
-    elif left.is_cuda and _has_wide_output(left.device) and not wide_matmul_problem(left.device, left.dtype):
-        torch.addmm(total, left, right, out_dtype=total.dtype, out=total)  # never rounded to 16 bits
-    else:
-        for tile in tiles(*total.shape) if left.is_cpu else [slice(None)]:
-            total[tile] += matmul(left[tile], right)
+    if left.dtype == total.dtype and _suits_torch(left, right):
+        return total.addmm_(left, right)
+    if left.is_cuda and _has_wide_output(left.device) and not wide_matmul_problem(left.device, left.dtype):
+        return torch.addmm(total, left, right, out_dtype=total.dtype, out=total)  # never rounded to 16 bits
+    for tile in tiles(*total.shape) if left.is_cpu else [slice(None)]:
+        total[tile] += matmul(left[tile], right)
+    return total
 
 
 @functools.cache
@@ -66,18 +77,22 @@ def aligned_parts(size: int, device: torch.device) -> list[slice]:
 
 
 class Workspace:
-    """A reused buffer for the logits. Allocating them anew, in ever other sizes, would fragment a CPU's heap."""
+    """Room for logits. A CPU reuses one buffer: allocating them anew, in ever other sizes, would fragment its heap."""
 
     def __init__(self) -> None:
         self._buffer = torch.empty(0, device="cpu")
 
     @torch.no_grad()
     def matmul(self, left: Tensor, right: Tensor, most: int) -> Tensor:
-        """`left @ right` in fp32, valid until the next call. No call's result will have more than `most` elements."""
+        """`left @ right`, valid until the next call. No call's result will have more than `most` elements.
+
+        On a CPU it is in fp32. On a GPU it is in the factors' dtype, and its rows begin at aligned addresses.
+        """
         if not left.is_cpu:
-            result = left.new_empty(len(left), right.shape[1], dtype=torch.float32)
-            for part in aligned_parts(right.shape[1], left.device):
-                result[:, part] = left @ right[:, part]
+            columns = right.shape[1]
+            result = left.new_empty(len(left), columns + -columns % ALIGNMENT)[:, :columns]
+            for part in aligned_parts(columns, left.device):
+                torch.mm(left, right[:, part], out=result[:, part])
             return result
         size = len(left) * right.shape[1]
         if len(self._buffer) < size:  # pages that are never written take no memory

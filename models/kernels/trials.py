@@ -28,13 +28,22 @@ def disagreement(fast: Formula, plain: Formula, inputs: Sequence[Tensor], device
     expected = _outputs_and_gradients(plain, [tensor.float() for tensor in inputs], dtype)
     try:
         found = _outputs_and_gradients(fast, [tensor.to(device) for tensor in inputs], dtype)
-        errors = [(own.cpu().float() - other).norm() / other.norm() for own, other in zip(found, expected, strict=True)]
+        return mismatch(found, expected, dtype)
     except Exception as error:  # other people's kernels raise anything
         return failure(error)
+
+
+def mismatch(found: Sequence[Tensor], expected: Sequence[Tensor], dtype: torch.dtype) -> str | None:
+    """How a kernel's results in `dtype` differ from the formula's, which are in fp32 on the CPU."""
+    errors = [(ours.cpu().float() - other).norm() / other.norm() for ours, other in zip(found, expected, strict=True)]
     worst = float(torch.stack(errors).max())
-    if worst <= ROUNDINGS * max(torch.finfo(dtype).eps, TF32_EPSILON):
-        return None
-    return f"it differs from the plain formula by {worst:.0%} on a trial input."
+    return (
+        None if worst <= tolerance_of(dtype) else f"it differs from the plain formula by {worst:.0%} on a trial input."
+    )
+
+
+def tolerance_of(dtype: torch.dtype) -> float:
+    return ROUNDINGS * max(torch.finfo(dtype).eps, TF32_EPSILON)
 
 
 def failure(error: Exception) -> str:

@@ -1,14 +1,9 @@
-"""The linear layer with a low-rank update, and a check of the tokens that it cannot teach.
-
-It computes what peft's does. It is our own so that its weight gradients can be deferred.
-"""
+"""The modules that hold LoRA's matrices, under peft's names, and a check of the tokens that LoRA cannot teach."""
 
 from collections.abc import Collection
 
 import torch
 from torch import Tensor, nn
-
-from pipetune.models.kernels.linear import linear_forward, sharding_of
 
 from .adapter import Adapter
 from .parameters import DOWN, UP, ParameterTarget
@@ -18,34 +13,14 @@ ALIKE = 0.999  # the cosine of two rows: SmolLM2's chat tokens have 0.9998, and 
 SAMPLED_ROWS = 4096
 
 
-class LoraLinear(nn.Linear):
-    lora_A: nn.Linear
-    lora_B: nn.Linear
-    lora_dropout: nn.Module
-    scaling: float
-
-    def forward(self, inputs: Tensor) -> Tensor:
-        # The update comes first, so that recomputation stops before a block's last large matmul.
-        sharding = sharding_of(self)
-        update = self.lora_B(sharding.on_each_token(self._down, inputs) if sharding else self._down(inputs))
-        return linear_forward(self, inputs) + update
-
-    def _down(self, inputs: Tensor) -> Tensor:
-        return self.lora_A(self.lora_dropout(inputs)) * self.scaling
-
-    def add_update(self, adapter: Adapter) -> None:
-        """The new weights are left on the meta device, to be loaded like the others."""
-        self.lora_A = nn.Linear(self.in_features, adapter.rank, bias=False, device="meta")
-        self.lora_B = nn.Linear(adapter.rank, self.out_features, bias=False, device="meta")
-        self.lora_dropout = nn.Dropout(adapter.dropout)
-        self.scaling = adapter.scale
-
-
-def with_lora(linear: nn.Linear, adapter: Adapter) -> LoraLinear:
-    """A layer to take the place of `linear`, with the same base parameters."""
-    adapted = LoraLinear(linear.in_features, linear.out_features, device="meta")
-    adapted.weight, adapted.bias = linear.weight, linear.bias
-    adapted.add_update(adapter)
+def add_lora(layer: nn.Linear, adapter: Adapter) -> nn.Linear:
+    """A layer to take its place, for the linear op. The new weights are on the meta device, to be loaded."""
+    adapted = nn.Linear(layer.in_features, layer.out_features, device="meta")
+    adapted.weight, adapted.bias = layer.weight, layer.bias
+    adapted.lora_A = nn.Linear(layer.in_features, adapter.rank, bias=False, device="meta")
+    adapted.lora_B = nn.Linear(adapter.rank, layer.out_features, bias=False, device="meta")
+    adapted.lora_dropout = nn.Dropout(adapter.dropout)
+    vars(adapted)["scaling"] = adapter.scale
     return adapted
 
 

@@ -36,22 +36,8 @@ class SplitVocabulary:
         parts = self.group.stack(nn.functional.pad(logits, (0, self.widest - len(self.own))))
         return Split(1, (self.size,)).join(parts.unbind())
 
-    def cross_entropy(
-        self, logits: Tensor, labels: Tensor, scale: Tensor | float | None
-    ) -> tuple[Tensor, Tensor | None]:
-        """Collective. Each token's loss and, given a scale, the gradient of this rank's logits in their place.
-
-        No logits travel. Each rank sends its greatest, its sum of exponentials below that, and the target's logit.
-        """
-        rows, is_own = self.local(labels)
-        rows = rows.unsqueeze(1)
-        greatest, target = logits.amax(dim=1, keepdim=True), logits.gather(1, rows).masked_fill(~is_own, 0)
-        sums = logits.sub_(greatest).exp_().sum(dim=1, keepdim=True)
-        all_greatest, all_sums, targets = self.group.stack(torch.stack([greatest, sums, target])).unbind(1)
-        top = all_greatest.amax(dim=0)
-        total = (all_sums * (all_greatest - top).exp()).sum(dim=0)
-        losses = (total.log() + (top - targets.sum(dim=0))).squeeze(1)
-        if scale is None:
-            return losses, None
-        probabilities = logits.mul_((greatest - top).exp() / total * scale)
-        return losses, probabilities.scatter_add_(1, rows, is_own.float() * -scale)
+    def combine(self, statistics: Tensor) -> Tensor:
+        """Collective. The loss kernel's statistics for the whole vocabulary, from each rank's. No logits travel."""
+        tops, totals, targets = self.group.stack(statistics).unbind(2)
+        top = tops.amax(dim=0)
+        return torch.stack([top, (totals * (tops - top).exp()).sum(dim=0), targets.sum(dim=0)], dim=1)

@@ -41,9 +41,10 @@ def test_the_report_counts_and_marks_the_trained_tokens(tmp_path, capsys):
 
 def test_the_report_shows_what_shared_prefixes_save(tmp_path, capsys):
     rows = [{"input_ids": [5, 6, 7, 8, 9, 10, 11, 12, 13, last]} for last in (20, 21)]
-    show(tmp_path, rows, None)
-    assert "45% of the tokens repeat a start, which share_prefixes computes once (1.82x)" in capsys.readouterr().out
     show(tmp_path, rows, None, packing=False)
+    saving = "45% of the tokens repeat a prefix, which share_prefixes computes once (1.82x), at 4 rows in a micro-batch"
+    assert saving in capsys.readouterr().out
+    show(tmp_path, rows, None, packing=False, per_gpu_train_batch_size=1)
     assert "shared    next to nothing" in capsys.readouterr().out
 
 

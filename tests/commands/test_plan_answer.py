@@ -79,6 +79,7 @@ def test_a_wasteful_default_batch_gets_a_better_one_and_a_chosen_batch_does_not(
 
 def test_every_faster_layout_that_is_passed_over_says_why(llama_8b, capsys):
     given = llama_8b | dict(global_batch_size=32, schedule="1f1b", activation_checkpointing=False)
+    given |= dict(per_gpu_train_batch_size=1)
     roomy = plan(**given, device_memory_gb=500, gpu="H100", count=4).best
     given |= dict(device_memory_gb=max(roomy.memory_gib) / 0.96)
     planned = plan(**given, gpu="H100", count=4)

@@ -59,12 +59,13 @@ def draw_layout(draw, family, is_sparse, in_4_bits, on_gpu, has_hook):
     edges = [0, *sorted(draw.sample(range(1, layers), chunks - 1)), layers]
     if chunks > 2 and draw.random() < 0.5:  # bare ends leave a stage with little or nothing to train
         edges = [0, 1, *sorted(draw.sample(range(2, layers - 1), chunks - 3)), layers - 1, layers]
-    is_plain = not (is_sparse or has_hook or "qwen3_5" in family or "gemma4" in family)
+    fused_blocks = draw.choice(["auto", "auto", "auto", False])
+    is_plain = fused_blocks and not (is_sparse or has_hook or "qwen3_5" in family or "gemma4" in family)
     if is_plain and tensor == 1 and draw.random() < 0.6:
         edges = [edge - draw.choice([0, 0.25, 0.75]) if 1 < edge <= BLOCKS else edge for edge in edges]
     offloads = on_gpu and draw.random() < 0.5
     in_part = [] if has_hook or offloads else ["keep_attention"]
-    in_part += ["elementwise"] if in_part and is_plain and "gemma" not in family else []
+    in_part += ["elementwise"] if in_part and is_plain else []
     layout = dict(
         tensor_parallel=tensor,
         context_parallel=context,
@@ -72,7 +73,8 @@ def draw_layout(draw, family, is_sparse, in_4_bits, on_gpu, has_hook):
         schedule=schedule,
         partition=[end - start for start, end in itertools.pairwise(edges)],
         span_hosts=draw.choice(["stages", "replicas"]),
-        per_gpu_train_batch_size=draw.choice([1, 1, 2]),
+        per_gpu_train_batch_size=draw.choice([1, 1, 2, "auto"]),
+        fused_blocks=fused_blocks,
         activation_checkpointing=draw.choice([False, False, True, *in_part]),
         offload_activations=offloads,
         share_prefixes=draw.choice(["auto", "auto", False]),

@@ -200,7 +200,9 @@ def error_in_bf16(settings, reference):
 def test_on_gpus(name, ranks, changes, gpus, on):
     """Each token goes to all experts. Otherwise rounding would change some routes, as it does in transformers."""
     count = 4 if name == "mixtral" else 8
-    everywhere = dict(num_experts_per_tok=count) | (dict(topk_group=2) if name == "deepseek_v3" else {})
+    everywhere = dict(num_experts_per_tok=count)
+    if name == "deepseek_v3":  # Each block adds to the rounding in the gradients of its tiny latent norms.
+        everywhere |= dict(topk_group=2, num_hidden_layers=2, initializer_range=0.05)
     settings = on(name, **{} if changes["precision"] == "fp32" else everywhere | dict(swiglu_limit=7.0)) | changes
     settings |= dict(max_steps=1, max_grad_norm=0.5, global_batch_size=4)
     result = gpus.train(ranks, **settings)

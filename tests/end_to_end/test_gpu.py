@@ -48,20 +48,22 @@ def check_kernel(name, config, world, console):
     [
         ("per_example_sdpa", ()),
         ("torch_varlen", ()),
+        ("cudnn_varlen", ()),
         ("flash_varlen", (2,)),
         ("flash3_varlen", (3,)),
         ("flash4_varlen", (4,)),
     ],
 )
 def test_attention_kernels(kernel, flash, gpus, settings):
+    gpus = gpus.with_cudnn() if kernel == "cudnn_varlen" else gpus
     gpus.with_flash(*flash).train(1, functools.partial(check_kernel, kernel), **settings)
 
 
 @pytest.mark.quick_cases(
     "-fp32",
     "recomputed",
-    "compiled blocks",
-    "liger",
+    "transformers' blocks",
+    "auto micro-batch",
     "-offload",
     "2 fp32 1f1b",
     "3 dualpipev",
@@ -74,9 +76,9 @@ def test_attention_kernels(kernel, flash, gpus, settings):
         pytest.param(1, "fp32", {}, id="fp32"),
         pytest.param(1, "fp32", dict(tf32=True), id="tf32"),
         pytest.param(1, "bf16", dict(attention="sdpa", activation_checkpointing=True), id="recomputed"),
-        pytest.param(1, "bf16", dict(compile=True), id="compiled blocks"),
-        pytest.param(1, "bf16", dict(compile=True, schedule="zero_bubble"), id="compiled zero_bubble"),
-        pytest.param(1, "bf16", dict(liger=True, schedule="zero_bubble"), id="liger"),
+        pytest.param(1, "bf16", dict(fused_blocks=False, schedule="zero_bubble"), id="transformers' blocks"),
+        pytest.param(1, "bf16", dict(fused_blocks=False, compile=True), id="compiled blocks"),
+        pytest.param(1, "bf16", dict(per_gpu_train_batch_size="auto"), id="auto micro-batch"),
         pytest.param(1, "bf16", dict(offload_optimizer=True, schedule="dualpipev"), id="offload"),
         pytest.param(1, "fp16", FP16, id="fp16"),
         pytest.param(2, "fp32", dict(schedule="1f1b"), id="2 fp32 1f1b"),
@@ -91,8 +93,8 @@ def test_attention_kernels(kernel, flash, gpus, settings):
         pytest.param(4, "fp16", dict(schedule="1f1b", num_stages=2, **FP16), id="2x2 fp16 1f1b"),
         pytest.param(4, "fp32", dict(schedule="1f1b", num_stages=2, zero_stage=0), id="2x2 without zero"),
         pytest.param(2, "bf16", dict(tensor_parallel=2, schedule="zero_bubble", **ANSWERING), id="tensor"),
-        pytest.param(4, "fp16", dict(tensor_parallel=2, schedule="1f1b", compile=True, **FP16), id="tensor stages"),
-        pytest.param(4, "bf16", dict(context_parallel=2, schedule="dualpipev", compile=True), id="context stages"),
+        pytest.param(4, "fp16", dict(tensor_parallel=2, schedule="1f1b", **FP16), id="tensor stages"),
+        pytest.param(4, "bf16", dict(context_parallel=2, schedule="dualpipev"), id="context stages"),
         pytest.param(4, "bf16", dict(tensor_parallel=2, context_parallel=2, offload_optimizer=True), id="both axes"),
         pytest.param(2, "bf16", dict(zero_stage=2), id="zero 2"),
         pytest.param(2, "bf16", dict(zero_stage=3, context_parallel=2, **ANSWERING), id="zero 3"),
@@ -100,8 +102,6 @@ def test_attention_kernels(kernel, flash, gpus, settings):
     ],
 )
 def test_same_numbers(ranks, precision, changes, gpus, settings, tmp_path):
-    if changes.get("liger"):
-        gpus.need_liger()
     settings |= changes | GENTLE | dict(precision=precision)
     if "eval_samples" in changes:
         settings["eval_file"] = tiny.write_jsonl(tmp_path / "held.jsonl", tiny.token_examples(3, seed=1))
@@ -122,11 +122,12 @@ GEMMA = dict(model_type="gemma2", head_dim=8, query_pre_attn_scalar=8, sliding_w
         ("sdpa", GEMMA, "SDPA for each example"),
         ("sdpa", dict(model_type="mistral", sliding_window=5), "torch's variable-length kernel"),
         ("sdpa", dict(model_type="qwen3", head_dim=16), "torch's variable-length kernel"),
+        ("cudnn", dict(model_type="mistral", sliding_window=5, head_dim=64), "cuDNN"),
     ],
-    ids=["flash2", "flash3", "flash4", "gemma2", "mistral", "qwen3"],
+    ids=["flash2", "flash3", "flash4", "gemma2", "mistral", "qwen3", "cudnn"],
 )
 def test_windows_caps_and_other_families(attention, family, kernel, gpus, settings, tmp_path):
-    gpus = gpus if attention == "sdpa" else gpus.with_flash(int(attention[-1]))
+    gpus = gpus.with_flash(int(attention[-1])) if "flash" in attention else gpus.with_cudnn(attention == "cudnn")
     settings |= (
         GENTLE | FP16 | dict(model_name_or_path=tiny.save_model(tmp_path / "model", num_hidden_layers=2, **family))
     )

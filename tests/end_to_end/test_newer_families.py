@@ -169,6 +169,10 @@ def test_linear_attentions_packed_kernels_are_used_unless_they_leak(leaks, gpus,
 @pytest.mark.slow
 def test_only_the_blocks_with_wide_heads_leave_the_fast_kernel(gpus, settings, tmp_path):
     wide = save_case("gemma4_text", tmp_path / "model", global_head_dim=264)
+    # Gemma 4 leaves the scale of the scores to these norms. At 1, softmax saturates, and rounding picks the winner.
+    tensors = load_file(path := wide / "model.safetensors")
+    calmer = {name: each * len(each) ** -0.5 for name, each in tensors.items() if "q_norm" in name}
+    save_file(tensors | calmer, path, metadata={"format": "pt"})
     settings |= dict(model_name_or_path=wide, precision="fp16", max_steps=1, global_batch_size=2, attention="sdpa")
     result = gpus.train(1, **settings, ds_cfg={"fp16": {"initial_scale_power": 6}})
     result.ended_with(0, "attention by torch's variable-length kernel", "heads above the size 256 attend by SDPA")

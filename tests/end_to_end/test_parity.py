@@ -1,7 +1,5 @@
 """Each parameter's update, the loss and the gradient norm, against plain transformers and torch.optim."""
 
-import re
-
 import pytest
 import torch
 
@@ -171,69 +169,19 @@ def trace_without_a_compiler():
     torch.nn.Module.compile = compile_and_say
 
 
-def trace_functions_without_a_compiler():
-    compile_function = torch.compile
-
-    def compile_and_say(function, **options):
-        print("compiling", function.__name__, flush=True)
-        return compile_function(function, backend="aot_eager", **options)
-
-    torch.compile = compile_and_say
-
-
 @pytest.mark.slow
-def test_zero_bubble_compiles_only_the_element_wise_work(settings):
-    compare(1, settings | SPLIT | dict(compile=True), prepare=trace_functions_without_a_compiler)
-    assert (settings["output_dir"] / "logs/rank-0.log").read_text().count("compiling _plain_") == 3
-
-
-def count_graphs_and_direct_gradients():
-    from torch._dynamo.utils import counters
-
-    from pipetune.models.kernels.deferred_wgrad import WeightGradients
-    from pipetune.models.layers import Block
-
-    add, forward = WeightGradients._add, Block.forward
-
-    def add_and_say(*arguments):
-        print("added directly", flush=True)
-        add(*arguments)
-
-    def forward_and_say(block, inputs):
-        before, outputs = counters["stats"]["unique_graphs"], forward(block, inputs)
-        if counters["stats"]["unique_graphs"] > before:
-            print(f"compiled for block {block.index}", flush=True)
-        return outputs
-
-    WeightGradients._add, Block.forward = add_and_say, forward_and_say
-
-
-def count_without_a_compiler():
-    trace_without_a_compiler()
-    count_graphs_and_direct_gradients()
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("prepare", [count_without_a_compiler, count_graphs_and_direct_gradients])
-def test_compiled_blocks_add_their_weight_gradients_directly(prepare, settings):
-    """Also behind a frozen embedding and norm, where no input of the first projections needs a gradient."""
-    frozen = ["embed", "input_layernorm"]
-    settings |= ONE_F | dict(compile=True, get_layers=hook("freeze", parts=frozen), max_steps=2, global_batch_size=2)
-    compare(1, settings, frozen=frozen, prepare=prepare)
-    log = (settings["output_dir"] / "logs/rank-0.log").read_text()
-    assert log.count("added directly") == (2 * 2 + 1) * 6 * 7  # the last weights are tried on one more micro-batch
-    assert {"0"} <= set(re.findall(r"compiled for block (\d+)", log)) <= {"0", "1"}, (
-        "the blocks should share their code"
+def test_compile_takes_transformers_blocks(settings):
+    settings |= dict(compile=True, fused_blocks=False, activation_checkpointing=True)
+    compare(
+        1,
+        settings | dict(get_layers=hook("silence", part="q_proj")),
+        frozen=["q_proj"],
+        prepare=trace_without_a_compiler,
     )
-
-
-@pytest.mark.slow
-def test_a_gradient_hook_counts_in_a_compiled_block(settings):
-    settings |= ONE_F | dict(compile=True, get_layers=hook("silence", part="q_proj"), max_steps=1)
-    compare(1, settings, frozen=["q_proj"], prepare=trace_without_a_compiler)
-
-
-@pytest.mark.slow
-def test_compiled_blocks(settings):
-    compare(1, settings | dict(compile=True, activation_checkpointing=True), prepare=trace_without_a_compiler)
     assert (settings["output_dir"] / "logs/rank-0.log").read_text().count("compiling LlamaDecoderLayer") == 6
+
+
+def test_compile_leaves_fused_blocks_alone(settings):
+    compare(1, settings | dict(compile=True, max_steps=1), prepare=trace_without_a_compiler)
+    log = (settings["output_dir"] / "logs/rank-0.log").read_text()
+    assert "compile=true changes nothing here: fused blocks need no compiler" in log and "compiling" not in log

@@ -13,11 +13,11 @@ from pipetune.checkpoint.open_model import open_model
 from pipetune.engine.planner.grids import possible_grids
 from pipetune.general_util.config.loading import config_from
 from pipetune.general_util.errors import UserError
-from pipetune.models.attention.packed import per_example_sdpa
-from pipetune.models.builder import ModelLayers
-from pipetune.models.kernels.linear import linear_forward
-from pipetune.models.quantized import weight as quantized
-from pipetune.models.quantized.library import bitsandbytes
+from pipetune.models.formats import nf4 as quantized
+from pipetune.models.formats.bitsandbytes import bitsandbytes
+from pipetune.models.layers.builder import ModelLayers
+from pipetune.models.ops.gradients import LayerGradients, WeightGradients
+from pipetune.models.ops.linear import Projection
 from support import stored, tiny
 from support.adapters import assert_like_peft, pefts_own_error_in_bf16, save_adapter, save_dequantized, with_adapter
 from support.comparing import compare
@@ -192,12 +192,13 @@ def test_a_matmul_by_tiles_is_that_of_the_whole_weight(shape, dtype, monkeypatch
     layer, weight = torch.nn.Linear(1, 1, bias=False), quantized.QuantizedWeight.of(torch.randn(shape), CPU, dtype)
     del layer.weight
     layer.weight, whole = weight, weight.dense()
-    tiles = [tile for _, tile in weight.tiles()]
+    tiles = list(weight.tiles())
     assert weight.is_tiled and len(tiles) > 1 and torch.equal(torch.cat(tiles), whole)
 
     inputs = torch.randn(2, 5, shape[1], dtype=dtype, requires_grad=True)
     gradient = torch.randn(2, 5, shape[0], dtype=dtype)
-    (outputs := linear_forward(layer, inputs)).backward(gradient)
+    Projection([layer], LayerGradients(WeightGradients())).serve()
+    (outputs := layer(inputs)).backward(gradient)
     for ours, exact in [
         (outputs, inputs.double() @ whole.double().T),
         (inputs.grad, gradient.double() @ whole.double()),
@@ -208,7 +209,7 @@ def test_a_matmul_by_tiles_is_that_of_the_whole_weight(shape, dtype, monkeypatch
 def test_no_dequantised_weight_waits_for_the_backward_pass(untied, monkeypatch):
     config = config_from(model_name_or_path=untied, quantize="nf4", lora=dict(rank=2))
     source, made, dense = open_model(config), [], quantized.QuantizedWeight.dense
-    block = ModelLayers(source, config, per_example_sdpa, CPU, source.read).specs[1].build()
+    block = ModelLayers(source, config).specs[1].build()
 
     def watched(weight):
         values = dense(weight)

@@ -50,7 +50,7 @@ def settings(settings, tmp_path):
 )
 def test_a_layout(ranks, changes, settings):
     result, _ = compare(ranks, settings | changes)
-    assert "Common starts are computed once" in result.output
+    assert "Shared prefixes are computed once" in result.output
 
 
 @pytest.mark.slow
@@ -129,7 +129,7 @@ def test_sharing_is_off_where_it_could_change_the_result(changes, words, setting
         (dict(partition=[0.5, 7.5]), "cannot be cut there"),
         (dict(partition=[2.2, 0.5, 2.3, 3]), "a layer that begins in it"),
         (dict(partition=[3.5, 4]), "add up to 8"),
-        (dict(partition=[3.5, 4.5], compile=True), "compile=true takes blocks whole"),
+        (dict(partition=[3.5, 4.5], fused_blocks=False), "transformers' block runs whole"),
         (ROUNDS | dict(chunks_per_stage=5), "needs 5 layers for each of the 2 stages"),
         (ROUNDS | dict(partition=[3, 3, 2]), "needs 4 or 6 or 8 numbers"),
         (dict(chunks_per_stage=2), "needs schedule=interleaved"),

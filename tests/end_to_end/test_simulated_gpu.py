@@ -25,7 +25,7 @@ def leave_the_data_on_the_host():
 
 
 def put_a_tensor_on_the_first_gpu():
-    from pipetune.models.layers import Block
+    from pipetune.models.layers.block import Block
 
     forward = Block.forward
     Block.forward = lambda self, inputs: forward(self, (inputs[0] + inputs[0].new_zeros(32, device=0), inputs[1]))
@@ -51,13 +51,13 @@ def send_a_gpus_tensor_over_gloo():
 
 
 def read_the_boundaries_from_the_gpu():
-    from pipetune.models.layers import BlockArguments
+    from pipetune.models.layers.batch import Batches
 
-    BlockArguments.announce = lambda *arguments: None
+    Batches.announce = lambda *arguments: None
 
 
 def read_a_gradient_in_the_backward_pass():
-    from pipetune.models.kernels.elementwise import _Gate
+    from pipetune.models.ops.elementwise import _Gate
 
     backward = _Gate.backward
     _Gate.backward = staticmethod(lambda ctx, gradient: backward(ctx, gradient + 0 * gradient.sum().item()))
@@ -137,12 +137,18 @@ def counted(settings, tmp_path, gpus=None, **changes):
     return json.loads((tmp_path / "counts.json").read_text()), result
 
 
-@pytest.mark.parametrize("compiled", [False, True])
-def test_every_weight_gradient_is_added_in_fp32(compiled, settings, tmp_path):
-    counts, _ = counted(settings, tmp_path, compile=compiled, schedule="1f1b", global_batch_size=2)
-    trial, blocks, head_parts = 1, 6 * 7, 2
-    assert counts["matmul into fp32"] == trial + 2 * (blocks + head_parts)
-    assert counts["torch's variable-length kernel"] == 2 * trial + 2 * 6 and "SDPA" not in counts
+def forget_the_trials():
+    from pipetune.engine.train.loop import Loop
+
+    run = Loop.run
+    Loop.run = lambda loop: state.calls.clear() or run(loop)
+
+
+def test_every_weight_gradient_is_added_in_fp32(settings, tmp_path):
+    counts, _ = counted(settings, tmp_path, prepare=forget_the_trials, schedule="1f1b", global_batch_size=2)
+    blocks, head_parts = 6 * 4, 2
+    assert counts["matmul into fp32"] == 2 * (blocks + head_parts)
+    assert counts["cuDNN"] == 2 * 6 and "SDPA" not in counts
 
 
 @pytest.mark.parametrize("offload", [False, True])
@@ -179,7 +185,7 @@ def test_eval_and_generate_name_the_device(settings, token_file):
     from pipetune.commands.generate.worker import answer
 
     settings |= dict(eval_file=token_file, generation=dict(max_new_tokens=2))
-    line = "bf16, attention by torch's variable-length kernel, on 2 x NVIDIA H100 80GB HBM3"
+    line = "bf16, attention by cuDNN, on 2 x NVIDIA H100 80GB HBM3"
     simulated().run(2, functools.partial(run_command, {}, evaluate_models), **settings).ended_with(0, line, "eval_loss")
     task = {"prompts": [{"place": "--prompt", "input_ids": [7, 8, 9]}], "raw": False}
     simulated().run(2, functools.partial(run_command, task, answer), **settings).ended_with(0, line, "answer_ids")

@@ -269,7 +269,7 @@ def test_node_set_up_installs_in_order_and_only_the_s5cmd_that_it_knows(programs
     assert os.access(prefix / "bin" / "s5cmd", os.X_OK)
     assert (prefix / "efa.sh").read_text() == (AWS / "efa.sh").read_text()
     installs = [line for line in (tmp_path / "calls").read_text().splitlines() if line.startswith("pip install")]
-    assert [line.split()[-1].split("/")[-1] for line in installs] == ["torch", "source"]
+    assert [line.split()[-1].split("/")[-1] for line in installs] == ["torch", "source[gpu]"]
     Command(script, "--prefix", prefix, "--no-flash-attn", env=env).ends_with(0, "Done.")
     assert "flash" not in (tmp_path / "calls").read_text()
     Command(script, "--prefix", prefix, "--flash-attn", env=env).ends_with(0, "Done.")

@@ -1,4 +1,4 @@
-"""The attention kernel, the chunked loss, the matrix products and the reuse of memory."""
+"""The attention kernel, the chunked loss, and the reuse of memory."""
 
 import platform
 import resource
@@ -9,10 +9,8 @@ from torch.nn.functional import cross_entropy
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from pipetune.general_util.hardware.allocator import keep_freed_memory
-from pipetune.models import chunked_head as loss
 from pipetune.models.attention.packed import Boundaries, per_example_sdpa
-from pipetune.models.kernels import cpu
-from pipetune.models.kernels.linear import linear_forward
+from pipetune.models.ops import loss
 from support.attention import assert_like_masked_attention
 from support.ranks import train
 
@@ -57,25 +55,6 @@ def test_the_loss_in_chunks(supervised, own, monkeypatch):
     torch.testing.assert_close(gradients, torch.autograd.grad(expected, (hidden, weight)))
     logits = {shape[0] for shape in shapes.seen if shape[1:] == (50,)} - {8}
     assert max(logits, default=0) == min(supervised, 7)
-
-
-@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
-@pytest.mark.parametrize("shape", [(1, 1, 1), (1, 5, 3), (2, 32, 1), (77, 48, 32)])
-def test_onednn_equals_torchs_linear(shape, monkeypatch):
-    monkeypatch.setattr(cpu, "_amd_with_onednn", lambda: True)
-    monkeypatch.setattr("pipetune.models.kernels.matmul.SMALL", 0)
-    torch.manual_seed(0)
-    tokens, width, outputs = shape
-    layer, inputs = torch.nn.Linear(width, outputs), torch.randn(1, tokens, width, requires_grad=True)
-    gradient = torch.randn(1, outputs, tokens).mT
-
-    def results(output):
-        return output, *torch.autograd.grad(output, (inputs, layer.weight, layer.bias), gradient)
-
-    with torch.profiler.profile() as trace:
-        found = results(linear_forward(layer, inputs))
-    assert sum(event.name == "mkldnn::_linear_pointwise" for event in trace.events()) == 3
-    torch.testing.assert_close(found, results(layer(inputs)))
 
 
 def count_page_faults(config, world, console):

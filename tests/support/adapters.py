@@ -5,7 +5,7 @@ from functools import partial
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 
-from pipetune.models.quantized.library import bitsandbytes
+from pipetune.models.formats.bitsandbytes import bitsandbytes
 
 from . import tiny
 from .reference import assert_same_metrics, assert_same_update, load_model, mean_loss, train_plainly

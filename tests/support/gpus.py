@@ -38,21 +38,29 @@ class Gpus:
     def with_flash(self, *generations):
         if self.machine:
             return Gpus(replace(self.machine, flash=generations))
-        from pipetune.models.attention import flash
+        from pipetune.models.attention import packages
 
         for generation in generations:
-            if obstacle := getattr(flash, f"FLASH_{generation}").import_obstacle():
+            if obstacle := getattr(packages, f"FLASH_{generation}").import_obstacle():
                 pytest.skip(f"flash-attn {generation}: {obstacle}")
         return self
 
-    def need_liger(self):
-        if self.machine or not importlib.util.find_spec("liger_kernel"):
-            pytest.skip("needs a real GPU and liger-kernel")
+    def with_cudnn(self, is_installed=True):
+        """A real machine stays as it is, and must have it."""
+        from pipetune.models.attention.packages import CUDNN
+
+        if self.machine:
+            return Gpus(replace(self.machine, cudnn=is_installed))
+        if is_installed and not importlib.util.find_spec(CUDNN.module.partition(".")[0]):
+            pytest.skip("needs nvidia-cudnn-frontend")
+        return self
 
     def run(self, count, work=None, prepare=None, env=None, **settings):
         """With too few GPUs, the ranks share the first. NCCL allows that if each passes for a host of its own."""
         names = range(self.machine.gpus) if self.machine else visible_gpus()
         variables = {} if self.machine else {"CUDA_VISIBLE_DEVICES": ",".join(names[:count])}
+        if self.machine and self.machine.interprets_triton:
+            variables["TRITON_INTERPRET"] = 1
         if count > len(names):
             variables |= dict(LOCAL_RANK=0, LOCAL_SIZE=1, NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE=1, NCCL_NET="Socket")
             variables["NCCL_HOSTID"] = PerRank(f"rank-{rank}" for rank in range(count))
@@ -106,7 +114,7 @@ def _watch_passes(may_wait):
 
     from pipetune.engine.pipeline.executor import StepExecutor
     from pipetune.engine.train.loop import Loop
-    from pipetune.models.kernels.deferred_wgrad import WeightGradients
+    from pipetune.models.ops.gradients import WeightGradients
 
     from .simulated_gpu import nccl
 

@@ -104,8 +104,9 @@ class Job:
         self._output_dirs = [folder and Path(folder) for folder in folders]
         hosts = hosts or [socket.gethostname()] * ranks
         env = env or {}
-        # The server has already found that there is no GPU.
-        context = multiprocessing.get_context("spawn") if env.get("CUDA_VISIBLE_DEVICES") else _FORKED
+        # The server has already found that there is no GPU, and has imported Triton.
+        is_fresh = env.get("CUDA_VISIBLE_DEVICES") or env.get("TRITON_INTERPRET")
+        context = multiprocessing.get_context("spawn") if is_fresh else _FORKED
         _start_server()
         self.processes = []
         with socket.create_server(("127.0.0.1", 0)) as listener:  # rank 0 inherits it, so the port is never free
@@ -125,7 +126,8 @@ class Job:
                 variables = {name: str(value) for name, value in variables.items() if value is not None}
                 arguments = (work, prepare, config, variables, self._output, listener if rank == 0 else None)
                 self.processes.append(context.Process(target=_be_rank, args=arguments))
-                self.processes[-1].start()
+                with mock.patch.dict(os.environ, variables if is_fresh else {}):  # It imports before `_be_rank` runs.
+                    self.processes[-1].start()
 
     def __enter__(self):
         return self

@@ -99,7 +99,9 @@ def train_plainly(settings, frozen=(), skip=(), stop=None, loss=mean_loss, model
     for step, examples in enumerate(steps[:stop], 1):
         value = loss(model, examples)
         value.backward()
-        norm = torch.nn.utils.clip_grad_norm_(trained.values(), config.max_grad_norm or math.inf)
+        # On a CPU, torch's fp32 norm of a real embedding's gradient is off in the fifth digit.
+        norm = torch.nn.utils.get_total_norm([each.grad.double() for each in trained.values() if each.grad is not None])
+        torch.nn.utils.clip_grads_with_norm_(trained.values(), config.max_grad_norm or math.inf, norm.float())
         tokens = sum(len(example.get("input_ids", ())) for example in examples)
         reference.metrics.append(
             dict(step=step, loss=value.item(), grad_norm=norm.item(), lr=scheduler.get_last_lr()[0], tokens=tokens)

@@ -5,7 +5,7 @@ import importlib
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
 from pipetune.models.arch.families import FAMILIES
-from pipetune.models.quantized.library import bitsandbytes
+from pipetune.models.formats.bitsandbytes import bitsandbytes
 
 get_checkpoint_conversion_mapping("llama")
 for kind, family in FAMILIES.items():

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from pipetune.general_util.errors import UserError
-from pipetune.models.chunked_head import HeadLoss, Targets
-from pipetune.models.kernels.deferred_wgrad import WeightGradients
+from pipetune.models.ops.gradients import WeightGradients
+from pipetune.models.ops.loss import HeadLoss, Targets
 
 # The names of the extra tensors.
 REFERENCE_SCORES = "reference"

@@ -56,8 +56,8 @@ class Orpo(Preference):
 
     def prepare_evaluation(self, run: Preparation) -> None:
         for feed in run.feeds:
-            if feed.dataset and feed.dataset.seams is not None:
-                feed.derive_extras(partial(orpo_extras, feed.dataset.seams))
+            if feed.dataset and feed.dataset.rejected_starts is not None:
+                feed.derive_extras(partial(orpo_extras, feed.dataset.rejected_starts))
 
 
 class Dpo(Preference):

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from pipetune.data.batches.loader import MicroBatch
-from pipetune.models.chunked_head import IGNORED, Targets
-from pipetune.models.kernels.deferred_wgrad import WeightGradients
+from pipetune.models.ops.gradients import WeightGradients
+from pipetune.models.ops.loss import IGNORED, Targets
 
 from .loss import SEQUENCE_IDS, PreferenceLoss, difference, per_token
 

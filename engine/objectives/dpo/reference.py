@@ -34,8 +34,8 @@ from pipetune.general_util.errors import UserError
 from pipetune.general_util.files import cache_root, write_atomically
 from pipetune.general_util.text import counted
 from pipetune.models.arch.families import final_cap
-from pipetune.models.layers import Block
-from pipetune.models.quantized.weight import QuantizedWeight
+from pipetune.models.formats.nf4 import QuantizedWeight
+from pipetune.models.layers.block import Block
 from pipetune.models.source import ModelSource
 
 from .loss import REFERENCE_SCORES, PreferenceLoss
@@ -121,7 +121,11 @@ def _look_up_or_compute(
 
 
 def _pipelined(config: Config, source: ModelSource, feed: DataFeed, world: World) -> Grid:
-    rows = {"global_batch_size": feed.grid.batch.global_batch_size, "gradient_accumulation_steps": None}
+    rows = {
+        "global_batch_size": feed.grid.batch.global_batch_size,
+        "per_gpu_train_batch_size": feed.grid.batch.rows_per_micro_batch,
+        "gradient_accumulation_steps": None,
+    }
     return inference_grid(config.with_settings(**rows), source, world) if feed.grid.stages == 1 else feed.grid
 
 

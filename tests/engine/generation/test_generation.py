@@ -72,7 +72,7 @@ def on_one_rank(lively, untied, tmp_path_factory):
         "v_shaped": dict(schedule="dualpipev"),
         "alone": dict(generation=dict(batch_size=1)),
         "together": dict(generation=dict(batch_size=100)),
-        "compiled": dict(compile=True, activation_checkpointing=True),
+        "compiled": dict(compile=True, fused_blocks=False, activation_checkpointing=True),
         "bf16": dict(precision="bf16", model_name_or_path=str(untied)),
         "sampled": dict(generation=SAMPLED),
         "another seed": dict(generation=SAMPLED, arguments=dict(seed=1)),

@@ -32,12 +32,10 @@ MARKUP = "<b>bold</b> **strong** [link](x)\r\n# title\r```\n\n\t<script>1</scrip
 
 
 def counted_flops(folder, examples):
-    """By torch, for plain transformers with logits, and the last block's Q, O and MLP, for the supervised tokens."""
+    """By torch, for plain transformers with logits, and the last block's O and MLP, for the supervised tokens."""
     model = LlamaForCausalLM.from_pretrained(folder, attn_implementation="eager")
     last = model.model.layers[-1]
-    narrowed = sum(
-        p.numel() for part in (last.self_attn.q_proj, last.self_attn.o_proj, last.mlp) for p in part.parameters()
-    )
+    narrowed = sum(p.numel() for part in (last.self_attn.o_proj, last.mlp) for p in part.parameters())
     unread = sum(1 + example["labels"][1:].count(-100) for example in examples)
     with FlopCounterMode(display=False) as counter:
         for example in examples:

@@ -15,7 +15,7 @@ from pipetune.commands import main as cli
 from pipetune.data.batches.loader import Position, Share, StepLoader
 from pipetune.general_util.config.loading import config_from
 from pipetune.general_util.errors import UserError
-from pipetune.models import chunked_head as loss
+from pipetune.models.ops import loss
 from support import tiny
 from support.adapters import save_adapter, with_adapter
 from support.commands import BIN, Command

@@ -11,7 +11,7 @@ from pipetune.engine.objectives.dpo.orpo import TOKEN_WEIGHT, OrpoLoss
 from pipetune.engine.parallel.workload import Workload
 from pipetune.general_util.config.loading import config_from
 from pipetune.general_util.errors import UserError
-from pipetune.models import chunked_head
+from pipetune.models.ops import loss as chunked_head
 from support import tiny
 from support.commands import BIN, Command
 from support.preferences import BETA, TEMPLATE, assert_like_trl, dpo_settings, pairs, plain_loss, train_with_trl

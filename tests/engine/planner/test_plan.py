@@ -15,31 +15,21 @@ from pipetune.checkpoint.open_model import open_model
 from pipetune.commands import main as cli
 from pipetune.engine.parallel.layout import Layout
 from pipetune.engine.parallel.workload import Workload
-from pipetune.engine.planner.auto import choose_grid, fit
+from pipetune.engine.planner.auto import fit
 from pipetune.engine.planner.cluster import GIB, Cluster
 from pipetune.engine.planner.forecast import Forecaster
+from pipetune.engine.planner.micro_batch import choose_grid
 from pipetune.engine.planner.recomputation import ladder
 from pipetune.engine.precision import expected_numerics
 from pipetune.general_util.config.loading import config_from, load_config
 from pipetune.general_util.hardware.gpus import named_gpu
 from pipetune.general_util.hardware.instances import INSTANCES
-from pipetune.models.attention.packed import per_example_sdpa
-from pipetune.models.builder import ModelLayers
 from pipetune.models.footprint import Footprint
+from pipetune.models.layers.builder import ModelLayers
 from support import tiny
-from support.planning import config_only, plan
+from support.planning import config_only, forecaster_for, plan
 from support.ranks import train
 from support.reference import assert_same_update, load_model, stored_tensors, train_plainly
-
-
-def forecaster_for(folder, model="Llama 3 8B", ranks=4, gib=79.1, workload=None, network=1e11, per_host=8, **settings):
-    config_only(folder, model)
-    config = config_from(**dict(model_name_or_path=folder, max_seq_length=4096) | settings)
-    config = config.model_copy(update={"from_scratch": True})
-    gpu = named_gpu("H100")
-    cluster = Cluster(tuple(str(rank // per_host) for rank in range(ranks)), gpu, gib * GIB, 2e12, network)
-    numerics = expected_numerics(config, gpu, ranks // (config.num_stages or ranks))
-    return Forecaster(config, open_model(config), numerics, cluster, workload or Workload.heaviest(config))
 
 
 def fitted(forecaster):
@@ -64,12 +54,10 @@ def test_a_block_keeps_what_the_footprint_says_before_and_after_its_backward_pas
     )
     config = config_from(model_name_or_path=folder)
     source, tokens = open_model(config), 64
-    layers = ModelLayers(
-        source, config, per_example_sdpa, torch.device("cpu"), lambda name: source.read(name).to(dtype)
-    )
+    layers = ModelLayers(source, config, dtype=dtype, read=lambda name: source.read(name).to(dtype))
     block = layers.specs[1].build()
     gradients = layers.gradients
-    gradients.track(block.parameters(), lambda parameter: torch.zeros(parameter.shape))
+    gradients.track(block.parameters(), lambda parameters: [torch.zeros(each.shape) for each in parameters])
     hidden, saved = torch.ones(tokens, 256, dtype=dtype, requires_grad=True), []
 
     def size_of(tensors):
@@ -117,10 +105,10 @@ def test_attention_is_kept_only_on_long_rows(tmp_path):
 def test_blocks_are_split_where_that_is_faster_than_any_whole_cut(tmp_path):
     settings = dict(lora=dict(rank=8), ranks=8, schedule="1f1b", global_batch_size=128, max_seq_length=2048)
     split = fitted(forecaster_for(tmp_path, **settings))
-    assert split.layout.handed_on
+    assert split.layout.tail_shares
     given = fitted(forecaster_for(tmp_path, partition=split.layout.as_given, **settings))
-    whole = fitted(forecaster_for(tmp_path, compile=True, **settings))
-    assert given.layout == split.layout and not whole.layout.handed_on and split.seconds < 0.95 * whole.seconds
+    whole = fitted(forecaster_for(tmp_path, **settings | dict(lora=dict(rank=8, dropout=0.1))))  # which splits none
+    assert given.layout == split.layout and not whole.layout.tail_shares and split.seconds < 0.95 * whole.seconds
 
 
 def test_early_stages_recompute_more_and_a_given_setting_is_kept(tmp_path):
@@ -164,7 +152,7 @@ def test_the_cut_follows_the_data_and_no_other_is_much_faster(tmp_path):
         (dict(), "zero_bubble"),
         (dict(ranks=1), "1f1b"),
         (dict(per_host=1, network=1e9 / 8), "1f1b"),  # the fold doubles what the links carry
-        (dict(ranks=16, gib=24, global_batch_size=4), "1f1b"),  # embedding and head would share one GPU
+        (dict(ranks=16, gib=22, global_batch_size=4), "1f1b"),  # embedding and head would share one GPU
     ],
 )
 def test_the_automatic_schedule(changes, schedule, tmp_path):
@@ -180,6 +168,7 @@ def test_the_forecast_of_1f1b_is_the_textbooks(tmp_path):
 
 def test_nanotrons_published_run(tmp_path, capsys):
     settings = ["max_seq_length=4096", "global_batch_size=256", "num_stages=4", "schedule=1f1b"]
+    settings += ["per_gpu_train_batch_size=1", "fused_blocks=false"]
     [layout] = plan(capsys, config_only(tmp_path, "nanotron 8.86B"), *settings, "--instance", "p5.48xlarge")
     assert layout["mfu"] == pytest.approx(0.452, rel=0.15)
     assert max(layout["memory_gib"]) * GIB == pytest.approx(63e9, rel=0.15)

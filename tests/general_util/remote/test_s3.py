@@ -88,7 +88,7 @@ def test_a_silent_server_times_out(s3, mover, source, monkeypatch):
 def test_s5cmd_dies_with_its_rank(s3, source):
     need("s5cmd")
     program = (
-        "import sys, pathlib; from pipetune.general_util import s5cmd; s5cmd.CHECK_SECONDS = 0.05\n"
+        "import sys, pathlib; from pipetune.general_util.remote import s5cmd; s5cmd.CHECK_SECONDS = 0.05\n"
         "import os; settings = {n: v for n, v in os.environ.items() if n.startswith('AWS_')}\n"
         "settings |= {'S3_ENDPOINT_URL': settings['AWS_ENDPOINT_URL'], 'AWS_REGION': 'us-east-1'}\n"
         "s5cmd.copy(s5cmd.find(), [('plain', sys.argv[1])], size=5, cwd=pathlib.Path(), settings=settings,\n"

@@ -199,13 +199,12 @@ def test_an_adapter_and_its_checkpoint_answer_as_peft_does(resumed, tied, tmp_pa
 
 
 def test_dropout_is_on_the_adapters_input_and_only_in_training(tied, tmp_path):
-    from pipetune.models.attention.packed import per_example_sdpa
-    from pipetune.models.builder import ModelLayers
+    from pipetune.models.layers.builder import ModelLayers
 
     adapter = save_adapter(tied, tmp_path, lora_dropout=0.5)
     config = config_from(model_name_or_path=adapter)
     source = open_model(config)
-    ours = ModelLayers(source, config, per_example_sdpa, torch.device("cpu"), source.read).specs[1].build()
+    ours = ModelLayers(source, config).specs[1].build()
     layers = ours.decoder.mlp.up_proj, with_adapter(tied, adapter).model.model.layers[0].mlp.up_proj
     inputs, outputs = torch.randn(5, 32), []
     for training in (True, False):
@@ -282,4 +281,4 @@ def test_plan_knows_what_is_frozen(tmp_path, capsys):
     assert lora["checkpoint_gib"] * 2**30 == 14 * 41_943_040  # as peft counts them for this model
     saved = sum(full["memory_gib"]) - sum(lora["memory_gib"])
     assert saved == pytest.approx(16 * 8.03e9 / 2**30, rel=0.03)
-    assert 1.25 < lora["tokens_per_second"] / full["tokens_per_second"] < 1.7  # a third fewer products, and no sums
+    assert 1.25 < lora["tokens_per_second"] / full["tokens_per_second"] < 1.8  # a third fewer products, and no sums

@@ -4,7 +4,8 @@ Tensors stay in host memory. A tag on their storage says which device they count
 carry the tags through every operation and refuse what CUDA would. `torch.cuda` answers as an H100 does, CUDA's own
 kernels are replaced by formulas with the same checks of their arguments, and NCCL's messages travel over gloo.
 
-It has no streams, no memory limit and none of the real kernels, so it shows no race, no memory use and no speed.
+It has no streams, no memory limit and of the real kernels at most Triton's, so it shows no race, no memory
+use and no speed.
 """
 
 from dataclasses import dataclass
@@ -16,6 +17,8 @@ class Machine:
     name: str = "NVIDIA H100 80GB HBM3"
     capability: tuple = (9, 0)
     flash: tuple = ()  # the installed generations of flash-attn
+    cudnn: bool = True  # whether its front end is installed
+    interprets_triton: bool = False  # whether the real Triton kernels run, in the interpreter
 
 
 V100 = Machine(name="Tesla V100-SXM2-32GB", capability=(7, 0))
@@ -23,9 +26,11 @@ V100 = Machine(name="Tesla V100-SXM2-32GB", capability=(7, 0))
 
 def install(machine):
     """For the rest of this process's life."""
-    from . import flash, modes, nccl, runtime
+    from . import cudnn, flash, modes, nccl, runtime, triton
 
     runtime.install(machine)
     flash.install(machine)
+    cudnn.install(machine)
+    triton.install(machine)
     nccl.install()
     modes.install()

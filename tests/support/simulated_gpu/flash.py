@@ -45,7 +45,7 @@ def _function(generation):
     return flash_attn_varlen_func
 
 
-def _add_module(name):
+def add_module(name):
     module = sys.modules[name] = types.ModuleType(name)
     module.__spec__, module.__path__ = ModuleSpec(name, None), []
     return module
@@ -57,11 +57,11 @@ _folders = []
 def install(machine):
     sys.modules.update(dict.fromkeys(MODULES.values()))  # hides the real ones
     if 4 in machine.flash:
-        _add_module("flash_attn")  # an empty namespace package, unless generation 2 is there too
+        add_module("flash_attn")  # an empty namespace package, unless generation 2 is there too
         _folders.append(tempfile.TemporaryDirectory(prefix="flash-attn-"))
         record = Path(_folders[-1].name, "flash_attn_4-4.0.0b43.dist-info")
         record.mkdir()
         (record / "METADATA").write_text("Name: flash-attn-4\nVersion: 4.0.0b43\n")
         sys.path.append(_folders[-1].name)
     for generation in machine.flash:
-        _add_module(MODULES[generation]).flash_attn_varlen_func = _function(generation)
+        add_module(MODULES[generation]).flash_attn_varlen_func = _function(generation)

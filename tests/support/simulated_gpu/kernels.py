@@ -4,7 +4,7 @@ import itertools
 
 import torch
 
-from .state import Device, Fault, calls, host_waits, is_gpu, place_of, tensors_in
+from .state import Device, Fault, calls, host_waits, is_gpu, launches, place_of, tensors_in
 
 aten = torch.ops.aten
 HALVES = (torch.float16, torch.bfloat16)
@@ -64,15 +64,22 @@ def by_head(part, query):
 
 def _flash_forward(query, key, value, *rest, scale=None, window_size_left=None, window_size_right=None):
     *lengths, dropout, causal, _ = rest
-    check_flash(query, key, value, *lengths)
+    require(causal or window_size_right == 0, "only causal attention is simulated")
     require(not dropout, "dropout in torch's kernel is not simulated")
     calls["torch's variable-length kernel"] += 1
-    scores = attention_scores(query, key, *lengths[:2], scale, causal, window_size_left, window_size_right)
+    options = dict(scale=scale, window_size_left=window_size_left, window_size_right=window_size_right)
+    return *flash_outputs(query, key, value, lengths, **options), *(query.new_zeros(0) for _ in range(3))
+
+
+def flash_outputs(query, key, value, lengths, scale, window_size_left, window_size_right):
+    """The output, and the log-sum-exp as [heads, tokens]."""
+    check_flash(query, key, value, *lengths)
+    scores = attention_scores(query, key, *lengths[:2], scale, True, window_size_left, window_size_right)
     output = (scores.softmax(-1) @ by_head(value, query)).transpose(0, 1).to(query.dtype).contiguous()
-    return output, scores.logsumexp(-1), *(query.new_zeros(0) for _ in range(3))
+    return output, scores.logsumexp(-1)
 
 
-def _flash_backward(gradient, query, key, value, *rest, scale=None, window_size_left=None, window_size_right=None):
+def flash_backward(gradient, query, key, value, *rest, scale=None, window_size_left=None, window_size_right=None):
     lengths, causal, scale = rest[2:6], rest[7], scale or query.shape[2] ** -0.5
     check_flash(query, key, value, *lengths)
     require(gradient.dtype == query.dtype, "the gradient must have the query's dtype")
@@ -107,6 +114,7 @@ def _grouped_mm(left, right, ends):
     for matrix in (left, right):
         short, long = sorted(matrix.stride()[-2:])
         require(short == 1 and long * matrix.element_size() % 16 == 0, "grouped_mm needs strides of 16 bytes")
+        require(matrix.data_ptr() % 16 == 0, "grouped_mm expected data_ptr to be aligned to 16 bytes")
     calls["grouped matmul"] += 1
     spans = _spans(torch.cat([ends.new_zeros(1), ends]))
     if right.dim() == 2:
@@ -115,17 +123,27 @@ def _grouped_mm(left, right, ends):
     return torch.cat([left[span] @ matrix for span, matrix in zip(spans, right, strict=True)])
 
 
+def _dequantize_into(*arguments):
+    """bitsandbytes has this form only for GPUs."""
+    *arguments, out = arguments
+    require(out.is_contiguous(), "dequantize_4bit writes a contiguous matrix")
+    out.copy_(torch.ops.bitsandbytes.dequantize_4bit.default(*arguments))
+
+
 REPLACED = {
     aten._grouped_mm.default: _grouped_mm,
     aten._flash_attention_forward.default: _flash_forward,
-    aten._flash_attention_backward.default: _flash_backward,
+    aten._flash_attention_backward.default: flash_backward,
     aten.addmm.dtype_out: _wide_addmm,
 }
 
 
 def run(operator, args, kwargs):
     require(operator.namespace != "mkldnn", "oneDNN runs only on the CPU")
-    result = REPLACED.get(operator, operator)(*args, **kwargs)
+    if "empty" not in operator.name() and operator is not aten._unsafe_view.default:
+        launches[operator.overloadpacket.__name__] += 1
+    is_into = operator.name() == "bitsandbytes::dequantize_4bit.out"
+    result = (_dequantize_into if is_into else REPLACED.get(operator, operator))(*args, **kwargs)
     if operator.overloadpacket in (aten.mm, aten.addmm, aten.addmm_):
         for matrix in tensors_in(args, result):
             row = max(matrix.stride())

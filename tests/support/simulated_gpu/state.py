@@ -23,6 +23,8 @@ class _Thread(threading.local):
 thread = _Thread()
 calls = collections.Counter()
 """Of the kernels that only a GPU has."""
+launches = collections.Counter()
+"""Of all kernels, by name. A library's operator counts as one."""
 
 
 class Device:

@@ -1,0 +1,148 @@
+"""A frozen matrix, or a stack of experts' matrices, in bitsandbytes' format.
+
+Each run of 64 numbers is scaled by its largest magnitude, and each number becomes one of 16 levels. The scales are
+quantised in turn: to a byte each, around their mean, in runs of 256. Every expert is quantised by itself, so its values
+do not depend on which rank holds it. A pass dequantises a weight just before its matmul, and does not keep the result.
+"""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from pipetune.general_util.errors import UserError
+from pipetune.models.arch.outline import Shape
+
+from .bitsandbytes import bitsandbytes
+
+BLOCK, SCALES_BLOCK = 64, 256
+BYTES = 1 / 2 + 1 / BLOCK + 4 / (BLOCK * SCALES_BLOCK)  # for each number
+QUANTISED_AT_ONCE = 2**18  # numbers; on a CPU, quantising takes 16 bytes for each
+DEQUANTISED_AT_ONCE = {"cpu": 1, "cuda": 2**27}  # numbers, but at least one expert
+TILE = 2**20  # numbers of one matrix that a CPU dequantises at once, but at least a block's worth of rows
+
+
+@dataclass(frozen=True, eq=False)
+class QuantizedWeight:
+    """It takes a parameter's place in its module, but is none: DeepSpeed neither casts nor sends it."""
+
+    shape: Shape
+    dtype: torch.dtype  # of the run
+    packed: Tensor  # [matrices, bytes]
+    scales: Tensor  # [matrices, blocks]; if quantised, padded to whole runs
+    offsets: Tensor | None  # [matrices, 1], where the scales are quantised
+    state: Any  # bitsandbytes' for the first matrix
+    outer_scales: Tensor | None = None  # [matrices, runs]
+    requires_grad = False
+
+    @classmethod
+    def of(cls, tensor: Tensor, device: torch.device, dtype: torch.dtype) -> "QuantizedWeight":
+        """From the stored values, whatever the run's precision."""
+        parts = [_quantize(matrix, device) for matrix in (tensor if tensor.dim() == 3 else [tensor])]
+        return cls._stacked(parts, tuple(tensor.shape), dtype)
+
+    @classmethod
+    def from_files(
+        cls, matrices: Sequence[Mapping[str, Tensor]], shape: Shape, device: torch.device, dtype: torch.dtype
+    ) -> "QuantizedWeight":
+        """Each mapping has a matrix's bytes under "", and its state under the endings of their keys."""
+        parts = []
+        for tensors in matrices:
+            state = bitsandbytes().QuantState.from_dict({key: each for key, each in tensors.items() if key}, device)
+            parts.append((tensors[""].flatten().view(torch.uint8).to(device), state))
+            size, blocks = math.prod(state.shape), -(-math.prod(state.shape) // state.blocksize)
+            if len(parts[-1][0]) < size / 2 or state.absmax.numel() != blocks:  # Its kernels would read beyond them.
+                raise UserError("A 4-bit weight has fewer bytes or scales than its shape needs. Fetch the model again.")
+        return cls._stacked(parts, shape, dtype)
+
+    @classmethod
+    def _stacked(cls, parts: Sequence[tuple[Tensor, Any]], shape: Shape, dtype: torch.dtype) -> "QuantizedWeight":
+        first, states = parts[0][1], [state for _, state in parts]
+        size = -(-math.prod(first.shape) // 2)
+        packed = torch.stack([each[:size] for each, _ in parts]) if len(parts) > 1 else parts[0][0][None, :size]
+        scales = torch.stack([state.absmax.flatten() for state in states])
+        first.absmax = None  # `scales` has a copy.
+        if not first.nested:
+            return cls(shape, dtype, packed, scales.float(), None, first)
+        scales = nn.functional.pad(scales, (0, -scales.shape[1] % first.state2.blocksize))
+        offsets = torch.stack([state.offset for state in states]).unsqueeze(1)
+        return cls(shape, dtype, packed, scales, offsets, first, torch.stack([each.state2.absmax for each in states]))
+
+    @property
+    def device(self) -> torch.device:
+        return self.packed.device
+
+    def dense(self) -> Tensor:
+        parts = [part for _, part in self.by_experts()] if len(self.shape) == 3 else [self._dequantize(slice(None))]
+        return (torch.cat(parts) if len(parts) > 1 else parts[0]).view(self.shape)
+
+    def by_experts(self, wanted: Sequence[int] | None = None) -> Iterator[tuple[int, Tensor]]:
+        """Runs of experts that cover the `wanted` ones, each with the number of its first."""
+        count, each = self.shape[0], len(self.packed) // self.shape[0]
+        step = max(1, DEQUANTISED_AT_ONCE[self.device.type] // math.prod(self.shape[1:]))
+        for first in dict.fromkeys(expert - expert % step for expert in (range(count) if wanted is None else wanted)):
+            yield first, self._dequantize(slice(first * each, (first + step) * each)).view(-1, *self.shape[1:])
+
+    @property
+    def is_tiled(self) -> bool:
+        """Whether a matmul takes it in `tiles`. Whole matrices would leave holes in a CPU's heap."""
+        return self.packed.is_cpu and len(self.packed) == 1 and math.prod(self.shape) > TILE
+
+    def tiles(self) -> Iterator[Tensor]:
+        """A single matrix in runs of rows, each of whole blocks."""
+        (rows, columns), block, scales = self.shape, self.state.blocksize, self._block_scales(slice(None))[0]
+        step = max(1, TILE // (columns * block)) * block
+        for first, packed, own in zip(
+            range(0, rows, step),
+            self.packed[0].split(step * columns // 2),
+            scales.split(step * columns // block),
+            strict=True,
+        ):
+            yield self._values(packed, own, min(step, rows - first))
+
+    def dequantize_into(self, matrix: Tensor) -> None:
+        """For a single matrix, on a GPU: bitsandbytes has no such kernel for CPUs."""
+        self._values(self.packed, self._block_scales(slice(None)), len(matrix), matrix)
+
+    def _dequantize(self, which: slice) -> Tensor:
+        packed, scales, (rows, columns) = self.packed[which], self._block_scales(which), self.state.shape
+        if len(packed) == 1 or rows * columns % self.state.blocksize == 0:
+            return self._values(packed, scales, len(packed) * rows)
+        # No block may span two matrices.
+        return torch.cat([self._values(*matrix, rows) for matrix in zip(packed, scales, strict=True)])
+
+    def _block_scales(self, which: slice) -> Tensor:
+        """[matrices, blocks], in fp32."""
+        library, scales, inner = bitsandbytes(), self.scales[which], self.state.state2
+        if self.offsets is None or self.outer_scales is None:
+            return scales
+        outer = self.outer_scales[which].flatten()
+        runs = library.QuantState(outer, code=inner.code, blocksize=inner.blocksize, dtype=torch.float32)
+        scales = library.dequantize_blockwise(scales.flatten(), runs).view(len(scales), -1) + self.offsets[which]
+        return scales[:, : -(-math.prod(self.state.shape) // self.state.blocksize)]
+
+    def _values(self, packed: Tensor, scales: Tensor, rows: int, out: Tensor | None = None) -> Tensor:
+        library, state = bitsandbytes(), self.state
+        shape = torch.Size([rows, state.shape[1]])
+        whole = library.QuantState(scales.flatten(), shape, state.code, state.blocksize, state.quant_type, self.dtype)
+        return library.dequantize_4bit(packed.view(-1, 1), whole, out=out)
+
+
+def _quantize(matrix: Tensor, device: torch.device) -> tuple[Tensor, Any]:
+    """What `quantize_4bit` gives with `compress_statistics`, in bounded memory."""
+    library, numbers = bitsandbytes(), matrix.flatten()
+    packed = torch.empty(-(-len(numbers) // 2), dtype=torch.uint8, device=device)
+    scales = torch.empty(-(-len(numbers) // BLOCK), dtype=torch.float32, device=device)
+    step = QUANTISED_AT_ONCE if device.type == "cpu" else DEQUANTISED_AT_ONCE["cuda"]
+    for part, own, own_scales in zip(
+        numbers.split(step), packed.split(step // 2), scales.split(step // BLOCK), strict=True
+    ):
+        levels, state = library.quantize_4bit(part.to(device), blocksize=BLOCK, quant_type="nf4")
+        own.copy_(levels.flatten())
+        own_scales.copy_(state.absmax)
+    offset = scales.mean()
+    coded, inner = library.quantize_blockwise(scales - offset, blocksize=SCALES_BLOCK)
+    return packed, library.QuantState(coded, matrix.shape, state.code, BLOCK, "nf4", matrix.dtype, offset, inner)

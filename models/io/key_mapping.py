@@ -1,0 +1,60 @@
+"""Writing a model's weights as its source spells them, with those that pass through untrained."""
+
+import math
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pipetune.models.arch.hf_config import is_wrapper
+from pipetune.models.arch.param_names import CONFIG, Shape
+from pipetune.models.arch.stored_names import Pieces, StoredNames, stored_names
+
+from .files import ModelFiles
+from .weights import Weights
+
+# What a wrapper's other parts need to read images, video and sound.
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
+PROCESSOR_TEMPLATE = "chat_template.json"
+
+
+class KeyMapping:
+    def __init__(self, settings: dict[str, Any], files: ModelFiles, weights: Weights | None) -> None:
+        self._settings, self._files, self._weights = settings, files, weights
+        self.is_wrapper = is_wrapper(settings)
+        self.other_keys: list[str] = weights.others if weights else []
+
+    @cached_property
+    def names(self) -> StoredNames:
+        return stored_names(self._settings, self._files.describe(CONFIG))
+
+    def pieces(self, name: str) -> Pieces:
+        """The source's keys, unless they are those of a model without a head, or of an old version."""
+        own = self._weights.pieces.get(name) if self._weights else None
+        is_kept = own and (self.is_wrapper or own.keys == (self.names.in_class(name),))
+        return own if own and is_kept else self.names.usual[name]
+
+    def split(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Some parameters under their files' keys."""
+        return {key: part for name, whole in tensors.items() for key, part in self.pieces(name).split(whole).items()}
+
+    def shapes(self, shapes: Mapping[str, Shape]) -> dict[str, Shape]:
+        """The same for their shapes."""
+        parts = self.split({name: torch.empty(shape, device="meta") for name, shape in shapes.items()})
+        return {key: tuple(part.shape) for key, part in parts.items()}
+
+    def other_shapes(self) -> dict[str, Shape]:
+        return {key: self._weights.other_info(key).shape for key in self.other_keys} if self._weights else {}
+
+    def other_size(self) -> int:
+        return sum(map(math.prod, self.other_shapes().values()))
+
+    def read_others(self) -> dict[str, Tensor]:
+        return {key: self._weights.read_other(key) for key in self.other_keys} if self._weights else {}
+
+    def processor_files(self, with_template: bool) -> dict[str, bytes]:
+        """The processor's own chat template would outrank a new one, so it is left out then."""
+        wanted = (*PROCESSOR_FILES, *([PROCESSOR_TEMPLATE] if with_template else [])) if self.is_wrapper else ()
+        return {name: self._files.path(name).read_bytes() for name in wanted if name in self._files.names}

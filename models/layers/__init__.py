@@ -1,0 +1,1 @@
+"""The pipeline layers: embedding, blocks and head. They are built, and proved, here."""

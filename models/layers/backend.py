@@ -1,0 +1,15 @@
+"""What a rank's layers compute with. `choice.py` finds the fastest that passes its trials."""
+
+from dataclasses import dataclass
+
+from pipetune.models.attention.packed import Kernel, per_example_sdpa
+from pipetune.models.kernels.formulas import FORMULAS
+from pipetune.models.kernels.interface import Kernels
+
+
+@dataclass(frozen=True)
+class Backend:
+    attention: Kernel = per_example_sdpa
+    kernels: Kernels = FORMULAS
+    fuses_blocks: bool = True  # false where our block has failed its trial
+    packs_linear_attention: bool = False  # whether its fast kernels take a packed row in one call

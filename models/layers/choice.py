@@ -1,0 +1,84 @@
+"""Choosing a run's backend: the fastest kernels that pass their trials, and our block if it passes its own."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+
+from pipetune.general_util.config.schema import Config
+from pipetune.general_util.errors import UserError
+from pipetune.models.arch.families import final_cap
+from pipetune.models.attention.choice import choose_attention
+from pipetune.models.attention.linear import why_not_in_one_call
+from pipetune.models.experts.grouped import grouped_matmul_problem
+from pipetune.models.kernels import choice as elementwise
+from pipetune.models.kernels.matmul import wide_matmul_problem
+from pipetune.models.source import ModelSource
+
+from .backend import Backend
+from .eligibility import why_not_compiled, why_not_fused
+from .trial import block_problem
+
+OnAnyRank = Callable[[str | None], str | None]
+"""Collective. Gives all ranks one rank's problem, so that they choose alike."""
+
+
+def choose_backend(
+    config: Config,
+    source: ModelSource,
+    device: torch.device,
+    dtype: torch.dtype,
+    on_any_rank: OnAnyRank = lambda problem: problem,
+) -> tuple[Backend, list[str]]:
+    """With a note on whose blocks run, and on each faster thing that was passed over."""
+    attention, notes = choose_attention(config.attention, source.config, device, dtype, on_any_rank)
+    backend = Backend(attention)
+    if device.type == "cuda":
+        backend = _with_gpu_kernels(backend, config, source, device, dtype, on_any_rank, notes)
+    problem = why_not_fused(config, source) or on_any_rank(
+        block_problem(
+            source.config,
+            backend,
+            tensor_ranks=config.tensor_parallel,
+            length=config.max_seq_length,
+            device=device,
+            dtype=dtype,
+        )
+    )
+    if device.type == "cuda":
+        torch.cuda.empty_cache()  # NCCL cannot use what the trials have left in torch's cache.
+    if problem and config.fused_blocks is True:
+        raise UserError(f"fused_blocks=true cannot run here: {problem.removesuffix('.')}. Use fused_blocks=auto.")
+    blocks = f"Blocks are transformers' own: {problem}" if problem else f"Blocks are fused, on {backend.kernels.name}"
+    if config.compile and (reason := why_not_compiled(config, source) if problem else "fused blocks need no compiler"):
+        notes.append(f"compile=true changes nothing here: {reason}")
+    if config.liger:
+        notes.append("liger=true changes nothing: pipetune has kernels of its own for the same work")
+    return replace(backend, fuses_blocks=not problem), [blocks, *notes]
+
+
+def _with_gpu_kernels(
+    backend: Backend,
+    config: Config,
+    source: ModelSource,
+    device: torch.device,
+    dtype: torch.dtype,
+    on_any_rank: OnAnyRank,
+    notes: list[str],
+) -> Backend:
+    model, outline = source.config, source.outline
+    columns = -(-model.vocab_size // config.tensor_parallel)
+    sizes = {"width": model.hidden_size, "columns": columns}
+    if problem := on_any_rank(elementwise.triton_problem(**sizes, cap=final_cap(model), device=device, dtype=dtype)):
+        notes.append(f"Passing over Triton's kernels: {problem}")
+    else:
+        backend = replace(backend, kernels=elementwise.triton_kernels())
+    if problem := on_any_rank(wide_matmul_problem(device, dtype)):
+        notes.append(f"Passing over the matmul that adds weight gradients in fp32: {problem}")
+    if outline.experts and (problem := on_any_rank(grouped_matmul_problem(device, dtype))):
+        notes.append(f"Passing over the grouped matmul, so each expert has a matmul of its own: {problem}")
+    if not outline.is_recurrent:
+        return backend
+    if problem := on_any_rank(why_not_in_one_call(outline, device, dtype)):
+        notes.append(f"Linear attention runs for each example, and not in its packed kernels: {problem}")
+    return replace(backend, packs_linear_attention=not problem)

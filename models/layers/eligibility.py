@@ -1,0 +1,60 @@
+"""Which models and settings allow our own block, a narrowed last block, and split blocks."""
+
+from pipetune.general_util.config.schema import Config
+from pipetune.models.arch.families import FAMILIES, activation_of, family_of
+from pipetune.models.source import ModelSource
+
+MLP, ATTENTION = "mlp", "self_attn"
+
+
+def why_not_fused(config: Config, source: ModelSource) -> str | None:
+    """Why the blocks are transformers' own, if that is known before any trial."""
+    has_mlp = any(block.inner for block in source.outline.blocks)
+    reasons = {
+        "fused_blocks=false": config.fused_blocks is False,
+        f"{source.config.model_type} is no listed type": source.config.model_type not in FAMILIES,
+        "the MLP's activation is neither SiLU nor GELU": has_mlp and not activation_of(source.config),
+    }
+    return next((reason for reason, holds in reasons.items() if holds), None)
+
+
+def why_not_compiled(config: Config, source: ModelSource) -> str | None:
+    """Why `compile=true` leaves transformers' block as it is: the compiler cannot follow our code inside it."""
+    reasons = {
+        "LoRA": source.adapter,
+        "4-bit weights": source.has_4_bits,
+        "experts": source.outline.experts,
+        "linear attention": source.outline.is_recurrent,
+        "tensor_parallel": config.tensor_parallel > 1,
+        "zero_stage=3": config.zero_stage == 3,
+    }
+    return next((f"blocks with {reason} are not compiled" for reason, holds in reasons.items() if holds), None)
+
+
+def why_not_narrowed(config: Config, source: ModelSource) -> str | None:
+    """Why every part of a block must run on all tokens, if it must."""
+    unfused = why_not_fused(config, source)
+    reasons = {
+        "get_layers may read all of them": config.get_layers,
+        f"transformers' block runs whole, and {unfused}": unfused,
+        "tensor_parallel gathers all of them": config.tensor_parallel > 1,
+        "the last block's router counts all of them": source.outline.blocks[-1].experts,
+        "dropout would get other masks": source.outline.noisy_settings or (source.adapter and source.adapter.dropout),
+    }
+    return next((reason for reason, holds in reasons.items() if holds), None)
+
+
+def can_split(source: ModelSource, layer: int) -> bool:
+    """Whether the block is attention and a dense MLP, each added to the residual. The last one is narrowed instead."""
+    is_plain = 0 < layer < source.layer_count - 2 and not family_of(source.config).scales_blocks
+    return is_plain and not (block := source.outline.blocks[layer - 1]).experts and block.attention is not None
+
+
+def is_in_tail(name: str) -> bool:
+    """Whether the second part of a split block has a copy of this parameter of the block."""
+    return f".{ATTENTION}." not in name
+
+
+def narrowed_parts(source: ModelSource) -> list[str]:
+    """The last block's modules that run only on the tokens with a target."""
+    return [MLP] if family_of(source.config).has_latent_attention else [f"{ATTENTION}.o_proj", MLP]

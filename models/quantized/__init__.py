@@ -1,1 +1,0 @@
-"""Frozen weights in bitsandbytes' 4 bits."""

@@ -1,0 +1,51 @@
+"""The element-wise kernels: the real ones in Triton's interpreter, or else the plain formulas."""
+
+import functools
+from contextlib import contextmanager
+
+import torch
+from torch.utils._python_dispatch import _disable_current_modes
+
+from pipetune.models.kernels import choice
+from pipetune.models.kernels.formulas import FORMULAS
+from pipetune.models.kernels.interface import Kernels
+
+from .kernels import require
+from .state import Device, Running, calls, is_gpu, launches, place_of, put, tensors_in
+
+
+@contextmanager
+def _launching(name, arguments):
+    """A kernel takes addresses on the device, and trusts that rows are as its wrapper says."""
+    for tensor in tensors_in(arguments):
+        require(is_gpu(place_of(tensor)), f"Triton's {name} got a tensor that is not on the GPU")
+        has_rows = "cross_entropy" in name and tensor.dim() == 2 and tensor.stride(1) == 1
+        require(tensor.is_contiguous() or has_rows, f"Triton's {name} got a tensor that is not contiguous")
+    calls["Triton"] += 1
+    launches[name] += 1
+    with _disable_current_modes(), torch._C.DisableTorchFunction(), Running(inside=True, target=None):
+        yield
+
+
+def _as_kernel(formula, *arguments, **options):
+    with _launching(formula.__name__, (*arguments, *options.values())):
+        results = formula(*arguments, **options)
+    for tensor in tensors_in(results):
+        put(tensor, Device.current())
+    return results
+
+
+def install(machine):
+    if not machine.interprets_triton:
+        kernels = Kernels("Triton's kernels", *(functools.partial(_as_kernel, formula) for formula in FORMULAS[1:]))
+        choice.triton_kernels = lambda: kernels
+        return
+    from triton.runtime.interpreter import GridExecutor
+
+    interpret = GridExecutor.__call__
+
+    def launch(executor, *arguments, **options):
+        with _launching(executor.fn.__name__, arguments):
+            interpret(executor, *arguments, **options)
+
+    GridExecutor.__call__ = launch

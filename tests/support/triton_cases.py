@@ -1,0 +1,147 @@
+"""Calls of each element-wise kernel with each of its options, and two ways to run them without a GPU.
+
+    TRITON_INTERPRET=1 python -m support.triton_cases interpret KIND     compares results with the plain formulas
+    python -m support.triton_cases compile 90                            compiles them for that architecture
+
+Triton reads that variable as it is imported, which is why these are processes of their own.
+"""
+
+import sys
+from types import SimpleNamespace
+
+import torch
+
+from pipetune.models.kernels.formulas import FORMULAS
+from pipetune.models.kernels.interface import Heads
+
+HEADS = {
+    "llama": (Heads(32, 8, 128), 64),
+    "odd counts": (Heads(9, 3, 80), 40),
+    "no rope": (Heads(4, 4, 16), 0),
+    "partial": (Heads(12, 1, 24), 4),
+    "glm": (Heads(4, 2, 16, interleaved=True), 4),
+    "qwen3": (Heads(20, 4, 128, "head", eps=1e-6), 64),
+    "qwen3.5": (Heads(3, 1, 64, "head", eps=1e-6, offset=1.0), 8),
+    "gemma4": (Heads(4, 2, 32, "head", norms_values=True, eps=1e-6), 16),
+    "olmo": (Heads(10, 5, 16, "width", eps=1e-5), 8),
+    "olmoe": (Heads(4, 4, 16, "width", eps=1e-5, clip=1.0), 8),
+}
+"""With the number of rotated pairs."""
+# The formulas round more than once in 16 bits, so they get the same inputs in fp32. The interpreter truncates to bf16.
+TOLERANCES = {torch.float32: 2e-6, torch.float16: 2**-10, torch.bfloat16: 2**-7}
+
+
+def norm_calls(draw, tokens):
+    for width, adds, offset, trains in ((4096, True, 0.0, True), (576, False, 1.0, False), (7, True, 1.0, False)):
+        hidden, other, weight = draw(tokens, width), draw(tokens, width) if adds else None, draw(width)
+        yield "norm", (hidden, other, weight), dict(eps=1e-5, offset=offset)
+        yield (
+            "norm_backward",
+            (draw(tokens, width), hidden, weight, other),
+            dict(eps=1e-5, offset=offset, trains=trains),
+        )
+
+
+def rope_calls(draw, tokens):
+    for heads, pairs in HEADS.values():
+        packed, turns = draw(tokens, sum(heads.counts) * heads.size), draw(tokens, pairs).float()
+        angles = (turns.cos(), turns.sin()) if pairs else None
+        sizes = [heads.size * (count if heads.norm == "width" else 1) for count in heads.counts[:2]]
+        weights = [draw(size) for size in sizes] if heads.norm else []
+        gradients = tuple(draw(tokens, count, heads.size) for count in heads.counts)
+        yield "rope", (packed, angles, weights, heads), {}
+        for trains in {False, bool(heads.norm)}:
+            arguments = gradients, packed if heads.needs_input else None, angles, weights, heads
+            yield "rope_backward", arguments, dict(trains=trains)
+
+
+def gate_calls(draw, tokens):
+    for activation, inner in (("silu", 2560), ("gelu_tanh", 48), ("gelu", 21)):
+        packed = 3 * draw(tokens, 2 * inner)
+        yield "gate", (packed, activation), {}
+        yield "gate_backward", (draw(tokens, inner), packed, activation), {}
+
+
+def loss_calls(draw, tokens):
+    for columns, cap in ((20_003, None), (264, 3.0)):
+        # Labels outside the columns are another rank's.
+        labels = (torch.arange(tokens) * 7919 % (columns + 2) - 1).to(draw(1).device)
+        labels[-1] = columns
+        weights = draw(tokens).float()
+        whole = torch.stack([torch.full_like(weights, 3.0 if cap else 20.0), 2 + weights.abs(), weights], 1)
+        for options in ({}, dict(scale=0.5), dict(scale=64, weights=weights), dict(scale=1.0, statistics=whole)):
+            logits = 4 * draw(tokens, columns + -columns % 8)
+            logits[:, columns:] = torch.nan
+            yield "cross_entropy", (logits[:, :columns], labels), dict(cap=cap, **options)
+
+
+CALLS = {"norm": norm_calls, "rope": rope_calls, "gate": gate_calls, "loss": loss_calls}
+
+
+def drawing(dtype, device="cpu"):
+    generator = torch.Generator().manual_seed(0)
+    return lambda *shape: torch.randn(*shape, generator=generator).to(device, dtype)
+
+
+def assert_like_formulas(kernels, kind, dtype, device="cpu", tokens=5):
+    def widened(value):
+        if isinstance(value, torch.Tensor):
+            return value.to("cpu", torch.float32 if value.is_floating_point() else value.dtype, copy=True)
+        return type(value)(map(widened, value)) if type(value) in (tuple, list) else value
+
+    def tensors(value):
+        if isinstance(value, tuple | list):
+            return [each for part in value for each in tensors(part)]
+        return [value] if isinstance(value, torch.Tensor) else []
+
+    for name, arguments, options in CALLS[kind](drawing(dtype, device), tokens):
+        wide = widened(arguments)
+        expected = getattr(FORMULAS, name)(*wide, **{key: widened(value) for key, value in options.items()})
+        found = getattr(kernels, name)(*arguments, **options)
+        # The arguments are compared too: only the loss may change one.
+        for own, other in zip(tensors((found, arguments)), tensors((expected, wide)), strict=True):
+            error = (own.cpu().float() - other).norm() / other.float().norm()
+            assert own.shape == other.shape and error <= TOLERANCES[dtype], (name, arguments[-1], options, error)
+
+
+def compile_for(architecture):
+    """Makes every launch compile its kernel and run nothing. Returns the list that gets the distinct binaries."""
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    target, compiled = GPUTarget("cuda", architecture, 32), []
+    triton.runtime.driver.set_active(
+        SimpleNamespace(get_current_device=int, get_current_stream=int, get_current_target=lambda: target)
+    )
+
+    def launcher(kernel, grid):
+        def launch(*arguments, **options):
+            if (binary := kernel.warmup(*arguments, grid=grid, **options)) not in compiled:
+                compiled.append(binary)
+
+        return launch
+
+    triton.runtime.JITFunction.__getitem__ = launcher
+    return compiled
+
+
+def main(mode, argument):
+    from pipetune.models.kernels.gpu import TRITON, heads, norms
+
+    if mode == "interpret":
+        norms.SUMMING_PROGRAMS = heads.SUMMING_PROGRAMS = 2  # Each then takes several tokens.
+        for dtype in TOLERANCES:
+            assert_like_formulas(TRITON, argument, dtype)
+        return
+    compiled, counts = compile_for(int(argument)), []
+    for tokens in (37, 1, 16, 300):  # Triton would specialise on 1, and on multiples of 16.
+        for calls in CALLS.values():
+            for name, arguments, options in calls(drawing(torch.bfloat16), tokens):
+                getattr(TRITON, name)(*arguments, **options)
+        counts.append(len(compiled))
+    assert all(binary.asm["cubin"] for binary in compiled)
+    print("binaries after each token count:", *counts)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
