@@ -1,9 +1,10 @@
-"""Proves and times pipetune on a real GPU, with no network and within nine minutes.
+"""Proves and times pipetune on a real GPU, with no network.
 
     python benchmarks/gpu_acceptance.py
+    python benchmarks/gpu_acceptance.py --works lora stage --unsloth ../unsloth-venv/bin/python
 
-It runs the GPU tests, then times pipetune and TRL on a random model of Llama 3.2 1B's shape. Without a GPU, --rehearse
-goes through the same steps at a toy size. docs/gpus.md has the method.
+It runs the GPU tests, then times pipetune with its defaults beside TRL and Unsloth, on random models in published
+shapes. Without a GPU, --rehearse goes through the same steps at a toy size. docs/gpus.md has the method.
 """
 
 import argparse
@@ -11,88 +12,76 @@ import importlib.util
 import json
 import math
 import os
-import random
 import re
+import shutil
 import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import harness
 import torch
+from gpu_works import WORKS, GpuWork
 from harness import CORES, GPUS, HERE, PIPETUNE, Records, Work, describe_hardware, positive, scratch_folder
 from race import step_seconds
-from throughput import useful_operations
-from tokenizers import Tokenizer, models
-from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
 
 from pipetune.general_util.hardware.gpus import find_gpu
 
-MFU_TARGET, RATIO_TARGET = 0.45, 1.3
-TESTS_SHARE = 0.4  # of the time, at most
 MIN_SECONDS = 15  # no run gets through its imports in less
+OFFLINE = {"HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "0", "UNSLOTH_DISABLE_STATISTICS": "1"}
 # A random model's loss says little about what it computes, so it must agree closely. Its gradient says more.
 FIRST_STEP_TOLERANCES = {"loss": 1.5e-4, "grad_norm": 2e-2}
 GIB = 2**30
-TEST_FILES = ("end_to_end/test_gpu.py", "engine/evaluation", "engine/generation")
-FULL = dict(width=2048, blocks=16, heads=32, vocabulary=128256, examples=128, row=2048, steps=5, batches=(16, 8))
-TOY = dict(width=64, blocks=2, heads=4, vocabulary=512, examples=8, row=64, steps=2, batches=(4,))
+OURS = "pipetune"
 
 Result = dict[str, Any]
 
 
-def write_inputs(folder: Path, size: dict[str, Any]) -> None:
-    """A random model, and examples of a sixteenth to a half of a row, of which the last two thirds are the reply."""
-    torch.manual_seed(0)
-    model = LlamaConfig(
-        vocab_size=size["vocabulary"],
-        hidden_size=size["width"],
-        intermediate_size=4 * size["width"],
-        num_hidden_layers=size["blocks"],
-        num_attention_heads=size["heads"],
-        num_key_value_heads=size["heads"] // 4,
-        max_position_embeddings=size["row"],
-        tie_word_embeddings=True,
-        bos_token_id=None,
-        eos_token_id=1,
-    )
-    AutoModelForCausalLM.from_config(model, dtype=torch.bfloat16).save_pretrained(folder / "model")
-    backend = Tokenizer(models.WordLevel({"<pad>": 0, "</s>": 1}, "<pad>"))  # TRL asks for one
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, pad_token="<pad>", eos_token="</s>")
-    tokenizer.save_pretrained(folder / "model")
-    generator = random.Random(0)
-    with (folder / "train.jsonl").open("w") as file:
-        for _ in range(size["examples"]):
-            length = generator.randint(size["row"] // 16, size["row"] // 2)
-            ids = generator.choices(range(2, size["vocabulary"]), k=length)
-            print(json.dumps({"input_ids": ids, "labels": [-100] * (length // 3) + ids[length // 3 :]}), file=file)
+class Journal:
+    """Each result is written as it comes, and one bad run does not cost the others."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.results = folder, []
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / "results.jsonl").write_text("")
+
+    def attempt(self, work: str, name: str, measure: Callable[[], Result] | str) -> bool:
+        """Whether it ran to its end. A string says why it cannot run."""
+        result = {"work": work, "name": name} | self._outcome(f"{work}-{name}", measure)
+        self.results.append(result)
+        with (self.folder / "results.jsonl").open("a") as file:
+            print(json.dumps(result), file=file)
+        print(json.dumps(result), file=sys.stderr, flush=True)
+        return "text" not in result
+
+    def _outcome(self, label: str, measure: Callable[[], Result] | str) -> Result:
+        if isinstance(measure, str):
+            return {"text": f"not run: {measure}"}
+        if harness.DEADLINE - time.monotonic() < MIN_SECONDS:
+            return {"text": "not run: the time ran out", "ok": False}
+        try:
+            return measure()
+        except harness.OutOfTime:
+            return {"text": "not finished: the time ran out", "ok": False}
+        except (SystemExit, Exception) as failure:
+            (log := self.folder / (re.sub(r"\W+", "-", label) + "-failure.log")).write_text(str(failure))
+            return {"text": f"failed; see {log.name}", "ok": False}
 
 
-def run_tests(log: Path, seconds: float) -> Result:
-    chosen = (
-        ["-m", "gpu and not slow"] if GPUS else ["-m", "simulated_gpu", "-k", "test_attention_kernels or test_hooks"]
-    )
-    command = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-v",
-        f"--numprocesses={min(8, CORES // 2)}",
-        "--dist=worksteal",
-        *chosen,
-    ]
-    status = harness.status_of(
-        [*command, *(HERE.parent / "tests" / name for name in TEST_FILES)], dict(os.environ), log, seconds
-    )
+def run_tests(log: Path) -> Result:
+    chosen = ["-m", "gpu and not slow"] if GPUS else ["-m", "simulated_gpu", "-k", "test_hooks"]
+    tests = HERE.parent / "tests" / ("" if GPUS else "end_to_end/test_gpu.py")
+    workers = [f"--numprocesses={min(8, CORES // 2)}", "--dist=worksteal"]
+    command = [sys.executable, "-m", "pytest", "-v", *workers, *chosen, tests]
+    status = harness.status_of(command, dict(os.environ), log, harness.DEADLINE - time.monotonic())
     lines = [line for line in log.read_text().splitlines() if re.search(r"\[ *\d+%\]", line)]
     counts = Counter(word.lower() for line in lines for word in re.findall(r"\b(PASSED|FAILED|ERROR|SKIPPED)\b", line))
     ending = "; the time ran out" if status is None else f"; pytest ended with status {status}" if status else ""
     text = ", ".join(f"{count} {word}" for word, count in counts.items()) or "none ran"
-    return {"name": "tests", "text": text + ending, "ok": status == 0 and counts["passed"] > 0}
+    return {"text": text + ending, "ok": status == 0 and counts["passed"] > 0}
 
 
 def planned(work: Work) -> Result:
@@ -109,86 +98,101 @@ def planned(work: Work) -> Result:
     return {"seconds": fastest["step_seconds"], "gib": max(fastest["memory_gib"])}
 
 
-def contenders(work: Work, batches: tuple[int, ...]) -> Iterator[tuple[str, Callable[[], Records] | str]]:
-    """The most telling come first, in case the time runs out. A string says why one cannot run."""
-    no_liger = "needs a GPU" if not GPUS else "" if importlib.util.find_spec("liger_kernel") else "needs liger-kernel"
-
-    def ours(name: str, **settings: Any) -> Callable[[], Records]:
-        return partial(work.through_pipetune, name, **settings)
-
-    def trl(batch: int, liger: bool = False) -> Callable[[], Records]:
-        return partial(
-            work.through_script, f"trl-{batch}{'-liger' * liger}", "peer_trl.py", 1, batch=batch, lora=None, liger=liger
-        )
-
-    yield "pipetune, defaults", ours("defaults")
-    yield f"TRL, batch {batches[0]}", trl(batches[0])
-    yield "pipetune, liger=true", no_liger or ours("liger", liger=True)
-    yield f"TRL, batch {batches[0]}, Liger", no_liger or trl(batches[0], liger=True)
-    yield "pipetune, compile=true", ours("compile", compile=True)
-    for batch in batches[1:]:
-        yield f"TRL, batch {batch}", trl(batch)
+def through_unsloth(work: Work, python: str, rank: int) -> Records:
+    """It asks for an older transformers, so another interpreter sees none of this one's packages."""
+    interpreter = [python] if python == sys.executable else ["env", "-u", "PYTHONPATH", python]
+    task = json.dumps(work.task("unsloth", lora=rank))
+    harness.run([*interpreter, HERE / "peer_unsloth.py", task], 1, work.folder / "unsloth.log")
+    return work.records("unsloth", 1)
 
 
-def measured(run: Callable[[], Records]) -> Result:
+def contenders(work: Work, wanted: GpuWork) -> Iterator[tuple[str, Callable[[], Records] | str]]:
+    yield OURS, partial(work.through_pipetune, OURS)
+    if wanted.lora:
+        python = work.options.unsloth
+        yield "Unsloth", partial(through_unsloth, work, python, wanted.lora) if python else "needs --unsloth"
+    liger = bool(GPUS and importlib.util.find_spec("liger_kernel")) and not wanted.has_experts
+    for batch in wanted.trl_batches:
+        task = dict(batch=batch, lora=wanted.lora, liger=liger, cudnn=not wanted.lengths)
+        run = partial(work.through_script, f"trl-{batch}", "peer_trl.py", 1, **task)
+        yield f"TRL, batch {batch}{', Liger' * liger}", run
+
+
+def measured(work: Work, run: Callable[[], Records]) -> Result:
     records = run()
-    first = {key: records[0][0][key] for key in ("loss", "grad_norm")}
-    return {"seconds": step_seconds(records), "gib": records[0][-1]["held_bytes"] / GIB, **first}
+    first, seconds = {key: records[0][0][key] for key in FIRST_STEP_TOLERANCES}, step_seconds(records)
+    return dict(seconds=seconds, speed=work.summary.tokens / seconds, gib=records[0][-1]["held_bytes"] / GIB, **first)
 
 
-def report(work: Work, results: dict[str, Result]) -> tuple[str, bool]:
-    """The table, and whether all that ran was right. A missed speed target is reported, and is no failure."""
-    tests, plan = results["tests"], results["plan"]
-    gpu = find_gpu(torch.cuda.get_device_name()) if GPUS else None
-    runs = {name: result for name, result in results.items() if name not in ("tests", "plan")}
-    timed = {name: result for name, result in runs.items() if "seconds" in result}
-    ours, peers = (
-        [run["seconds"] for name, run in timed.items() if name.startswith(who)] for who in ("pipetune", "TRL")
-    )
+def time_work(name: str, options: argparse.Namespace, journal: Journal) -> None:
+    wanted = WORKS[name].toy() if options.rehearse else WORKS[name]
+    with scratch_folder(options) as folder:
+        writing = [sys.executable, HERE / "gpu_works.py", name, folder, *["toy"] * options.rehearse]
+        if not journal.attempt(name, "inputs", lambda: harness.run(writing, 1, folder / "inputs.log") or {}):
+            return
+        files = dict(model=str(folder / "model"), train_file=str(folder / "train.jsonl"))
+        chosen = argparse.Namespace(**vars(options), **files, ranks=1)
+        settings = dict(max_seq_length=wanted.row, lora={"rank": wanted.lora or 0})
+        work = Work.prepare(chosen, folder, wanted.examples, options.steps + 1, **settings)
+        work.saves = False
+        for contender, run in contenders(work, wanted):
+            journal.attempt(name, contender, run if isinstance(run, str) else partial(measured, work, run))
+        journal.attempt(name, "plan", partial(planned, work))
+        for log in folder.glob("*.log"):
+            shutil.copy(log, journal.folder / f"{name}-{log.name}")
 
-    def mfu(seconds: float) -> float:
-        return useful_operations(work) / seconds / (gpu.half * 1e12) if gpu else math.nan
 
-    def cell(value: float, form: str) -> str:
-        return "-" if math.isnan(value) else format(value, form)
-
+def report_of(wanted: GpuWork, results: dict[str, Result]) -> tuple[list[str], bool]:
+    """A work's lines, and whether the contenders agree. A missed speed target is reported, and is no failure."""
+    timed = {name: result for name, result in results.items() if "speed" in result}
+    ours, plan = timed.get(OURS), results.get("plan", {})
     lines = [
-        f"{describe_hardware(1)}; {work.parameters / 1e6:,.1f}M parameters; {work.summary.tokens:,} tokens a step",
-        f"{'GPU tests' if GPUS else 'A rehearsal, with no GPU. Tests on the simulated one'}: {tests['text']}\n",
-        "| Run | Tokens/s | MFU | Against TRL's best | Peak GiB | plan's error, time | plan's error, memory |",
+        f"\n### {wanted.title}\n",
+        "| Run | Tokens/s | pipetune against it | Target | Peak GiB | First loss | First gradient norm |",
         "|---" * 7 + "|",
     ]
-    for name, run in runs.items():
-        if name not in timed:
-            lines.append(f"| {name} | {run['text']} |{' |' * 5}")
-            continue
-        has_plan = name.startswith("pipetune") and "seconds" in plan
-        cells = [name, f"{work.summary.tokens / run['seconds']:,.0f}", cell(mfu(run["seconds"]), ".1%")]
-        cells += [cell(min(peers, default=math.nan) / run["seconds"], ".2f"), f"{run['gib']:.1f}"]
-        cells += [f"{plan[key] / run[key] - 1:+.0%}" if has_plan else "-" for key in ("seconds", "gib")]
-        lines.append(f"| {' | '.join(cells)} |")
-    agree = bool(timed)
-    lines.append("")
-    for key, tolerance in FIRST_STEP_TOLERANCES.items():
-        values = [run[key] for run in timed.values()]
-        is_close = all(math.isclose(value, values[0], rel_tol=tolerance) for value in values)
-        listed = ", ".join(f"{value:.4f}" for value in values)
-        lines.append(f"The first step's {key}: {listed}{'' if is_close else '. THEY DIFFER'}")
-        agree &= is_close
-    if "text" in plan:
-        lines.append(f"plan: {plan['text']}")
-    if gpu and ours and peers:
-        lines.append(
-            f"pipetune at its best: {mfu(min(ours)):.1%} MFU (target {MFU_TARGET:.0%}), "
-            f"{min(peers) / min(ours):.2f}x TRL at its best (target {RATIO_TARGET}x)"
-        )
-    return "\n".join(lines), agree and all(result.get("ok", True) for result in results.values())
+    for name, run in timed.items():
+        ratio = wanted.ratios.get(name.partition(",")[0])
+        target = f"{wanted.target:,} on an H100" if name == OURS and wanted.target else f"{ratio}x" if ratio else "-"
+        against = f"{ours['speed'] / run['speed']:.2f}x" if ours and name != OURS else "-"
+        figures = f"{run['gib']:.1f} | {run['loss']:.4f} | {run['grad_norm']:.4f}"
+        lines.append(f"| {name} | {run['speed']:,.0f} | {against} | {target} | {figures} |")
+    lines += ["", *(f"- {name}: {result['text']}" for name, result in results.items() if "text" in result)]
+    if ours and "seconds" in plan:
+        in_time, in_memory = (f"{plan[key] / ours[key] - 1:+.0%}" for key in ("seconds", "gib"))
+        lines.append(f"- plan's error: {in_time} in time, {in_memory} in memory")
+    # Each contender draws LoRA's first matrices for itself, and the gradient depends on them.
+    compared = {key: FIRST_STEP_TOLERANCES[key] for key in (["loss"] if wanted.lora else FIRST_STEP_TOLERANCES)}
+    differing = [
+        key
+        for key, tolerance in compared.items()
+        if ours and not all(math.isclose(run[key], ours[key], rel_tol=tolerance) for run in timed.values())
+    ]
+    return lines + [f"- THE FIRST STEP'S {key} DIFFERS" for key in differing], not differing
+
+
+def report(results: list[Result]) -> tuple[str, bool]:
+    """The tables, and whether all ran and was right."""
+    lines = [describe_hardware(1) if GPUS else f"A rehearsal at a toy size, with no GPU: {describe_hardware(1)}"]
+    is_right = all(result.get("ok", True) for result in results)
+    for work in dict.fromkeys(result["work"] for result in results):
+        of_work = {result["name"]: result for result in results if result["work"] == work}
+        if work == "tests":
+            lines.append(f"\nTests on {'the' if GPUS else 'the simulated'} GPU: {of_work['tests']['text']}")
+        else:
+            table, agree = report_of(WORKS[work], of_work)
+            lines, is_right = lines + table, is_right and agree
+    return "\n".join(lines), is_right
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parts, here = ["tests", *WORKS], sys.executable if importlib.util.find_spec("unsloth") else None
+    parser.add_argument("--works", nargs="+", choices=parts, default=parts, help="default: all")
+    parser.add_argument("--unsloth", metavar="PYTHON", default=here, help="an interpreter that has Unsloth")
+    parser.add_argument("--steps", type=positive, default=3, help="timed steps, after one to warm up (3)")
     parser.add_argument("--output", type=Path, default=Path("outputs/gpu-acceptance"), help="for the results and logs")
-    parser.add_argument("--seconds", type=positive, default=510, help="after this long, the rest is not run (510)")
+    parser.add_argument("--seconds", type=positive, default=3600, help="after this long, the rest is not run (3600)")
     parser.add_argument("--rehearse", action="store_true", help="at a toy size, which needs no GPU")
     parser.add_argument("--folder", help="where to write meanwhile; default: the temporary folder")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="a setting for pipetune")
@@ -196,46 +200,16 @@ def main() -> None:
     if not GPUS and not options.rehearse:
         parser.error("torch sees no GPU. To go through the steps on the CPU, add --rehearse.")
     harness.DEADLINE = time.monotonic() + options.seconds
-    os.environ["HF_HUB_OFFLINE"] = "1"
-    size, results = TOY if options.rehearse else FULL, {}
-    options.output.mkdir(parents=True, exist_ok=True)
-    (journal := options.output / "results.jsonl").write_text("")
-
-    def note(result: Result) -> None:
-        results[result["name"]] = result
-        with journal.open("a") as file:
-            print(json.dumps(result), file=file)
-        print(json.dumps(result), file=sys.stderr, flush=True)
-
-    def attempt(name: str, measure: Callable[[], Result]) -> None:
-        if harness.DEADLINE - time.monotonic() < MIN_SECONDS:
-            return note({"name": name, "text": "not run: the time ran out"})
-        try:
-            note({"name": name} | measure())
-        except harness.OutOfTime:
-            note({"name": name, "text": "not finished: the time ran out"})
-        except (SystemExit, Exception) as failure:  # one bad row must not cost the table
-            (log := options.output / (re.sub(r"\W+", "-", name) + ".log")).write_text(str(failure))
-            note({"name": name, "text": f"failed; see {log.name}", "ok": False})
-
-    with scratch_folder(options) as folder:
-        with ThreadPoolExecutor(1) as pool:  # nothing is timed yet
-            tests = pool.submit(run_tests, options.output / "tests.log", TESTS_SHARE * options.seconds)
-            write_inputs(folder, size)
-            options.model, options.train_file = str(folder / "model"), str(folder / "train.jsonl")
-            options.ranks, options.lora = 1, None
-            work = Work.prepare(options, folder, size["examples"], size["steps"] + 1, max_seq_length=size["row"])
-            work.saves = False
-            note(tests.result())
-        attempt("plan", partial(planned, work))
-        for name, run in contenders(work, size["batches"]):
-            if isinstance(run, str):
-                note({"name": name, "text": f"not run: {run}"})
-            else:
-                attempt(name, partial(measured, run))
-    table, is_right = report(work, results)
-    (options.output / "report.md").write_text(table + "\n")
-    print(table)
+    os.environ.update(OFFLINE)
+    journal = Journal(options.output)
+    for name in dict.fromkeys(options.works):
+        if name == "tests":
+            journal.attempt(name, name, partial(run_tests, options.output / "tests.log"))
+        else:
+            time_work(name, options, journal)
+    text, is_right = report(journal.results)
+    (options.output / "report.md").write_text(text + "\n")
+    print(text)
     sys.exit(0 if is_right else 1)
 
 
