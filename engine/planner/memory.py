@@ -94,7 +94,10 @@ class MemoryModel:
         if runs_again(recompute):
             attention = 0 if recompute is True else self.model.of_attention(self.numerics.attends_per_example)
             return self._hidden_state + self._tokens * self._size * attention
-        return self.of_block - (self._tokens * self._size * self.model.elementwise if recompute else 0)
+        dropped = self.model.elementwise
+        if self.grid.tensor > 1 and self.numerics.zero_stage > 1:  # The norms' results are kept gathered.
+            dropped = min(dropped, self.model.inner)
+        return self.of_block - (self._tokens * self._size * dropped if recompute else 0)
 
     @property
     def of_block(self) -> float:

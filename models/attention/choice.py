@@ -27,10 +27,11 @@ from .packed import (
     torch_varlen,
 )
 
-TRIAL_LENGTHS = [150, 1, 37]  # the first is longer than a kernel's tile
+TRIAL_LENGTHS = [300, 1, 37]  # the first has whole tiles of keys that a branch's window does not reach
 TRIAL_WINDOW, TRIAL_CAP = 5, 1.0  # small enough to change the result
 TRIAL_BRANCH = 20
 MAX_HEAD_SIZE, HEAD_SIZE_MULTIPLE = 256, 8
+BLACKWELL = 10
 CUDNN_MISSING = (
     "it is not installed, and is the fastest kernel that needs no compiler. Run: pip install 'pipetune[gpu]'"
 )
@@ -64,6 +65,8 @@ def choose_attention(
     device: torch.device,
     dtype: torch.dtype,
     on_any_rank: Callable[[str | None], str | None] = lambda problem: problem,
+    *,
+    deterministic: bool = False,
 ) -> tuple[Kernel, list[str]]:
     """The kernel, and a note on each one that was passed over. `on_any_rank` gives all ranks one's problem."""
     reasons: list[str] = []
@@ -78,7 +81,7 @@ def choose_attention(
         return on_any_rank(next(filter(None, (problem_of(subject, shape, device, dtype) for shape in shapes)), None))
 
     for candidate in (each for each in CANDIDATES if setting == "auto" or setting in each.settings):
-        obstacle = first(_obstacle, candidate)
+        obstacle = first(partial(_obstacle, deterministic=deterministic), candidate)
         fault = None if obstacle else first(_trial, candidate.kernel)
         if not (obstacle or fault):
             return candidate.kernel, notes
@@ -96,7 +99,9 @@ def is_too_wide(shape: AttentionShape) -> bool:
     return max(shape.size, shape.value_size) > MAX_HEAD_SIZE
 
 
-def _obstacle(candidate: Candidate, shape: AttentionShape, device: torch.device, dtype: torch.dtype) -> str | None:
+def _obstacle(
+    candidate: Candidate, shape: AttentionShape, device: torch.device, dtype: torch.dtype, deterministic: bool
+) -> str | None:
     """Why the kernel is not worth a trial."""
     if candidate.kernel is per_example_sdpa:
         return None
@@ -107,12 +112,14 @@ def _obstacle(candidate: Candidate, shape: AttentionShape, device: torch.device,
     missing = package.import_obstacle() if candidate.package else None
     if missing and is_flash:
         return missing
-    if torch.cuda.get_device_capability(device)[0] not in package.majors:
+    if (major := torch.cuda.get_device_capability(device)[0]) not in package.majors:
         return f"it needs {package.gpus}."
     if dtype == torch.float32:
         return "it needs precision=bf16 or fp16."
     if (size := max(shape.size, shape.value_size)) % HEAD_SIZE_MULTIPLE or is_too_wide(shape):
         return f"it does not take heads of size {size}."
+    if candidate.package is CUDNN and (deterministic or (major, size) == (BLACKWELL, MAX_HEAD_SIZE)):
+        return "its deterministic backward pass, which it would take here, needs memory for all scores."
     if shape.has_sinks and candidate.package:
         return "it has no gradient for attention sinks."
     if shape.cap and not is_flash:

@@ -14,6 +14,7 @@ from torch import Tensor
 MODULE = "cudnn.sdpa.fwd.torch_op"  # Importing it defines the operators.
 FUNCTION = "sdpa"
 SHORTEST = 128  # tokens: a tile
+KEPT_PLANS = 4096  # It would keep 128, and has no setting for that. Shared prefixes and two windows need some hundreds.
 
 
 class Buckets(NamedTuple):
@@ -29,8 +30,8 @@ class Buckets(NamedTuple):
     def of(cls, offsets: Tensor, key_offsets: Tensor, longest: int, most_keys: int) -> "Buckets":
         empty = _power_of_two(len(offsets) - 1) - (len(offsets) - 1)
         of_queries, of_keys = (torch.cat([each, each[-1:].expand(empty)]) for each in (offsets, key_offsets))
-        lengths = (_power_of_two(max(SHORTEST, length)) for length in (longest, most_keys))
-        return cls(of_queries, of_keys, next(lengths), next(lengths), key_offsets is not offsets)
+        length = _power_of_two(max(SHORTEST, longest, most_keys))
+        return cls(of_queries, of_keys, length, length, key_offsets is not offsets)
 
 
 def total_bucket(tokens: int) -> int:
@@ -40,7 +41,7 @@ def total_bucket(tokens: int) -> int:
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, buckets: Buckets, scale: float, window: int | None) -> Tensor:
-    importlib.import_module(MODULE)
+    vars(importlib.import_module(MODULE))["_GRAPH_CACHE_MAX"] = KEPT_PLANS
     options = {"is_causal": True, "window_left": window or -1, **buckets._asdict()}  # Its window counts the token too.
     return _Attention.apply(query, key, value, scale, options)
 

@@ -57,14 +57,14 @@ class Batches:
         self._announced = (positions, boundaries) if boundaries else None
 
     def at(self, positions: Tensor) -> Batch:
-        if self._present is None or self._present.positions is not positions:
+        if self._present is None or not _are_one(self._present.positions, positions):
             self._present = Batch(positions, self._boundaries_of(positions), self)
         return self._present
 
     def _boundaries_of(self, positions: Tensor) -> Boundaries:
         if self._announced:
             announced, boundaries = self._announced
-            if announced is positions or (
+            if _are_one(announced, positions) or (
                 (boundaries.slices or boundaries.paths) and torch.equal(announced, positions)
             ):
                 return boundaries
@@ -78,3 +78,12 @@ class Batches:
                     "of them, so that cannot move the examples' boundaries. Remove one of the two."
                 )
         return Boundaries.from_positions(positions)
+
+
+def _are_one(held: Tensor, other: Tensor) -> bool:
+    """ZeRO-3's hooks hand on a detached alias of every tensor."""
+    return held is other or (held.data_ptr(), held.shape, held.stride()) == (
+        other.data_ptr(),
+        other.shape,
+        other.stride(),
+    )

@@ -31,7 +31,9 @@ def choose_backend(
     on_any_rank: OnAnyRank = lambda problem: problem,
 ) -> tuple[Backend, list[str]]:
     """With a note on whose blocks run, and on each faster thing that was passed over."""
-    attention, notes = choose_attention(config.attention, source.config, device, dtype, on_any_rank)
+    attention, notes = choose_attention(
+        config.attention, source.config, device, dtype, on_any_rank, deterministic=config.deterministic
+    )
     backend = Backend(attention)
     if device.type == "cuda":
         backend = _with_gpu_kernels(backend, config, source, device, dtype, on_any_rank, notes)

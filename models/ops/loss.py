@@ -160,6 +160,7 @@ class HeadLoss:
             of_own[chunk] = self._cross_entropy(logits, own.labels[chunk])
             if kept is not None and chunk.start == 0:
                 kept.append(logits)
+            del logits  # before the next chunk's exist
         losses = of_own.new_zeros(len(targets.labels))
         losses[indices] = of_own
         return self._context.sum_(losses)
@@ -183,6 +184,7 @@ class HeadLoss:
                 sums[0] += _users_loss(self.token_loss, logits, labels)
             else:
                 sums[0] += _losses(self._kernels.cross_entropy(logits, labels, cap=None)).sum()
+            del logits  # before the next chunk's exist
         return self._context.sum_(sums)
 
     def of_chunk(self, logits: Tensor, labels: Tensor, scale: float | None, weights: Tensor | None) -> Tensor:
@@ -241,6 +243,8 @@ class _ChunkedHead(torch.autograd.Function):
                     add_matmul(hidden_gradient[chunk], gradient, weight[part])  # [tokens, width]
                 if main_gradient is not None:
                     add_matmul(main_gradient[part], gradient.T, hidden[chunk])  # [vocabulary, width]
+                del gradient
+            del logits  # before the next chunk's exist
         ctx.gradients = [part if part is None else part.to(weight.dtype) for part in (hidden_gradient, weight_gradient)]
         ctx.scale = scale
         return total

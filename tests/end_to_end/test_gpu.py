@@ -15,6 +15,7 @@ from support.generating import answer_cases, answers_of, plain_answers, plain_mo
 from support.gpus import TOLERANCES
 from support.plugins import hook
 from support.preferences import BETA, assert_like_trl, dpo_settings, train_with_trl
+from support.ranks import train
 from support.reference import (
     assert_same_metrics,
     assert_same_update,
@@ -230,3 +231,20 @@ def measure_small_links():
     from pipetune.commands.check import hosts as check_hosts
 
     check_hosts.LINK_MEGABYTES["cuda"] = check_hosts.LINK_MEGABYTES["cpu"]
+
+
+def test_a_deterministic_run_does_without_cudnn(gpus, settings):
+    output = gpus.with_cudnn().train(1, deterministic=True, max_steps=1, **settings).output
+    assert "attention by" in output and "attention by cuDNN" not in output
+
+
+def forbid_reading_positions():
+    from pipetune.models.layers import batch
+
+    batch.Boundaries = None
+
+
+def test_zero_3_does_not_read_the_examples_boundaries_from_the_device(settings):
+    """Its blocks would each wait for the GPU, and the last one would not be narrowed."""
+    result = train(2, prepare=forbid_reading_positions, zero_stage=3, **settings)
+    assert_same_metrics(result.metrics, train_plainly(settings))
