@@ -4,7 +4,6 @@ import sys
 from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
-from pipetune.checkpoint.format.file_names import FINAL
 from pipetune.general_util.config.ds_cfg import read_ds_cfg
 from pipetune.general_util.config.schema import Config
 from pipetune.general_util.console import Console
@@ -24,6 +23,7 @@ def train(config: Config, world: "World", console: Console) -> None:
         from pipetune.engine.monitoring.throughput import ThroughputMeter
         from pipetune.engine.train.builder import build_engine
         from pipetune.engine.train.callbacks import Callbacks
+        from pipetune.engine.train.final import write_final
         from pipetune.engine.train.loop import Loop
         from pipetune.engine.train.setup import set_up_run
 
@@ -37,7 +37,7 @@ def train(config: Config, world: "World", console: Console) -> None:
             checkpoints = cleanup.enter_context(CheckpointManager(config, world, console))
             setup = set_up_run(config, ds_cfg, source, checkpoints, world)
 
-            if setup.saved and not setup.stored:
+            if setup.saved and setup.is_finished:
                 checkpoints.begin_finished(setup.saved)
                 checkpoints.finish()
                 advice = "" if setup.stopped_early else " Raise max_steps or the epochs to go on."
@@ -58,9 +58,7 @@ def train(config: Config, world: "World", console: Console) -> None:
         meter = ThroughputMeter(config, source, grid, setup.numerics.precision, world)
         Loop(config, setup, engine, checkpoints, reporter, callbacks, meter).run()
 
-        checkpoints.save_final(setup.state.step, engine.stage_state.final_files(), setup.state.to_json())
-        checkpoints.finish()
-        console.say(f"Done. The {'adapter' if source.adapter else 'model'} is in {checkpoints.folder / FINAL}")
+        write_final(config, setup.layout, engine, checkpoints)
 
 
 if __name__ == "__main__":

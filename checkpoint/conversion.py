@@ -21,13 +21,14 @@ from pipetune.general_util.remote.hub_upload import HubUpload
 from pipetune.general_util.text import some_of
 from pipetune.models.arch.param_names import EMBEDDING, HEAD, INDEX, OTHER_WEIGHTS
 from pipetune.models.io.files import LocalFiles, ModelFiles, list_folder
-from pipetune.models.io.finite import check_finite, checked_cast
+from pipetune.models.io.finite import checked_cast
 from pipetune.models.io.weights import TensorLocation, Weights
 from pipetune.models.lora.peft_format import ADAPTER_CONFIG, ADAPTER_WEIGHTS, base_record, under_pefts_names
 from pipetune.models.source import ModelSource
 
 from .atomic_folder import AtomicFolder, atomic_folder
-from .open_model import VerifiedFiles, check_type, find_weights, open_with_base
+from .merging import Merger
+from .open_model import VerifiedFiles, check_type, find_weights, open_with_base, quantization_in_training
 
 Format = Literal["pipetune", "deepspeed"]
 FileContents = dict[str, dict[str, str]]
@@ -78,10 +79,12 @@ def export(
     max_shard_size: int | str | None = None,
     push: str | None = None,
     public: bool = False,
+    unquantized: bool = False,
 ) -> Path:
     """Writes shards or a checkpoint as a plain Hugging Face model with a model card, and returns `dst`.
 
-    An adapter is merged into its base, or into `base`. With `adapter` it stays one, in peft's layout. The weights have
+    An adapter is merged into its base, or into `base`: quantised as in training, unless `unquantized`, and in fp32
+    if the base's dtype would round the update away. With `adapter` it stays one, in peft's layout. The weights have
     a file for each layer, or files of up to `max_shard_size`, such as "5GB". `push` also uploads the result to that
     repository on the hub, which is private unless `public`.
     """
@@ -93,7 +96,7 @@ def export(
         raise UserError("--public goes with --push REPO.")
     upload = None if push is None else HubUpload(push, public)
     with atomic_folder(os.fspath(dst), overwrite) as output:
-        source = _open(os.fspath(src), output, None, base and os.fspath(base))
+        source = _open(os.fspath(src), output, None, base and os.fspath(base), unquantized=unquantized)
         if adapter and not source.adapter:
             raise UserError(f"--adapter needs an adapter or a checkpoint of one, and {source.name} is a whole model.")
         _write_verified(output.result / file_names.CARD, card_of_export(source, adapter, output.scratch))
@@ -136,6 +139,7 @@ def _open(
     extended_vocab: list[str] | str | None,
     base: str | None = None,
     eos_token: str | None = None,
+    unquantized: bool = False,
 ) -> ModelSource:
     if os.path.exists(local := os.path.expanduser(src)):
         output.protect([Path(local), *Path(local).glob("*")])
@@ -146,8 +150,16 @@ def _open(
     if isinstance(files.origin, LocalFiles):
         output.protect([files.origin.folder, *files.origin.folder.glob("*")])
     check_type(files)
+    quantize = quantization_in_training(adapter_files)
+    if unquantized and not quantize:
+        raise UserError(f"--unquantized is for an adapter that was trained with quantize, and {src} is none.")
     source = ModelSource(
-        files, find_weights(files), extended_vocab=extended_vocab, adapter_files=adapter_files, eos_token=eos_token
+        files,
+        find_weights(files),
+        extended_vocab=extended_vocab,
+        adapter_files=adapter_files,
+        eos_token=eos_token,
+        quantize=None if unquantized else quantize,
     )
     source.check_base(layers={})  # The layers are checked one by one, while their files are at hand.
     if source.adapter and source.adapter.stored and _has_optimizer(source.adapter.stored.files):
@@ -198,7 +210,7 @@ def _rewrite(
 
     entries: dict[str, FileEntry] = {}
     total_size = 0
-    kept = source.dtype if source.adapter else None  # Merging gives fp32, which is cast back.
+    merger = Merger(source, cast or (source.dtype if source.adapter else None))
     downloads = _Downloads(source, weights, contents)
     shapes = spelling.other_shapes() | spelling.shapes(source.all_shapes())
     shards = ShardWriter(output.result, shapes, shard_bytes) if shard_bytes else None
@@ -215,10 +227,14 @@ def _rewrite(
         total_size += write(OTHER_WEIGHTS, spelling.read_others())
     for layer, (file, keys) in enumerate(contents.items()):
         _check_base_layer(source, min(layer, source.layer_count - 1))  # DeepSpeed splits the last layer in two.
-        tensors = {key: _merged(source, name, cast or kept) for key, name in keys.items()}
+        tensors = {key: merger.read(name) for key, name in keys.items()}
         total_size += write(file, tensors if format == "deepspeed" else spelling.split(tensors))
         del tensors  # This frees the layer before the next is read.
         downloads.drop_after(file)
+    if not (cast or merger.keeps_the_update):
+        for path in [path for path in output.result.rglob("*") if path.is_file() and path.name != file_names.CARD]:
+            path.unlink()
+        return _rewrite(source, output, format, torch.float32, shard_bytes)
 
     side_files: dict[str, Any] = source.side_files(cast or source.dtype, total_size)
     if shards:
@@ -257,18 +273,6 @@ def _check_room(source: ModelSource, contents: FileContents, dtype: torch.dtype,
             f"{output.destination} needs {needed / _GB:.1f} GB, and its disk has {free / _GB:.1f} GB free. "
             "Free some space, or give a folder on another disk."
         )
-
-
-def _merged(source: ModelSource, name: str, dtype: torch.dtype | None) -> torch.Tensor:
-    tensor, what = source.read_merged(name), source.describe(name)
-    if source.spec(name).keeps_dtype:
-        dtype = source.final_dtype(name)
-    if source.adapter and (
-        name.removesuffix(".weight") in source.adapter.targets or name in source.adapter.by_parameter
-    ):
-        what += ", with the adapter merged in,"
-        check_finite(tensor, what, "The adapter's update overflows fp32: use an earlier checkpoint.")
-    return _cast(tensor, dtype, what)
 
 
 def _cast(tensor: torch.Tensor, dtype: torch.dtype | None, what: str) -> torch.Tensor:

@@ -13,7 +13,6 @@ Old checkpoints are pruned last, once the new one is complete wherever the run i
 whose weights a later step has shown not to have diverged, is always kept, so that a run can go back to it.
 """
 
-import itertools
 import math
 import os
 import threading
@@ -21,9 +20,8 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from types import TracebackType
-from typing import Any, Self
+from typing import Self
 
-from pipetune.checkpoint.card.render import Form, card_of_run
 from pipetune.checkpoint.format import file_names, run_layout
 from pipetune.checkpoint.format.file_names import CHOICE
 from pipetune.checkpoint.format.lineage import History
@@ -48,7 +46,6 @@ from pipetune.general_util.files import write_atomically
 from pipetune.general_util.remote.retry import patience, with_retries
 from pipetune.general_util.remote.s3 import S3Folder
 from pipetune.general_util.text import some_of
-from pipetune.general_util.tracking.metrics_file import METRICS
 
 __all__ = ["CheckpointManager", "ResumePoint"]
 
@@ -235,13 +232,27 @@ class CheckpointManager:
             self._writer.join()
         self._raise_background_failure()
 
-    def save_final(self, step: int, files: Files, state: dict[str, Any] | None = None) -> Path:
-        """Writes final/ on the first host, and starts its upload. With the run's `state`, it gets a model card."""
-        if state and self._world.rank == 0:
-            metrics = self.folder / METRICS
-            form: Form = "adapter" if state["model"]["architecture"].get("lora") else "model"
-            card = card_of_run(state, metrics if metrics.is_file() else None, form)
-            files = itertools.chain(files, [(file_names.CARD, card)])
+    def fetch_best(self, step: int, names: Iterable[str]) -> Path:
+        """A local folder with this rank's `names` of an earlier checkpoint, which this job or another has saved."""
+        self.finish()
+        with self._world.no_stall_timeout():
+            inventory = take_inventory(self._disks, self._s3, self._world.channel)
+            resumer = Resumer(inventory, self._s3, self._fetcher, self._world, self._disks, self._console)
+            faults = []
+            for one in inventory.leading_to(self._require_history()):
+                try:
+                    if one.step == step:
+                        return self._fetcher.fetch(resumer.source(one), names)
+                except Damaged as error:
+                    faults.append(str(error))
+        fault = faults[0] if faults else f"{file_names.checkpoint_name(step)} is gone."
+        raise UserError(
+            f"final/ is to hold the best weights, but {fault} Restore it, or set early_stopping=0 and "
+            f"max_steps={self._saved_step} for the last ones."
+        )
+
+    def save_final(self, step: int, files: Files, best_step: int | None = None) -> Path:
+        """Writes final/ on the first host, and starts its upload. With `best_step`, `files` are that step's."""
         self.wait_written()
         self._writer.snapshot.release()
         history = self._require_history()
@@ -249,7 +260,7 @@ class CheckpointManager:
             written = write(
                 file_names.FINAL,
                 files,
-                Manifest("model", {}, step, history=history),
+                Manifest("model", {}, step, best_step=best_step, history=history),
                 self._disks,
                 self._world.channel,
                 progress=self._world.heartbeat,
@@ -262,10 +273,11 @@ class CheckpointManager:
         self._after_write(file_names.FINAL, written, self._world.channel)
         return self.folder / file_names.FINAL
 
-    def has_final(self, saved: ResumePoint) -> bool:
-        """Whether this checkpoint and the final/ made from it are both intact. S3's final/ is downloaded to tell."""
+    def has_final(self, saved: ResumePoint, best_step: int | None = None) -> bool:
+        """Whether this checkpoint and the final/ made after it are both intact. S3's final/ is downloaded to tell."""
         with self._world.no_stall_timeout():
-            return self._resumer.final_of(saved) is not None
+            final = self._resumer.final_of(saved)
+        return final is not None and final.manifest.best_step == best_step
 
     def begin_finished(self, saved: ResumePoint) -> None:
         """`begin` for a run that `has_final`. It also queues final/ if S3 lacks it, so that `finish` uploads it."""

@@ -20,7 +20,7 @@ from pipetune.models.arch.param_names import CONFIG, INDEX
 from pipetune.models.io.files import Header, LocalFiles, ModelFiles
 from pipetune.models.io.remote import HubFiles, S3Files
 from pipetune.models.io.weights import Weights, hugging_face_weights
-from pipetune.models.lora.peft_format import ADAPTER_CONFIG, base_of, is_adapter, stored_overrides
+from pipetune.models.lora.peft_format import ADAPTER_CONFIG, BASE_RECORD, base_of, is_adapter, stored_overrides
 from pipetune.models.source import ModelSource
 
 SCRATCH_HINT = " To train from random weights, set from_scratch=true."
@@ -98,11 +98,23 @@ def _open(
         eos_token=config.eos_token,
         keep_rows=keep_rows,
         overrides=config.model_overrides,
-        quantize=config.quantize,
+        quantize=quantization_in_training(adapter_files) if config.quantize is None else config.quantize or None,
     )
     if packed:
         check_rope_is_fixed(source.config, config.max_seq_length, source.name)
     return source
+
+
+def quantization_in_training(adapter: ModelFiles | None) -> str | None:
+    """The `quantize` of a stored adapter's run. Older ones have it only in their state, or else in their card."""
+    if adapter is None or BASE_RECORD not in adapter.names:
+        return None
+    found = adapter.json(BASE_RECORD).get("quantize")
+    if not found and file_names.STATE in adapter.names:
+        found = adapter.json(file_names.STATE)["model"]["architecture"].get("quantize")
+    elif not found and file_names.CARD in adapter.origin.names:
+        found = b"| `quantize` | nf4 |" in adapter.origin.path(file_names.CARD).read_bytes()
+    return "nf4" if found else None
 
 
 def check_type(files: ModelFiles, overrides: dict[str, Any] | None = None) -> None:

@@ -1,6 +1,7 @@
 """`pipetune convert` and `pipetune export`, which run in this process and start no ranks."""
 
 import argparse
+import json
 import signal
 import sys
 
@@ -19,6 +20,9 @@ def add_export_options(parser: argparse.ArgumentParser) -> None:
     _add_copy_options(parser, "shards, a checkpoint, an adapter or DeepSpeed layer files, in a folder or on S3")
     parser.add_argument("--base", type=nonempty, metavar="MODEL", help="an adapter's base model, if it has moved")
     parser.add_argument("--adapter", action="store_true", help="write an adapter for peft instead of merging it")
+    parser.add_argument(
+        "--unquantized", action="store_true", help="merge a QLoRA adapter into the base as stored, not as trained on"
+    )
     parser.add_argument("--max-shard-size", metavar="SIZE", help="such as 5GB; default: a file for each layer")
     parser.add_argument(
         "--push", type=nonempty, metavar="REPO", help="also upload it to OWNER/NAME on the hub, privately"
@@ -48,7 +52,7 @@ def run_export(arguments: argparse.Namespace) -> None:
     from pipetune.checkpoint.conversion import export
 
     _exit_on_sigterm()
-    export(
+    folder = export(
         arguments.src,
         arguments.dst,
         dtype=arguments.dtype,
@@ -58,8 +62,10 @@ def run_export(arguments: argparse.Namespace) -> None:
         max_shard_size=arguments.max_shard_size,
         push=arguments.push,
         public=arguments.public,
+        unquantized=arguments.unquantized,
     )
-    print(f"Wrote {arguments.dst}")
+    config = folder / "config.json"
+    print(f"Wrote {arguments.dst}" + (f", in {json.loads(config.read_bytes())['dtype']}" if config.exists() else ""))
     if arguments.push:
         print(f"Pushed it to {arguments.push}, which is {'public' if arguments.public else 'private'}")
 

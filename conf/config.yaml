@@ -12,7 +12,7 @@ compile: false  # torch.compile those blocks that are transformers' own; fused o
 liger: false  # Changes nothing: pipetune has kernels of its own for the same work
 activation_checkpointing: auto  # What blocks recompute: false, elementwise, keep_attention, true, or auto for the least that fits
 offload_activations: false  # Keep what waits for the backward pass in host memory (docs/memory.md)
-quantize: null  # nf4 holds the frozen blocks in 4 bits, for LoRA; needs pipetune[quantize] (docs/memory.md)
+quantize: null  # nf4 holds the frozen blocks in 4 bits, for LoRA (docs/memory.md); null is as a stored adapter was trained, false is off
 lora:  # Train a low-rank adapter on a frozen model (docs/lora.md)
   rank: 0  # 0 trains all parameters, unless model_name_or_path is an adapter
   alpha: null  # The update is scaled by alpha / rank; null is twice the rank
@@ -95,7 +95,7 @@ deterministic: false  # Use only deterministic GPU kernels
 eval_file: null  # Like train_file, or named sets: {maths: a.jsonl, chat: b.jsonl}
 eval_fraction: 0.0  # Or hold out this share of train_file
 eval_steps: 0  # Evaluate every N steps, or each epoch with `epoch`; with 0, only at the end
-early_stopping: 0  # End the run after this many evaluations in a row without a new best of best_metric; 0 is off
+early_stopping: 0  # End the run after this many evaluations in a row without a new best, and put the best into final/; 0 is off
 eval_samples: 0  # Generate and log this many answers from each set
 eval_metrics: []  # Scores of generated answers: exact_match, bleu
 eval_max_answers: null  # Score only this many answers of each set; null scores all

@@ -68,6 +68,10 @@ class RunState:
         """The last step that changed the weights."""
         return self.step - self.skipped_in_a_row
 
+    def earlier_best(self, config: Config) -> int | None:
+        """The step whose weights `early_stopping` puts into final/, unless those are the last ones."""
+        return self.best.step if config.early_stopping and self.best and self.best.step < self.step else None
+
     def to_json(self) -> dict[str, Any]:
         stored = asdict(self)
         if stored["best"]:

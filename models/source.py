@@ -14,9 +14,9 @@ from pipetune.general_util.errors import UserError
 from pipetune.general_util.text import some_of
 from pipetune.models.arch import param_names
 from pipetune.models.arch.hf_config import (
-    TEXT,
     describe_architecture,
     is_in_4_bits,
+    is_wrapper,
     model_class_name,
     parse_config,
     parse_whole,
@@ -42,6 +42,7 @@ from pipetune.models.lora.adapter import DOWN, UP, Adapter
 from pipetune.models.lora.peft_format import (
     ADAPTER_CONFIG,
     ADAPTER_INDEX,
+    BASE_CONFIG_FOLDER,
     BASE_RECORD,
     adapter_config,
     base_record,
@@ -84,22 +85,23 @@ class ModelSource:
         self.weights = weights
         self._seed = seed
         self._checksums: dict[int, str] = {}
-        self._overrides = {**stored_overrides(adapter_files), **(overrides or {})}
-        self._settings = with_overrides(portable(files.json(CONFIG)), self._overrides, files.describe(CONFIG))
-        if weights is not None and TEXT in self._settings and HEAD in weights.places:
+        self.overrides = {**stored_overrides(adapter_files), **(overrides or {})}
+        self._settings = with_overrides(portable(files.json(CONFIG)), self.overrides, files.describe(CONFIG))
+        if weights is not None and is_wrapper(self._settings) and HEAD in weights.places:
             # Such a wrapper's files tell better than its class's default, and transformers goes by them too.
             self._settings = {"tie_word_embeddings": False} | self._settings
-        where = files.describe(CONFIG) + (" with model_overrides" if self._overrides else "")
+        where = files.describe(CONFIG) + (" with model_overrides" if self.overrides else "")
         self.config = parse_config(self._settings, where)
-        self.key_mapping = KeyMapping(self._settings, files, weights)
+        self.key_mapping = KeyMapping(self._settings, files, weights, seed)
         self.is_stored_in_4_bits = is_in_4_bits(self._settings)
         self.quantize = quantize
         """How the frozen weights that are stored in 16 or 32 bits are held."""
+        self._settings_of_base = self._settings
         self._settings = without_quantization(self._settings)  # What is written is dequantised.
         self._has_own_template = chat_template is None
         self.tied = bool(self.config.tie_word_embeddings)
         self.layer_count: int = self.config.num_hidden_layers + 2
-        self._stored_rows: int = self.config.vocab_size
+        self.stored_rows: int = self.config.vocab_size
         if weights is not None:
             self._check_names(weights)
         self.dtype = self._find_dtype()
@@ -113,7 +115,7 @@ class ModelSource:
             # The adapter may have been trained with another template than its base's.
             self._has_own_template &= self.tokenizer.chat_template == of_processor(files)
         self._adapter_rows = rows_of_tables(adapter_files, self.tied, self.key_mapping.names) if adapter_files else None
-        rows, end = self._adapter_rows or self._stored_rows, vocabulary.chosen_end
+        rows, end = self._adapter_rows or self.stored_rows, vocabulary.chosen_end
         first_new = min(vocabulary.size_before, rows)
         new_markers = [token for token, index in vocabulary.template_tokens.items() if index >= first_new]
         untrained = None
@@ -149,6 +151,11 @@ class ModelSource:
         return self._settings
 
     @property
+    def own_files(self) -> ModelFiles:
+        """Those that its name stands for: a stored adapter's, or else the model's."""
+        return self.adapter.stored.files if self.adapter and self.adapter.stored else self.files
+
+    @property
     def has_4_bits(self) -> bool:
         return bool(self.quantize) or self.is_stored_in_4_bits
 
@@ -163,7 +170,7 @@ class ModelSource:
     @cached_property
     def _stored_shapes(self) -> dict[str, Shape]:
         """The shapes before the vocabulary grows. It is lazy, so that `pipetune data` need not import the layers."""
-        return self._shapes_with(self._stored_rows)
+        return self._shapes_with(self.stored_rows)
 
     def _shapes_with(self, rows: int) -> dict[str, Shape]:
         return self.all_shapes() | dict.fromkeys(self._tables, (rows, self.config.hidden_size))
@@ -271,7 +278,7 @@ class ModelSource:
             if name not in self.adapter.full:
                 base = name.removesuffix(DOWN).removesuffix(UP) + ".weight"
                 return self.adapter.draw(name, self.adapter.shapes({base: self._stored_shapes[base]})[name], self._seed)
-        return self._draw(name) if self.weights is None else self._grown(name, self._read_base(name))
+        return self._draw(name) if self.weights is None else self.read_base(name)
 
     def read_as(self, name: str, dtype: torch.dtype, part: Slice | None = None) -> torch.Tensor:
         """A parameter in a run's precision, which it must fit. A buffer or an fp32 router comes as it is stored."""
@@ -280,8 +287,8 @@ class ModelSource:
             tensor if self.spec(name).keeps_dtype else checked_cast(tensor, dtype, self.describe(name), WIDER_PRECISION)
         )
 
-    def final_dtype(self, name: str) -> torch.dtype:
-        """The dtype in which the trained model has this parameter."""
+    def stored_dtype(self, name: str) -> torch.dtype:
+        """The model's dtype, or that of a buffer or an fp32 router."""
         if not self.spec(name).keeps_dtype:
             return self.dtype
         if self.weights is None:
@@ -293,16 +300,9 @@ class ModelSource:
         holders = (self.adapter and self.adapter.stored, self.weights)
         return next((weights.describe(name) for weights in holders if weights and name in weights.places), name)
 
-    def read_merged(self, name: str) -> torch.Tensor:
-        """A parameter with the adapter's update added. One that has an update comes in fp32."""
-        tensor, module = self.read(name), name.removesuffix(".weight")
-        if self.adapter and module in self.adapter.targets:
-            down, up = (self.read(module + end).float() for end in (DOWN, UP))
-            return tensor.float().addmm_(up, down, alpha=self.adapter.scale)
-        if self.adapter and (target := self.adapter.by_parameter.get(name)):
-            down, up = (self.read(target.holder + end).float() for end in (DOWN, UP))
-            return tensor.float().add_(target.update(down, up), alpha=self.adapter.scale_of(target))
-        return tensor
+    def read_base(self, name: str) -> torch.Tensor:
+        """A parameter as it was before any adapter, also where that trains it in full."""
+        return self._grown(name, self._read_base(name))
 
     def layer_checksum(self, layer: int) -> str:
         """The checksum of a layer as it is stored, without an adapter or new tokens."""
@@ -346,7 +346,7 @@ class ModelSource:
         is_adapters = (
             self.adapter and name in self.adapter.names and (self.adapter.stored or name not in self.adapter.full)
         )
-        grows = name in (EMBEDDING, HEAD) and self._growth.changes(self._stored_rows)
+        grows = name in (EMBEDDING, HEAD) and self._growth.changes(self.stored_rows)
         return self.weights is not None and not is_adapters and not grows
 
     def _read_base(self, name: str, part: Slice | None = None) -> torch.Tensor:
@@ -397,7 +397,7 @@ class ModelSource:
     ) -> dict[str, bytes]:
         """What lies beside an adapter's tensors: in a checkpoint's files `by_layer`, or else in peft's one."""
         assert self.adapter
-        optional = {"layers": base_layers, "model_overrides": self._overrides}
+        optional = {"layers": base_layers, "model_overrides": self.overrides, "quantize": self.quantize}
         described = {
             ADAPTER_CONFIG: adapter_config(
                 self.adapter, self.files, self.all_shapes(), self.tied, self.key_mapping.names
@@ -405,9 +405,12 @@ class ModelSource:
             BASE_RECORD: {"checksum": base_checksum} | {key: value for key, value in optional.items() if value},
             GENERATION_CONFIG: self._ends.generation,
         }
-        return self._with_tokenizer(
-            described | ({ADAPTER_INDEX: {"weight_map": self.checkpoint_places()}} if by_layer else {})
-        )
+        if by_layer:
+            described[ADAPTER_INDEX] = {"weight_map": self.checkpoint_places()}
+        elif self.overrides:
+            text = with_older_rope_keys(text_settings(self._settings_of_base), self.config)
+            described[f"{BASE_CONFIG_FOLDER}/{CONFIG}"] = with_text_settings(self._settings_of_base, text)
+        return self._with_tokenizer(described)
 
     def _with_tokenizer(self, described: dict[str, Any]) -> dict[str, bytes]:
         return {
@@ -423,7 +426,7 @@ class ModelSource:
 
     def _find_adapter(self, lora: Lora | None, files: ModelFiles | None) -> None:
         if files:
-            shapes = self._shapes_with(self._adapter_rows or self._stored_rows)
+            shapes = self._shapes_with(self._adapter_rows or self.stored_rows)
             self.adapter = read_adapter(files, shapes, self.tied, self.outline, self.key_mapping.names)
             if lora:
                 self.adapter = with_settings(
@@ -485,7 +488,7 @@ class ModelSource:
 
     def _draw(self, name: str) -> torch.Tensor:
         shape = self.shapes(0)[EMBEDDING] if name in (EMBEDDING, HEAD) else self._stored_shapes[name]
-        return draw_parameter(self.config, name, shape, self.final_dtype(name), self._seed)
+        return draw_parameter(self.config, name, shape, self.stored_dtype(name), self._seed)
 
 
 def _with_dtype(settings: dict[str, Any], dtype: torch.dtype) -> dict[str, Any]:

@@ -4,11 +4,12 @@ import shutil
 
 import pytest
 import torch
-from transformers import AutoConfig
+from transformers import AutoConfig, AutoModelForImageTextToText
 
 from pipetune.checkpoint.conversion import export
 from pipetune.checkpoint.open_model import open_model
 from pipetune.general_util.config.loading import config_from
+from support.adapters import save_dequantized
 from support.commands import TESTS
 from support.ranks import train
 from support.reference import assert_same_metrics, assert_same_update, stored_tensors, train_plainly
@@ -60,7 +61,7 @@ def test_a_stored_adapter_with_a_new_end_token_and_a_checksum_for_each_layer_goe
 
 @pytest.mark.slow
 def test_a_stored_orpo_run_goes_on_with_its_count_for_early_stopping(tmp_path):
-    """Its best evaluation was the first, as the highest loss counts as best."""
+    """Its best evaluation was the first, as the highest loss counts as best. It did not save that step."""
     sample = VERSIONS[0] / "orpo-plateau"
     settings = SETTINGS | DPO_LORA | dict(model_name_or_path=VERSIONS[0] / "shards", cache_dir=tmp_path / "cache")
     settings |= dict.fromkeys(["train_file", "eval_file"], VERSIONS[0] / "dpo-lora/pairs.jsonl")
@@ -68,7 +69,7 @@ def test_a_stored_orpo_run_goes_on_with_its_count_for_early_stopping(tmp_path):
     resumed = train(1, output_dir=shutil.copytree(sample, tmp_path / "run"), **settings)
     resumed.ended_with(0, "Resuming from", "Stopped early, after step 3")
     unbroken = train(1, output_dir=tmp_path / "unbroken", **settings)
-    torch.testing.assert_close(*(stored_tensors(result.output_dir / "final") for result in (resumed, unbroken)))
+    torch.testing.assert_close(*(stored_tensors(result.output_dir / "checkpoint-3") for result in (resumed, unbroken)))
 
 
 @pytest.mark.parametrize("name", ["idle-first-stage", "diverged"])
@@ -126,3 +127,38 @@ def test_a_stored_run_on_a_4_bit_base_goes_on(tmp_path):
     assert "Resuming from" in resumed.output
     unbroken = train(1, output_dir=tmp_path / "unbroken", **settings)
     torch.testing.assert_close(*(stored_tensors(result.output_dir / "final") for result in (resumed, unbroken)))
+
+
+def test_a_stored_checkpoint_of_a_flat_wrapper_exports_as_the_model_that_it_is(tmp_path):
+    checkpoint = VERSIONS[0] / "flat-wrapper/checkpoint-1"
+    folder = export(checkpoint, tmp_path / "model")
+    assert AutoConfig.from_pretrained(folder).text_config.num_hidden_layers == 1
+    _, info = AutoModelForImageTextToText.from_pretrained(folder, output_loading_info=True)
+    assert not any(info.values())
+    torch.testing.assert_close(stored_tensors(folder), stored_tensors(checkpoint), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", ["nf4-lora/checkpoint-2", "nf4-final", "best-of-two-stages/final"])
+def test_a_stored_adapter_of_a_4_bit_base_is_merged_into_that(name, tmp_path):
+    """Its state, its card and its record of the base each say so."""
+    base, key = VERSIONS[0] / "shards", "model.layers.0.mlp.up_proj.weight"
+    merged = stored_tensors(export(VERSIONS[0] / name, tmp_path / "merged", base=str(base)))
+    torch.testing.assert_close(merged[key], stored_tensors(save_dequantized(base, tmp_path / "rounded"))[key])
+    assert not torch.allclose(merged[key], stored_tensors(base)[key])
+
+
+def test_a_stored_run_that_went_from_sft_to_dpo_and_delivered_its_best_goes_on(tmp_path):
+    sample = VERSIONS[0]
+    settings = dict(model_name_or_path=sample / "overridden-lora", lora=dict(base=str(sample / "shards")))
+    settings |= dict(quantize="nf4", objective="dpo", on_data_change="continue", optimizer="sgd", learning_rate=0.1)
+    settings |= dict(max_seq_length=32, global_batch_size=4, eval_steps=1, early_stopping=5, best_direction="max")
+    settings |= dict.fromkeys(["train_file", "eval_file"], sample / "dpo-lora/pairs.jsonl")
+    settings |= dict(output_dir=shutil.copytree(sample / "best-of-two-stages", tmp_path / "run"))
+    settings |= dict(cache_dir=tmp_path / "cache")
+    train(1, max_steps=3, **settings).ended_with(0, "This run has finished, at step 3")
+    result = train(1, max_steps=4, **settings).ended_with(0, "Resuming from", "The adapter of step 1 is in")
+    assert (
+        "Scoring" not in result.output
+        and "- SFT with LoRA for 1 step" in (tmp_path / "run/final/README.md").read_text()
+    )
+    torch.testing.assert_close(*map(stored_tensors, (tmp_path / "run/final", sample / "best-of-two-stages/final")))

@@ -3,7 +3,7 @@
 from contextlib import suppress
 from pathlib import Path
 
-from pipetune.checkpoint.format.file_names import CARD, CHOICE, MANIFEST, STATE, checkpoint_name, is_run_folder
+from pipetune.checkpoint.format.file_names import CHOICE, MANIFEST, STATE, checkpoint_name, is_run_folder
 from pipetune.checkpoint.format.lineage import newest
 from pipetune.checkpoint.format.manifest import Damaged, Manifest
 from pipetune.checkpoint.open_model import VerifiedFiles
@@ -11,31 +11,37 @@ from pipetune.checkpoint.store.inventory import Choice
 from pipetune.general_util.errors import UserError
 from pipetune.general_util.tracking.metrics_file import METRICS
 from pipetune.models.io.files import LocalFiles, ModelFiles
-from pipetune.models.io.remote import HubFiles, S3Files
+from pipetune.models.io.remote import S3Files
 from pipetune.models.source import ModelSource
 
-from .render import Form, as_merged, card_of_run, card_without_run, is_ours
+from .origin import hub_id_of, own_card
+from .render import as_merged, card_of_run, card_without_run, with_usage
+from .usage import Form, usage_of
 
 
 def card_of_export(source: ModelSource, as_adapter: bool, scratch: Path) -> bytes:
     """Another tool's card is never copied, since it may name private paths."""
-    files = source.adapter.stored.files if source.adapter and source.adapter.stored else source.files
     form: Form = "adapter" if as_adapter else "merged" if source.adapter else "model"
-    if CARD in files.origin.names:
-        text = files.origin.path(CARD).read_text(encoding="utf-8", errors="replace")  # The user may have edited it.
-        if is_ours(text):
-            return (as_merged(text) if form == "merged" else text).encode()
-    if isinstance(files, VerifiedFiles) and (step := files.manifest.step) is not None:
-        run = _run_that_led_to(files, step, scratch)
-        metrics = run.path(METRICS) if run and METRICS in run.names else None
-        if STATE in files.names:
-            return card_of_run(files.json(STATE), metrics, form)
-        if (
-            run and (state := f"{checkpoint_name(step)}/{STATE}") in run.names
-        ):  # An earlier release's final/ has no card.
-            return card_of_run(run.json(state), metrics, form)
-    hub_id = source.files.where if isinstance(source.files.origin, HubFiles) else None
-    return card_without_run(hub_id, form, source.key_mapping.is_wrapper)
+    usage, base = usage_of(source, form), hub_id_of(source.files)
+    if (text := own_card(source.own_files) or _from_records(source, scratch)) is None:
+        return card_without_run(base, form, usage)
+    return (as_merged(text, usage, base) if form == "merged" else with_usage(text, usage)).encode()
+
+
+def _from_records(source: ModelSource, scratch: Path) -> str | None:
+    files = source.own_files
+    if not isinstance(files, VerifiedFiles) or (step := files.manifest.step) is None:
+        return None
+    form: Form = "adapter" if source.adapter else "model"
+    run = _run_that_led_to(files, step, scratch)
+    metrics = run.path(METRICS) if run and METRICS in run.names else None
+    if STATE in files.names:
+        state = files.json(STATE)
+    elif run and (name := f"{checkpoint_name(files.manifest.best_step or step)}/{STATE}") in run.names:
+        state = run.json(name)  # An earlier release's final/ has no card.
+    else:
+        return None
+    return card_of_run(state, metrics, form, usage_of(source, form)).decode()
 
 
 def _run_that_led_to(files: VerifiedFiles, step: int, scratch: Path) -> ModelFiles | None:

@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from huggingface_hub import ModelCard, ModelCardData
 
@@ -12,71 +12,61 @@ from pipetune.general_util.text import counted
 from pipetune.general_util.tracking.metrics_file import Row, parse_row
 
 from .public import hub_data, hub_model, public_settings
-
-Form = Literal["model", "adapter", "merged"]
-"""Whole weights, a LoRA adapter, or whole weights into which one was merged."""
+from .usage import ADAPTER_USAGE, Form
 
 TAG = "pipetune"
-_LOADING = """```python
-from transformers import AutoModelForCausalLM, AutoTokenizer
-
-model = AutoModelForCausalLM.from_pretrained(FOLDER_OR_REPO)
-tokenizer = AutoTokenizer.from_pretrained(FOLDER_OR_REPO)
-```"""
-# `as_merged` looks for the adapter's text in stored cards, so that text must not change.
-USAGE: dict[Form, str] = {
-    "model": _LOADING,
-    "merged": f"The LoRA adapter is merged into these weights.\n\n{_LOADING}",
-    "adapter": """This is a LoRA adapter, which needs its base model.
-
-```python
-from peft import AutoPeftModelForCausalLM
-
-model = AutoPeftModelForCausalLM.from_pretrained(FOLDER_OR_REPO)
-```""",
-}
-# The classes for causal language models drop a wrapper's other parts, or do not know its type.
-WRAPPER_USAGE: dict[Form, str] = {
-    **{form: text.replace("AutoModelForCausalLM", "AutoModelForImageTextToText") for form, text in USAGE.items()},
-    "adapter": """This is a LoRA adapter, which needs its base model.
-
-```python
-from peft import PeftConfig, PeftModel
-from transformers import AutoModelForImageTextToText
-
-base = PeftConfig.from_pretrained(FOLDER_OR_REPO).base_model_name_or_path
-model = PeftModel.from_pretrained(AutoModelForImageTextToText.from_pretrained(base), FOLDER_OR_REPO)
-```""",
-}
+STAGES = "Earlier stages"
 _EVAL_KEY = re.compile(r"eval_[\w-]+")
 
 
-def card_of_run(state: dict[str, Any], metrics: Path | None, form: Form) -> bytes:
+def card_of_run(state: dict[str, Any], metrics: Path | None, form: Form, usage: str) -> bytes:
     """The card of the weights after `state["step"]`. `metrics` is the metrics.jsonl of the run that led to them."""
     recorded, architecture = state.get("settings", {}), state["model"]["architecture"]
     from_scratch = recorded.get("from_scratch") == "true"
-    base = None if from_scratch else hub_model(state["model"])
-    start = "random weights" if from_scratch else _link(base) if base else "a model in private storage"
+    origin = state["model"].get("origin", {})
+    parent = None if from_scratch else hub_model(state["model"])
+    ancestor = parent or origin.get("base") or origin.get("ancestor")
+    start = "random weights" if from_scratch else _link(parent) if parent else "a model in private storage"
+    start += f" that descends from {_link(ancestor)}" if ancestor and not parent else ""
     shape = f"{architecture['model_type']}, {counted(architecture['num_hidden_layers'], 'block')}"
     datasets = [name for name, _ in hub_data(recorded.get("train_file", "null"))[0]]
     sections = {
-        "Use": (WRAPPER_USAGE if state["model"].get("is_wrapper") else USAGE)[form],
+        "Use": usage,
+        **({STAGES: "\n".join(f"- {stage}" for stage in origin["stages"])} if origin.get("stages") else {}),
         "Data": _data(state),
         "Settings": _table(["Setting", "Value"], ([f"`{key}`", text] for key, text in public_settings(state).items())),
         "Results": _results(state, metrics),
     }
     summary = f"Trained with pipetune for {counted(state['step'], 'step')}, starting from {start} ({shape})."
-    title = f"A fine-tune of {base.partition('@')[0]}" if base else f"A {architecture['model_type']} model"
+    title = f"A fine-tune of {ancestor.partition('@')[0]}" if ancestor else f"A {architecture['model_type']} model"
+    # The hub takes an adapter's base_model for the very model to load it on.
+    base = origin.get("base", parent) if form == "adapter" else ancestor
     return _card(title, summary, sections, form, base, list(dict.fromkeys(datasets)))
 
 
-def card_without_run(source: str | None, form: Form, is_wrapper: bool = False) -> bytes:
+def card_without_run(source: str | None, form: Form, usage: str) -> bytes:
     """The card of weights whose training is not on record. `source` is a hub id: theirs, or an adapter's base's."""
     origin = _link(source) if source else "a model in private storage"
     what = f"A copy of {origin}" if form == "model" else f"A LoRA fine-tune of {origin}"
     summary = f"{what}, exported with pipetune. Its data, settings and results were not recorded with it."
-    usage = (WRAPPER_USAGE if is_wrapper else USAGE)[form]
     return _card("An exported model", summary, {"Use": usage}, form, None if form == "model" else source, [])
+
+
+def ancestor_in(text: str) -> str | None:
+    """The hub id in one of our cards' metadata, or else the one that its summary links to."""
+    summary = r"(?:Trained with pipetune|A copy of) [^\[\n]*\["
+    found = re.search(rf"(?m)^(?:base_model: |{summary})([\w.-]+/[\w.@-]+)(?:$|\]\()", text)
+    return found[1] if found else None
+
+
+def stages_in(text: str) -> list[str]:
+    """The earlier stages that one of our cards lists, and then its own."""
+    listed = re.search(rf"^## {STAGES}\n\n((?:- .*\n)+)", text, re.MULTILINE)
+    stages = [line.removeprefix("- ") for line in listed[1].splitlines()] if listed else []
+    patterns = (r"Trained with pipetune for (.*?), starting", r"\| `objective` \| (\w+)", r"- Training: (.*)")
+    steps, objective, data = (found and found[1] for found in (re.search(f"(?m)^{each}", text) for each in patterns))
+    method = f"{(objective or 'sft').upper()}{' with LoRA' if re.search('(?m)^- lora$', text) else ''}"
+    return [*stages, f"{method} for {steps}, on {data}"] if steps and data else stages
 
 
 def is_ours(text: str) -> bool:
@@ -85,11 +75,16 @@ def is_ours(text: str) -> bool:
     return bool(header and re.search(rf"^\s*- {TAG}\s*$", header[1], re.MULTILINE))
 
 
-def as_merged(text: str) -> str:
-    """An adapter's card as that of the merged model. What the user has added to it stays."""
-    for usage in (USAGE, WRAPPER_USAGE):
-        text = text.replace(usage["adapter"], usage["merged"])
-    text = text.replace("\nlibrary_name: peft\n", "\nlibrary_name: transformers\n", 1)
+def with_usage(text: str, usage: str) -> str:
+    """An adapter's card with other lines to load it. What the user has added to it stays."""
+    return ADAPTER_USAGE.sub(lambda _: usage, text, count=1)
+
+
+def as_merged(text: str, usage: str, base: str | None) -> str:
+    """An adapter's card as that of the merged model. `base` is the hub id of what it is merged into, if any."""
+    text = with_usage(text, usage).replace("\nlibrary_name: peft\n", "\nlibrary_name: transformers\n", 1)
+    if "\nbase_model:" not in text and (base := base or ancestor_in(text)):
+        return text.replace("---\n", f"---\nbase_model: {base.partition('@')[0]}\nbase_model_relation: finetune\n", 1)
     return text.replace("\nbase_model_relation: adapter\n", "\nbase_model_relation: finetune\n", 1)
 
 

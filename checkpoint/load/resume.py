@@ -44,6 +44,12 @@ class ResumePoint:
     source: FetchSource = field(repr=False)
     named: bool = False  # The user has named it, so it is never skipped.
 
+    @property
+    def address(self) -> str:
+        """Where every host can open it as a model. Hosts with disks of their own have only a part each."""
+        remote = self.source.remote
+        return str(remote) if remote and self.source.stored.whole_on_s3 else self.where
+
 
 class Resumer:
     """Finds the checkpoints to resume from. All methods are collective."""

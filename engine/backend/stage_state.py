@@ -27,24 +27,21 @@ from pipetune.general_util.distributed import Channel
 from pipetune.general_util.errors import UserError
 from pipetune.models.arch.param_names import OTHER_WEIGHTS
 from pipetune.models.arch.param_spec import Slice
-from pipetune.models.io.finite import check_finite, checked_cast
+from pipetune.models.io.finite import check_finite
 from pipetune.models.layers.builder import Buffer
 from pipetune.models.lora.peft_format import ADAPTER_WEIGHTS, under_pefts_names
 from pipetune.models.parallel.group import UNSPLIT, Groups
 from pipetune.models.source import ModelSource
 
 DIVERGED = "The run has diverged. Set resume to an earlier checkpoint, and lower learning_rate."
-TOO_NARROW = (
-    "That is the source's dtype. The last checkpoint has the trained weights: write them in a wider one with "
-    "`pipetune export CHECKPOINT FOLDER --dtype fp32`."
-)
 
 
-def layers_to_read(source: ModelSource, layout: Layout, rank: int) -> list[int]:
-    """A stage's own layers, the split blocks that end on it and, for a tied head, the embedding."""
+def weight_files(source: ModelSource, layout: Layout, rank: int) -> list[str]:
+    """A checkpoint's for a stage's layers, the split blocks that end on it and, for a tied head, the embedding."""
     stage = layout.grid.stage_of(rank)
-    layers = sorted(layout.layers(stage) + layout.tails(stage))
-    return sorted({0, *layers}) if source.tied and source.layer_count - 1 in layers else layers
+    layers = {*layout.layers(stage), *layout.tails(stage)}
+    layers |= {0} if source.tied and source.layer_count - 1 in layers else set()
+    return [source.checkpoint_file(layer) for layer in sorted(layers) if source.trained_shapes(layer)]
 
 
 class StageState:
@@ -144,9 +141,9 @@ class StageState:
         return self.source.side_files(self.dtype)
 
     def final_files(self) -> Iterator[tuple[str, Content]]:
-        """This rank's share of the trained model, in the source's dtype, or of the adapter, in fp32.
+        """This rank's share of the trained model, in the run's precision. An fp32 source and an adapter stay in fp32.
 
-        A weight that is not finite there is refused at the end, since other ranks wait in the collectives until then.
+        A weight that is not finite is refused at the end, since other ranks wait in the collectives until then.
         """
         refusals: list[UserError] = []
         for file in self._final_adapter(refusals) if self.source.adapter else self._final_model(refusals):
@@ -157,17 +154,15 @@ class StageState:
 
     def _final_model(self, refusals: list[UserError]) -> Iterator[tuple[str, Content]]:
         source = self.source
+        dtype = torch.float32 if source.dtype == torch.float32 else self.dtype
         for layer in self._layers:
-            weights = {
-                name: self._final_weight(layer, name, source.final_dtype(name), refusals)
-                for name in source.shapes(layer)
-            }
+            weights = {name: self._final_weight(layer, name, dtype, refusals) for name in source.shapes(layer)}
             if self._writes(layer):
                 yield source.layer_file(layer), source.key_mapping.split(weights)
         if self._other_weights:
             yield OTHER_WEIGHTS, self._other_weights
         if self._rank == 0:
-            yield from source.side_files(source.dtype).items()
+            yield from source.side_files(dtype).items()
 
     def _final_adapter(self, refusals: list[UserError]) -> Iterator[tuple[str, Content]]:
         """peft reads a single file, so rank 0 collects it."""
@@ -175,7 +170,7 @@ class StageState:
         tensors = {}
         for layer in self._layers:
             for name in self.source.trained_shapes(layer):
-                weight = self._final_weight(layer, name, torch.float32, refusals)
+                weight = self._final_weight(layer, name, torch.float32, refusals).float()
                 if self._writes(layer):
                     tensors[name] = weight.to("cpu", copy=True)
         if self._rank:
@@ -256,14 +251,14 @@ class StageState:
     def _final_weight(self, layer: int, name: str, dtype: torch.dtype, refusals: list[UserError]) -> Tensor:
         weight = self._exact_weight(layer, name, dtype)
         try:
-            weight = checked_cast(check_finite(weight, name, DIVERGED), dtype, name, TOO_NARROW)
+            check_finite(weight, name, DIVERGED)
         except UserError as refusal:
             refusals.append(refusal)
-        return self._joined(layer, name, weight.to(dtype))
+        return self._joined(layer, name, weight if self.source.spec(name).keeps_dtype else weight.to(dtype))
 
     def _exact_weight(self, layer: int, name: str, dtype: torch.dtype) -> Tensor:
-        """This rank's slice of the weight from which `dtype` is rounded best."""
-        if self.dtype in (torch.float32, dtype) or self.source.spec(name).keeps_dtype:
+        """This rank's slice of the weight for `dtype`, which is the run's or fp32."""
+        if self.dtype == dtype or self.source.spec(name).keeps_dtype:
             return self._as_saved(name)
         if self.parameters[name].requires_grad:
             return self._state(layer, name, MASTER)

@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 
 from pipetune.checkpoint.format.reader import StoredFolder
 from pipetune.checkpoint.format.safetensors_writer import Content
+from pipetune.checkpoint.load.resume import ResumePoint
 from pipetune.engine.pipeline.data_feed import DataFeed, StepData
 from pipetune.general_util.config.schema import Config
 from pipetune.general_util.console import Console
@@ -26,6 +27,7 @@ class Preparation:
     feeds: Collection[DataFeed]  # the training data, if any, and the evaluation sets
     world: World
     console: Console
+    saved: ResumePoint | None = None  # the checkpoint that training resumes from
 
 
 @dataclass(frozen=True)

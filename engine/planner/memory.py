@@ -75,7 +75,7 @@ class MemoryModel:
             # Masters, their gradients, the weights on their way back, and a buffer for the largest gradient.
             pinned = [FP32 * share, FP32 * share, self._size * share, self._size * self.model.largest]
             total += sum(map(self._pinned, pinned)) + (FP32 + self._moments) * share
-        if not config.save_blocking and (config.save_steps or config.save_seconds or config.save_best):
+        if not config.save_blocking and (config.save_steps or config.save_seconds or config.uses_best_metric):
             return total + self._snapshot(layers) / replicas
         return total + (SAVED_AT_ONCE * FP32 * self.model.largest * self._joined if self.cluster.gpu else 0)
 

@@ -15,6 +15,15 @@ from pipetune.models.source import ModelSource
 
 from .compatibility import check_data, check_optimizer, data_change
 from .model_identity import check_model
+from .settings_record import changed_settings
+
+# With the model, the data and the batch, these decide what is learnt.
+LEARNING = (
+    *("optimizer", "optimizer_precision", "weight_decay", "adam_betas", "adam_epsilon", "max_grad_norm"),
+    *("learning_rate", "lr_scheduler", "min_learning_rate", "warmup_steps", "warmup_proportion"),
+    *("decay_steps", "decay_proportion", "decay_shape"),
+    *("precision", "tf32", "model_overrides", "lora.dropout", "router_loss", "get_layers", "pp_loss_fn", "collator"),
+)
 
 
 def continued_state(saved: ResumePoint, fresh: RunState, config: Config) -> tuple[RunState, list[str]]:
@@ -39,14 +48,33 @@ def continued_state(saved: ResumePoint, fresh: RunState, config: Config) -> tupl
     return state if saved.own else replace(state, run_id=fresh.run_id, best=None, plateau=None), notes
 
 
-def overshoot_warning(state: RunState, config: Config, rows: int) -> list[str]:
-    if (wanted := state.wanted_steps(config, rows)) >= state.step:
-        return []
-    key = "max_steps" if config.max_steps else "num_train_epochs"
-    return [
-        f"warning: {key}={getattr(config, key)} ends at step {max(wanted, 1)}, but the run has reached step "
-        f"{state.step}, and final/ is the model of step {state.step}. For an earlier one, add resume=CHECKPOINT."
-    ]
+def check_not_past_the_end(state: RunState, config: Config, rows: int) -> None:
+    if (wanted := state.wanted_steps(config, rows)) < state.step:
+        key = "max_steps" if config.max_steps else "num_train_epochs"
+        raise UserError(
+            f"{key}={getattr(config, key)} ends at step {max(wanted, 1)}, but the run has reached step {state.step}. "
+            f"To end it there, set max_steps={state.step}. For an earlier model, add resume=CHECKPOINT, or give a new "
+            "output_dir."
+        )
+
+
+def check_same_result(before: RunState, recorded: dict[str, str], state: RunState, config: Config) -> None:
+    """For a run with no step left, in which a setting that would train another model could not act."""
+    keys = {*LEARNING, *objective_of(config).loss_settings}
+    keys |= {"best_metric", "best_direction"} if config.early_stopping else set()
+    keys -= {"precision"} if "auto" in (recorded.get("precision"), config.precision) else set()
+    changes = [change for key, change in changed_settings(recorded, config).items() if key in keys]
+    if (was := before.batch.global_batch_size) != (now := state.batch.global_batch_size):
+        changes.append(f"the batch was {was} rows, and is {now}")
+    if change := data_change(before.data, state.data):
+        changes.append(f"the data differs: {change}")
+    if changes:
+        further = "raise max_steps or the epochs" + (", and early_stopping" if config.early_stopping else "")
+        raise UserError(
+            f"This run has no step left after step {state.step}, so the changes would train nothing "
+            f"({'; '.join(changes)}). For a new model, give a new output_dir or resume=null. To train this one "
+            f"further, {further}."
+        )
 
 
 def check_inputs_stay(config: Config, source: ModelSource, is_under_way: bool) -> list[str]:

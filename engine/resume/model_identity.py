@@ -3,6 +3,7 @@
 import json
 from typing import Any
 
+from pipetune.checkpoint.card.origin import origin_of
 from pipetune.engine.parallel.layout import Layout
 from pipetune.engine.pipeline.checksums import weight_checksums, weights_differ
 from pipetune.general_util.distributed import World
@@ -14,9 +15,11 @@ def describe_model(source: ModelSource, layout: Layout, world: World, known: dic
     """Collective. `known` is a checkpoint's description, which spares a resumed run the reading of the weights."""
     described = json.loads(json.dumps({"name": source.name, "architecture": source.architecture()}))
     described["location"] = source.location
-    described |= {"is_wrapper": True} if source.key_mapping.is_wrapper else {}
     known = known or {}
-    described |= {key: known[key] for key in known.keys() & {"reference"}}
+    if not known and world.rank == 0:  # Its description is the one that is saved.
+        with world.no_stall_timeout():
+            described["origin"] = origin_of(source)
+    described |= {key: known[key] for key in known.keys() & {"reference", "dpo_start", "origin"}}
     # Hosts may have the model at different paths, and all ranks must take the same branch.
     same_name, remote = zip(*world.channel.gather((known.get("name") == source.name, source.files.remote)), strict=True)
     # An adapter's checkpoint has no base in it, so that is read again, and may have changed.

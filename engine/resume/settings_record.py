@@ -37,12 +37,17 @@ def saved_settings(state: dict[str, Any], own_folder: Path | None) -> dict[str, 
         return {}
 
 
-def describe_changes(saved: dict[str, str], config: Config) -> list[str]:
-    changes = [
-        f"  {key} was {saved[key]}, and is {value}"
+def changed_settings(saved: dict[str, str], config: Config) -> dict[str, str]:
+    """Each change in words, by its key."""
+    return {
+        key: f"{key} was {saved[key]}, and is {value}"
         for key, value in record_settings(config).items()
         if saved.get(key, value) != value
-    ]
+    }
+
+
+def describe_changes(saved: dict[str, str], config: Config) -> list[str]:
+    changes = [f"  {change}" for change in changed_settings(saved, config).values()]
     return ["These settings differ from the saved ones:", *changes] if changes else []
 
 

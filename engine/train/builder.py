@@ -6,13 +6,12 @@ import torch
 from torch import Tensor, nn
 
 from pipetune.checkpoint.format.reader import StoredWeights
-from pipetune.data.dataset import PackedDataset
+from pipetune.checkpoint.store.disks import run_and_agree
 from pipetune.engine import ds_internals
 from pipetune.engine.backend.base import TrainingEngine
 from pipetune.engine.backend.engine import Engine, TiedWeight, VEngine
 from pipetune.engine.backend.stage_state import CompensatedState, PartitionedState, StageState
 from pipetune.engine.backend.zero_engine import ZeroEngine, partition_block
-from pipetune.engine.evaluation.answer_metrics import spread
 from pipetune.engine.objectives.base import Preparation
 from pipetune.engine.objectives.registry import objective_of
 from pipetune.engine.optimizer import group_parameters, optimizer_spec
@@ -32,12 +31,10 @@ from pipetune.models.arch.param_names import EMBEDDING
 from pipetune.models.io.finite import WIDER_PRECISION, checked_cast
 from pipetune.models.layers.builder import ModelLayers
 from pipetune.models.layers.eligibility import is_in_tail
-from pipetune.models.lora.linear import unlearned_tokens
 from pipetune.models.source import ModelSource
 
 from .setup import RunSetup
-
-EXAMPLES_SEARCHED = 200  # for the tokens that the template adds
+from .unlearned_tokens import check_tokens_are_learnable
 
 
 def build_engine(
@@ -49,7 +46,7 @@ def build_engine(
         objective_of(config),
         [setup.training, *(setup.evaluator.feeds.values() if setup.evaluator else ())],
     )
-    preparation = Preparation(source, feeds, world, console)
+    preparation = Preparation(source, feeds, world, console, setup.saved)
     objective_files = objective.prepare_training(preparation, setup.state.model, setup.stored)
     if config.deterministic:
         make_deterministic()
@@ -98,9 +95,8 @@ def build_engine(
         raise UserError(
             f"get_layers unfroze {some_of(unsaved)}, which an adapter does not hold. Use lora.train_modules."
         )
-    if source.adapter and EMBEDDING not in files and world.rank == 0 and setup.training.dataset:
-        embedding = layers.parameters[EMBEDDING] if grid.tensor == 1 else source.read(EMBEDDING)
-        _warn_of_unlearned_tokens(source, embedding, setup.training.dataset, console)
+    if source.adapter and not setup.saved:  # A run that is under way cannot change its adapter any more.
+        run_and_agree(world.channel, partial(check_tokens_are_learnable, source, setup.training.dataset, layers))
     engine = _wrap(config, source, setup, stage, layers, world, console)
     engine.objective_files, engine.router_loss = objective_files, config.router_loss
 
@@ -183,18 +179,6 @@ def _parameter_groups(
 
     of_experts = [group | ds_internals.EXPERT_GROUP for group in groups_of(True)] if grid.expert_ranks > 1 else []
     return groups_of(False) + of_experts
-
-
-def _warn_of_unlearned_tokens(source: ModelSource, embedding: Tensor, data: PackedDataset, console: Console) -> None:
-    added = source.tokenizer.added_tokens_decoder if source.tokenizer is not None else {}
-    sample = spread(range(data.summary.examples), EXAMPLES_SEARCHED)
-    used = {token for index in sample for token in data.example(index)["input_ids"]}
-    if tokens := unlearned_tokens(embedding, used, added):
-        console.say(
-            f"warning: the data uses {some_of(repr(added[token].content) for token in tokens)}, which the base model "
-            "seems never to have learned, and which LoRA leaves frozen. It may not learn to end its replies. Start "
-            "from an instruction-tuned model, or add lora.train_modules=[embed_tokens,lm_head]."
-        )
 
 
 def _check_parameters(stage: Stage, parameters: dict[str, nn.Parameter], world: World) -> None:

@@ -40,7 +40,7 @@ class Loop:
         self._meter, self._objective = meter, objective_of(config)
         self._guard = DivergenceGuard(config, engine, setup.training, checkpoints)
         self._tracker = BestTracker(config, setup.evaluator.basis) if setup.evaluator else None
-        self._best_tracker = self._tracker if config.save_best else None
+        self._best_tracker = self._tracker if config.uses_best_metric else None
         # Another run's checkpoint is not in this run's folder, so it does not count as saved.
         self._saved_step = None if setup.saved and not setup.saved.own else self._state.step
         self._saved_at = time.monotonic()
@@ -52,7 +52,7 @@ class Loop:
     def run(self) -> None:
         """Returns with the last checkpoint on disk. On a stop request it raises `Stopped`, with all uploaded."""
         state = self._state
-        if self._config.save_steps or self._config.save_best:
+        if self._config.save_steps or self._config.uses_best_metric:
             self._checkpoints.reserve(self._engine.checkpoint_files())
         if self._best_tracker and state.best and not self._best_tracker.can_compare(state.best):
             self._reporter.say(
@@ -72,7 +72,7 @@ class Loop:
                 self._save()
         self._save(last=True)
         stop_request = self._stop_request
-        if not stop_request:
+        if not stop_request and state.earlier_best(self._config) is None:
             self._guard.check_last_weights()
         self._checkpoints.wait_written()
         self._synchronize()
@@ -100,7 +100,7 @@ class Loop:
 
     def _is_best(self) -> bool:
         state = self._state
-        return self._config.save_best and state.best is not None and state.best.step == state.step
+        return self._config.uses_best_metric and state.best is not None and state.best.step == state.step
 
     def _train_step(self) -> None:
         state, started = self._state, time.perf_counter()

@@ -9,9 +9,11 @@ from pipetune.checkpoint.format.file_names import optimizer_file, random_file
 from pipetune.checkpoint.format.reader import StoredFolder
 from pipetune.checkpoint.load.resume import ResumePoint
 from pipetune.checkpoint.manager import CheckpointManager
+from pipetune.checkpoint.rehearsal import rehearse_save
+from pipetune.checkpoint.store.disks import run_and_agree
 from pipetune.data.prefixes import WORTHWHILE
 from pipetune.engine.backend.ds_config import build_ds_config
-from pipetune.engine.backend.stage_state import layers_to_read
+from pipetune.engine.backend.stage_state import weight_files
 from pipetune.engine.evaluation.evaluator import Evaluator
 from pipetune.engine.lr_schedule import LRSchedule
 from pipetune.engine.objectives.registry import objective_of
@@ -24,7 +26,12 @@ from pipetune.engine.planner.grids import check_4_bits_have_lora, possible_grids
 from pipetune.engine.planner.micro_batch import best_fit, choose_grid
 from pipetune.engine.precision import Numerics, choose_numerics
 from pipetune.engine.resume.compatibility import describe_data
-from pipetune.engine.resume.continuation import check_inputs_stay, continued_state, overshoot_warning
+from pipetune.engine.resume.continuation import (
+    check_inputs_stay,
+    check_not_past_the_end,
+    check_same_result,
+    continued_state,
+)
 from pipetune.engine.resume.model_identity import describe_model
 from pipetune.engine.resume.settings_record import describe_changes, record_settings, saved_settings
 from pipetune.engine.run_state import Batch, RunState
@@ -57,6 +64,11 @@ class RunSetup:
     what_trains: str = ""
     resume_notes: tuple[str, ...] = ()
     stopped_early: bool = False  # the checkpoint is where early_stopping ends the run
+
+    @property
+    def is_finished(self) -> bool:
+        """Whether the run has its last checkpoint and its final/ already."""
+        return self.saved is not None and self.stored is None
 
     def describe(self) -> str:
         data = self.training.summary
@@ -134,13 +146,29 @@ def _check_lora(config: Config, source: ModelSource) -> None:
         )
 
 
+def _check_size(config: Config, source: ModelSource, world: World) -> None:
+    """Collective. A forecast may be wrong, but no layout holds less than this."""
+    cluster, model = cluster_of(world), Footprint.of(source)
+    quantized, trained = sum(model.quantized), sum(model.trained)
+    least = 2 * (sum(model.parameters) - quantized) + quantized / 2 + (0 if config.offload_optimizer else 4 * trained)
+    if least > (memory := cluster.device_bytes * world.size):
+        raise UserError(
+            f"{source.name} has {sum(model.parameters):,} parameters, which need at least {least / GIB:,.0f} GiB to "
+            f"train, and this job's {counted(world.size, 'rank')} {'has' if world.size == 1 else 'have'} "
+            f"{memory / GIB:,.0f}. `pipetune plan` shows what fits."
+        )
+
+
 def set_up_run(
     config: Config, ds_cfg: dict[str, Any], source: ModelSource, checkpoints: CheckpointManager, world: World
 ) -> RunSetup:
     """Collective. Starts from the newest checkpoint that is whole, if there is one."""
     _check_lora(config, source)
+    _check_size(config, source, world)
     setup = _newest_setup(config, ds_cfg, source, checkpoints, world)
     source.add_stop_tokens(setup.state.end_tokens)  # a resumed run may have had other data before
+    if not setup.is_finished:
+        run_and_agree(world.channel, lambda: rehearse_save(source, setup.numerics.dtype), world.rank == 0)
     return setup
 
 
@@ -150,7 +178,7 @@ def _newest_setup(
     for saved in checkpoints.candidates():
         setup = _setup_from(saved, config, ds_cfg, source, world)
         is_at_end = setup.stopped_early or setup.state.step >= setup.lr_schedule.total_steps
-        if is_at_end and checkpoints.has_final(saved):
+        if is_at_end and checkpoints.has_final(saved, setup.state.earlier_best(config)):
             return setup
         names = _needed_files(saved, config, source, setup.layout, world)
         if folder := checkpoints.fetch(saved, names):
@@ -165,7 +193,7 @@ def _setup_from(
     before = RunState.from_json(saved.state) if saved else None
     kept_batch = before.batch.global_batch_size if before and before.batch.was_set_as_in(config) else None
     numerics = choose_numerics(config, source, world, possible_grids(config, source, world.hosts)[0].copies)
-    settings = record_settings(config)
+    given = config
     if not numerics.backend.fuses_blocks:  # The layout has to suit the block that passed its trial.
         config = config.with_settings(fused_blocks=False)
     # The schedule decides which ranks read the data, so it is chosen without it.
@@ -182,19 +210,22 @@ def _setup_from(
         model=describe_model(source, layout, world, before.model if before else None),
         data=describe_data(config, training.summary),
         batch=Batch(grid.batch.global_batch_size, config.gradient_accumulation_steps, config.micro_batch_rows),
-        settings=settings,
+        settings=record_settings(given),
         end_tokens=list(training.summary.end_token_ids),
     )
     state.run_id = world.channel.gather(state.run_id)[0]
     notes: list[str] = []
+    recorded: dict[str, str] = {}
     if saved:
         state, notes = continued_state(saved, state, config)
-        own_folder = Path(config.require("output_dir")).expanduser() if saved.own else None
-        changes = describe_changes(saved_settings(saved.state, own_folder), config)
-        notes = [*changes, *notes, *warnings, *overshoot_warning(state, config, training.summary.rows)]
+        check_not_past_the_end(state, config, training.summary.rows)
+        recorded = saved_settings(saved.state, Path(config.require("output_dir")).expanduser() if saved.own else None)
+        notes = [*describe_changes(recorded, given), *notes, *warnings]
 
     lr_schedule = LRSchedule.of(config, state.total_steps(config, training.summary.rows))
     early_stop = evaluator and BestTracker(config, evaluator.basis).reason_to_stop(state)
+    if before and (early_stop or state.step >= lr_schedule.total_steps):
+        check_same_result(before, recorded, state, config)
     if early_stop:
         notes.append(f"early_stopping ends the run here, since {early_stop}. Raise it, or set it to 0, to go on.")
     ds_config = build_ds_config(config, ds_cfg, grid, numerics, lr_schedule, Footprint.of(source, grid.tensor))
@@ -223,8 +254,7 @@ def _decided_once(world: World, decide: Callable[[], T]) -> T:
 
 def _needed_files(saved: ResumePoint, config: Config, source: ModelSource, layout: Layout, world: World) -> list[str]:
     """The files of the checkpoint that this rank reads."""
-    layers = [layer for layer in layers_to_read(source, layout, world.rank) if source.trained_shapes(layer)]
-    weights = [source.checkpoint_file(layer) for layer in layers]
+    weights = weight_files(source, layout, world.rank)
     optional = [optimizer_file(name) for name in weights]
     if world.rank == 0:
         optional += objective_of(config).files_to_resume(saved.state["data"])

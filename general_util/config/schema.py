@@ -74,7 +74,7 @@ class Config(Section):
     liger: bool
     activation_checkpointing: Literal["auto", "elementwise", "keep_attention"] | bool
     offload_activations: bool
-    quantize: Literal["nf4"] | None
+    quantize: Literal["nf4", False] | None
     lora: Lora
 
     objective: Literal["sft", "dpo"]

@@ -39,11 +39,19 @@ UNCUTTABLE = {
 }
 # These point at code and files that do not travel with the saved model.
 LEFT_BEHIND = {"auto_map", "custom_pipelines", "transformers_weights", "name_or_path"}
+STUB = {"model_type", "vocab_size", "dtype", "eos_token_id"}
 
 
 def portable(settings: dict[str, Any]) -> dict[str, Any]:
     """The settings without what belongs to the machine that saved them, such as `_name_or_path`."""
-    return {key: value for key, value in settings.items() if not key.startswith("_") and key not in LEFT_BEHIND}
+    kept = {key: value for key, value in settings.items() if not key.startswith("_") and key not in LEFT_BEHIND}
+    # Stored checkpoints of a flat config have a stub of a text_config, which would put defaults in all sizes' places.
+    if isinstance(stub := kept.get(TEXT), dict) and "vocab_size" in stub and stub.keys() <= STUB:
+        flat = {key: value for key, value in (kept | stub).items() if key != TEXT} | {
+            "model_type": kept.get("model_type")
+        }
+        return flat if is_flat(flat) else kept
+    return kept
 
 
 def is_wrapper(settings: dict[str, Any]) -> bool:
@@ -52,15 +60,25 @@ def is_wrapper(settings: dict[str, Any]) -> bool:
     return isinstance(kind, str) and kind in CONFIG_MAPPING and TEXT in CONFIG_MAPPING[kind].sub_configs
 
 
+def is_flat(settings: dict[str, Any]) -> bool:
+    """Whether a wrapper's text model has its settings at the top level, as in Qwen2-VL's published configs."""
+    if not is_wrapper(settings) or settings.get(TEXT) or not isinstance(rows := settings.get("vocab_size"), int):
+        return False
+    return bool(parse_whole(settings | {"vocab_size": rows + 1}, "config.json").text_config.vocab_size == rows + 1)
+
+
 def text_settings(settings: dict[str, Any]) -> dict[str, Any]:
-    """The settings of the text model alone."""
+    """The settings of the text model alone. Those of a flat config include the wrapper's."""
     if not is_wrapper(settings):
         return settings
-    given = settings.get(TEXT) or {}
-    return given if "model_type" in given else given | {"model_type": parse_whole(settings, "").text_config.model_type}
+    if "model_type" in (given := settings.get(TEXT) or {}):
+        return given
+    return (settings if is_flat(settings) else given) | {"model_type": parse_whole(settings, "").text_config.model_type}
 
 
 def with_text_settings(settings: dict[str, Any], text: dict[str, Any]) -> dict[str, Any]:
+    if is_flat(settings):
+        return text | {"model_type": settings["model_type"]}
     return settings | {TEXT: text} if is_wrapper(settings) else text
 
 

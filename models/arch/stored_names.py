@@ -6,6 +6,7 @@ matrix for each expert where the class has one stacked tensor. The rules are app
 where each piece goes, so that a rank can later read just the pieces that it needs.
 """
 
+import copy
 import functools
 import importlib
 import json
@@ -143,6 +144,25 @@ class StoredNames:
         ):
             return True
         return self.is_wrapper and not own.startswith((self._text, *self._prefixes.values()))
+
+    def others(self, seed: int | None = None) -> dict[str, Tensor]:
+        """A wrapper's other parts under their files' keys: on the meta device, or as transformers draws them."""
+        names = self._in_class.keys() - set(self._ours.values())
+        tensors = self._in_class if seed is None else self._drawn(seed)
+        if any(name not in tensors or tensors[name].shape != self._in_class[name].shape for name in names):
+            raise UserError(
+                f"from_scratch=true cannot start the other parts of a {self._kind} model. Use its text model."
+            )
+        own = {name: tensors[name].clone() for name in sorted(names)}
+        return _lazily("core_model_loading").revert_weight_conversion(self._model, own)
+
+    def _drawn(self, seed: int) -> dict[str, Tensor]:
+        """The whole model's tensors, with next to nothing of the text model."""
+        config = copy.deepcopy(self._model.config)
+        config.get_text_config().update({"num_hidden_layers": 0, "vocab_size": 1})
+        with torch.random.fork_rng([]), torch.device("cpu"):
+            torch.default_generator.manual_seed(seed)
+            return type(self._model)._from_config(config).state_dict()
 
     @cached_property
     def _rules(self) -> list[Any]:

@@ -21,10 +21,16 @@ PROCESSOR_TEMPLATE = "chat_template.json"
 
 
 class KeyMapping:
-    def __init__(self, settings: dict[str, Any], files: ModelFiles, weights: Weights | None) -> None:
-        self._settings, self._files, self._weights = settings, files, weights
+    def __init__(self, settings: dict[str, Any], files: ModelFiles, weights: Weights | None, seed: int = 0) -> None:
+        """Without `weights`, a wrapper's other parts are drawn from `seed`."""
+        self._settings, self._files, self._weights, self._seed = settings, files, weights, seed
         self.is_wrapper = is_wrapper(settings)
-        self.other_keys: list[str] = weights.others if weights else []
+
+    @cached_property
+    def other_keys(self) -> list[str]:
+        if self._weights:
+            return self._weights.others
+        return list(self.names.others()) if self.is_wrapper else []
 
     @cached_property
     def names(self) -> StoredNames:
@@ -46,13 +52,17 @@ class KeyMapping:
         return {key: tuple(part.shape) for key, part in parts.items()}
 
     def other_shapes(self) -> dict[str, Shape]:
-        return {key: self._weights.other_info(key).shape for key in self.other_keys} if self._weights else {}
+        if self._weights:
+            return {key: self._weights.other_info(key).shape for key in self.other_keys}
+        return {key: tuple(tensor.shape) for key, tensor in self.names.others().items()} if self.is_wrapper else {}
 
     def other_size(self) -> int:
         return sum(map(math.prod, self.other_shapes().values()))
 
     def read_others(self) -> dict[str, Tensor]:
-        return {key: self._weights.read_other(key) for key in self.other_keys} if self._weights else {}
+        if self._weights:
+            return {key: self._weights.read_other(key) for key in self.other_keys}
+        return self.names.others(self._seed) if self.is_wrapper else {}
 
     def processor_files(self, with_template: bool) -> dict[str, bytes]:
         """The processor's own chat template would outrank a new one, so it is left out then."""

@@ -27,6 +27,7 @@ ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 ADAPTER_INDEX = "adapter.index.json"
 BASE_RECORD = "adapter_base.json"
+BASE_CONFIG_FOLDER = "base"  # has the base's config with the run's model_overrides, for transformers
 PREFIX = "base_model.model."
 
 # Of peft's settings, those that we follow or that change nothing once the adapter exists. Any other must be off.

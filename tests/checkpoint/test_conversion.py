@@ -145,14 +145,14 @@ def test_an_export_from_s3_keeps_no_more_than_a_layer_of_downloads(format, s3, u
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_only_one_layer_is_in_memory_at_a_time(format, untied, tmp_path, monkeypatch):
-    read, alive, counts = ModelSource.read, weakref.WeakValueDictionary(), []
+    read, alive, counts = ModelSource.read_base, weakref.WeakValueDictionary(), []
 
     def counting(source, name):
         alive[name] = tensor = read(source, name)
         counts.append(len(alive))
         return tensor
 
-    monkeypatch.setattr(ModelSource, "read", counting)
+    monkeypatch.setattr(ModelSource, "read_base", counting)
     convert(untied, tmp_path / "shards", format=format)
     assert max(counts) == len(list(stored.load(untied).model.layers[0].parameters()))
 

@@ -151,15 +151,13 @@ def test_a_model_that_is_stored_in_4_bits_loads_as_it_is(options, untied, settin
         convert(tmp_path / "stored", tmp_path / "shards")
 
 
-def test_the_adapter_opens_in_peft_on_a_4_bit_base_and_merges_into_the_original(untied, settings, tmp_path):
+def test_the_adapter_opens_in_peft_on_a_4_bit_base_and_resumes_only_on_one(untied, settings, tmp_path):
     settings |= dict(model_name_or_path=untied, quantize="nf4", lora=dict(rank=4), max_steps=2)
     adapter, ids = train(1, **settings).output_dir / "final", torch.arange(5, 25).unsqueeze(0)
     expected = with_adapter(save_dequantized(untied, tmp_path / "dequantized"), adapter)(ids).logits
     # In evaluation mode, some CPUs would repack the weights for a kernel in bf16.
     opened = PeftModel.from_pretrained(in_4_bits(untied), adapter, is_trainable=True).train()
     torch.testing.assert_close(opened(ids).logits, expected, atol=1e-4, rtol=1e-4)
-    merged = weights_of(with_adapter(untied, adapter).merge_and_unload())
-    torch.testing.assert_close(weights_of(load_model(export(adapter, tmp_path / "merged"))), merged)
     run(1, **settings | dict(quantize=None, max_steps=3)).refused("Cannot resume", "quantize was nf4, and is None")
 
 

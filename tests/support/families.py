@@ -1,5 +1,7 @@
 """A tiny model of each family beyond `tiny.FAMILIES`, with settings that make what is special in it matter."""
 
+import json
+
 import torch
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
@@ -99,6 +101,19 @@ CASES = DENSE | SPARSE | WRAPPED
 
 def save_case(name, folder, **changes):
     return tiny.save_model(folder, **dict(model_type=name, num_hidden_layers=4) | CASES[name] | changes)
+
+
+def save_flat_wrapper(kind, folder, blocks=2):
+    """Qwen2-VL or Qwen2.5-VL with its config as published: the text model's settings are at the top level."""
+    tower = dict(depth=1, num_heads=1, embed_dim=8, hidden_size=32, intermediate_size=8, out_hidden_size=32)
+    rope = dict(rope_type="default", rope_theta=1e4, mrope_section=[2, 1, 1])
+    text = dict(rope_parameters=rope, num_hidden_layers=blocks)
+    tiny.save_model(folder, **_inside(kind, f"{kind}_text", text, tower | dict(patch_size=2)))
+    settings = json.loads((folder / "config.json").read_text())
+    flat = {key: value for key, value in settings.pop("text_config").items() if key != "rope_parameters"} | settings
+    older = dict(rope_theta=1e4, rope_scaling=dict(type="mrope", mrope_section=[2, 1, 1]))
+    (folder / "config.json").write_text(json.dumps(flat | older))
+    return folder
 
 
 def balancing_loss(model, examples):

@@ -21,6 +21,7 @@ from .orpo import OrpoLoss, orpo_extras
 from .reference import References, attach_references, check_same_tokens
 
 REFERENCE_SETTING = "dpo.reference"
+START = "dpo_start"  # in the model's record: the checkpoint at which DPO began, if that was not at the model itself
 
 
 class Preference(Objective):
@@ -69,25 +70,30 @@ class Dpo(Preference):
     ) -> dict[str, Content]:
         """A resumed run takes its checkpoint's scores, whatever has become of the reference model."""
         known = {key: resumed.tensor(REFERENCE, key) for key in resumed.shapes(REFERENCE)} if resumed else {}
+        if run.saved and REFERENCE not in run.saved.manifest.files:  # It was trained under another objective.
+            model_record[START] = {"name": run.saved.address}
         name = self.config.dpo.reference
         if not name:
             model_record.pop("reference", None)
         elif model_record.get("reference", {}).get("name") != name:
             model_record["reference"] = {"name": name}
-        return {REFERENCE: self._attach(run, name, known, model_record.get("reference", model_record))}
+        identity = model_record.get("reference") or model_record.get(START)
+        return {REFERENCE: self._attach(run, identity and identity["name"], known, identity or model_record)}
 
     def prepare_evaluation(self, run: Preparation) -> None:
         """Unless dpo.reference names a model, a checkpoint is held against its own run's reference."""
         source, name, known, identity = run.source, self.config.dpo.reference, {}, None
-        files = source.adapter.stored.files if source.adapter and source.adapter.stored else source.files
+        files = source.own_files
         if not name and REFERENCE in files.names:
             with run.world.no_stall_timeout():
                 state, known = files.json(STATE), load_file(files.path(REFERENCE))
             named = state["data"].get(REFERENCE_SETTING)
-            identity = state["model"].get("reference", {"name": named}) if named else state["model"]
+            identity = (
+                state["model"].get("reference", {"name": named}) if named else state["model"].get(START, state["model"])
+            )
             if (trained_with := state["model"]["architecture"].get("quantize")) != source.quantize:
                 raise UserError(
-                    f"{source.name} was trained against a reference with quantize={trained_with or 'null'}. Set that, "
+                    f"{source.name} was trained against a reference with quantize={trained_with or 'false'}. Set that, "
                     "or set dpo.reference."
                 )
             name = identity.get("location", identity["name"])
@@ -117,7 +123,8 @@ class Dpo(Preference):
         """Without a name, it is the model that the run starts from."""
         if not name:
             return trained
-        return check_same_tokens(open_reference_model(self.config, name, keep_rows=trained.has_surplus_tokens), trained)
+        config = self.config.with_settings(quantize=trained.quantize) if trained.quantize else self.config
+        return check_same_tokens(open_reference_model(config, name, keep_rows=trained.has_surplus_tokens), trained)
 
 
 class Ipo(Dpo):

@@ -47,7 +47,7 @@ def card_for(location="/models/base", **settings):
     state = json.loads((SAMPLES / "fp32/checkpoint-2/state.json").read_text())
     state["model"] |= dict(name=location.lstrip("/"), location=location)
     return ModelCard(
-        card_of_run(state | {"settings": record_settings(config_from(**settings))}, None, "model").decode()
+        card_of_run(state | {"settings": record_settings(config_from(**settings))}, None, "model", "").decode()
     )
 
 
@@ -117,7 +117,7 @@ def test_no_setting_that_holds_text_reaches_the_card():
         pp_loss_fn={"_target_": "hunter2.f", "key": "hunter2"}, ds_cfg={"hunter2": 1}, columns={"ignore": ["hunter2"]}
     )
     for recorded in (record_settings(config_from()) | texts, record_settings(config_from(**hooks))):
-        text = card_of_run(state | {"settings": recorded}, None, "model").decode()
+        text = card_of_run(state | {"settings": recorded}, None, "model", "").decode()
         assert "hunter2" not in text and "set, not shown" in text
 
 
@@ -136,5 +136,5 @@ def test_stored_checkpoints_and_cards_are_still_understood(tmp_path):
     text = (export(SAMPLES / "fp32/checkpoint-2", tmp_path / "model") / "README.md").read_text()
     assert {"max_seq_length": ["32"], "global_batch_size": ["4"]}.items() <= cells(text).items()
     adapter = (SAMPLES / "card/README.md").read_text()
-    merged = ModelCard(as_merged(adapter))
+    merged = ModelCard(as_merged(adapter, "Load it.", None))
     assert is_ours(adapter) and "peft" not in merged.content and merged.data.base_model_relation == "finetune"

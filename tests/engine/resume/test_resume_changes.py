@@ -42,14 +42,13 @@ def test_a_resume_without_save_best_keeps_the_best(settings, token_file):
     assert sorted(path.name for path in folder.glob("checkpoint-*")) == ["checkpoint-1", "checkpoint-3"]
 
 
-def test_changed_settings_and_a_lower_end_are_named(settings):
+def test_changed_settings_are_named_and_a_run_can_end_where_it_is_but_not_before(settings):
     settings |= dict(global_batch_size=2)
     run(1, max_steps=5, callbacks=[hook("StopAfter", step=3)], **settings).ended_with(75)
-    warning = "warning: max_steps=2 ends at step 2, but the run has reached step 3"
-    train(1, max_steps=2, **settings).ended_with(0, warning, "max_steps was 5, and is 2", "Done")
-    finished = train(1, num_train_epochs=0.1, **settings | dict(learning_rate=0.1, lora=dict(rank=0)))
-    finished.ended_with(0, "has finished", "learning_rate was 0.5, and is 0.1", "num_train_epochs=0.1 ends at step 1")
-    assert "seed" not in finished.output
+    run(1, max_steps=2, **settings).refused("max_steps=2 ends at step 2, but the run has reached step 3", "max_steps=3")
+    ended = train(1, max_steps=3, **settings).ended_with(0, "max_steps was 5, and is 3", "Done")
+    assert "seed" not in ended.output
+    run(1, num_train_epochs=0.1, **settings).refused("num_train_epochs=0.1 ends at step 1")
 
 
 def test_a_checkpoint_with_no_record_is_held_against_the_runs_last_settings(tmp_path):

@@ -5,19 +5,22 @@ import shutil
 from types import SimpleNamespace
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import settings as property_settings
 from hypothesis import strategies as st
 
+from pipetune.checkpoint.conversion import export
 from pipetune.engine.run_state import Batch, Best, RunState
 from pipetune.engine.train.best_checkpoint import BestTracker
 from pipetune.general_util.config.loading import config_from, load_config
 from pipetune.general_util.errors import UserError
+from pipetune.general_util.text import counted
 from support import tiny
 from support.commands import TESTS
 from support.plugins import hook
-from support.ranks import run, train
-from support.reference import assert_same_update, train_plainly
+from support.ranks import PerRank, run, train
+from support.reference import assert_same_update, stored_tensors, train_plainly
 
 
 def stop_of_transformers(values, patience, greater_is_better=False):
@@ -83,10 +86,51 @@ def test_a_run_stops_early_across_a_resume_and_has_then_finished(settings, tmp_p
     run(1, callbacks=[hook("StopAfter", step=last - 1)], **settings).ended_with(75)
     result = train(2, **settings).ended_with(0, f"Stopped early, after step {last}", f"on step {last - 3}'s")
     assert steps_with(result, "loss") == steps_with(result, "eval_loss") == list(range(1, last + 1))
-    assert_same_update(result.output_dir / "final", train_plainly(settings, stop=last))
+    assert_same_update(result.output_dir / "final", train_plainly(settings, stop=last - 3))
+    assert f"The model of step {last - 3} is in" in result.output
+    assert f"for {counted(last - 3, 'step')}," in (result.output_dir / "final/README.md").read_text()
     again = train(1, **settings).ended_with(0, f"has finished, at step {last}", "Raise it, or set it to 0")
     assert again.metrics == result.metrics
     assert steps_with(train(1, **settings | dict(early_stopping=0)), "loss")[-1] == 14
+
+
+@pytest.mark.quick_cases("0")
+@pytest.mark.parametrize("rank", [0, 2])
+def test_the_best_is_delivered_at_max_steps_too_though_only_s3_has_it(rank, settings, s3, tmp_path):
+    """The highest loss counts as best, which is the first."""
+    settings |= dict(eval_file=settings["train_file"], eval_steps=1, best_direction="max", early_stopping=9)
+    settings |= dict(
+        aws_output_bucket=f"{s3.address}/run", save_total_limit=1, lora=dict(rank=rank), learning_rate=0.05
+    )
+    run(2, callbacks=[hook("StopAfter", step=2)], env=s3.env, **settings).ended_with(75)
+    best = export(settings["output_dir"] / "checkpoint-1", tmp_path / "best", adapter=bool(rank))
+    shutil.rmtree(settings["output_dir"])
+    final = train(3, env=s3.env, **settings).ended_with(0, "of step 1 is in").output_dir / "final"
+    torch.testing.assert_close(stored_tensors(final), stored_tensors(best), rtol=0, atol=0)
+
+    train(1, env=s3.env, **settings).ended_with(0, "has finished, at step 3")
+    run(1, env=s3.env, **settings | dict(best_direction="min")).refused("best_direction was max, and is min")
+    train(1, env=s3.env, **settings | dict(early_stopping=0))
+    last = export(settings["output_dir"] / "checkpoint-3", tmp_path / "last", adapter=bool(rank))
+    torch.testing.assert_close(stored_tensors(final), stored_tensors(last), rtol=0, atol=0)
+
+
+@pytest.mark.slow
+def test_the_best_is_delivered_from_hosts_that_have_swapped_stages_and_share_no_disk(settings, tmp_path):
+    settings |= dict(eval_file=settings["train_file"], eval_steps=1, best_direction="max", early_stopping=9)
+    settings |= dict(learning_rate=0.05, schedule="1f1b")
+    first, second = (dict(output_dir=PerRank(tmp_path / host for host in hosts)) for hosts in ("ab", "ba"))
+    run(2, hosts=["a", "b"], callbacks=[hook("StopAfter", step=2)], **settings | first).ended_with(75)
+    train(2, hosts=["b", "a"], **settings | second).ended_with(0, "The model of step 1 is in")
+    assert_same_update(tmp_path / "b/final", train_plainly(settings, stop=1))
+
+
+def test_a_best_checkpoint_that_is_gone_is_an_error(settings):
+    settings |= dict(eval_file=settings["train_file"], eval_steps=1, best_direction="max", early_stopping=9)
+    settings["learning_rate"] = 0.05
+    run(1, callbacks=[hook("StopAfter", step=2)], **settings).ended_with(75)
+    shutil.rmtree(settings["output_dir"] / "checkpoint-1")
+    run(1, **settings).refused("checkpoint-1 is gone", "early_stopping=0 and max_steps=3")
 
 
 @pytest.mark.slow

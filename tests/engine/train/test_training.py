@@ -102,11 +102,11 @@ def test_hosts_with_different_data_are_refused(settings, tmp_path):
     run(2, schedule="1f1b", **settings).refused("train_file differs")
 
 
-def test_a_chat_model_comes_back_in_its_dtype_with_its_new_tokens(settings, tmp_path):
+def test_a_chat_model_comes_back_with_its_new_tokens(settings, tmp_path):
     model = tiny.save_model(tmp_path / "model", torch.bfloat16)
     rows = [{"prompt": "a<tool>", "completion": "<tool>b"}] * 4
     settings |= dict(model_name_or_path=model, train_file=tiny.write_jsonl(tmp_path / "chat.jsonl", rows))
-    train(2, extended_vocab=["<tool>"], **settings)
+    train(2, extended_vocab=["<tool>"], precision="bf16", **settings)
     final = settings["output_dir"] / "final"
     assert {tensor.dtype for tensor in stored_tensors(final).values()} == {torch.bfloat16}
     assert load_model(final).lm_head.out_features == tiny.VOCAB_SIZE + 1

@@ -11,9 +11,9 @@ from safetensors.torch import load_file
 
 from pipetune.checkpoint.conversion import export
 from pipetune.checkpoint.open_model import open_model
+from pipetune.engine.train.unlearned_tokens import unlearned_tokens
 from pipetune.general_util.config.loading import config_from
 from pipetune.general_util.errors import UserError
-from pipetune.models.lora.linear import unlearned_tokens
 from support import tiny
 from support.adapters import assert_like_peft, pefts_own_error_in_bf16, save_adapter, with_adapter
 from support.generating import answer_cases, answers_of, plain_answers, uneven_prompts
@@ -258,14 +258,14 @@ def test_added_tokens_train_and_survive_the_merge(settings, untied, tmp_path):
     assert len(head) == tiny.VOCAB_SIZE + 1 and not torch.allclose(head[-1], head[:-1].mean(0), atol=1e-3)
 
 
-def test_tokens_that_the_base_never_learned_are_named(settings, untied, tmp_path):
+@pytest.mark.parametrize("table", ["model.embed_tokens.weight", "lm_head.weight"])
+def test_an_end_token_that_the_base_never_learned_is_refused_unless_it_trains(table, settings, untied, tmp_path):
     tensors = stored_tensors(untied)
-    tensors["model.embed_tokens.weight"][[1, 3]] *= 1e-4  # the data does not use the first of them
-    settings |= dict(
-        model_name_or_path=with_tensors(untied, tmp_path / "base", tensors), max_steps=1, lora=dict(rank=2)
-    )
+    tensors[table][[1, 3]] *= 1e-4  # the data does not use the first of them
+    settings |= dict(model_name_or_path=with_tensors(untied, tmp_path / "base", tensors), max_steps=1)
     settings["train_file"] = tiny.write_jsonl(tmp_path / "rows.jsonl", [{"prompt": "a", "completion": "b"}])
-    assert "warning: the data uses '<|end|>', which" in train(1, **settings).output
+    run(2, lora=dict(rank=2), **settings).refused("The replies have '<|end|>', which", "lora.train_modules=")
+    train(1, lora=dict(rank=2, train_modules=["embed_tokens", "lm_head"]), **settings)
 
 
 @pytest.mark.parametrize(("name", "expected"), [("SmolLM2-135M", [1, 2]), ("SmolLM2-135M-Instruct", [])])

@@ -1,0 +1,70 @@
+"""A card's lines that load the very model that was trained."""
+
+import re
+from typing import Literal
+
+from pipetune.models.lora.peft_format import BASE_CONFIG_FOLDER
+from pipetune.models.source import ModelSource
+
+Form = Literal["model", "adapter", "merged"]
+"""Whole weights, a LoRA adapter, or whole weights into which one was merged."""
+
+ADAPTER = "This is a LoRA adapter, which needs its base model."
+MERGED = "The LoRA adapter is merged into these weights."
+ADAPTER_USAGE = re.compile(rf"{re.escape(ADAPTER)}[^`]*```\w+\r?\n.*?\n```", re.DOTALL)
+"""Finds an adapter's lines in a stored card, of any release."""
+IN_4_BITS = 'BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)'
+
+
+def usage_of(source: ModelSource, form: Form) -> str:
+    # The classes for causal language models drop a wrapper's other parts, or do not know its type.
+    loader = "AutoModelForImageTextToText" if source.key_mapping.is_wrapper else "AutoModelForCausalLM"
+    if form == "adapter":
+        return _of_adapter(source, loader)
+    code = _code(
+        f"from transformers import {loader}, AutoTokenizer\n",
+        f"model = {loader}.from_pretrained(FOLDER_OR_REPO)",
+    )
+    return f"{MERGED}\n\n{code}" if form == "merged" else code
+
+
+def _of_adapter(source: ModelSource, loader: str) -> str:
+    if source.quantize and not _is_quantized_as_by_transformers(source):
+        reason = "transformers cannot quantise that as it was in training, so merge the two."
+        return f"{ADAPTER} {reason}\n\n```sh\npipetune export FOLDER_OR_REPO merged\n```"
+    imports, keywords = [loader, "AutoTokenizer", "GenerationConfig"], ["revision=adapter.revision"]
+    if source.overrides:
+        imports.append("AutoConfig")
+        keywords.append(f'config=AutoConfig.from_pretrained(FOLDER_OR_REPO, subfolder="{BASE_CONFIG_FOLDER}")')
+    if source.quantize:
+        imports.append("BitsAndBytesConfig")
+        keywords.append(f"quantization_config={IN_4_BITS}")
+    rows = source.config.vocab_size
+    return f"{ADAPTER}\n\n" + _code(
+        "from peft import PeftConfig, PeftModel",
+        f"from transformers import {', '.join(sorted(imports))}\n",
+        "adapter = PeftConfig.from_pretrained(FOLDER_OR_REPO)",
+        f"base = {loader}.from_pretrained(",
+        "    adapter.base_model_name_or_path,  # or your own copy of it",
+        *(f"    {keyword}," for keyword in keywords),
+        ")",
+        *([f"base.resize_token_embeddings({rows}, mean_resizing=False)"] if rows != source.stored_rows else []),
+        "base.generation_config = GenerationConfig.from_pretrained(FOLDER_OR_REPO)",
+        "model = PeftModel.from_pretrained(base, FOLDER_OR_REPO)",
+        has_tokenizer=source.tokenizer is not None,
+    )
+
+
+def _is_quantized_as_by_transformers(source: ModelSource) -> bool:
+    """It takes every linear layer of a block, and no stacked experts."""
+    specs = [spec for specs in source.layer_specs[1:-1] for spec in specs]
+    assert source.adapter
+    return not any(
+        spec.is_quantized if len(spec.shape) == 3 else len(spec.shape) == 2 and spec.name in source.adapter.full
+        for spec in specs
+    )
+
+
+def _code(*lines: str, has_tokenizer: bool = True) -> str:
+    tokenizer = ["tokenizer = AutoTokenizer.from_pretrained(FOLDER_OR_REPO)"] if has_tokenizer else []
+    return "\n".join(["```python", *lines, *tokenizer, "```"])
