@@ -20,6 +20,8 @@ Key = Sequence[str]
 _INTEGER = re.compile(r"[-+]?[0-9]+(_[0-9]+)*")
 _FLOAT = re.compile(r"[-+]?([0-9]+(_[0-9]+)*\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
 _WORDS = {"null": None, "true": True, "false": False}
+_ALIKE_WORDS, _ALIKE_KEYS = 0.75, 0.93  # difflib's ratios: one wrong letter in four, and one in a whole key
+_MOST_SUGGESTIONS = 3
 _LIST_ITEM = re.compile(r"""\s*(?:("(?:[^"\\]|\\.)*")|'([^']*)'|((?:\[[^\[\]]*\]|\$\{[^{}]*\}|[^,])*?))\s*(?:,|\Z)""")
 
 
@@ -80,18 +82,43 @@ def nearest_key(name: str, closeness: float = 0.6) -> str | None:
     """The setting that another tool's name or a misspelt one stands for. `closeness` is difflib's cutoff."""
     if name in FOREIGN_KEYS:
         return FOREIGN_KEYS[name].ours
-    return next(iter(difflib.get_close_matches(name.lower(), list(all_keys()), 1, closeness)), None)
+    keys = list(all_keys())
+    similar = difflib.get_close_matches(name.lower(), keys, len(keys), closeness)
+    return next((key for key in similar if _is_misspelling(name, key)), None)
+
+
+def _words(name: str) -> list[str]:
+    return re.findall(r"[a-z0-9]+", name.lower())
+
+
+def _is_misspelling(name: str, key: str) -> bool:
+    """Whether each word is the key's, but for a slip. Shared letters or one shared word do not make it so."""
+    given, wanted = _words(name), _words(key)
+    if len(given) != len(wanted):  # A separator is missing, or there is one too many.
+        return _likeness("".join(given), "".join(wanted)) >= _ALIKE_KEYS
+    return sorted(given) == sorted(wanted) or all(map(_is_slip, given, wanted))
+
+
+def _is_slip(word: str, wanted: str) -> bool:
+    is_abbreviation = len(word) >= 3 and wanted.startswith(word)
+    return is_abbreviation or sorted(word) == sorted(wanted) or _likeness(word, wanted) >= _ALIKE_WORDS
+
+
+def _likeness(first: str, second: str) -> float:
+    return difflib.SequenceMatcher(None, first, second).ratio()
 
 
 def _advice(name: str) -> str:
-    if nearest := nearest_key(name):
+    if nearest := nearest_key(name) or nearest_key(name.replace(".", "_")):
         return f"Did you mean {nearest}?"
-    if foreign := FOREIGN_KEYS.get(name.partition(".")[0]):
+    if foreign := FOREIGN_KEYS.get(name.replace(".", "_")) or FOREIGN_KEYS.get(name.partition(".")[0]):
         if foreign.ours:
             return f"See {foreign.ours}."
         return f"Remove it: {foreign.needless or foreign.missing}."
-    if longer := [key for key in all_keys() if name and name.lower() in key]:
-        return f"Did you mean {longer[0]}?"
+    words = f" {' '.join(_words(name))} "
+    longer = [key for key in all_keys() if words in f" {' '.join(_words(key))} "]
+    if 0 < len(longer) <= _MOST_SUGGESTIONS:
+        return f"Did you mean {' or '.join(longer)}?"
     return "`pipetune train --list-keys` shows them all."
 
 
