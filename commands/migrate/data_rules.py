@@ -5,20 +5,24 @@ import os
 from pathlib import Path
 from typing import Any
 
-from pipetune.general_util.config.loading import config_from
 from pipetune.general_util.errors import PipetuneError
 from pipetune.general_util.text import decode_text
 
 from .draft import Draft, as_list
+from .tools import AXOLOTL, LLAMA_FACTORY, TRL_SFT
 
 _FILE_SUFFIXES = {".json", ".jsonl", ".parquet", ".arrow", ".csv", ".tsv", ".txt", ".gz", ".zst"}
 _LOADERS = ("json", "parquet", "csv", "arrow", "text")
 _TEMPLATES = ("chatml", "llama3")
-_KNOWN_ROW_TYPES = ("alpaca", "chat_template", "completion", "sharegpt", "chatml", "llama3")
+_KNOWN_ROW_TYPES = ("alpaca", "chat_template", "completion", "sharegpt", "chatml", "llama3", "pretrain")
 
 
 def sources(draft: Draft) -> None:
-    for name, key in {"datasets": "train_file", "test_datasets": "eval_file"}.items():
+    for name, key in {
+        "datasets": "train_file",
+        "pretraining_dataset": "train_file",
+        "test_datasets": "eval_file",
+    }.items():
         draft.put(
             key, _one_or_list([path for entry in as_list(draft.take(name)) for path in _entry(draft, name, entry)])
         )
@@ -27,8 +31,10 @@ def sources(draft: Draft) -> None:
         for name, key in {"dataset": "train_file", "eval_dataset": "eval_file"}.items():
             found = [_registered(draft, folder, str(each)) for each in as_list(draft.take(name))]
             draft.put(key, _one_or_list([path for path in found if path]))
+    if draft.has("datasets"):
+        draft.skip("datasets wins", "dataset_name")
     if "dataset_name" in draft.left:
-        name, subset = str(draft.value("dataset_name")), draft.take("dataset_config")
+        name, subset = str(draft.value("dataset_name")), draft.take("dataset_config", "dataset_config_name")
         if _is_local(name):
             draft.carry("dataset_name", "train_file")
         else:
@@ -38,23 +44,28 @@ def sources(draft: Draft) -> None:
     draft.skip("no split of a data set on the hub is read", "dataset_train_split", "dataset_test_split", "dataset_dir")
     if draft.value("dataset_text_field") == "text":
         draft.skip("that is where pipetune looks", "dataset_text_field")
-    if (share := draft.take("val_set_size", "val_size")) and isinstance(share, float) and share < 1:
+    if (share := draft.take("val_set_size", "val_size", "test_split_size")) and isinstance(share, float) and share < 1:
         draft.put("eval_fraction", share)
     elif share:
         draft.cannot("a number of held-out rows", "give their share as eval_fraction")
+    if draft.take("mix_strategy") not in (None, "concat"):
+        draft.left.pop("interleave_probs", None)
+        draft.cannot("mix_strategy", "an epoch holds each data set once. train_weights repeats or thins them")
 
 
 def _entry(draft: Draft, key: str, entry: Any) -> list[str]:
     """The sources of one of axolotl's or TRL's data sets."""
+    if isinstance(entry, str) and key == "pretraining_dataset":
+        entry = {"path": entry}
     if not isinstance(entry, dict) or "path" not in entry:
         draft.cannot(key, "an item has no path")
         return []
     entry = {name: value for name, value in entry.items() if value is not None and name != "ds_type"}
     path, files = str(entry.pop("path")), list(map(str, as_list(entry.pop("data_files", None))))
-    subset, split, kind = entry.pop("name", None), entry.pop("split", None), entry.pop("type", "alpaca")
+    subset, split, kind = entry.pop("name", None), entry.pop("split", None), entry.pop("type", None)
     if kind == "alpaca":
         draft.notes.changed.append("Alpaca rows become a user's and an assistant's message, without Alpaca's preamble.")
-    elif not str(kind).startswith(_KNOWN_ROW_TYPES):
+    elif kind and not str(kind).startswith(_KNOWN_ROW_TYPES):
         draft.cannot(
             f"{key}: type", "pipetune knows a row by its fields. For others, set columns.prompt and columns.completion"
         )
@@ -87,6 +98,8 @@ def _registered(draft: Draft, folder: Path, name: str) -> str | None:
             return name
         draft.cannot(f"the data set {name}", f"{index} gives no file for it. Add its path by hand")
         return None
+    if entry.get("num_samples"):
+        draft.cannot(f"num_samples of {name}", "a data set is read whole. train_weights repeats or thins it")
     if {"columns", "tags"} & entry.keys():
         draft.notes.changed.append(
             f"pipetune knows the rows of {name} by their fields, not by {index}. Check with `pipetune data`."
@@ -127,46 +140,77 @@ def template_tokens(draft: Draft) -> None:
     ours = draft.ours
     if ours.get("chat_template") not in _TEMPLATES or "lora.rank" not in ours or "lora.train_modules" in ours:
         return
-    from pipetune.checkpoint.open_model import open_model_outline  # It imports torch.
-
-    model = next((draft.value(name) for name, key in draft.renamed.items() if key == "model_name_or_path"), None)
     remedy = "lora.train_modules has the embedding and the head, which takes more memory"
-    try:
-        plain, chatting = (
-            open_model_outline(config_from(model_name_or_path=model, chat_template=name), is_proven=False).tokenizer
-            for name in (None, ours["chat_template"])
-        )
-    except PipetuneError:
-        draft.notes.changed.append(
-            f"The model cannot be opened here. If it lacks the template's tokens, see that {remedy}."
-        )
+    if draft.model is None or (with_template := draft.open_model(ours["chat_template"])) is None:
+        draft.notes.unchecked.append(f"if it lacks the template's tokens, see that {remedy}")
         return
+    plain, chatting = draft.model.tokenizer, with_template.tokenizer
     if plain is not None and chatting is not None and len(plain) < len(chatting):
         draft.put("lora.train_modules", ["embed_tokens", "lm_head"])
         draft.notes.changed.append(f"The template's tokens are new to the model, so {remedy}.")
 
 
 def supervision(draft: Draft) -> None:
-    only_replies = [draft.take(name) for name in ("assistant_only_loss", "completion_only_loss")]
-    if draft.take("train_on_inputs", "train_on_prompt") or only_replies[1] is False:
-        draft.put("train_on", "all")
-    elif draft.has("dataset_name") and not any(only_replies) and "objective" not in draft.ours:
-        draft.notes.changed.append(
-            "In conversations, only replies are trained. TRL trains all their tokens: train_on=all."
-        )
+    only_replies, only_completions = draft.take("assistant_only_loss"), draft.take("completion_only_loss")
+    trains_prompts = draft.take("train_on_inputs", "train_on_prompt")
+    if not draft.has_pairs and not only_replies and not only_completions:
+        if trains_prompts or only_completions is False:
+            draft.put("train_on", "all")
+        elif draft.tool is TRL_SFT and not draft.has("train_on"):
+            _supervision_of_trl(draft)
     if draft.take("mask_history"):
         draft.put("train_on", "last_reply")
     if (too_long := draft.take("excess_length_strategy")) is not None:
         draft.put("too_long", "error" if too_long == "raise" else too_long)
-    if draft.take("disable_shuffling"):
+    if draft.tool.is_trl and draft.theirs.get("max_length", 0) is None:
+        draft.put("too_long", "error")
+        draft.cannot("max_length: null", "rows have a limit. too_long is error, so raise max_seq_length until all fit")
+    if draft.take("truncation_mode") not in (None, "keep_start"):
+        draft.cannot("truncation_mode", "truncation keeps a row's start")
+    if draft.take("disable_shuffling", "curriculum_sampling") or draft.value("train_sampling_strategy") == "sequential":
         draft.put("shuffle", False)
-    draft.skip("pipetune shuffles in each epoch, unless shuffle=false", "shuffle_dataset")
+    draft.skip("pipetune shuffles in each epoch, unless shuffle=false", "shuffle_dataset", "train_sampling_strategy")
+
+
+def _supervision_of_trl(draft: Draft) -> None:
+    """TRL trains every token, unless the first row has a prompt and a completion."""
+    fields = _first_row(draft)
+    if fields is None or not {"prompt", "completion"} <= fields:
+        draft.default("train_on", "all")
+    if fields is None:
+        draft.notes.changed.append(
+            "The data cannot be read here, so train_on is all, as in TRL for conversations and text. If the rows have "
+            "a prompt and a completion, TRL trains only the completion: set train_on=replies."
+        )
+    elif "text" in fields:
+        draft.notes.changed.append("A text longer than max_seq_length is split and trained whole. TRL cuts it off.")
+
+
+def _first_row(draft: Draft) -> set[str] | None:
+    """Its fields, if the data is on this host."""
+    from pipetune.data.formats.detection import detect, read
+    from pipetune.data.sources.local import list_local
+
+    source = draft.current("train_file", with_environment=True)
+    try:
+        path, name = list_local("train_file", str(source[0] if isinstance(source, list) else source)).files[0]
+        _, row = next(read(path, name, detect(path, name)[0]))
+        row = json.loads(row) if isinstance(row, str | bytes) else row
+    except (PipetuneError, OSError, ValueError, IndexError, StopIteration):
+        return None
+    return set(row) if isinstance(row, dict) else None
 
 
 def packing(draft: Draft) -> None:
     wanted = [draft.take(name) for name in ("packing", "sample_packing", "neat_packing")]
-    draft.put("packing", any(wanted))
-    if not any(wanted):
+    is_pretraining = draft.value("stage") == "pt" or (draft.tool is AXOLOTL and draft.has("pretraining_dataset"))
+    if any(each is not None for each in wanted):
+        draft.put("packing", any(wanted))
+    else:
+        draft.default("packing", is_pretraining or draft.tool.defaults["packing"])
+    if not draft.ours["packing"]:
         draft.notes.changed.append(
             "packing is false, so that a batch counts examples as before. packing=true is faster, in larger steps."
         )
+    elif (draft.tool is LLAMA_FACTORY and not wanted[2]) or draft.value("packing_strategy") == "wrapped":
+        draft.notes.changed.append("The examples in a packed row do not see each other. There they did.")

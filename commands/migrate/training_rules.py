@@ -4,10 +4,12 @@ import re
 from typing import Any
 
 from pipetune.general_util.config.ds_cfg import implied_settings, read_ds_cfg
+from pipetune.general_util.config.loading import config_from
 from pipetune.general_util.config.overrides import scalar
 from pipetune.general_util.errors import UserError
 
 from .draft import Draft, as_list
+from .tools import AXOLOTL, AXOLOTL_LONGEST_WARMUP, SCRIPT
 
 _SCHEDULES = {
     **{name: name for name in ("cosine", "linear", "constant", "wsd")},
@@ -15,9 +17,16 @@ _SCHEDULES = {
     "cosine_with_min_lr": "cosine",
     "warmup_stable_decay": "wsd",
 }
-_SCHEDULE_ARGUMENTS = {"min_lr": "min_learning_rate", "num_decay_steps": "decay_steps"}
+_SCHEDULE_ARGUMENTS = {"min_lr": "min_learning_rate", "num_decay_steps": "decay_steps", "decay_type": "decay_shape"}
 _ADAMW = re.compile(r"adamw(_(torch(_fused|_xla)?|hf|apex_fused))?|fusedadam")
 _HOOKS = ("pp_loss_fn", "read_tensor_train", "collator", "callbacks")
+_LENGTHS = ("max_seq_length", "max_length", "max_seq_len")
+_METRICS = {
+    **dict.fromkeys(("acc", "mean_token_accuracy"), "accuracy"),
+    "perplexity": "ppl",
+    "rewards/accuracies": "reward_accuracy",
+    "rewards/margins": "reward_margin",
+}
 
 
 def optimizer(draft: Draft) -> None:
@@ -47,7 +56,7 @@ def schedule(draft: Draft) -> None:
         arguments.pop("min_lr_rate", None),
         arguments.pop("min_lr_ratio", None),
     ]
-    peak = draft.value("learning_rate") or draft.value("lr")
+    peak = draft.value("learning_rate") or draft.value("lr") or draft.tool.defaults.get("learning_rate")
     if ratio := next(filter(None, ratios), None):
         if isinstance(peak, int | float) and isinstance(ratio, int | float):
             draft.put("min_learning_rate", float(f"{peak * ratio:.12g}"))
@@ -60,10 +69,35 @@ def schedule(draft: Draft) -> None:
             draft.cannot(f"lr_scheduler_kwargs.{name}", "see the schedules in docs/training.md")
     if _is_share(draft.value("warmup_steps")):
         draft.put("warmup_proportion", draft.take("warmup_steps"))
-    if draft.value("warmup_steps"):
+    if draft.value("warmup_steps") or (draft.tool is AXOLOTL and draft.has("warmup_steps")):
         draft.skip("warmup_steps wins", "warmup_ratio", "warmup_proportion")
     if isinstance(steps := draft.value("max_steps"), int) and steps <= 0:
         draft.skip("it means no limit", "max_steps")
+
+
+def warmup(draft: Draft) -> None:
+    """Runs late, since a scheduler in `ds_cfg` replaces the tool's own, and the defaults have to be there."""
+    ours = draft.ours
+    if draft.tool is SCRIPT or "lr_scheduler" in draft.decided:
+        return
+    if "constant" in (draft.value("lr_scheduler"), draft.value("lr_scheduler_type")):
+        if any(ours.get(key) and key not in draft.notes.defaults for key in ("warmup_steps", "warmup_proportion")):
+            draft.notes.changed.append(
+                f"There is no warm-up, since {draft.tool.title} has none under the schedule constant, whatever the "
+                "file says. Here, warmup_steps would act."
+            )
+        draft.replace("warmup_steps", None)
+        draft.replace("warmup_proportion", None)
+    elif draft.tool is AXOLOTL and "warmup_proportion" in draft.notes.defaults:
+        if isinstance(steps := draft.current("max_steps"), int):
+            steps = min(int(ours.pop("warmup_proportion") * steps), AXOLOTL_LONGEST_WARMUP)
+            draft.default("warmup_steps", 2 if steps == 1 else steps)  # axolotl makes two steps of one.
+        else:
+            draft.notes.changed.append(
+                f"axolotl ends its default warm-up after {AXOLOTL_LONGEST_WARMUP} steps at the latest. For a run of "
+                f"more than {AXOLOTL_LONGEST_WARMUP / ours['warmup_proportion']:,.0f} steps, replace "
+                f"warmup_proportion with warmup_steps={AXOLOTL_LONGEST_WARMUP}."
+            )
 
 
 def intervals(draft: Draft) -> None:
@@ -90,8 +124,17 @@ def intervals(draft: Draft) -> None:
             )
         elif strategy in (False, "no"):  # YAML reads a bare `no` as false.
             draft.skip(f"{action}_strategy is no", key)
+            draft.decided.add(key)
         elif strategy == "best":
             draft.put("save_best", True)
+            draft.decided.add(key)
+        elif strategy == "steps" and action == "eval" and not draft.value(key) and not each_epoch:
+            draft.left.pop(key, None)
+            steps = draft.value("logging_steps") or draft.tool.defaults.get("logging_steps")
+            if steps and not _is_share(steps):
+                draft.default(key, steps)  # as Trainer does
+            else:
+                draft.cannot("eval_strategy: steps", "give eval_steps a number of steps")
         elif strategy == "epoch" or each_epoch:
             draft.skip(f"{action}_strategy is epoch", key)
             draft.put(key, "epoch")
@@ -102,6 +145,7 @@ def intervals(draft: Draft) -> None:
             draft.cannot(key, "it is a number of steps here, not a share of the run")
         elif isinstance(draft.value(key), int) and draft.value(key) < 0:
             draft.skip("it means never", key)
+            draft.decided.add(key)
 
 
 def best_checkpoint(draft: Draft) -> None:
@@ -115,7 +159,14 @@ def best_checkpoint(draft: Draft) -> None:
         prediction = draft.take("prediction_cfg")
         metric, greater = prediction.get("metric"), {1: True, -1: False}.get(prediction.get("measure"))
     if metric:
-        draft.put("best_metric", f"eval_{str(metric).removeprefix('eval_')}")
+        name = str(metric).removeprefix("eval_")
+        measured = config_from(objective="dpo" if draft.has_pairs else "sft").loss_metrics
+        if _METRICS.get(name, name) not in measured:
+            draft.cannot(f"the metric {metric}", f"the best checkpoint goes by eval_loss. See {', '.join(measured)}")
+            return
+        draft.put("best_metric", f"eval_{_METRICS.get(name, name)}")
+        if name == "acc":
+            draft.notes.changed.append("best_metric is eval_accuracy, the share of tokens predicted right, for acc.")
     if greater is not None:
         draft.put("best_direction", "max" if greater else "min")
 
@@ -149,6 +200,13 @@ def hooks(draft: Draft) -> None:
     if isinstance(layers, dict) and layers.get("activation_checkpointing") is True:
         draft.ours.setdefault("activation_checkpointing", True)
     draft.skip("pipetune cuts the model into layers itself", "get_layers")
+    for name in ("collator", "read_tensor_train"):  # The collator tokenises there, so it has the length.
+        if isinstance(hook := draft.value(name), dict) and (
+            length := next(filter(None, map(hook.get, _LENGTHS)), None)
+        ):
+            draft.put("max_seq_length", length)
+            draft.skip(f"the length is that of {name}", *_LENGTHS)
+            break
     for name in _HOOKS:
         if draft.take(name):
             draft.cannot(name, "pipetune's own takes its place. Yours can come back once it fits docs/hooks.md")
@@ -160,18 +218,19 @@ def deepspeed(draft: Draft) -> None:
         return
     source = next(name for name, key in draft.renamed.items() if key == "ds_cfg")
     try:
-        user_keys = read_ds_cfg(draft.value(source))
+        user_keys = read_ds_cfg(draft.value(source, with_environment=isinstance(draft.theirs[source], str)))
     except UserError as error:
         draft.notes.changed.append(f"{str(error).rstrip('.')}. So it has not been compared with the other keys.")
         return
-    current = {key: draft.value(name) for name, key in draft.renamed.items()}
-    for key, value in implied_settings(user_keys).items():
-        if key in draft.ours and current.get(key, draft.ours[key]) != value:
+    for key, value in (implied_settings(user_keys) | _batch_and_precision(draft, user_keys)).items():
+        if key in draft.ours and draft.current(key) != value:
             draft.notes.changed.append(
                 f"{key} is {value}, not {draft.ours[key]}: the DeepSpeed config says so, and it won there."
             )
             draft.ours[key] = value
         draft.decided.add(key)
+    if "train_batch_size" in user_keys:
+        draft.decided.add("gradient_accumulation_steps")
     if user_keys.get("zero_optimization.stage") in (2, 3):
         draft.ours.setdefault("num_stages", 1)
     if user_keys.get("zero_optimization.offload_param.device", "none") != "none":
@@ -180,6 +239,15 @@ def deepspeed(draft: Draft) -> None:
         draft.notes.changed.append(
             "The warm-up is linear. DeepSpeed's own is logarithmic, unless warmup_type says linear."
         )
+
+
+def _batch_and_precision(draft: Draft, user_keys: dict[str, Any]) -> dict[str, Any]:
+    settings = {key: user_keys[key] for key in ("gradient_accumulation_steps",) if key in user_keys}
+    if enabled := [name for name in ("bf16", "fp16") if user_keys.get(f"{name}.enabled") is True]:
+        settings["precision"] = enabled[0]
+    elif user_keys.get(f"{draft.ours.get('precision', draft.tool.defaults.get('precision'))}.enabled") is False:
+        settings["precision"] = "fp32"
+    return settings
 
 
 def _is_share(value: Any) -> bool:

@@ -10,17 +10,29 @@ from pipetune.general_util.config.interpolation import REFERENCE, escaped, refer
 from pipetune.general_util.config.other_tools import FOREIGN_KEYS
 from pipetune.general_util.config.overrides import all_keys, is_setting, nearest_key
 
-from . import data_rules, model_rules, training_rules
+from . import data_rules, lora_rules, model_rules, objective_rules, refusals, training_rules
 from .draft import Draft
 
 RULES = (
-    *(model_rules.model, model_rules.kernels, model_rules.precision, model_rules.quantization),
-    *(model_rules.lora, model_rules.objective),
+    *(model_rules.model, objective_rules.objective, refusals.refuse_other_training),
+    *(model_rules.kernels, model_rules.precision, model_rules.quantization, lora_rules.lora),
     *(data_rules.sources, data_rules.template, data_rules.supervision, data_rules.packing),
     *(training_rules.optimizer, training_rules.schedule, training_rules.intervals, training_rules.best_checkpoint),
     *(training_rules.resuming, training_rules.logging, training_rules.hooks),
 )
+LATE_RULES = (
+    training_rules.warmup,
+    objective_rules.pair_length,
+    objective_rules.router_loss,
+    data_rules.template_tokens,
+)
+"""These see all of our keys, with the tool's defaults among them."""
 _OWN_DEFAULTS = ("learning_rate", "lr_scheduler", "num_train_epochs", "max_seq_length")
+_ALTERNATIVES = {
+    "num_train_epochs": "max_steps",
+    "warmup_proportion": "warmup_steps",
+    "gradient_accumulation_steps": "global_batch_size",
+}
 
 
 def translate(draft: Draft) -> dict[str, Any]:
@@ -31,7 +43,9 @@ def translate(draft: Draft) -> dict[str, Any]:
     for name in sorted(draft.left, key=lambda name: not is_setting(name.split("."))):
         _by_the_table(draft, name)
     training_rules.deepspeed(draft)
-    data_rules.template_tokens(draft)
+    _write_defaults(draft)
+    for rule in LATE_RULES:
+        rule(draft)
     _note_the_batch_and_defaults(draft)
     order = {key: index for index, key in enumerate(all_keys())}
     nested: dict[str, Any] = {}
@@ -50,7 +64,7 @@ def _by_the_table(draft: Draft, name: str) -> None:
         draft.carry(name, name)
     elif foreign is None:
         if not any(key.split(".")[0] == name for key in references(draft.theirs)):
-            nearest = nearest_key(name, closeness=0.8)
+            nearest = nearest_key(name)
             draft.cannot(name, "it is not known here" + (f". The nearest setting is {nearest}" if nearest else ""))
     elif foreign.ours:
         draft.carry(name, foreign.ours)
@@ -60,14 +74,20 @@ def _by_the_table(draft: Draft, name: str) -> None:
         draft.skip(foreign.needless or "it is off", name)
 
 
+def _write_defaults(draft: Draft) -> None:
+    decided = {*draft.ours, *draft.decided}
+    for key, value in draft.tool.defaults.items():
+        if not key.startswith("lora.") and _ALTERNATIVES.get(key) not in decided:
+            draft.default(key, value)
+
+
 def _note_the_batch_and_defaults(draft: Draft) -> None:
     ours = draft.ours
+    draft.notes.defaults = {key: value for key, value in draft.notes.defaults.items() if ours.get(key) == value}
     if {"global_batch_size", "gradient_accumulation_steps"} <= ours.keys():
         del ours["global_batch_size"]
         draft.notes.changed.append("The batch size is left out, since gradient_accumulation_steps is given.")
     if "global_batch_size" not in ours and "num_stages" not in ours:
-        if "ds_cfg" not in ours:
-            ours.setdefault("gradient_accumulation_steps", 1)  # as in those tools
         draft.notes.changed.append(
             "THE BATCH: the GPUs are now stages of one replica, so a step is no longer multiplied by their number. To "
             "keep your batch, multiply gradient_accumulation_steps by the number of GPUs that you used."
@@ -75,7 +95,7 @@ def _note_the_batch_and_defaults(draft: Draft) -> None:
     decided = {*ours, *draft.decided, *(["num_train_epochs"] if "max_steps" in ours else [])}
     if silent := [key for key in _OWN_DEFAULTS if key not in decided]:
         draft.notes.changed.append(
-            f"The file sets no {', '.join(silent)}. The defaults here may differ from that tool's."
+            f"The file sets no {', '.join(silent)}, and {draft.tool.title} has no default for that. pipetune's apply."
         )
 
 

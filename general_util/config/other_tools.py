@@ -22,11 +22,10 @@ class ForeignKey:
 _OURS = {
     "model_name_or_path": "base_model model_name model_path pretrained_model_name_or_path model_revision "
     "revision_of_model adapter_name_or_path lora_model_dir",
+    "from_scratch": "train_from_scratch reinit_weights",
     "extended_vocab": "tokens add_tokens add_special_tokens new_special_tokens",
     "eos_token": "special_tokens",
     "attention": "attn_implementation flash_attention enable_flash_attention flash_attn sdp_attention",
-    "compile": "torch_compile",
-    "liger": "use_liger_kernel use_liger enable_liger_kernel liger_rms_norm liger_rope liger_glu_activation",
     "activation_checkpointing": "gradient_checkpointing activation_checkpoint_interval disable_gradient_checkpointing",
     "quantize": "load_in_4bit quantization_bit quantization_method bnb_4bit_quant_type use_bnb_nested_quant",
     "offload_activations": "activation_offloading",
@@ -34,14 +33,15 @@ _OURS = {
     "lora.rank": "lora_r lora_rank adapter use_peft finetuning_type",
     "lora.alpha": "lora_alpha",
     "lora.dropout": "lora_dropout",
-    "lora.targets": "lora_target_modules lora_target lora_target_linear",
+    "lora.targets": "lora_target_modules lora_target lora_target_linear lora_target_parameters",
     "lora.train_modules": "lora_modules_to_save additional_target",
     "objective": "rl stage",
     "dpo.beta": "beta rl_beta dpo_beta pref_beta orpo_alpha",
     "dpo.gamma": "simpo_gamma",
-    "dpo.loss": "loss_type pref_loss",
+    "dpo.loss": "loss_type pref_loss dpo_loss_type",
     "dpo.reference": "ref_model",
-    "train_file": "datasets dataset dataset_name dataset_dir dataset_config dataset_train_split data_path train_data",
+    "train_file": "datasets dataset dataset_name dataset_dir dataset_config dataset_train_split data_path train_data "
+    "pretraining_dataset dataset_config_name",
     "chat_template": "template chat_template_path chat_template_jinja",
     "train_on": "train_on_inputs train_on_prompt mask_history assistant_only_loss completion_only_loss",
     "max_seq_length": "max_length sequence_len cutoff_len block_size model_max_length max_seq_len",
@@ -69,7 +69,7 @@ _OURS = {
     "num_train_epochs": "num_epochs epochs",
     "deterministic": "full_determinism",
     "eval_file": "test_datasets eval_dataset dev_file validation_file dataset_test_split",
-    "eval_fraction": "val_set_size val_size",
+    "eval_fraction": "val_set_size val_size test_split_size",
     "eval_steps": "eval_strategy evaluation_strategy evals_per_epoch evaluate_during_training",
     "early_stopping": "early_stopping_patience early_stopping_steps",
     "save_steps": "save_strategy saves_per_epoch",
@@ -100,7 +100,11 @@ _NEEDLESS = {
     "precompute_ref_log_probs save_safetensors auto_resume_from_checkpoints",
     "pipetune chooses its own kernels and communication": "xformers_attention gradient_checkpointing_kwargs plugins "
     "ddp_timeout ddp_find_unused_parameters fp16_opt_level use_unsloth lora_mlp_kernel lora_qkv_kernel lora_o_kernel "
-    "liger_layer_norm lora_fan_in_fan_out",
+    "lora_fan_in_fan_out activation_checkpointing_kwargs",
+    "pipetune has kernels of its own for the same work": "use_liger_kernel use_liger enable_liger_kernel "
+    "liger_rms_norm liger_rope liger_glu_activation liger_layer_norm liger_kernel_config dpo_use_liger_kernel",
+    "a listed family's fused blocks need no compiler. For other types, there is compile=true": "torch_compile "
+    "torch_compile_backend torch_compile_mode",
     "the same command resumes, and resume=null starts over": "overwrite_output_dir",
     "a checkpoint always holds all that a resume needs": "save_only_model save_on_each_node",
     "every step is in metrics.jsonl, which `pipetune report` draws": "logging_strategy logging_dir logging_first_step "
@@ -109,15 +113,26 @@ _NEEDLESS = {
     "wandb reads this from its WANDB_* variables": "wandb_entity wandb_mode wandb_watch wandb_log_model wandb_run_id "
     "wandb_api_key",
     "the hub's token is read from HF_TOKEN, and never from a config": "hub_token hf_hub_token hf_token token "
-    "hf_use_auth_token",
+    "hf_use_auth_token use_auth_token",
+    "set these variables in the shell": "env",
+    "dropout stays as the model and lora.dropout set it": "disable_dropout",
 }
 
 _MISSING = {
     "the only quantisation is quantize=nf4": "load_in_8bit gptq",
     "there is no FSDP. The like of it is zero_stage=3": "fsdp fsdp_config fsdp_version",
     "there is only plain LoRA": "use_dora peft_use_dora use_rslora peft_use_rslora loraplus_lr_ratio pissa_init "
-    "relora_steps",
-    "write it as a hook (docs/hooks.md)": "label_smoothing_factor label_smoothing neftune_noise_alpha "
+    "relora relora_steps peft_init_lora_weights lora_rank_pattern lora_alpha_pattern peft_layer_replication",
+    "LoRA goes on every block, unless lora.targets names some: layers.0.mlp.up_proj": "peft_layers_to_transform "
+    "lora_exclude_modules",
+    "the optimisers are adamw, adam and sgd, with one rate for all parameters": "use_galore use_apollo use_badam "
+    "use_adam_mini use_muon embedding_lr embedding_lr_scale lr_groups",
+    "the loss on pairs has no such term or weight": "rpo_alpha pref_ftx pref_bco_weight ld_alpha dpo_ld_alpha "
+    "label_smoothing dpo_label_smoothing use_weighting dpo_use_weighting loss_weights dpo_loss_weights",
+    "the reference is one fixed model, held as the run's own is": "sync_ref_model reference_free "
+    "ref_model_quantization_bit",
+    "max_seq_length is the only limit": "max_prompt_length max_prompt_len max_completion_length",
+    "write it as a hook (docs/hooks.md)": "label_smoothing_factor neftune_noise_alpha "
     "unfrozen_parameters freeze_trainable_layers",
     "upload the result with `pipetune export --push REPO`": "push_to_hub hub_model_id hub_strategy hub_private_repo",
     "the tokenizer is the one in the model's folder": "tokenizer_name tokenizer_name_or_path tokenizer_config",

@@ -57,7 +57,7 @@ CASES = {
     ),
     "trainer": (
         json.dumps(TRAINER),
-        dict(per_gpu_train_batch_size=2, gradient_accumulation_steps=None, lr_scheduler="constant", save_steps="epoch")
+        dict(per_gpu_train_batch_size=2, gradient_accumulation_steps=1, lr_scheduler="constant", save_steps="epoch")
         | dict(eval_steps=0, adam_betas=[0.9, 0.95], max_steps=None, train_file="rows.jsonl"),
     ),
     "axolotl": (
@@ -112,7 +112,14 @@ def test_the_command_prints_the_config_and_then_its_notes_without_secrets(capfd)
     assert cli.main(["migrate", "theirs.json"]) == 0
     out, notes = capfd.readouterr()
     assert config_from(**yaml.safe_load(out)).max_seq_length == 64 and "hf_secret" not in out + notes
-    words = ["Changed meaning:", "lr_scheduler is constant, not cosine", "THE BATCH", "No effect here:", "hub_token"]
+    words = [
+        "Read as:",
+        "Changed meaning:",
+        "lr_scheduler is constant, not cosine",
+        "THE BATCH",
+        "No effect here:",
+        "hub_token",
+    ]
     places = [notes.index(each) for each in [*words, "cannot do this:", "push_to_hub"]]
     assert places == sorted(places)
 
@@ -137,7 +144,7 @@ def test_llama_factory():
     )
     assert config.train_file == ["data/own.json", "hf:a/b:c"] and (config.chat_template, config.max_seq_length) == (
         None,
-        99,
+        198,
     )
     assert (config.objective, config.dpo.loss, config.dpo.beta, config.dpo.gamma) == ("dpo", "simpo", 2.0, 1.0)
     assert (config.lora.rank, config.lora.targets) == (4, ["q_proj", "v_proj"])

@@ -1,0 +1,80 @@
+"""Files that ask for another kind of training. What is left of them would train something else, so none is printed."""
+
+import re
+from pathlib import Path, PurePath
+
+from pipetune.general_util.errors import UserError
+
+from .draft import Draft
+from .tools import AXOLOTL, LLAMA_FACTORY, SCRIPT, TRL_CPO, TRL_DPO, TRL_ORPO
+
+OBJECTIVES = "It trains with SFT, DPO, IPO, SimPO and ORPO."
+METHODS = "It trains all parameters, or LoRA."
+
+_OTHER_OBJECTIVES = {
+    "online RL, such as GRPO, RLOO or PPO": "num_generations reward_funcs reward_weights reward_model_path "
+    "reward_model_name_or_path scale_rewards num_iterations steps_per_generation generation_batch_size use_vllm "
+    "vllm_mode epsilon_high importance_sampling_level mask_truncated_completions log_completions missing_eos_penalty "
+    "num_ppo_epochs total_episodes kl_coef cliprange sft_model_path",
+    "reward modelling": "process_reward_model center_rewards_coefficient step_separator",
+    "KTO": "desirable_weight undesirable_weight",
+    "distillation": "teacher teacher_model teacher_model_name_or_path lmbda seq_kd kd_trainer",
+    "diffusion": "diffusion_lm",
+    "another loss on the tokens": "use_dft use_dft_loss use_asft_loss use_eaft use_eaft_loss",
+    "a trainer of its own": "trainer_cls",
+}
+_OTHER_METHODS = {"training only some layers": "unfrozen_parameters lisa_n_layers use_llama_pro"}
+_SAMPLING = ("temperature", "top_p", "top_k", "epsilon", "max_new_tokens")
+_TRAINER_WORDS = {"sft", "dpo", "ipo", "cpo", "simpo", "orpo", "kto", "bco", "ppo", "grpo", "rloo", "gkd", "reward"}
+_WORDS_OF = {TRL_DPO.name: {"dpo", "ipo"}, TRL_CPO.name: {"cpo", "simpo"}, TRL_ORPO.name: {"orpo"}}
+
+
+def refusal(what: str, setting: str, instead: str) -> UserError:
+    return UserError(
+        f"The file asks for {what} ({setting}), which pipetune cannot do. {instead} No config is printed, since it "
+        "would train something else. To translate the other keys, change or remove that one."
+    )
+
+
+def refuse_other_training(draft: Draft) -> None:
+    for kinds, instead in ((_OTHER_OBJECTIVES, OBJECTIVES), (_OTHER_METHODS, METHODS)):
+        for what, names in kinds.items():
+            if name := next(filter(draft.value, names.split()), None):
+                raise refusal(what, name, instead)
+    if draft.tool is AXOLOTL and draft.value("reward_model"):
+        raise refusal("reward modelling", "reward_model", OBJECTIVES)
+    for name in ("lora_task_type", "model_type", "type_of_model"):
+        if re.search("Classification|_CLS|SEQ_2_SEQ|Seq2Seq", kind := str(draft.value(name))):
+            raise refusal("a reward model or another head", f"{name}: {kind}", OBJECTIVES)
+    if draft.tool.is_trl:  # Those of its trainers that generate are the only ones with these keys.
+        has_pairs = draft.tool in (TRL_CPO, TRL_ORPO) or draft.has("max_length")
+        if name := next(filter(draft.has, (*_SAMPLING, *([] if has_pairs else ["max_completion_length"]))), None):
+            raise refusal("training on the model's own answers", name, OBJECTIVES)
+    other_job = next(filter(draft.value, ("export_dir", "do_predict", "do_eval", "infer_backend")), None)
+    if draft.tool is LLAMA_FACTORY and other_job and not draft.value("do_train"):
+        raise UserError(
+            f"The file has {other_job} and no do_train, so it trains nothing. See `pipetune export`, `pipetune eval` "
+            "and `pipetune generate`."
+        )
+
+
+def refuse_a_doubtful_guess(draft: Draft, path: Path) -> None:
+    """Where the script and not the file chooses the trainer, a file for KTO can have the keys of one for SFT."""
+    if draft.tool in (AXOLOTL, LLAMA_FACTORY) or draft.has("objective"):
+        return
+    names = [path.stem, *(PurePath(str(draft.value(name))).name for name in ("output_dir", "run_name", "exp_name"))]
+    hooks = [draft.value(name) for name in ("model", "pp_loss_fn", "collator")]
+    names += [str(hook.get("_target_")) for hook in hooks if isinstance(hook, dict)]
+    named = _trainers_in(names) or _trainers_in([PurePath(str(draft.value("dataset_name"))).name])
+    guessed = {"dpo"} if draft.tool is SCRIPT and draft.has("beta") else _WORDS_OF.get(draft.tool.name, {"sft"})
+    if named and not named & guessed:
+        raise UserError(
+            f"The keys of {path} are those of {min(guessed).upper()} in {draft.tool.title}, but its names speak of "
+            f"{' and '.join(sorted(named))}. Say which it is: --from {draft.tool.name} if the keys are right, or "
+            f"another --from (see --help). pipetune has no KTO, RL or reward models."
+        )
+
+
+def _trainers_in(names: list[str]) -> set[str]:
+    words = re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", " ".join(names).replace("SimPO", "simpo"))
+    return _TRAINER_WORDS.intersection(map(str.lower, words))
