@@ -33,10 +33,13 @@ class Credentials:
         values = dict(leaves(settings))
         self._paths = {path for path, value in values.items() if _is_secret(path, value)}
         pending = list(self._paths)
+        self._given_variables: list[str] = []
         while pending:  # What a secret's key refers to is the secret.
             if reference := _REFERENCE.fullmatch(str(values[path := pending.pop()])):
                 self._paths.discard(path)
-                if not reference[1] and (target := tuple(reference[2].split("."))) in values:
+                if reference[1]:
+                    self._given_variables.append(reference[2])
+                elif (target := tuple(reference[2].split("."))) in values:
                     values[path] = None
                     self._paths.add(target)
                     pending.append(target)
@@ -71,8 +74,8 @@ class Credentials:
         return [name for name in dict.fromkeys(self._variables.values()) if _reference(name) in text]
 
     def with_stand_ins(self, text: str) -> str:
-        """The translation as it loads before those variables are set."""
-        for name in self._variables.values():
+        """The translation as it loads before the variables that hold secrets are set."""
+        for name in (*self._variables.values(), *self._given_variables):
             text = text.replace(_reference(name), "hidden")
         return text
 

@@ -26,7 +26,7 @@ def lora(draft: Draft) -> None:
         raise refusal(f"the method {kind}", name, METHODS)
     if kind == "qlora":
         draft.put("quantize", "nf4")
-    is_on = draft.take("use_peft") or kind in ("lora", "qlora")
+    is_on = draft.take("use_peft", "use_lora", "lora_enable") or kind in ("lora", "qlora")
     if "lora.base" in draft.ours:
         draft.skip("the stored adapter decides it, as it did there", *_SHAPE_KEYS, "lora_dropout")
         _without_dropout_on_pairs(draft)
@@ -43,7 +43,7 @@ def _new_adapter(draft: Draft) -> None:
     draft.put("lora.train_modules", as_list(draft.take("lora_modules_to_save", "additional_target")) or None)
     _without_dropout_on_pairs(draft)
     _targets(draft)
-    # Only TRL has use_peft, so its values hold for a script that has taken that key over.
+    # Trainer has no LoRA keys. A script around it that has some gets TRL's values, which the notes list.
     defaults = draft.tool.defaults if "lora.rank" in draft.tool.defaults else TRL_SFT.defaults
     for key, value in defaults.items():
         if key.startswith("lora."):

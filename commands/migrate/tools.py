@@ -101,14 +101,14 @@ SHARED_KEYS = frozenset(_SHARED.split())
 
 _TRL_PAIR_MARKS = "beta loss_weights label_smoothing precompute_ref_log_probs max_prompt_length rpo_alpha ld_alpha"
 _MARKS = {
-    "axolotl": "base_model sequence_len micro_batch_size sample_packing num_epochs adapter rl val_set_size datasets "
-    "test_datasets pretraining_dataset lora_r lora_target_linear lora_model_dir train_on_inputs special_tokens",
+    "axolotl": "base_model sequence_len micro_batch_size sample_packing num_epochs adapter rl val_set_size "
+    "test_datasets pretraining_dataset lora_target_linear lora_model_dir train_on_inputs special_tokens",
     "llama-factory": "stage finetuning_type cutoff_len template dataset dataset_dir eval_dataset val_size lora_rank "
     "lora_target pref_beta pref_loss quantization_bit adapter_name_or_path train_on_prompt mask_history neat_packing",
     "script": "hydra get_layers pp_loss_fn read_tensor_train collator ds_cfg num_stages per_gpu_train_batch_size "
     "exp_name fp16_bfloat16 prediction_cfg dev_file activation_checkpoint_interval warmup_proportion adam_betas",
     "trainer": "block_size validation_file dataset_config_name validation_split_percentage max_train_samples",
-    "trl-sft": "dataset_name dataset_config datasets dataset_text_field use_peft lora_r max_length packing loss_type "
+    "trl-sft": "dataset_name dataset_config dataset_text_field use_peft max_length packing loss_type "
     f"assistant_only_loss completion_only_loss chat_template_path cpo_alpha simpo_gamma {_TRL_PAIR_MARKS}",
 }
 """The keys that speak for each tool. The tool with most of them wins, and of equals the first."""
@@ -117,8 +117,7 @@ _MARKS = {
 def recognise(theirs: Mapping[str, Any]) -> Tool:
     given = {name for name, value in theirs.items() if value is not None}
     counts = {name: len(given.intersection(marks.split())) for name, marks in _MARKS.items()}
-    if "use_peft" in given and "base_model" not in given:  # Only TRL has it, whatever else the file shares.
-        counts["trl-sft"] += len(given)
+    counts["axolotl" if "base_model" in given else "trl-sft"] += len(given & {"datasets", "lora_r"})  # Both have these.
     name = max(counts, key=counts.__getitem__)
     if not counts[name]:
         return TRAINER

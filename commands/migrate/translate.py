@@ -95,7 +95,7 @@ def _note_the_batch_and_defaults(draft: Draft) -> None:
     decided = {*ours, *draft.decided, *(["num_train_epochs"] if "max_steps" in ours else [])}
     if silent := [key for key in _OWN_DEFAULTS if key not in decided]:
         draft.notes.changed.append(
-            f"The file sets no {', '.join(silent)}, and {draft.tool.title} has no default for that. pipetune's apply."
+            f"The file sets no {', '.join(silent)}, and {draft.tool.title} has no default. pipetune's own is used."
         )
 
 

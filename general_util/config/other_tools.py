@@ -30,7 +30,7 @@ _OURS = {
     "quantize": "load_in_4bit quantization_bit quantization_method bnb_4bit_quant_type use_bnb_nested_quant",
     "offload_activations": "activation_offloading",
     "router_loss": "router_aux_loss_coef moe_aux_loss_coef",
-    "lora.rank": "lora_r lora_rank adapter use_peft finetuning_type",
+    "lora.rank": "lora_r lora_rank adapter use_peft use_lora lora_enable finetuning_type",
     "lora.alpha": "lora_alpha",
     "lora.dropout": "lora_dropout",
     "lora.targets": "lora_target_modules lora_target lora_target_linear lora_target_parameters",

@@ -230,6 +230,7 @@ STORED = dict(model_name_or_path="./base", adapter_name_or_path="./sft")
         ),
         (TRL | dict(beta=0.2, max_length=128), {"max_seq_length": 256, "dpo.beta": 0.2, "train_on": "replies"}),
         (TRL | dict(beta=0.2, use_peft=True, lora_dropout=0.1), {"lora.dropout": 0, "lora.alpha": 32}),
+        (dict(use_lora=True, lora_r=4, lora_alpha=4), {"lora.rank": 4, "lora.alpha": 4}),
         (TRL | dict(max_length=None), {"too_long": "error"}),
         (
             TRL | dict(fp16=True, use_liger_kernel=True, torch_compile=True),
@@ -323,6 +324,20 @@ def test_the_keys_of_trl_s_other_trainers_are_refused_whatever_the_tool_is_said_
         own = {name: value for name, value in own.items() if value is not dataclasses.MISSING and name != "loss_type"}
         with pytest.raises(UserError, match="No config is printed"):
             migrated(own, "trl-sft")
+
+
+@pytest.mark.parametrize(
+    "theirs, tool",
+    [
+        (dict(base_model="./m", datasets=[{"path": "a/b"}], lora_r=8), "axolotl"),
+        (dict(model_name_or_path="./m", datasets=[{"path": "a/b"}], lora_r=8), "trl-sft"),
+        (dict(dataset_name="a/b", block_size=64), "trainer"),
+        (dict(dataset="a", max_length=64, template="qwen"), "llama-factory"),
+        (dict(max_length=64, num_stages=2, local_rank=-1), "script"),
+    ],
+)
+def test_the_keys_tell_the_tool(theirs, tool):
+    assert migrated(theirs)[1].tool.name == tool
 
 
 def test_the_user_settles_a_doubt(capfd):

@@ -64,6 +64,7 @@ def test_a_secret_is_in_neither_the_config_nor_a_message(text, capfd):
 def test_a_secret_that_the_run_needs_comes_from_the_environment(capfd, monkeypatch):
     status, out, messages = printed(HOOK % f"api_key: {SECRET}, stop_token: END, text_key: body", capfd)
     assert status == 0 and "CALLBACKS_0_API_KEY" in messages
+    assert printed(out, capfd) == (0, out, "")
     Path("ours.yaml").write_text(out)
     monkeypatch.setenv("CALLBACKS_0_API_KEY", SECRET)
     assert load_config(file="ours.yaml").callbacks == [
