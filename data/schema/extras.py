@@ -15,6 +15,7 @@ from .messages import Message, read_tools, refuse_media
 from .reasoning import has_reasoning, reasoning_of
 from .repeats import says, says_all, texts_in
 from .shapes import Conversation
+from .tool_calls import without_filler
 
 SYSTEMS = ("system_prompt", "system_message", "system_instruction", "systeminstruction", "sys_prompt", "developer")
 CONTEXTS = ("context", "contexts", "passage", "passages")
@@ -193,6 +194,9 @@ def _with_template_inputs(conversation: Conversation, fields: Fields) -> Convers
     for name, value in listed.items():
         if holds_something(value):
             tools = [*(tools or []), *read_tools(value, name if name in TOOL_LISTS else f"{name}.tools", name)]
+    if tools and tools is not conversation.tools:
+        tools, messages = without_filler(tools, conversation.messages)
+        conversation = replace(conversation, messages=messages)
     inner = switches.pop("documents", None)
     try:
         documents = _documents(inner or fields.peek("documents"), conversation.messages)

@@ -1,6 +1,9 @@
 """Converting the turns of an OpenAI or ShareGPT conversation to the messages that chat templates take."""
 
 import json
+import re
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from pipetune.data.formats.rows import BadRow
@@ -9,7 +12,7 @@ from .cells import from_cell, from_json
 from .fields import Fields, as_objects, as_text, has_extra_fields
 from .loss_flags import holds_something, message_loss_flag, to_ignore
 from .reasoning import FIELDS as REASONING_FIELDS
-from .reasoning import inline_reasoning, reasoning_fields
+from .reasoning import inline_reasoning, reasoning_fields, reasoning_of
 from .repeats import says
 from .tool_calls import with_decoded_arguments
 
@@ -35,6 +38,9 @@ MEDIA = frozenset(
     }
     | {"img", "picture", "pictures", "pixel_values", "input_features", "input_image", "input_audio", "attachments"}
 )
+STARTS_LIKE_MESSAGES = re.compile(r"""\[\s*\{\s*["'](role|from|content|value)["']\s*:""")
+ANALYSIS, COMMENTARY, FUNCTIONS = "analysis", "commentary", "functions."
+RECIPIENTS = {"self": ANALYSIS, "commentary": COMMENTARY}
 CALL = '{"name": "add", "arguments": {"x": 1}}'
 
 
@@ -45,6 +51,8 @@ class Turn(NamedTuple):
     older_call: bool = False  # it had OpenAI's `function_call`, which came before `tool_calls`
     prompt_loss_flag: tuple[str, bool] | None = None  # it is no reply, and this field says whether it takes the loss
     tools: tuple[dict[str, Any], ...] = ()  # a system message lists them, and templates take them beside the messages
+    is_preamble: bool = False  # it is a reply's analysis or commentary, from which the next message goes on
+    size: int = 1  # the number of the row's messages that it is made of
 
 
 def plain_turn(role: str, content: str) -> Turn:
@@ -53,12 +61,67 @@ def plain_turn(role: str, content: str) -> Turn:
 
 def read_turns(messages: Any, name: str) -> list[Turn]:
     objects = as_objects(messages, name, '{"role": "user", "content": "Hello"}')
-    turns = [_turn(Fields(message), f"{name}[{index}]") for index, message in enumerate(objects)]
+    turns: list[Turn] = []
+    for index, message in enumerate(objects):
+        turn = _turn(Fields(message), f"{name}[{index}]")
+        if turns and _goes_on(turns[-1], turn):
+            turn = _joined(turns.pop(), turn, f"{name}[{index}]")
+        turns.append(turn)
+    if any(map(_is_unanswered, turns)):
+        raise BadRow(f"{name} has an analysis that no answer or tool call follows. Add one, or remove the analysis.")
     if any(turn.older_call for turn in turns):
         for turn in turns:
             if turn.message["role"] == "function":
                 turn.message["role"] = "tool"
     return turns
+
+
+def listed_messages(value: Any, fits: Callable[[list[str]], bool] = bool) -> Any:
+    """The messages that a table's cell holds as text, if `fits` their roles. Any other value stays as it is."""
+    if isinstance(value, str) and STARTS_LIKE_MESSAGES.match(value):
+        with suppress(BadRow):  # it only begins like messages
+            messages = from_cell(value, "messages")
+            if fits([turn.message["role"] for turn in read_turns(messages, "messages")]):
+                return messages
+    return value
+
+
+def asks(roles: list[str]) -> bool:
+    return roles[-1] != "assistant"
+
+
+def _goes_on(earlier: Turn, later: Turn) -> bool:
+    """Whether two messages are parts of one reply. Apart, they would teach the model to stop before it is done."""
+    first, second = earlier.message, later.message
+    if first["role"] != "assistant" or second["role"] != "assistant":
+        return False
+    if "tool_calls" in second and not second["content"].strip():
+        return True
+    only_reasons = not first["content"].strip() and bool(reasoning_of(first))
+    return "tool_calls" not in first and (only_reasons or earlier.is_preamble)
+
+
+def _is_unanswered(turn: Turn) -> bool:
+    return turn.is_preamble and turn.takes_loss and not turn.message["content"] and "tool_calls" not in turn.message
+
+
+def _joined(earlier: Turn, later: Turn, name: str) -> Turn:
+    if earlier.muted != later.muted:
+        raise BadRow(
+            f"{name} and the message before it are one reply, but only one of them takes the loss. A reply is trained "
+            "whole: give both the weight 0 or 1."
+        )
+    first, second = earlier.message, later.message
+    message = second | first | {"content": _paragraphs(first["content"], second["content"])}
+    reasoning = _paragraphs(reasoning_of(first), reasoning_of(second))
+    message |= dict.fromkeys(reasoning_fields(first) + reasoning_fields(second), reasoning)
+    if calls := first.get("tool_calls", []) + second.get("tool_calls", []):
+        message["tool_calls"] = calls
+    return later._replace(message=message, older_call=earlier.older_call or later.older_call, size=earlier.size + 1)
+
+
+def _paragraphs(*texts: str) -> str:
+    return "\n\n".join(text for text in texts if text.strip())
 
 
 def as_function(description: dict[str, Any]) -> dict[str, Any]:
@@ -96,6 +159,9 @@ def _turn(fields: Fields, name: str) -> Turn:
         calls = _calls(fields.take("function_call"), name)
     elif spelling in CALL_ROLES and content and not calls:
         calls, content = _calls(content, name), None
+    channel, function = _channel(fields, name) if role == "assistant" else (None, None)
+    if function and not calls:
+        calls, content = [as_function({"name": function, "arguments": _content(content, role, name)})], None
     reasoning, tools = "", list[dict[str, Any]]()
     if role in ("system", "developer") and holds_something(fields.peek("tools")):
         tools = read_tools(fields.take("tools"), f"{name}.tools", "messages.tools")
@@ -114,6 +180,8 @@ def _turn(fields: Fields, name: str) -> Turn:
     if not content and not calls and fields.is_unused("refusal"):
         content = fields.take("refusal")
     message = {"role": role, "content": _content(content, role, f"{name}.content"), **fields.unused}
+    if channel == ANALYSIS:
+        reasoning, message["content"] = _paragraphs(reasoning, message["content"]), ""
     if reasoning:
         message["reasoning_content"] = reasoning
     if role == "assistant" and (inline := inline_reasoning(message["content"])):
@@ -126,7 +194,22 @@ def _turn(fields: Fields, name: str) -> Turn:
         flag = None if flag == ("weight", True) else flag
         return Turn(message, older_call=older_call, prompt_loss_flag=flag, tools=tuple(tools))
     takes_loss = flag is None or flag[1]
-    return Turn(message, takes_loss, not takes_loss, older_call)
+    return Turn(message, takes_loss, not takes_loss, older_call, is_preamble=channel in (ANALYSIS, COMMENTARY))
+
+
+def _channel(fields: Fields, name: str) -> tuple[str | None, str | None]:
+    """The part of a reply that a message is in OpenAI's Harmony format or in Muse's, and the function that it calls."""
+    recipient = str(fields.peek("recipient") or "")
+    if recipient in RECIPIENTS:
+        fields.take("recipient")
+        return RECIPIENTS[recipient], None
+    if (channel := str(fields.peek("channel")).strip().lower()) not in (ANALYSIS, COMMENTARY, "final"):
+        return None, None
+    fields.take("channel")
+    if recipient not in ("", "all", "user") and not recipient.startswith(FUNCTIONS):
+        raise BadRow(f"{name} is sent to {recipient!r}, which is no function. Write it in tool_calls, as {CALL}.")
+    fields.take("recipient")
+    return channel, recipient.removeprefix(FUNCTIONS) if recipient.startswith(FUNCTIONS) else None
 
 
 def _join_reasoning(values: dict[str, Any], name: str) -> None:

@@ -7,7 +7,7 @@ from pipetune.data.formats.rows import BadRow
 
 from .cells import from_cell
 from .fields import Fields
-from .messages import read_turns
+from .messages import asks, listed_messages, read_turns
 from .shapes import Conversation, normalise
 from .token_rows import Tokens
 
@@ -28,6 +28,7 @@ def side_names(fields: Fields) -> tuple[str, str] | None:
 
 def is_reply_alone(side: Any) -> bool:
     """Whether a side is text or a list of replies, and so can be read as any completion is."""
+    side = listed_messages(side)
     return not isinstance(side, dict) and not (isinstance(side, list) and _begins_with_a_prompt(side))
 
 
@@ -44,6 +45,7 @@ def read_pair(fields: Fields, prompt_column: str | None) -> Pair:
     shared = {key: fields.take(key) for key in ("system", "tools", "history")}
     if fields.last_name(name) in ("messages", "conversations", "conversation"):
         prompt = from_cell(prompt, name)
+    prompt = listed_messages(prompt, asks)
     if isinstance(prompt, dict) and "messages" in prompt:  # OpenAI's `input`
         prompt, shared["tools"] = prompt["messages"], prompt.get("tools") or shared["tools"]
     if name == "instruction" and isinstance(prompt, str) and fields.filled("input"):
@@ -62,19 +64,19 @@ def fair_share(lengths: list[int], limit: int) -> int:
 
 
 def _listed(reply: Any) -> Any:
-    """Wraps a lone message in a list."""
+    """Wraps a lone message in a list, and decodes a list that a table's cell holds."""
+    reply = listed_messages(reply)
     return [reply] if isinstance(reply, dict) and "input_ids" not in reply else reply
 
 
 def _begins_with_a_prompt(messages: list[Any]) -> bool:
-    return bool(messages) and read_turns(messages[:1], "chosen")[0].message["role"] in ("system", "developer", "user")
+    return bool(messages) and read_turns(messages, "chosen")[0].message["role"] in ("system", "developer", "user")
 
 
 def _without_common_start(chosen: list[Any], rejected: list[Any], given: Any) -> tuple[list[Any], list[Any]]:
     """Splits two whole conversations into their shared prompt and their two endings. `given` must repeat the prompt."""
-    first, second = (
-        [turn.message for turn in read_turns(*side)] for side in zip((chosen, rejected), SIDES, strict=True)
-    )
+    turns = [read_turns(*side) for side in zip((chosen, rejected), SIDES, strict=True)]
+    first, second = ([turn.message for turn in side] for side in turns)
     count = 0
     while count < min(len(first), len(second)) - 1 and first[count] == second[count]:
         count += 1
@@ -87,7 +89,8 @@ def _without_common_start(chosen: list[Any], rejected: list[Any], given: Any) ->
     )
     if not all(any(text.strip() in message["content"] for message in first[:count]) for text in said):
         raise BadRow("chosen and rejected are whole conversations, but the prompt field says something else. Keep one.")
-    return chosen[:count], [chosen[count:], rejected[count:]]
+    in_chosen, in_rejected = (sum(turn.size for turn in side[:count]) for side in turns)
+    return chosen[:in_chosen], [chosen[in_chosen:], rejected[in_rejected:]]
 
 
 def _side(values: dict[str, Any], is_instruction: bool = False) -> Conversation | Tokens:
@@ -98,6 +101,7 @@ def _side(values: dict[str, Any], is_instruction: bool = False) -> Conversation 
     if isinstance(side, Tokens):
         return side
     # The replies of a history belong to the prompt.
-    start = len(side.messages) - (len(values["completion"]) if isinstance(values["completion"], list) else 1)
+    completion = values["completion"]
+    start = len(side.messages) - (len(read_turns(completion, "completion")) if isinstance(completion, list) else 1)
     trained = [index for index in side.trained if index >= start]
     return replace(side, trained=trained, is_side=True, is_instruction=is_instruction)

@@ -8,8 +8,9 @@ from pipetune.data.formats.rows import BadRow
 
 from .cells import from_cell
 from .fields import Fields, as_objects, as_text
-from .messages import Message, Turn, as_function, plain_turn, read_turns
+from .messages import Message, Turn, as_function, asks, listed_messages, plain_turn, read_turns
 from .token_rows import Tokens, read_tokens
+from .tool_calls import without_filler
 
 # Tried in this order, and before `text`. A new shape goes after `text`, so that no row changes its meaning.
 EXCHANGES = (("prompt", "completion"), ("instruction", "output"), ("question", "answer"), ("prompt", "response"))
@@ -133,6 +134,8 @@ def _exchange(fields: Fields, prompt_name: str, completion_name: str, later: boo
         prompt = from_cell(prompt, prompt_name)
     if is_conversation and isinstance(completion, dict):
         completion = [completion]
+    prompt = listed_messages(prompt, asks)
+    completion = listed_messages(completion, lambda roles: roles[0] == "assistant" or is_conversation)
     turns = _history(fields.take("history"))
     needs_template = bool(turns) or _holds_messages(prompt) or _holds_messages(completion)
     question = None
@@ -224,8 +227,9 @@ def _conversation(
         if turn.tools:
             known = [*map(as_function, tools)]
             tools = [*tools, *(tool for tool in turn.tools if tool not in known)]
+    tools, messages = without_filler(tools, [turn.message for turn in turns])
     return Conversation(
-        messages=[turn.message for turn in turns],
+        messages=messages,
         trained=[index for index, turn in enumerate(turns) if turn.takes_loss],
         tools=tools or None,
         needs_template=needs_template or bool(tools),

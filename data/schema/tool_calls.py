@@ -36,6 +36,54 @@ def with_decoded_arguments(call: dict[str, Any], name: str) -> dict[str, Any]:
     return call | {"arguments": arguments}
 
 
+def without_filler(
+    tools: list[dict[str, Any]], messages: list[dict[str, Any]]
+) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
+    """The tools and the calls without the nulls that Arrow adds, which stay when `datasets` writes a table as JSON.
+
+    An Arrow struct has the fields of all rows, so each tool gets the others' parameters, and each call their arguments.
+    """
+    cleaned = [*map(_without_nulls, tools)]
+    if cleaned == tools:
+        return tools, messages
+    foreign = {str(_function(tool).get("name")): _null_parameters(_function(tool)) for tool in tools}
+
+    def own(call: dict[str, Any]) -> dict[str, Any]:
+        if isinstance(call.get("function"), dict):
+            return call | {"function": own(call["function"])}
+        arguments, names = call.get("arguments"), foreign.get(str(call.get("name")), ())
+        if type(arguments) is not dict:  # JSON text has no filler
+            return call
+        kept = {name: value for name, value in arguments.items() if value is not None or name not in names}
+        return call | {"arguments": kept}
+
+    return cleaned, [
+        each | {"tool_calls": [*map(own, each["tool_calls"])]} if "tool_calls" in each else each for each in messages
+    ]
+
+
+def _without_nulls(schema: Any) -> Any:
+    """In a JSON schema, only `default` and `const` can be null."""
+    if not isinstance(schema, dict):
+        return schema
+    return {
+        name: value if name in ("default", "const") else _without_nulls(value)
+        for name, value in schema.items()
+        if value is not None or name in ("default", "const")
+    }
+
+
+def _function(tool: dict[str, Any]) -> dict[str, Any]:
+    return tool["function"] if isinstance(tool.get("function"), dict) else tool
+
+
+def _null_parameters(function: dict[str, Any]) -> list[str]:
+    schema = function.get("parameters")
+    if isinstance(schema, dict) and isinstance(schema.get("properties"), dict):
+        schema = schema["properties"]
+    return [name for name, value in schema.items() if value is None] if isinstance(schema, dict) else []
+
+
 class CallForm(NamedTuple):
     """The form in which a template takes a message with tool calls.
 

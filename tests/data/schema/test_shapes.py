@@ -207,7 +207,7 @@ def test_each_way_to_write_a_tool_call_gives_the_same_tokens(tmp_path, tokenizer
     assert dataset.summary.notes == ()
 
 
-def test_arrows_null_fields_do_not_reach_the_tokens_or_are_reported(tmp_path, tokenizer):
+def test_arrows_null_fields_do_not_reach_the_tokens(tmp_path, tokenizer):
     calls = {"add": CALL, "greet": {"name": "greet", "arguments": {"whom": "Bo"}}}
     rows = [
         {"messages": [*chat("a"), calling(calls[each["name"]])], "tools": [function(each)]} for each in (ADD, GREET)
@@ -216,8 +216,7 @@ def test_arrows_null_fields_do_not_reach_the_tokens_or_are_reported(tmp_path, to
     parquet.write_table(table, tmp_path / "rows.parquet")
     dataset = open_rows(tmp_path, None, tokenizer, train_file=tmp_path / "rows.parquet")
     assert examples_of(dataset) == [expected(tokenizer, row["messages"], TEMPLATE, tools=row["tools"]) for row in rows]
-    [note] = open_rows(tmp_path, table.to_pylist(), tokenizer).summary.notes
-    assert "2 examples with a null among a tool's fields" in note
+    assert examples_of(open_rows(tmp_path, table.to_pylist(), tokenizer)) == examples_of(dataset)
 
 
 def test_a_template_may_take_null_content_and_arguments_as_text(tmp_path):
