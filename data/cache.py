@@ -43,7 +43,7 @@ TABLE = np.dtype(
 )
 # Raise this whenever the same bytes and settings would give another entry: other tokens, labels or notes, a row that is
 # now refused, or another file layout. tests/data/test_cache_version.py pins each version's entries.
-CACHE_VERSION = 2
+CACHE_VERSION = 3
 LIBRARIES = ("tokenizers", "transformers", "jinja2", "pyarrow")
 
 

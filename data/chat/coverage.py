@@ -31,6 +31,7 @@ TOOLS = "the tools"
 RESULTS = "the tool results"
 DOCUMENTS = "the documents"
 AS_ASKED = "a reply after the prompt that asks for it"
+ONE_TURN = "a reply as one turn, with no stop token inside"
 # The template's prompt closes the reasoning, unless this switch is true.
 SWITCHED_OFF = {name: f"{REASONING} while {name} is off" for name in ("enable_thinking", "thinking")}
 

@@ -2,17 +2,15 @@
 
 import re
 from collections.abc import Collection
-from dataclasses import replace
 from functools import cached_property
 
 from tokenizers import Tokenizer
 
-from pipetune.data.formats.rows import BadRow, Unskippable
-from pipetune.data.schema.messages import Message
+from pipetune.data.formats.rows import Unskippable
 from pipetune.data.schema.shapes import Conversation
+from pipetune.general_util.reply_ends import QUESTION, any_of
 
-from .rendering import QUESTION
-from .template import ChatTemplate, any_of
+from .template import ChatTemplate
 
 # These are ways to write a special token, and no way to write prose or XML.
 MARKER = re.compile(r"<[|\uff5c][^\s<>]+>|<[^\s<>]+[|\uff5c]>|</s>|<(?:eo[st]|(?:start|end)_?of_?\w+)>", re.IGNORECASE)
@@ -26,6 +24,11 @@ class EndMarkers:
 
     def __init__(self, template: ChatTemplate, tokenizer: Tokenizer, control_tokens: Collection[str]) -> None:
         self._template, self._tokenizer, self._control = template, tokenizer, control_tokens
+        if (end := template.ends.end_token) and tokenizer.encode_special_tokens and len(tokenizer.encode(end)) > 1:
+            raise Unskippable(
+                f"the chat template ends replies with {end}, but the tokenizer has split_special_tokens, so it would "
+                "be learned as plain text and generation would not stop. Set that to false in tokenizer_config.json."
+            )
         if ends := self._lacking(template.closing):
             raise self._refusal("replies", ends[-1], f"with eos_token='{ends[-1]}' or in extended_vocab")
 
@@ -53,18 +56,11 @@ class EndMarkers:
 
     @cached_property
     def _two_turns(self) -> str:
-        return self._probe(_REPLY, QUESTION, _REPLY)
+        return self._template.renderer.probe([_REPLY, QUESTION, _REPLY])
 
     @cached_property
     def _call(self) -> str:
-        return self._probe({"role": "assistant", "content": "", "tool_calls": [_CALL]})
-
-    def _probe(self, *messages: Message) -> str:
-        renderer = self._template.renderer
-        try:
-            return renderer.render(replace(renderer.question, messages=[*renderer.question.messages, *messages]))
-        except BadRow:  # a row with such turns gets the template's own error
-            return ""
+        return self._template.renderer.probe([{"role": "assistant", "content": "", "tool_calls": [_CALL]}])
 
     def _refusal(self, what: str, marker: str, how: str) -> Unskippable:
         renderer = self._template.renderer

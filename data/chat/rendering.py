@@ -11,13 +11,10 @@ from pipetune.data.formats.rows import BadRow
 from pipetune.data.schema.messages import Message
 from pipetune.data.schema.shapes import Conversation
 from pipetune.data.schema.tool_calls import CallForm
+from pipetune.general_util.reply_ends import QUESTION, TOOL
 
 # Tokens that followed the calendar would stop a run from resuming tomorrow. This is Llama 3's own fallback date.
 TEMPLATE_DATE = datetime(2024, 7, 26)
-QUESTION = {"role": "user", "content": "PIPETUNEQUESTION"}
-
-_PARAMETERS = {"type": "object", "properties": {"x": {"type": "number", "description": "A term"}}, "required": ["x"]}
-_TOOL = {"type": "function", "function": {"name": "add", "description": "Adds", "parameters": _PARAMETERS}}
 
 
 def templates_of(tokenizer: Any) -> tuple[str | None, str | None]:
@@ -56,8 +53,18 @@ class Renderer:
         """The smallest conversation that the template renders. Probes of the template add a reply to it."""
         return self._minimal[0]
 
-    def answered(self, reply: Message) -> Conversation:
-        return replace(self.question, messages=[*self.question.messages, reply])
+    def continued(self, messages: list[Message]) -> Conversation:
+        return replace(self.question, messages=[*self.question.messages, *messages])
+
+    def probe(self, messages: list[Message]) -> str:
+        """The text of the question and these messages, or "" if the template refuses them."""
+        conversation = self.continued(messages)
+        if any("tool_calls" in each for each in messages):
+            conversation = replace(conversation, tools=[TOOL])
+        try:
+            return self.render(conversation)
+        except BadRow:  # a row with such turns gets the template's own error
+            return ""
 
     @property
     def _takes_parts(self) -> bool:
@@ -71,7 +78,7 @@ class Renderer:
         """
         systems: list[list[Message]] = [[], [{"role": "system", "content": "Be brief."}]]
         documents = [None, [{"title": "A", "text": "B"}]]
-        for as_parts, given, system, tools in product((False, True), documents, systems, (None, [_TOOL])):
+        for as_parts, given, system, tools in product((False, True), documents, systems, (None, [TOOL])):
             question = Conversation([*system, QUESTION], [], tools, True, documents=given)
             with suppress(BadRow):
                 if QUESTION["content"] in self._run(question, question.messages, True, as_parts):

@@ -2,7 +2,8 @@
 
 One rendering of the whole conversation is the cheapest to train on, and is used wherever it omits nothing. But
 templates are written for inference: they drop earlier reasoning, or move the system message and the tools to the last
-question. Each reply then becomes a text of its own. Content that no rendering shows is an error.
+question, or end an earlier reply with no stop token. Each reply then becomes a text of its own. Content that no
+rendering shows is an error.
 
 Some templates also put think tags in the generation prompt that they do not write before a finished reply. Rows with
 tools or switches are then split too. A plain chat keeps the tokens of `apply_chat_template`, with a note.
@@ -28,9 +29,10 @@ from pipetune.data.schema.reasoning import (
     reasoning_of,
 )
 from pipetune.data.schema.shapes import Conversation
+from pipetune.general_util.reply_ends import QUESTION
 
-from .coverage import AS_ASKED, REASONING, SWITCHED_OFF, MarkedCopy, OmittedContent, words_lost
-from .rendering import QUESTION, Renderer
+from .coverage import AS_ASKED, ONE_TURN, REASONING, SWITCHED_OFF, MarkedCopy, OmittedContent, words_lost
+from .rendering import Renderer
 from .template import ChatTemplate, Rendered, shared_length
 
 MAX_CACHED_CHECKS = 256
@@ -122,7 +124,7 @@ class ReplySplitter:
                 raise
             self._renderer.render(conversation)  # a row that the template itself refuses stays refused
         else:
-            if whole.framed and not self._switched_gen_prompt:
+            if whole.framed and not whole.left_open and not self._switched_gen_prompt:
                 return [ChatText(conversation, whole)]
             if not (lost := self._lost(self.template.render, conversation, whole)):
                 return [ChatText(conversation, whole)]
@@ -191,6 +193,10 @@ class ReplySplitter:
             except BadRow:  # the template reads the messages and takes no marks, so the row's own words must tell
                 self._lost_by_structure[key] = set()
         lost = self._lost_by_structure[key] | words_lost(conversation, rendered)
+        if _never_stops(conversation, rendered):
+            lost.add(AS_ASKED)
+        if self.template.stops_within(conversation, rendered):
+            lost.add(ONE_TURN)
         for index, (start, _) in zip(conversation.trained, rendered.replies, strict=True):
             follows_prompt = rendered.text.endswith(self._switched_gen_prompt, 0, start)
             if not follows_prompt and not has_reasoning(conversation.messages[index]):
@@ -202,7 +208,7 @@ class ReplySplitter:
         if conversation.trained[0]:
             text, prompt = self._renderer.render(conversation), self._prompt(conversation)
             if text.startswith(prompt):
-                return self.template.last_reply(text, len(prompt))
+                return self.template.last_reply(text, len(prompt), conversation.messages[-1])
         return self.template.render(conversation)
 
     def _after_prompt(self, conversation: Conversation) -> Rendered:
@@ -215,7 +221,7 @@ class ReplySplitter:
             if CLOSE not in reply:
                 raise OmittedContent([AS_ASKED])
             reply = _without_opening(reply)
-        return self.template.last_reply(prompt + reply, len(prompt))
+        return self.template.last_reply(prompt + reply, len(prompt), conversation.messages[-1])
 
     def _with_think_tags(self, conversation: Conversation) -> Rendered:
         """Inserts the reply with think tags, for a template that cuts its reasoning or has no field for it."""
@@ -231,7 +237,7 @@ class ReplySplitter:
         reply = ("" if CLOSE in before else before) + message["content"] + after
         if prompt.rstrip().endswith(OPEN):
             reply = _without_opening(reply)
-        return self.template.last_reply(prompt + reply, len(prompt))
+        return self.template.last_reply(prompt + reply, len(prompt), conversation.messages[-1])
 
     def _prompt(self, conversation: Conversation) -> str:
         return self._renderer.prompt(conversation, -1) + self.template.header
@@ -265,6 +271,16 @@ def _generation_prompt(renderer: Renderer, conversation: Conversation | None = N
     conversation = conversation or renderer.question
     asked, plain = renderer.prompt(conversation), renderer.render(conversation)
     return asked[shared_length(asked, plain) :].rpartition(QUESTION["content"])[2]
+
+
+def _never_stops(conversation: Conversation, rendered: Rendered) -> bool:
+    """Whether a trained reply has no stop token, unless the template runs it on into the next, as Gemma 4's does."""
+    spans = dict(zip(conversation.trained, rendered.replies, strict=True))
+    return any(
+        index + 1 not in spans or rendered.text[spans[index][1] : spans[index + 1][0]].strip()
+        for index in rendered.left_open
+        if index not in conversation.muted
+    )
 
 
 def _stands_at(text: str, start: int, gen_prompt: str) -> bool:

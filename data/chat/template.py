@@ -8,15 +8,16 @@ cached.
 
 import re
 from bisect import bisect_left
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
 from pipetune.data.formats.rows import BadRow, Unskippable
 from pipetune.data.schema.fields import has_extra_fields
-from pipetune.data.schema.messages import TOOL_ROLES
+from pipetune.data.schema.messages import TOOL_ROLES, Message
 from pipetune.data.schema.shapes import Conversation
+from pipetune.general_util.reply_ends import REPLY, ReplyEnds
 
 from .rendering import Renderer
 
@@ -34,18 +35,14 @@ class Rendered:
     unended: bool = False  # the text stops at a reply with no end token
     altered: bool = False  # the template changed or left out something that the row says
     framed: bool = False  # the text has each message as it is written, once and in order
-
-
-def any_of(tokens: Iterable[str]) -> str:
-    """A regular expression for the longest of the tokens that matches."""
-    return "|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)"
+    left_open: tuple[int, ...] = ()  # the messages before the last that are replies and end with no stop token
 
 
 class ChatTemplate:
     def __init__(self, source: str, variables: dict[str, Any], control_tokens: Sequence[str]) -> None:
         self.renderer = Renderer(source, variables)
-        self._control = re.compile(any_of(control_tokens))
-        self._end_token = re.compile(rf"\s*(?:{self._control.pattern})")
+        self._eos_token = variables.get("eos_token")
+        self.ends = ReplyEnds(self.renderer.probe, control_tokens, self._eos_token)
         try:
             self.header, self._opening, self.closing, self._trailer = self._probe()
         except BadRow as problem:
@@ -53,31 +50,47 @@ class ChatTemplate:
         self._frame = lru_cache(MAX_FRAMES)(self._make_frame)
 
     def render(self, conversation: Conversation) -> Rendered:
-        text = self.renderer.render(conversation)
-        if not conversation.trained:
+        text, messages, trained = self.renderer.render(conversation), conversation.messages, conversation.trained
+        if not trained:
             return Rendered(text, [], altered=not _says_all(text, conversation))
         framed = self._find_in_frame(conversation, text)
         spans = framed or self._find_by_placeholders(conversation, text)
-        replies, unended = self._ended(text, spans, conversation.trained[-1] == len(conversation.messages) - 1)
-        return Rendered(text, replies, unended, not framed and not _says_all(text, conversation), bool(framed))
+        ends = [self._end_of_turn(text, span, messages[at]) for at, span in zip(trained, spans, strict=True)]
+        rendered = Rendered(
+            text,
+            [(start, end or self._end_of_closing(text, own)) for (start, own), end in zip(spans, ends, strict=True)],
+            altered=not framed and not _says_all(text, conversation),
+            framed=bool(framed),
+            left_open=tuple(at for at, end in zip(trained, ends, strict=True) if not end and at + 1 < len(messages)),
+        )
+        return rendered if ends[-1] or trained[-1] + 1 < len(messages) else self._completed(rendered, messages[-1])
 
-    def last_reply(self, text: str, start: int) -> Rendered:
+    def last_reply(self, text: str, start: int, reply: Message) -> Rendered:
         """The text with one reply, which runs from `start` to the end of the last turn."""
-        end = len(text.removesuffix(self._trailer).removesuffix(self.closing))
-        return Rendered(text, *self._ended(text, [(start, max(start, end))], True))
+        span = start, max(start, len(text.removesuffix(self._trailer).removesuffix(self.closing)))
+        if end := self._end_of_turn(text, span, reply):
+            return Rendered(text, [(start, end)])
+        return self._completed(Rendered(text, [span]), reply)
 
-    def _ended(self, text: str, spans: list[Span], is_last: bool) -> tuple[list[Span], bool]:
-        """The spans with their end tokens, and whether the text stops at a reply that has none."""
-        replies = [(start, self._end_of_turn(text, end)) for start, end in spans]
-        # The last reply's end may lie inside its end token, where a tool call ends with another token than text does.
-        start, end = replies[-1]
-        ends = self._control.search(text, max(start, spans[-1][1] - MAX_END_TOKEN_CHARACTERS))
-        while ends and ends.end() < end:
-            ends = self._control.search(text, ends.end())
-        unended = ends is None and is_last
-        if unended:
-            replies[-1] = (start, len(text))
-        return replies, unended
+    def stops_within(self, conversation: Conversation, rendered: Rendered) -> bool:
+        """Whether the template writes a stop token inside a trained reply, as one does that gives each call a turn."""
+        for index, (start, end) in zip(conversation.trained, rendered.replies, strict=True):
+            if index in conversation.muted or index in rendered.left_open:
+                continue
+            tokens = self.ends.control.findall(rendered.text, start, end)
+            stops = {self.ends.end_token, self._eos_token}
+            if tokens and not (rendered.unended and end == len(rendered.text)):
+                stops.add(tokens.pop())
+            if any(token not in str(conversation.messages[index]) for token in tokens if token in stops):
+                return True
+        return False
+
+    def _completed(self, rendered: Rendered, reply: Message) -> Rendered:
+        """A text that stops at a reply with no stop token. Calls get the token that their result would begin with."""
+        ending = self.ends.after_calls if "tool_calls" in reply else ""
+        text = rendered.text.rstrip() + ending if ending else rendered.text
+        replies = [*rendered.replies[:-1], (rendered.replies[-1][0], len(text))]
+        return replace(rendered, text=text, replies=replies, unended=not ending)
 
     def _probe(self) -> tuple[str, str, str, str]:
         """The header, opening, closing and trailer: the template's own text around a last reply, in that order.
@@ -85,17 +98,15 @@ class ChatTemplate:
         The model writes the opening and the closing, such as a leading space and the end token.
         """
         renderer = self.renderer
-        whole = renderer.render(renderer.answered({"role": "assistant", "content": "PIPETUNEREPLY"}))
-        before, found, after = whole.partition("PIPETUNEREPLY")
+        whole = renderer.render(renderer.continued([{"role": "assistant", "content": REPLY}]))
+        before, found, after = whole.partition(REPLY)
         if not found:
             raise BadRow("the chat template does not show the assistant's replies. Set chat_template to one that does.")
         prompt = renderer.prompt(renderer.question)
         header, opening = "", before[len(prompt) :] if before.startswith(prompt) else ""
         if opening.strip() and prompt == renderer.render(renderer.question):
             header, opening = opening, ""  # the template has no generation prompt, so this is the reply's header
-        end_token = self._control.search(after)
-        closing = after[: end_token.end()] if end_token else after.rstrip()
-        return header, opening, closing, after[len(closing) :]
+        return header, opening, self.ends.closing, after[len(self.ends.closing) :]
 
     def _make_frame(self, roles: tuple[str, ...]) -> list[str] | None:
         """The text around the messages, if the template shows each once and in order."""
@@ -125,7 +136,7 @@ class ChatTemplate:
         return [spans[index] for index in conversation.trained] if start == len(text) else None
 
     def _find_by_placeholders(self, conversation: Conversation, text: str) -> list[Span]:
-        mark = "PIPETUNEREPLY"
+        mark = REPLY
         while mark in text:
             mark += "X"
         return self._find_together(conversation, text, mark) or [
@@ -188,9 +199,23 @@ class ChatTemplate:
     def _start_of_turn(self, text: str, start: int) -> int:
         return start - len(self._opening) if text.endswith(self._opening, 0, start) else start
 
-    def _end_of_turn(self, text: str, end: int) -> int:
-        if end_token := self._end_token.match(text, end):
-            return end_token.end()
+    def _end_of_turn(self, text: str, span: Span, reply: Message) -> int | None:
+        """Where the reply's stop token ends, or None if it has none. `span` is the reply without its closing."""
+        ends, (start, end) = self.ends, span
+        if ends.end_token and text.startswith(self.closing, end):
+            return end + len(self.closing)
+        # A call may end with another token than text does. Its span then reaches into that token, or past it.
+        nearby = ends.control.finditer(text, max(start, end - MAX_END_TOKEN_CHARACTERS), end + MAX_END_TOKEN_CHARACTERS)
+        own = next((found for found in nearby if found.start() < end <= found.end()), None)
+        following = ends.next_control.match(text, own.end() if own else end)
+        is_rows_text = own and "tool_calls" not in reply and reply["content"].rstrip().endswith(own[0])
+        own_end = own.end() if own and not is_rows_text and own[0] not in ends.inner_tokens else None
+        if following is None or following[1] in ends.inner_tokens:
+            return own_end
+        ends_a_turn = ends.end_token is None or following[1] in (ends.end_token, ends.earlier_end_token)
+        return own_end if own_end and not ends_a_turn else following.end()
+
+    def _end_of_closing(self, text: str, end: int) -> int:
         return end + len(self.closing) if text.startswith(self.closing, end) else end
 
 

@@ -218,6 +218,8 @@ class Encoder:
         notes: set[str] = set()
         if isinstance(part, Tokens):
             whole = _as_given(part, notes)
+            if self._settings.tokenizer and self._settings.template:
+                self._text_encoder.record_reply_end(whole.labels, stats)
         else:
             assert tokenised is not None
             whole = self._text_encoder.label(part, tokenised, stats)
@@ -263,6 +265,11 @@ def _as_given(row: Tokens, notes: set[str]) -> Labelled:
     if labels is input_ids:
         return Labelled(input_ids, labels)
     if any(label not in (IGNORE, token) for token, label in zip(input_ids, labels, strict=True)):
+        if all(label in (IGNORE, token) for token, label in zip(input_ids[1:], labels, strict=False)):
+            raise BadRow(
+                "its labels are shifted: each is the next token. Training shifts them again, so the model would learn "
+                "to skip a token. Put each label at its own token's place, as transformers takes them."
+            )
         notes.add("other labels")
         return Labelled(input_ids, labels)
     end = next((index for index in range(len(labels), 0, -1) if labels[index - 1] != IGNORE), 0)

@@ -11,13 +11,14 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, NamedTuple, cast
+from itertools import islice
+from typing import NamedTuple, cast
 
 from tokenizers import Encoding, Tokenizer
 
 from pipetune.data.chat.markers import EndMarkers
 from pipetune.data.chat.replies import ChatText, ReplySplitter
-from pipetune.data.chat.template import Rendered, Span, any_of
+from pipetune.data.chat.template import ChatTemplate, Rendered, Span
 from pipetune.data.formats.rows import BadRow, Unskippable
 from pipetune.data.schema.extras import unread_switches
 from pipetune.data.schema.fields import has_extra_fields
@@ -26,6 +27,7 @@ from pipetune.data.schema.messages import Message
 from pipetune.data.schema.reasoning import in_text
 from pipetune.data.schema.shapes import Conversation, Text
 from pipetune.data.schema.token_rows import IGNORE
+from pipetune.general_util.reply_ends import any_of
 
 from .settings import Settings
 from .stats import UNUSED_FIELD, RowStats
@@ -34,6 +36,7 @@ Example = tuple[list[int], list[int]]
 NO_ANSWER = (0, 0)
 MAX_TEMPLATES = 64  # each set of template switches needs its own, and every row may have another set
 MESSAGES_AS_TEXT = re.compile(r"""\[\s*\{\s*["'](role|from)["']\s*:\s*["'](system|user|human|assistant|gpt)["']""")
+ENDING_TOKENS = 3  # the end token of a rendered chat may have a line break and the end of the text after it
 
 
 class Draft(NamedTuple):
@@ -143,12 +146,9 @@ class TextEncoder:
         if isinstance(row, Text):
             if input_ids[-1:] != [self._eos]:
                 input_ids.append(self._eos)
+            self.record_reply_end(input_ids, stats)
             return Labelled(input_ids, input_ids)
-        for first, last in spans:
-            if draft.templated and first < last and input_ids[last - 1] in self._control:
-                stats.ends_with(input_ids[last - 1])
         if draft.rendered.unended:
-            stats.ends_with(self._eos)
             if spans[-1][0] == spans[-1][1] or input_ids[-1] != self._eos:
                 input_ids.append(self._eos)
             spans[-1] = (spans[-1][0], len(input_ids))
@@ -159,7 +159,29 @@ class TextEncoder:
                 labels[first:last] = [IGNORE] * (last - first)
             else:
                 labels[first:last], answer = input_ids[first:last], (first, last)
+                if first < last and index not in draft.rendered.left_open:
+                    stats.ends_with(input_ids[last - 1])
         return Labelled(input_ids, labels, answer)
+
+    def record_reply_end(self, labels: list[int], stats: RowStats) -> None:
+        """Records the template's end token if a text or a row of ids ends with it, as a chat does that is rendered."""
+        trained = (label for label in reversed(labels) if label != IGNORE)
+        if self._reply_end is not None and self._reply_end in islice(trained, ENDING_TOKENS):
+            stats.ends_with(self._reply_end)
+
+    @cached_property
+    def _reply_end(self) -> int | None:
+        """The id of the token that the template ends replies with, unless it ends every text too."""
+        settings = self._settings
+        if not settings.template:
+            return None
+        try:
+            token = ChatTemplate(settings.template, settings.special_tokens, [*self._control.values()]).ends.end_token
+        except Unskippable:  # rows that need the template get its error
+            return None
+        return (
+            self._tokenizer.token_to_id(token) if token and token != settings.special_tokens.get("eos_token") else None
+        )
 
     def _notes_on(self, conversation: Conversation, rendered: Rendered, template: str | None) -> list[str]:
         trained = [index for index in conversation.trained if index not in conversation.muted]
@@ -174,7 +196,6 @@ class TextEncoder:
             "dated": template and "strftime_now" in template,
             "special text": any(map(self._special_text.search, said)),
             "messages as text": any(map(MESSAGES_AS_TEXT.match, contents)),
-            "null in tools": any(map(_has_stray_null, tools)),
             "empty prompt": any(_is_empty(message) for message in messages if message["role"] == "user"),
             "empty reply": any(_is_empty(messages[index]) for index in trained),
         }
@@ -190,8 +211,7 @@ class TextEncoder:
             self._templates[key] = splitter, EndMarkers(splitter.template, self._tokenizer, control)
         splitter, markers = self._templates[key]
         texts = splitter.texts(conversation)
-        for chat_text in texts:
-            markers.check(chat_text.conversation)
+        markers.check(conversation)
         return texts
 
     def _missing_start(self, input_ids: list[int]) -> list[int]:
@@ -235,12 +255,6 @@ def _locate_replies(encoding: Encoding, rendered: Rendered, stripping: set[int])
 
 def _is_empty(message: Message) -> bool:
     return not message["content"].strip() and not ("tool_calls" in message or message.get("function_calls"))
-
-
-def _has_stray_null(schema: Any) -> bool:
-    return isinstance(schema, dict) and any(
-        value is None or _has_stray_null(value) for name, value in schema.items() if name not in ("default", "const")
-    )
 
 
 def _joined(conversation: Conversation) -> ChatText:

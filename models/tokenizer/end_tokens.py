@@ -1,12 +1,13 @@
 """The tokens at which a model stops, in each place where a program looks for them."""
 
-import contextlib
 from collections.abc import Iterable
+from functools import cached_property, partial
 from typing import Any
 
-from transformers import GenerationConfig, PreTrainedConfig
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedTokenizerBase
 
 from pipetune.general_util.errors import UserError
+from pipetune.general_util.reply_ends import QUESTION, TOOL, Message, ReplyEnds
 from pipetune.general_util.text import some_of
 from pipetune.models.arch.hf_config import portable
 from pipetune.models.arch.param_names import GENERATION_CONFIG
@@ -15,8 +16,6 @@ from pipetune.models.io.files import ModelFiles
 from .end_marks import mark_reply_end
 from .files import Files, for_both_versions
 from .vocabulary import Vocabulary
-
-PROBE = "PIPETUNEREPLY"
 
 
 class EndTokens:
@@ -29,7 +28,8 @@ class EndTokens:
             self.generation = portable(GenerationConfig.from_model_config(config).to_diff_dict())
         if not all(isinstance(token, int) for token in self.configured()):
             raise UserError(f"{files.describe(GENERATION_CONFIG)}: eos_token_id must be a token id or a list of them.")
-        self._trained: list[int] = []  # those that end replies, the one after an ordinary reply first
+        self._trained: list[int] = []  # those that end replies and tool calls
+        self._main: int | None = None  # the one of them that is saved as `eos_token`
         self._files: Files | None = None
         known = vocabulary.reply_end if vocabulary.chosen_end is None else vocabulary.chosen_end
         if known is None and is_adapter and self._own in self.configured():
@@ -50,31 +50,34 @@ class EndTokens:
         return list(dict.fromkeys([*self.configured(), *_as_list(self._own)]))
 
     def add(self, ids: Iterable[int]) -> None:
-        """The model is trained to end its replies with these tokens."""
-        trained = list(dict.fromkeys(map(int, ids)))
-        if trained:
+        """The model is trained to end its replies with these tokens.
+
+        No token that the chat template writes inside a reply is kept, though an older checkpoint may name one.
+        """
+        if trained := self._without_inner(map(int, ids)):
             self._check_chosen(trained)
-            first = self._own if self._own in trained else self._after_a_reply(trained)
-            self._trained, self._files = sorted(trained, key=lambda token: token != first), None
-        if stops := list(dict.fromkeys([*self.configured(), *trained])):
+            self._trained, self._main, self._files = trained, self._main_of(trained), None
+        configured = self.configured()
+        if stops := self._without_inner([*configured, *trained]) or (configured and _as_list(self._own)):
             self.generation["eos_token_id"] = stops[0] if len(stops) == 1 else stops
 
     def in_config(self, settings: dict[str, Any]) -> dict[str, Any]:
         """config.json's settings with the trained end token. A single id stays one, as llama.cpp reads no list."""
-        if not self._trained:
-            return settings
         stated = settings.get("eos_token_id")
-        if not isinstance(stated, list):
-            return settings | {"eos_token_id": self._trained[0]}
-        return settings | {"eos_token_id": [token for token in self._trained if token not in stated] + stated}
+        if isinstance(stated, list):
+            new = sorted((token for token in self._trained if token not in stated), key=lambda each: each != self._main)
+            return settings | {"eos_token_id": self._without_inner(new + stated) or self.stops()}
+        if self._main is not None:
+            return settings | {"eos_token_id": self._main}
+        return settings if stated is None or self._without_inner([stated]) else settings | {"eos_token_id": self._own}
 
     def tokenizer_files(self) -> Files:
         if self._files is None:
-            files, tokenizer = self._vocabulary.files, self._vocabulary.tokenizer
+            files, tokenizer, main = self._vocabulary.files, self._vocabulary.tokenizer, self._main
             # A tokenizer that splits special tokens would no longer find this one in a text.
             is_markable = tokenizer is not None and not tokenizer.split_special_tokens
-            if tokenizer is not None and is_markable and self._trained and self._trained[0] != self._own:
-                first, *others = tokenizer.convert_ids_to_tokens(self._trained)
+            if tokenizer is not None and is_markable and main is not None and main != self._own:
+                first, *others = tokenizer.convert_ids_to_tokens([main, *self._trained])
                 files = mark_reply_end(files, tokenizer, first, others)
             self._files = for_both_versions(files)
         return self._files
@@ -88,16 +91,45 @@ class EndTokens:
                 "would never learn it. Set chat_template to one that ends replies with eos_token, or remove eos_token."
             )
 
-    def _after_a_reply(self, trained: list[int]) -> int:
-        """Of several end tokens, the one that the template puts after a plain reply. Others end tool calls."""
+    def _main_of(self, trained: list[int]) -> int | None:
+        """The token that ends a plain reply. Others end only tool calls or earlier turns, or open the next role's."""
+        tokenizer, ends = self._vocabulary.tokenizer, self._ends
+        if self._own in trained:
+            return self._own
+        if tokenizer is None or ends is None:
+            return trained[0]
+        end = None if ends.end_token is None else tokenizer.get_added_vocab()[ends.end_token]
+        return end if end in trained else None
+
+    def _without_inner(self, ids: Iterable[int]) -> list[int]:
+        tokenizer, distinct = self._vocabulary.tokenizer, list(dict.fromkeys(ids))
+        if tokenizer is None or set(distinct) <= {self._own} or self._ends is None:
+            return distinct
+        inner = set(map(tokenizer.get_added_vocab().get, self._ends.inner_tokens))
+        return [token for token in distinct if token not in inner]
+
+    @cached_property
+    def _ends(self) -> ReplyEnds | None:
+        """None if there is no chat template that shows a plain reply."""
         tokenizer = self._vocabulary.tokenizer
-        if tokenizer is not None and len(trained) > 1:
-            chat = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": PROBE}]
-            with contextlib.suppress(ValueError):  # the only template may be one for tools; all of them are stops
-                after = tokenizer.apply_chat_template(chat, tokenize=False).partition(PROBE)[2]
-                ids = tokenizer.encode(after, add_special_tokens=False)
-                return next((token for token in ids if token in trained), trained[0])
-        return trained[0]
+        if tokenizer is None or not tokenizer.chat_template:
+            return None
+        control = [token for token in tokenizer.get_added_vocab() if token.strip()]
+        forms = (
+            ReplyEnds(partial(_rendered, tokenizer, parts), control, tokenizer.eos_token) for parts in (False, True)
+        )
+        return next((ends for ends in forms if ends.shows_replies), None)
+
+
+def _rendered(tokenizer: PreTrainedTokenizerBase, as_parts: bool, messages: list[Message]) -> str:
+    chat: list[Any] = [QUESTION, *messages]
+    tools: Any = [TOOL] if any("tool_calls" in each for each in messages) else None
+    if as_parts:
+        chat = [each | {"content": [{"type": "text", "text": each["content"] or ""}]} for each in chat]
+    try:
+        return str(tokenizer.apply_chat_template(chat, tools=tools, tokenize=False))
+    except Exception:  # a template is a program, and may raise anything at turns that it does not know
+        return ""
 
 
 def _as_list(ids: int | list[int] | None) -> list[int]:

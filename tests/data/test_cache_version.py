@@ -41,6 +41,7 @@ DIGESTS = {
     },
 }
 DIGESTS[2] = DIGESTS[1] | {"paths": "48ba562f63"}
+DIGESTS[3] = DIGESTS[2] | {"parts": "b1f00cf8a9", "inner end": "858711faf0"}
 
 TOOL = {"type": "function", "function": {"name": "add", "description": "Adds", "parameters": {"x": {"type": "number"}}}}
 CALL = {"role": "assistant", "content": None, "tool_calls": [{"function": {"name": "add", "arguments": '{"x": 1}'}}]}
@@ -112,7 +113,23 @@ FILES = {
     "c.parquet": as_parquet(TABLE + CHATS[:1]),
     "d.txt": b"One line.\r\n\r\nAnother.\r\n",
 }
+CALL_TURN = {"role": "tool_call", "content": '{"name": "add", "arguments": {"x": 1}}'}
+ANALYSIS = {"role": "assistant", "content": "So", "channel": "analysis"}
+PARTS = [
+    {"messages": [*chat("Add", "Yes"), CALL_TURN, CALL_TURN], "tools": [TOOL | {"strict": None}]},
+    {"messages": [*chat("Hi"), ANALYSIS, ANALYSIS | {"channel": "final"}]},
+    {"prompt": json.dumps(chat("Hi")), "completion": "Hello"},
+    {"text": "Hello<|end|>"},
+]
+# As gpt-oss's: the token after the reasoning also follows an earlier reply.
+INNER_END = (
+    "{% for m in messages %}<|turn|>{{ m.thinking + '<|end|>' if m.thinking }}{{ m.content }}"
+    "{{ eos_token if loop.last and m.role == 'assistant' else '<|end|>' }}{% endfor %}"
+    "{{ '<|turn|>' if add_generation_prompt }}"
+)
 CASES = {
+    "parts": ({"rows.jsonl": jsonl(PARTS).encode()}, STYLES["qwen"], {}),
+    "inner end": (ROWS, INNER_END, {}),
     **{style: (ROWS, template, {}) for style, template in STYLES.items()},
     "no template": ({"rows.jsonl": jsonl(EXCHANGES).encode()}, None, {}),
     "last reply": (ROWS, STYLES["chatml"], {"train_on": "last_reply", "too_long": "drop"}),

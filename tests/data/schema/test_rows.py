@@ -54,12 +54,32 @@ def test_a_number_keeps_its_spelling(tmp_path):
 
 
 def test_token_ids_are_taken_as_they_are_and_need_no_tokenizer(tmp_path):
-    rows = [*tiny.token_examples(5), {"input_ids": [5, 6, 7], "labels": [6, 7, -100]}]
+    rows = [*tiny.token_examples(5), {"input_ids": [5, 6, 7], "labels": [-100, 9, 7]}]
     path = tiny.write_jsonl(tmp_path / "ids.jsonl", [*rows, {"input_ids": [8, 9]}])
     dataset = open_dataset("train_file", config_from(train_file=path, cache_dir=tmp_path), None, tiny.VOCAB_SIZE)
     assert examples_of(dataset) == [*rows, {"input_ids": [8, 9], "labels": [8, 9]}]
     [note] = dataset.summary.notes
     assert "1 example with labels that differ" in note and "line 6" in note
+
+
+def test_shifted_labels_are_refused(tmp_path):
+    with pytest.raises(UserError, match="line 1: its labels are shifted"):
+        open_rows(tmp_path, [{"input_ids": [5, 6, 7, 8], "labels": [-100, 7, 8, 1]}])
+
+
+def test_a_chat_that_is_already_rendered_or_tokenised_names_its_end_token(tmp_path):
+    tokenizer, end = tiny.byte_tokenizer(), tiny.SPECIAL_TOKENS.index("<|end|>")
+    text = tokenizer.apply_chat_template(chat("a", "b"), tokenize=False)
+    [tokenised] = examples_of(open_rows(tmp_path, [{"messages": chat("a", "b")}]))
+    for row, ends in [({"text": text}, (end,)), (tokenised, (end,)), ({"text": "<|end|> ends a turn"}, ())]:
+        assert open_rows(tmp_path, [row]).summary.end_token_ids == ends
+
+
+def test_a_tokenizer_that_splits_the_end_token_is_refused(tmp_path):
+    tokenizer = tiny.byte_tokenizer()
+    tokenizer.split_special_tokens = True
+    with pytest.raises(UserError, match=r"ends replies with <\|end\|>, but the tokenizer has split_special_tokens"):
+        open_rows(tmp_path, [{"messages": chat("a", "b")}], tokenizer)
 
 
 def test_padding_is_taken_off_token_ids(tmp_path):
