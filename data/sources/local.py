@@ -92,11 +92,20 @@ def choose(key: str, pattern: str, names: Iterable[str], in_folder: bool) -> tup
         found = f" Passed over: {_quoted(others)}. Name a file itself to have it read." if others else ""
         raise UserError(f"{key}: {pattern} has no data file, such as .jsonl, .json, .parquet, .csv or .txt.{found}")
     notes = [f"passed over in {pattern}: {_quoted(others)}"] if others else []
+    everything = f"{pattern.rstrip('/')}/**"
     held_out = [name for name in chosen if _HELD_OUT.search(name.lower()) and not _TRAINING.search(name.lower())]
     if in_folder and held_out and any(_TRAINING.search(name.lower()) for name in chosen):
-        notes.append(f"{pattern} seems to hold several splits, and all are read, with {_quoted(held_out)}")
+        raise UserError(
+            f"{key}: {pattern} seems to hold several splits: {_quoted(held_out)} would be read together with the "
+            f"training files. Name the files that you mean, or match them with a glob. To read all: '{everything}'."
+        )
     stems = Counter(map(_stem, chosen))
     if twins := [name for name in chosen if stems[_stem(name)] > 1]:
+        if in_folder:
+            raise UserError(
+                f"{key}: {pattern} seems to hold the same rows in several formats: {_quoted(twins)}. Name the files "
+                f"that you mean, or match them with a glob. To read all: '{everything}'."
+            )
         notes.append(f"{pattern} may hold the same rows in several formats, and all are read: {_quoted(twins)}")
     return chosen, notes
 

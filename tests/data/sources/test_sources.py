@@ -82,14 +82,18 @@ def test_files_folders_and_globs(tmp_path, find):
     check_patterns(find, str(folder))
 
 
-def test_a_folder_that_may_hold_more_than_was_meant_says_so(tmp_path, find):
+def test_a_folder_that_seems_to_hold_more_than_was_meant_is_read_only_through_a_glob(tmp_path, find):
     folder = lay_out(tmp_path / "data", dict.fromkeys(["train.jsonl", "test.jsonl"], "") | {"todo.txt": "Clean up"})
-    assert "several splits, and all are read, with 'test.jsonl'" in notes_of(find(str(folder)))
-    assert "1 plain text file" in notes_of(find(str(folder)))
-    assert "train.jsonl is empty" in notes_of(find(str(folder)))
-    assert "same rows" not in notes_of(find(str(folder)))
+    with pytest.raises(UserError, match=rf"several splits: 'test.jsonl' would be read.*'{folder}/\*\*'"):
+        find(str(folder))
+    assert len(everything := find(f"{folder}/**")) == 3
+    assert "1 plain text file" in notes_of(everything) and "train.jsonl is empty" in notes_of(everything)
+    assert "same rows" not in notes_of(everything)
+    (folder / "test.jsonl").unlink()
     lay_out(folder, {"train.CSV.gz": gzip.compress(b"text\na\n")})
-    assert "several formats, and all are read: 'train.CSV.gz', 'train.jsonl'" in notes_of(find(str(folder)))
+    with pytest.raises(UserError, match=r"same rows in several formats: 'train.CSV.gz', 'train.jsonl'"):
+        find(str(folder))
+    assert "several formats, and all are read" in notes_of(find(f"{folder}/**"))
 
 
 @pytest.mark.parametrize(
