@@ -43,10 +43,11 @@ def data_change(stored: dict[str, Any], ours: dict[str, Any]) -> str | None:
     if not changes and stored["fingerprint"] == ours["fingerprint"]:
         return None
     selecting = _changes(SELECTING | stored, {key: ours.get(key, usual) for key, usual in SELECTING.items()})
-    return (
-        "; ".join(filter(None, [selecting, changes]))
-        or "train_file, the tokenizer, the chat template or pipetune's reading of these rows has changed"
-    )
+    # The user may have changed nothing: a newer pipetune can read the same rows otherwise.
+    settings = {key: value for key, value in ours.items() if key not in ("examples", "rows", "fingerprint", *SELECTING)}
+    is_explained = selecting or _changes(stored, settings)
+    cause = "train_file, the tokenizer, the chat template or pipetune's reading of these rows has changed"
+    return "; ".join(filter(None, [selecting, changes, "" if is_explained else cause]))
 
 
 def check_optimizer(stored: str, ours: str, where: str) -> None:
