@@ -8,10 +8,13 @@ import math
 import numpy as np
 
 from pipetune.general_util.errors import UserError
+from pipetune.general_util.text import counted
 
 from .packing import permutation
 
 MAX_EXAMPLES = 10**9  # in an epoch, after weighting
+# A weight above this is taken for a slip, such as a count of tokens, once the epoch would need minutes and gigabytes.
+LARGE_WEIGHT, MAX_EXAMPLES_BY_LARGE_WEIGHT = 1000, 10**7
 
 
 def held_out(origins: np.ndarray, digests: np.ndarray, fraction: float) -> np.ndarray:
@@ -42,9 +45,10 @@ def _among(values: np.ndarray, others: np.ndarray) -> np.ndarray:
 
 def weighted(examples: np.ndarray, weight: float, seed: int, item: int) -> np.ndarray:
     """The example indices repeated `weight` times: whole passes, then a seeded sample for the fraction."""
-    if weight * len(examples) > MAX_EXAMPLES:
+    limit = MAX_EXAMPLES_BY_LARGE_WEIGHT if weight > LARGE_WEIGHT else MAX_EXAMPLES
+    if weight * len(examples) > limit:
         raise UserError(
-            f"train_weights: {weight:g} times {len(examples):,} examples is over {MAX_EXAMPLES:,}. "
+            f"train_weights: {weight:g} times {counted(len(examples), 'example')} is over {limit:,}. "
             "A weight says how often an epoch holds each example: lower it."
         )
     if not len(examples):

@@ -117,11 +117,20 @@ def test_a_resume_names_a_change_of_the_mixture(tmp_path, files, before, after, 
         check_data(described(before), described(after), "checkpoint-1")
 
 
+def test_other_examples_under_the_same_settings_may_be_pipetunes_doing():
+    stored = {"seed": 0, "examples": 2, "rows": 1, "fingerprint": "a"}
+    with pytest.raises(UserError, match=r"examples was 2, and is 3; train_file, .* pipetune's reading of these rows"):
+        check_data(stored, stored | {"examples": 3, "fingerprint": "b"}, "checkpoint-1")
+    with pytest.raises(UserError, match=r"\(seed was 0, and is 1\)"):
+        check_data(stored, stored | {"seed": 1}, "checkpoint-1")
+
+
 @pytest.mark.parametrize(
     ("values", "message"),
     [
         (dict(train_weights=[0.001, 0]), "train_weights leaves no example"),
-        (dict(train_weights=[1e300, 1]), "is over 1,000,000,000"),
+        (dict(train_weights=[1e300, 1]), "is over 10,000,000"),
+        (dict(train_weights=[0, 1e6]), r"1e\+06 times .* examples is over 10,000,000. A weight says how often"),
         (dict(train_weights=[1, 2], read_tensor_train={"_target_": f"{__name__}.read_nothing"}), "reads them as one"),
         (dict(eval_fraction=1e-9), "holds out none of train_file's 60 example.*Raise"),
         (dict(eval_fraction=1 - 1e-16), "holds out all of train_file's 60 example.*Lower"),
