@@ -44,6 +44,7 @@ setup(
         "jinja2",
         "markupsafe",
         "matplotlib",
+        "msgpack>=1",
         "numpy",
         "protobuf",
         "psutil",
