@@ -1,13 +1,16 @@
 """This rank's place in the job, and CPU messages among the ranks."""
 
+import struct
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from datetime import timedelta
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
+from . import wire
 from .heartbeat import Vitals
 
 T = TypeVar("T")
@@ -15,6 +18,8 @@ T = TypeVar("T")
 COLLECTIVE_TIMEOUT = timedelta(days=7)
 """No collective gives up by itself: one stage may load or save for hours. Each rank's watchdog notices real faults."""
 _PART_BYTES = 64 * 2**20
+_LENGTH = struct.Struct("<Q")
+_HEAD_BYTES = 1016  # Messages of up to this size travel with their lengths, in one collective instead of two.
 
 
 class Channel:
@@ -26,10 +31,21 @@ class Channel:
         self._group = dist.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT)
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's small Python value, by rank."""
-        values: list[Any] = [None] * self.size
-        dist.all_gather_object(values, value, group=self._group)
-        return values
+        """Every rank's small Python value, by rank. `wire.encode` says what it may hold."""
+        message = wire.encode(value)
+        heads = self._gather_bytes(_LENGTH.pack(len(message)) + message[:_HEAD_BYTES], _LENGTH.size + _HEAD_BYTES)
+        lengths = [_LENGTH.unpack_from(head)[0] for head in heads]
+        messages = [head[_LENGTH.size :] for head in heads]
+        if max(lengths) > _HEAD_BYTES:
+            messages = self._gather_bytes(message, max(lengths))
+        return [wire.decode(padded[:length]) for padded, length in zip(messages, lengths, strict=True)]
+
+    def _gather_bytes(self, data: bytes, width: int) -> list[memoryview]:
+        """Every rank's data, padded to `width` bytes."""
+        own, rows = np.zeros(width, np.uint8), np.empty((self.size, width), np.uint8)
+        own[: len(data)] = np.frombuffer(data, np.uint8)
+        dist.all_gather(list(map(torch.from_numpy, rows)), torch.from_numpy(own), group=self._group)
+        return [row.data for row in rows]
 
     def sum(self, values: Sequence[float]) -> list[float]:
         """The sums over all ranks, in fp64. For counts of tokens or losses, `Mesh.sum` names the axes."""

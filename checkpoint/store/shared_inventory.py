@@ -5,7 +5,6 @@ Hosts tell rank 0 only which files they have, as a bit mask, and rank 0 tells al
 list of one checkpoint travels when that one is needed.
 """
 
-import pickle
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeVar
@@ -13,6 +12,7 @@ from typing import NamedTuple, TypeVar
 from pipetune.checkpoint.format import run_layout
 from pipetune.checkpoint.format.lineage import History
 from pipetune.checkpoint.format.manifest import Manifest
+from pipetune.general_util import wire
 from pipetune.general_util.distributed import Channel
 from pipetune.general_util.remote.retry import with_retries
 from pipetune.general_util.remote.s3 import S3Folder
@@ -116,7 +116,7 @@ def _mask(copy: FolderCopy) -> int:
 
 
 def _summarise(reports: list[Report]) -> tuple[list[_Summary], list[Choice]]:
-    histories: dict[History, History] = {}  # Equal ones become one object, which pickle sends once.
+    histories: dict[History, History] = {}  # Equal ones become one object, which is sent once.
     summaries = []
     for copy in (copy for copies, _ in reports for copy in copies):
         if (manifest := copy.manifest) is None:
@@ -154,18 +154,18 @@ def _merge(
 def _gather_on_first(own: T, channel: Channel) -> Iterator[T]:
     """Every rank's value on rank 0, one at a time, and nothing on the others."""
     if channel.rank:
-        channel.send(pickle.dumps(own), 0)
+        channel.send(wire.encode(own), 0)
         return
     yield own
     for rank in range(1, channel.size):
-        yield pickle.loads(channel.receive(rank))
+        yield wire.decode(channel.receive(rank))
 
 
 def _broadcast(value: T, channel: Channel) -> T:
     """Rank 0's value on every rank. An all-gather would give every rank a buffer of that size for each rank."""
     if channel.rank:
-        return pickle.loads(channel.receive(0))
-    message = pickle.dumps(value)
+        return wire.decode(channel.receive(0))
+    message = wire.encode(value)
     for rank in range(1, channel.size):
         channel.send(message, rank)
     return value
