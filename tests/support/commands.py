@@ -33,7 +33,8 @@ class Command:
 
     def __init__(self, *arguments, cwd=None, env=None):
         self._output = tempfile.NamedTemporaryFile("ab")  # noqa: SIM115
-        variables = os.environ | {"PYTHONPATH": TESTS} | (env or {})
+        modules = os.pathsep.join(filter(None, [str(TESTS), os.environ.get("PYTHONPATH")]))
+        variables = os.environ | {"PYTHONPATH": modules} | (env or {})
         self.process = subprocess.Popen(
             list(map(str, arguments)),
             cwd=cwd,
