@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from .errors import UserError
+from .redaction import redacted
 
 _CLEAR_LINE, _SHOW_CURSOR = "\r\x1b[K", "\x1b[?25h"
 
@@ -23,11 +24,17 @@ class _ForgivingFile(io.FileIO):
         return len(data) if written is None else written
 
 
+class _RedactingStream(io.TextIOWrapper):
+    def write(self, text: str) -> int:
+        super().write(redacted(text))
+        return len(text)
+
+
 def forgiving_stream(descriptor: int) -> TextIO:
-    """A line-buffered copy of the descriptor, whose writes never raise."""
+    """A line-buffered copy of the descriptor, whose writes never raise and show no secret."""
     buffer = io.BufferedWriter(_ForgivingFile(os.dup(descriptor), "w"))
     encoding = getattr(sys.__stdout__, "encoding", "utf-8")
-    return io.TextIOWrapper(buffer, encoding=encoding, errors="backslashreplace", line_buffering=True)
+    return _RedactingStream(buffer, encoding=encoding, errors="backslashreplace", line_buffering=True)
 
 
 def log_path(output_dir: str, rank: int) -> Path:

@@ -170,8 +170,8 @@ def _library_parts(value: Any) -> tuple[Any, ...]:
     if type(value) is int:  # MessagePack's have 64 bits.
         return _Tag.LONG_INTEGER, value.to_bytes(value.bit_length() // 8 + 1, signed=True)
     raise TypeError(
-        f"A message among the ranks cannot hold a {type(value).__module__}.{type(value).__qualname__}. Send plain data, "
-        "or a dataclass or NamedTuple from the top of one of pipetune's modules."
+        f"A message among the ranks cannot hold a {type(value).__module__}.{type(value).__qualname__}. Send plain "
+        "data, or a dataclass or NamedTuple from the top of one of pipetune's modules."
     )
 
 

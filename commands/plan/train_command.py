@@ -62,12 +62,15 @@ def arguments_of_command_line(arguments: argparse.Namespace) -> Arguments:
 
 def arguments_of_call(source: "ConfigSource", settings: Mapping[str, Any], resolved: "Config") -> Arguments:
     """The words that give `resolved`. A file is named and not spelt out, since it may hold secrets."""
+    from pipetune.general_util.config.environment import has_secrets
     from pipetune.general_util.config.loading import ConfigRequest, config_from
 
     values = dict(_dotted(resolved))
     if not isinstance(source, str | os.PathLike):
-        defaults = dict(_dotted(config_from()))
-        return Arguments((), tuple(_override(key, value) for key, value in values.items() if value != defaults[key]))
+        defaults, is_secret = dict(_dotted(config_from())), has_secrets(values)
+        spell = _hydra_override if is_secret else _override
+        spelt = [spell(key, value) for key, value in values.items() if value != defaults[key]]
+        return Arguments(("-cd", ".") if is_secret else (), tuple(spelt))  # With -cd, Hydra reads the overrides.
     file, given = os.fspath(source), {name.partition(".")[0] for name in settings}
     spell = _hydra_override if ConfigRequest(file=file).primary() else _override
     spelt = [spell(key, value) for key, value in values.items() if key.partition(".")[0] in given]
@@ -96,16 +99,16 @@ def _override(key: str, value: Any) -> str:
 
 
 def _hydra_override(key: str, value: Any) -> str:
-    """The override in Hydra's grammar, which reads those of a composed config."""
+    """The override in Hydra's grammar, which reads those of a composed config. A secret stays an interpolation."""
     from hydra.core.override_parser.types import Quote, QuotedString
 
-    from pipetune.general_util.config.interpolation import escaped
+    from pipetune.general_util.config.environment import with_interpolations
 
     def spell(item: Any) -> str:
         if isinstance(item, list):
             return f"[{','.join(map(spell, item))}]"
         if isinstance(item, dict):
             return "{" + ",".join(f"{name}:{spell(each)}" for name, each in item.items()) + "}"
-        return QuotedString(escaped(item), Quote.double).with_quotes() if isinstance(item, str) else json.dumps(item)
+        return QuotedString(item, Quote.double).with_quotes() if isinstance(item, str) else json.dumps(item)
 
-    return f"{key}={spell(value)}"
+    return f"{key}={spell(with_interpolations(value, key))}"

@@ -1,6 +1,7 @@
 """Composing settings with Hydra: defaults lists, config groups, its overrides, interpolation, and sweeps."""
 
 import itertools
+import math
 import re
 import threading
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,7 +15,7 @@ import yaml
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override, Quote, QuotedString
+from hydra.core.override_parser.types import Override, Quote, QuotedString, RangeSweep
 from hydra.errors import ConfigCompositionException, HydraException, MissingConfigException, OverrideParseException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
@@ -22,10 +23,12 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from pipetune.general_util.errors import UserError, one_line
 from pipetune.general_util.package import ROOT
 
-from .interpolation import escaped, unread_keys
+from .environment import find_secrets, reading_environment
+from .interpolation import escaped, resolved, unread_keys
 from .overrides import Key, UnknownKey, is_setting, is_text, scalar, type_of, without_dashes
 
 _HYDRA_STATE = threading.Lock()  # Hydra keeps its state in globals.
+MAX_SWEEP_JOBS = 1000  # Each is composed and checked before the first starts.
 
 
 @dataclass(frozen=True)
@@ -51,7 +54,7 @@ def compose(
     primary: Primary, overrides: Sequence[str], values: Mapping[str, Any], defaults: Mapping[str, Any]
 ) -> Composed:
     """Interpolations see the Python `values` too, and the `defaults` of settings that nothing sets."""
-    with _hydra(primary):
+    with _hydra(primary), reading_environment() as variables:
         config = _compose(primary, overrides)
         HydraConfig.instance().set_config(config)
         for key, value in values.items():
@@ -63,6 +66,7 @@ def compose(
         # The caller lays `values` over the result itself, since no escape keeps a text of ??? from counting as missing.
         own = {key: value for key, value in given.items() if key not in values or isinstance(values[key], dict)}
         settings = _resolved(config, own, [])
+        find_secrets(config, given, variables)
         return Composed(settings, unknown, dated, "MULTIRUN" in str(config.hydra.mode))
 
 
@@ -85,7 +89,10 @@ def expand_sweep(primary: Primary, overrides: Sequence[str]) -> list[tuple[list[
         overridden = {each.key_or_group for each in own}
         axes = [each for each in parser.parse_overrides(params) if each.key_or_group not in overridden] + own
         swept = [each.is_sweep_override() for each in axes]
-        return [(list(job), list(itertools.compress(job, swept))) for job in itertools.product(*map(_choices, axes))]
+        choices = list(map(_choices, axes))
+        if (jobs := math.prod(map(len, choices))) > MAX_SWEEP_JOBS:
+            raise UserError(f"The sweep has {jobs:,} jobs, and can have {MAX_SWEEP_JOBS:,}. Give fewer values.")
+        return [(list(job), list(itertools.compress(job, swept))) for job in itertools.product(*choices)]
 
 
 def _choices(override: Override) -> list[str]:
@@ -93,6 +100,13 @@ def _choices(override: Override) -> list[str]:
         return [str(override.input_line)]
     if not override.is_discrete_sweep():
         raise UserError(f"{override.input_line} has no list of values. Write key=a,b or key=range(1,4).")
+    if isinstance(sweep := override.value(), RangeSweep) and list(
+        itertools.islice(sweep.range(), MAX_SWEEP_JOBS, MAX_SWEEP_JOBS + 1)
+    ):
+        raise UserError(
+            f"{override.input_line} has more than the {MAX_SWEEP_JOBS:,} values that a sweep can have. Give the range "
+            "a larger step, as in range(0,100,25), or list the values."
+        )
     choices = [f"{override.get_key_element()}={value}" for value in override.sweep_string_iterator()]
     if not choices:
         raise UserError(f"{override.input_line} sweeps over nothing.")
@@ -203,12 +217,7 @@ def _resolved(node: DictConfig, given: Mapping[str, Any], section: Key) -> dict[
         if isinstance(unresolved, dict):
             settings[name] = _resolved(value, unresolved, key)
         else:
-            plain = (
-                OmegaConf.to_container(value, resolve=True, throw_on_missing=True)
-                if OmegaConf.is_config(value)
-                else value
-            )
-            settings[name] = _typed(plain, key)
+            settings[name] = _typed(resolved(value), key)
     return settings
 
 

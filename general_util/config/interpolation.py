@@ -1,8 +1,10 @@
-"""Finding `${...}` in settings without resolving it."""
+"""Finding, escaping and resolving `${...}` in settings."""
 
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
+
+from omegaconf import OmegaConf
 
 from .overrides import is_setting, nearest_key
 
@@ -55,6 +57,11 @@ def unread_keys(settings: Mapping[str, Any]) -> list[str]:
     return list(unread)
 
 
+def resolved(value: Any) -> Any:
+    """A value of OmegaConf's as plain Python."""
+    return OmegaConf.to_container(value, resolve=True, throw_on_missing=True) if OmegaConf.is_config(value) else value
+
+
 def escaped(value: Any) -> Any:
     """The value as OmegaConf must be given it, so that its texts stay as they are."""
     if isinstance(value, dict):
@@ -64,20 +71,21 @@ def escaped(value: Any) -> Any:
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
 
 
-def literal_path_warnings(settings: Mapping[str, Any]) -> list[str]:
-    """A warning for each path that looks like an interpolation, in settings that Hydra has not composed."""
-    warnings = []
+def unresolved_interpolations(settings: Mapping[str, Any]) -> list[str]:
+    """In settings that Hydra has not composed: a message for each text that was surely meant to be interpolated.
+
+    As a path, it would name one folder for all runs, and a new run would resume the last.
+    """
+    hooks = tuple(".".join([*path[:-1], ""]) for path, _ in leaves(settings) if path[-1] == "_target_")
+    mistakes = []
     for path, value in leaves(settings):
         key = ".".join(path)
-        if (
-            isinstance(value, str)
-            and re.search(r"\$\{.*\}", value)
-            and f"{key}.".startswith(tuple(f"{k}." for k in _PATH_KEYS))
-        ):
-            risk = (
-                ", so all runs with these settings share it, and a new one RESUMES the last"
-                if key in _PATH_KEYS[:2]
-                else ""
-            )
-            warnings.append(f"{key} is {value!r}, and NOTHING IN IT IS INTERPOLATED: that is its name{risk}. {REMEDY}")
-    return warnings
+        if key.startswith(hooks):
+            pattern = r"\$\{oc\.env:.*\}"  # Other text may be a template of the hook's own.
+        elif f"{key}.".startswith(tuple(f"{each}." for each in _PATH_KEYS)):
+            pattern = r"\$\{.*\}"
+        else:
+            continue
+        if isinstance(value, str) and re.search(pattern, value):
+            mistakes.append(f"{key} is {value!r}, and nothing is interpolated in these settings. {REMEDY}")
+    return mistakes

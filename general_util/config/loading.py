@@ -14,9 +14,11 @@ from omegaconf import ListConfig, OmegaConf
 
 from pipetune.general_util.errors import UserError
 from pipetune.general_util.package import ROOT
+from pipetune.general_util.redaction import known_secrets, redacted, remember
 
 from .ds_cfg import settings_from_ds_cfg
-from .interpolation import literal_path_warnings
+from .environment import has_secrets, with_interpolations
+from .interpolation import unresolved_interpolations
 from .overrides import Key, UnknownKey, parse_override, section_of, type_of
 from .rows import DATA_KEYS, with_rows_in_files
 from .schema import Config
@@ -71,7 +73,7 @@ def load_config(overrides: Sequence[str] = (), file: str | None = None) -> Confi
 
 def config_from(**values: Any) -> Config:
     """A Config of the defaults with these Python values applied."""
-    return build_config(ConfigRequest(values=values))
+    return _build(ConfigRequest(values=values))[0]
 
 
 def resolve_config(config: ConfigSource, settings: Mapping[str, Any]) -> Config:
@@ -92,6 +94,21 @@ def resolve_config(config: ConfigSource, settings: Mapping[str, Any]) -> Config:
 
 
 def build_config(request: ConfigRequest, warn: Callable[[str], object] = lambda text: None) -> Config:
+    try:
+        config, cautions = _build(request)
+    except UserError as error:
+        if (message := redacted(str(error))) != str(error):
+            raise UserError(message) from None
+        raise
+    if cautions is None and (mistakes := unresolved_interpolations(config.model_dump())):
+        raise UserError("\n".join(mistakes))
+    for text in cautions or ():
+        warn(text)
+    return config
+
+
+def _build(request: ConfigRequest) -> tuple[Config, list[str] | None]:
+    """The Config, and Hydra's warnings if it has composed the settings."""
     values = {name: _plain(value) for name, value in request.values.items()}
     given, unknown, cautions = _composed(request, values) if request.primary() else _literal(request)
     settings, decided = _defaults(), set()
@@ -105,9 +122,7 @@ def build_config(request: ConfigRequest, warn: Callable[[str], object] = lambda 
             config = validate(settings | adopted)
         except UserError as error:
             raise UserError(f"ds_cfg sets {', '.join(adopted)}, and then: {error}") from None
-    for text in literal_path_warnings(settings) if cautions is None else cautions:
-        warn(text)
-    return config
+    return config, cautions
 
 
 _Given = tuple[list[tuple[Key, Any]], list[UnknownKey], list[str] | None]
@@ -150,7 +165,40 @@ def _composed(request: ConfigRequest, values: dict[str, Any]) -> _Given:
 
 
 def config_as_yaml(config: Config) -> str:
-    return settings_as_yaml(config.model_dump())
+    """A file that `--config` takes back. A secret stays an interpolation, and the file then is Hydra's."""
+    settings = config.model_dump()
+    needs_hydra = has_secrets(settings) or unresolved_interpolations(settings)
+    return config_as_hydra_yaml(config) if needs_hydra else settings_as_yaml(settings)
+
+
+def config_as_hydra_yaml(config: Config) -> str:
+    return settings_as_yaml({"defaults": ["_self_"], **with_interpolations(config.model_dump())})
+
+
+def settings_without_secrets(config: Config) -> dict[str, Any]:
+    """The settings for others to read. A secret stays an interpolation."""
+    return {
+        key: with_interpolations(value, key) if has_secrets({key: value}) else value
+        for key, value in config.model_dump().items()
+    }
+
+
+def read_recorded_config(path: Path) -> Config:
+    """What `config_as_yaml` has written, only to be shown: its interpolations are left as they are."""
+    settings = read_settings(path, unknown := list[UnknownKey]())
+    if mistakes := [str(each) for each in unknown if each.key != "defaults"]:
+        raise UserError("\n".join(mistakes))
+    return config_from(**{key: value for key, value in settings.items() if key != "defaults"})
+
+
+def config_as_message(config: Config) -> dict[str, Any]:
+    """JSON for a rank, which needs the secrets' values, and must know them for secrets."""
+    return {"values": config.model_dump(), "secrets": known_secrets()}
+
+
+def config_from_message(message: Mapping[str, Any]) -> Config:
+    remember(message["secrets"])
+    return config_from(**message["values"])
 
 
 def find_config_file(name: str) -> Path:

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 import psutil
 
+from pipetune.general_util.config.loading import settings_without_secrets
 from pipetune.general_util.config.schema import Config
 from pipetune.general_util.console import Console
 from pipetune.general_util.errors import UserError
@@ -67,7 +68,7 @@ class WandbRun(Sink):
             resume="allow",
             name=config.exp_name,
             notes=config.exp_notes,
-            config=config.model_dump(),
+            config=settings_without_secrets(config),
             dir=self._folder,
             mode=mode,
             settings=wandb.Settings(console="off", finish_timeout=FINISH_SHARE * self._patience),

@@ -112,12 +112,10 @@ def test_settings_may_come_as_options_and_as_a_bare_file(pipetune, tmp_path):
     assert shown == config_from(lora={"rank": 4}, **expected).model_dump()
 
 
-def test_a_path_that_looks_like_an_interpolation_is_literal_and_warned_of(capfd):
-    assert cli.main(["train", "output_dir=runs/${exp_name}", "exp_notes=${x}", "--cfg", "job"]) == 0
-    printed = capfd.readouterr()
-    assert yaml.safe_load(printed.out)["output_dir"] == "runs/${exp_name}"
-    (line,) = printed.err.splitlines()
-    assert line.startswith("warning: output_dir is") and "RESUMES" in line and "defaults: [_self_]" in line
+def test_a_path_that_looks_like_an_interpolation_is_refused(capfd):
+    assert cli.main(["train", "output_dir=runs/${exp_name}", "exp_notes=${x}", "--cfg", "job"]) == 2
+    (line,) = capfd.readouterr().err.splitlines()
+    assert line.startswith("error: output_dir is") and "defaults: [_self_]" in line
 
 
 def test_hosts_are_compared_by_gpus_and_code():

@@ -196,8 +196,17 @@ def test_a_sweep_of_one_value_finds_its_folder_again_in_a_larger_one():
 
 
 @pytest.mark.parametrize(
-    "override, words", [("seed=1,-1", "In the job seed=-1"), ("seed=1,1", "twice"), ("seed=interval(0,1)", "no list")]
+    "override, words",
+    [
+        ("seed=1,-1", "In the job seed=-1"),
+        ("seed=1,1", "twice"),
+        ("seed=interval(0,1)", "no list"),
+        ("seed=range(1000000000)", "more than the 1,000 values"),
+        ("seed=shuffle(range(1000000000))", "more than the 1,000 values"),
+        ("learning_rate=range(0,1,1e-9)", "more than the 1,000 values"),
+        ("seed=range(1000) max_steps=range(1000) warmup_steps=range(1000)", "has 1,000,000,000 jobs"),
+    ],
 )
 def test_a_bad_sweep_is_refused_before_any_job(override, words):
     with pytest.raises(UserError, match=words):
-        sweep(override)
+        sweep(*override.split())
