@@ -13,7 +13,5 @@ unset efa_folder
 export FI_PROVIDER=${FI_PROVIDER:-efa}
 # With huge pages, starting a child process such as s5cmd or a tokenising worker can fail for lack of memory.
 export FI_EFA_USE_HUGE_PAGE=${FI_EFA_USE_HUGE_PAGE:-0}
-# NCCL's ranks first meet over TCP.
-export NCCL_SOCKET_IFNAME=${NCCL_SOCKET_IFNAME:-^lo,docker,veth}
 # With INFO, each rank's log says "Selected provider is efa" when EFA is in use.
 export NCCL_DEBUG=${NCCL_DEBUG:-WARN}

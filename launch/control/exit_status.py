@@ -4,6 +4,7 @@ import traceback
 from dataclasses import dataclass
 
 from pipetune.general_util.errors import EXIT_FAILED, EXIT_STOPPED, Interrupted, PipetuneError, Stopped, UserError
+from pipetune.general_util.redaction import redacted
 
 
 @dataclass(frozen=True)
@@ -42,8 +43,8 @@ INTERRUPTED = JobResult(
 def result_of(error: BaseException) -> JobResult:
     """The result of a job that ends with this error. Only an unexpected one gets a traceback."""
     if isinstance(error, PipetuneError):
-        return JobResult(error.exit_status, str(error))
-    return JobResult(EXIT_FAILED, "".join(traceback.format_exception(error)).rstrip())
+        return JobResult(error.exit_status, redacted(str(error)))
+    return JobResult(EXIT_FAILED, redacted("".join(traceback.format_exception(error)).rstrip()))
 
 
 def name_ranks(ranks: list[int]) -> str:

@@ -62,13 +62,6 @@ def deliver(read: Callable[[int], bytes], receive: Receiver) -> None:
     receive({"kind": "closed", "silent": silent})
 
 
-def listen_everywhere(port: int) -> socket.socket:
-    """A socket that listens on all of this host's IPv4 and IPv6 addresses."""
-    if socket.has_dualstack_ipv6():
-        return socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True, backlog=BACKLOG)
-    return socket.create_server(("", port), backlog=BACKLOG)
-
-
 class Connection:
     """A socket that carries messages. Any thread may send."""
 

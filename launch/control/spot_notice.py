@@ -4,18 +4,24 @@ import sys
 import time
 from collections.abc import Callable
 
-from pipetune.general_util.errors import EXIT_STOPPED
+from pipetune.general_util.errors import EXIT_STOPPED, UserError
 from pipetune.general_util.remote import instance_metadata
 
 POLL_SECONDS = 5.0  # as AWS recommends
 _FAILURES_BEFORE_WARNING = 3
 
 
-def watch_for_notice(on_notice: Callable[[], object], warn: Callable[[str], object]) -> None:
-    """Polls until the notice comes, and then calls `on_notice` once."""
+def required_endpoint(host: str) -> str:
     if (endpoint := instance_metadata.endpoint()) is None:
-        warn("spot_notice=true has no effect, because AWS_EC2_METADATA_DISABLED is set.")
-        return
+        raise UserError(
+            f"spot_notice=true needs the instance metadata, which AWS_EC2_METADATA_DISABLED turns off on {host}. "
+            "Unset that variable, or set spot_notice=false."
+        )
+    return endpoint
+
+
+def watch_for_notice(endpoint: str, on_notice: Callable[[], object], warn: Callable[[str], object]) -> None:
+    """Polls until the notice comes, and then calls `on_notice` once."""
     failures = 0
     while True:
         try:

@@ -12,7 +12,6 @@ a lost peer. Rank 0 is also a single point of failure, so the watchdogs end thei
 """
 
 import contextlib
-import ipaddress
 import os
 import queue
 import secrets
@@ -21,9 +20,9 @@ import time
 from dataclasses import asdict, dataclass, replace
 
 from pipetune.general_util.errors import EXIT_FAILED, EXIT_STOPPED
-from pipetune.launch.control import messages
+from pipetune.launch.control import messages, network
 from pipetune.launch.control.exit_status import JobResult, name_ranks
-from pipetune.launch.control.messages import Connection, Message, in_background, listen_everywhere
+from pipetune.launch.control.messages import Connection, Message, in_background
 from pipetune.launch.control.rank_env import RankEnv
 
 JOIN_SECONDS = 300
@@ -51,8 +50,10 @@ class _Member:
 
 
 class Coordinator:
-    def __init__(self, env: RankEnv, stall_seconds: float) -> None:
-        self._listener = socket.create_server(("127.0.0.1", 0)) if env.one_host else listen_everywhere(0)
+    def __init__(self, env: RankEnv, stall_seconds: float, composed: Message) -> None:
+        """`composed` goes to the ranks once all have joined. In the store, anyone could read its secrets."""
+        self._listener = network.listen(env)
+        self._composed = composed
         os.register_at_fork(after_in_child=self._listener.close)
         self.port: int = self._listener.getsockname()[1]
         self.token = secrets.token_hex(16)
@@ -126,7 +127,7 @@ class Coordinator:
         self._decide_at = min(time.monotonic() + seconds, self._decide_at or float("inf"))
 
     def _welcome(self, peer: Connection, hello: Message) -> None:
-        """Admits a rank. Once all have joined, tells each the hosts' names, and an address that others can reach."""
+        """Admits a rank. Once all have joined, tells each the hosts' names and rank 0's settings."""
         self._ranks[peer] = hello["rank"]
         self._members[hello["rank"]] = _Member(peer, hello["host"], hello["node"])
         if len(self._members) < self._size:
@@ -138,9 +139,7 @@ class Coordinator:
         }
         for member in members:
             member.host += f"#{member.node}" if member.host in namesakes else ""
-        addresses = [member.connection.socket.getsockname()[0].removeprefix("::ffff:") for member in members]
-        outer = next((address for address in addresses if not ipaddress.ip_address(address).is_loopback), None)
-        self._broadcast("welcome", hosts=[member.host for member in members], address=outer)
+        self._broadcast("welcome", hosts=[member.host for member in members], composed=self._composed)
 
     def _failure(self) -> JobResult | None:
         """The job's result if a rank has failed and the wait for further reports is over, or else None."""

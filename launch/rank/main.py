@@ -1,7 +1,6 @@
 """The life of one rank under any launcher: read the settings, join the others, work, and leave together."""
 
 import faulthandler
-import json
 import os
 import signal
 import sys
@@ -9,7 +8,8 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NoReturn
 
-from pipetune.general_util.config.loading import build_config, config_from
+from pipetune.general_util.config.interpolation import leaves
+from pipetune.general_util.config.loading import build_config, config_as_message, config_from_message
 from pipetune.general_util.config.schema import Config
 from pipetune.general_util.console import Console
 from pipetune.general_util.errors import PipetuneError, UserError
@@ -17,15 +17,12 @@ from pipetune.general_util.hardware.devices import set_cuda_defaults
 from pipetune.general_util.imports import importing
 from pipetune.general_util.remote.retry import warn, warn_through
 from pipetune.launch.arguments import Parser, add_settings, config_request
-from pipetune.launch.control.messages import Message
 from pipetune.launch.control.rank_env import RankEnv, read_rank_env
 from pipetune.launch.control.signals import STOP_SIGNALS
 
 from .watchdog import Watchdog
 
 if TYPE_CHECKING:
-    from torch.distributed import Store
-
     from pipetune.general_util.distributed import World
 
 Work = Callable[[Config, "World", Console], object]
@@ -36,6 +33,7 @@ _MAY_DIFFER = {
     *("resume", "cache_dir", "get_layers", "pp_loss_fn", "read_tensor_train", "collator", "callbacks"),
     *("num_workers", "save_seconds", "spot_notice", "exp_name", "exp_notes"),
 }
+_HOOKS_IN_THE_PASSES = {"get_layers", "pp_loss_fn"}  # No later check would see that their results differ.
 
 
 def run_rank(work: Work, argv: Sequence[str] | Config) -> NoReturn:
@@ -87,20 +85,11 @@ def _read_config(argv: Sequence[str] | Config, env: RankEnv, watchdog: Watchdog)
     if isinstance(argv, Config):
         return argv, False
     if (settings := watchdog.settings_from_supervisor()) is not None:
-        return config_from(**settings), False
+        return config_from_message(settings), False
     request = config_request(_parser().parse_settings(argv))
     if env.rank and (request.config_path or request.config_name or request.primary()):
         return None, True
     return build_config(request, warn if env.rank == 0 else lambda text: None), request.primary() is not None
-
-
-def _share_composed(store: "Store", env: RankEnv, composed: Config | None, mistake: UserError | None) -> Message:
-    """Rank 0's settings if Hydra has composed them, or its mistake."""
-    if env.rank == 0:
-        store.set(
-            "composed", json.dumps({"settings": composed and composed.model_dump(), "error": mistake and str(mistake)})
-        )
-    return json.loads(store.get("composed"))
 
 
 def _join_and_work(
@@ -126,13 +115,14 @@ def _join_and_work(
     with importing():
         from .rendezvous import init_distributed, rendezvous
 
+    composed = {"settings": config_as_message(config) if config and is_composed else None, "error": str(mistake or "")}
     try:
-        store, hosts = rendezvous(env, watchdog, config.stall_seconds if config else 0.0)
+        store, welcome = rendezvous(env, watchdog, config.stall_seconds if config else 0.0, composed)
     except PipetuneError as error:
         raise mistake or error from None
-    first = _share_composed(store, env, config if is_composed else None, mistake)
+    hosts, first = welcome["hosts"], welcome["composed"]
     if config is None and first["settings"]:  # This host needs no copy of the config files.
-        config, mistake = config_from(**first["settings"]), None
+        config, mistake = config_from_message(first["settings"]), None
         begin_watching(config)
     if mistake or config is None:
         raise mistake or UserError(
@@ -149,13 +139,17 @@ def _check_same_settings(config: Config, world: "World") -> None:
 
     Under other launchers, each host reads its own copy of --config.
     """
-    first, *others = world.channel.gather(config.model_dump(exclude=_MAY_DIFFER))
+    own = config.model_dump(exclude=_MAY_DIFFER)
+    for path, value in leaves(config.model_dump(include=_HOOKS_IN_THE_PASSES)):
+        if path[-1] == "_target_" or (len(path) > 1 and not isinstance(value, str)):  # Other text may be a path.
+            own[".".join(path)] = value
+    first, *others = world.channel.gather(own)
     for rank, settings in enumerate(others, 1):
-        for key, value in settings.items():
-            if value != first[key]:
+        for key in first | settings:
+            if settings.get(key) != first.get(key):
                 raise UserError(
-                    f"{key} is {first[key]!r} for rank 0 on {world.hosts[0]}, but {value!r} for rank {rank} on "
-                    f"{world.hosts[rank]}. Give every host the same settings and the same --config file."
+                    f"{key} is {first.get(key)!r} for rank 0 on {world.hosts[0]}, but {settings.get(key)!r} for rank "
+                    f"{rank} on {world.hosts[rank]}. Give every host the same settings and the same --config file."
                 )
 
 

@@ -1,11 +1,10 @@
 """The ranks' rendezvous: first at the coordinator, then in torch's and DeepSpeed's process groups."""
 
-import ipaddress
+import errno
 import os
 import socket
 from datetime import timedelta
 
-import psutil
 import torch
 import torch.distributed as dist
 
@@ -14,6 +13,8 @@ from pipetune.general_util.errors import PipetuneError, UserError
 from pipetune.general_util.hardware.devices import CPU_ADVICE, take_gpu, usable_gpus
 from pipetune.general_util.imports import importing
 from pipetune.general_util.remote.once import share_through
+from pipetune.launch.control import network
+from pipetune.launch.control.messages import Message
 from pipetune.launch.control.rank_env import LISTENER_VARIABLE, RankEnv
 
 from . import coordinator
@@ -21,48 +22,54 @@ from .threads import share_cores
 from .watchdog import Watchdog
 
 
-def rendezvous(env: RankEnv, watchdog: Watchdog, stall_seconds: float) -> tuple[dist.Store, list[str]]:
-    """Joins the coordinator, after which one rank's failure reaches all. Returns the store, and each rank's host."""
+def rendezvous(env: RankEnv, watchdog: Watchdog, stall_seconds: float, composed: Message) -> tuple[dist.Store, Message]:
+    """Joins the coordinator, after which one rank's failure reaches all.
+
+    Returns the store, and the coordinator's welcome, which has each rank's host and rank 0's `composed`.
+    """
     try:
         store = open_store(env)
         if env.rank == 0:
-            own = coordinator.Coordinator(env, stall_seconds)
+            own = coordinator.Coordinator(env, stall_seconds, composed)
             store.set("coordinator", f"{own.port} {own.token}")
         port, token = store.get("coordinator").decode().split()
-        address = "127.0.0.1" if env.one_host else env.master_address
-        connection = socket.create_connection((address, int(port)), coordinator.JOIN_SECONDS)
+        connection = socket.create_connection((network.address_of_rank_0(env), int(port)), coordinator.JOIN_SECONDS)
     except (dist.DistError, OSError) as error:
-        if "EADDRINUSE" in str(error):
-            raise UserError(f"Port {env.master_port} on {env.host} is in use. Give another --master_port.") from error
         raise PipetuneError(
             f"rank {env.rank} on {env.host} cannot join rank 0 at {env.master_address}:{env.master_port}. "
             f"Check that it runs, and that all TCP ports are open between the hosts. ({str(error).splitlines()[0]})"
         ) from error
-    welcome = watchdog.join(connection, token)
-    own_address = connection.getsockname()[0]
-    if ipaddress.ip_address(own_address).is_loopback:
-        own_address = welcome["address"] or own_address
-    # Left alone, gloo offers what the host's name resolves to, which is often 127.0.1.1.
-    for name, addresses in psutil.net_if_addrs().items():
-        if any(entry.address == own_address for entry in addresses):
-            os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
-    return store, welcome["hosts"]
+    network.confine_collectives(connection.getsockname()[0])
+    return store, watchdog.join(connection, token)
 
 
 def open_store(env: RankEnv) -> dist.Store:
     if env.size == 1:
         return dist.HashStore()
-    listener = os.environ.pop(LISTENER_VARIABLE, None)
+    is_torchruns = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    is_master = env.rank == 0 and not is_torchruns
     store = dist.TCPStore(
-        env.master_address,
+        env.master_address if is_torchruns else network.address_of_rank_0(env),
         env.master_port,
-        is_master=env.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True",
+        is_master=is_master,
         timeout=timedelta(seconds=coordinator.JOIN_SECONDS),
         wait_for_workers=False,  # The coordinator waits instead, and can say who is missing.
-        master_listen_fd=int(listener) if listener else None,
+        master_listen_fd=_store_listener(env) if is_master else None,
     )
     # torchrun's store outlives a restart, so each attempt has its own keys.
     return dist.PrefixStore(f"pipetune-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+
+
+def _store_listener(env: RankEnv) -> int:
+    """The descriptor of the store's socket. One of torch's own would listen on every interface."""
+    if inherited := os.environ.pop(LISTENER_VARIABLE, None):
+        return int(inherited)
+    try:
+        return network.listen(env, env.master_port).detach()
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            raise UserError(f"Port {env.master_port} on {env.host} is in use. Give another --master_port.") from error
+        raise
 
 
 def init_distributed(

@@ -2,13 +2,12 @@
 
 An engine does not give all its GPU memory back, and a failed rank ends its process. So the launcher's processes train
 nothing themselves: for each job, each starts a child that is that job's rank. Rank 0 composes the jobs, and opens a new
-port for each.
+port for each. The children get their settings from rank 0's, so that no secret passes through the store.
 """
 
 import json
 import os
 import signal
-import socket
 import subprocess
 import tempfile
 from collections.abc import Sequence
@@ -18,13 +17,13 @@ from typing import Any
 
 import torch.distributed as dist
 
-from pipetune.general_util.config.loading import ConfigRequest, config_as_yaml, config_from
+from pipetune.general_util.config.loading import ConfigRequest, config_as_hydra_yaml, config_from
 from pipetune.general_util.config.schema import Config
 from pipetune.general_util.config.sweep import Sweep, SweepJob, plan_sweep
 from pipetune.general_util.console import Console
 from pipetune.general_util.errors import EXIT_FAILED, EXIT_STOPPED, PipetuneError, UserError, one_line
 from pipetune.general_util.tracking.metrics_file import MetricsFile, Row
-from pipetune.launch.control.messages import listen_everywhere
+from pipetune.launch.control import network
 from pipetune.launch.control.rank_env import LISTENER_VARIABLE, RankEnv
 from pipetune.launch.control.signals import stop_signals
 from pipetune.launch.control.stop_file import StopFile
@@ -38,6 +37,7 @@ _POLL_SECONDS = 0.2
 def sweep_as_rank(request: ConfigRequest, env: RankEnv, command: Sequence[str]) -> int:
     """`command` starts a rank, given `--config`. Returns the sweep's exit status, which all ranks share."""
     console = Console(env.rank)
+    parent = None
     try:
         parent = _Parent(env, command)
         sweep = parent.share(request, console)
@@ -50,7 +50,8 @@ def sweep_as_rank(request: ConfigRequest, env: RankEnv, command: Sequence[str]) 
     except PipetuneError as error:
         if env.rank == 0:
             console.last_words(f"error: {error}")
-        parent.leave()
+        if parent:
+            parent.leave()
         return error.exit_status
 
 
@@ -64,29 +65,33 @@ class _Parent:
         self._round = 0
 
     def share(self, request: ConfigRequest, console: Console) -> Sweep:
-        own: dict[str, Any] = {}
+        """The sweep. Off rank 0, each job's config has only what the table of results needs."""
+        sweep, own = None, dict[str, Any]()
         if self._env.rank == 0:
             try:
                 sweep = plan_sweep(request, console.alert)
-                own = {"jobs": [(job.label, job.config.model_dump()) for job in sweep.jobs], "folder": sweep.folder}
+                jobs = [(job.label, job.config.model_dump(include={"output_dir"})) for job in sweep.jobs]
+                own = {"jobs": jobs, "folder": sweep.folder}
             except UserError as error:
                 own = {"error": str(error)}
         first = self._gather(own)[0]
         if "error" in first:
             raise UserError(first["error"])
-        return Sweep([SweepJob(label, config_from(**settings)) for label, settings in first["jobs"]], first["folder"])
+        return sweep or Sweep(
+            [SweepJob(label, config_from(**shown)) for label, shown in first["jobs"]], first["folder"]
+        )
 
     def run_job(self, config: Config, stop_file: StopFile | None) -> tuple[int, list[Row]]:
         def is_asked_to_stop() -> bool:
             return bool(self._signals or (stop_file and stop_file.requested()))
 
         with ExitStack() as cleanup:
-            listener = cleanup.enter_context(self._listen()) if self._env.rank == 0 else None
+            listener = cleanup.enter_context(network.listen(self._env)) if self._env.rank == 0 else None
             views = self._gather([listener and listener.getsockname()[1], is_asked_to_stop()])
             if any(stop for _, stop in views):
                 return EXIT_STOPPED, []
             file = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="pipetune-")), "job.yaml")
-            file.write_text(config_as_yaml(config), encoding="utf-8")
+            file.write_text(config_as_hydra_yaml(config), encoding="utf-8")
             variables = os.environ | {"MASTER_PORT": str(views[0][0]), "TORCHELASTIC_USE_AGENT_STORE": "False"}
             descriptors = [listener.fileno()] if listener else []
             if listener:
@@ -110,9 +115,6 @@ class _Parent:
         self._store.set(f"left/{self._env.rank}", "")
         if self._env.rank == 0:
             self._store.wait([f"left/{rank}" for rank in range(self._env.size)])
-
-    def _listen(self) -> socket.socket:
-        return socket.create_server(("127.0.0.1", 0)) if self._env.size == 1 else listen_everywhere(0)
 
     def _gather(self, value: Any) -> list[Any]:
         self._round += 1

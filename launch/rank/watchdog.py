@@ -89,10 +89,11 @@ class Watchdog:
         self._stall_seconds = config.stall_seconds
         if config.output_dir and self.vitals.task is None:
             self._stop_file = StopFile(config.output_dir)
-        if config.spot_notice and self._env.local_rank == 0:
+        if config.spot_notice and self._env.local_rank == 0 and self.vitals.task is None:  # A task has nothing to save.
+            endpoint = spot_notice.required_endpoint(self._env.host)
             reason = f"an EC2 spot notice for {self._env.host}"
             in_background(
-                spot_notice.watch_for_notice, lambda: self._post("notice", reason=reason), self._console.alert
+                spot_notice.watch_for_notice, endpoint, lambda: self._post("notice", reason=reason), self._console.alert
             )
 
     def join(self, connection: socket.socket, token: str) -> Message:

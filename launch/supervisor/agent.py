@@ -31,6 +31,7 @@ from pipetune.general_util.hardware.devices import usable_gpus
 from pipetune.general_util.tracking.metrics_file import METRICS
 from pipetune.launch.control import messages, spot_notice
 from pipetune.launch.control.messages import Connection, Message, deliver, encode, in_background
+from pipetune.launch.control.network import LOOPBACK
 from pipetune.launch.control.rank_env import AGENT_VARIABLE, HOST_VARIABLE, LISTENER_VARIABLE
 from pipetune.launch.control.signals import describe_signal, kill_descendants, stop_signals
 
@@ -110,7 +111,7 @@ class Agent:
                 self._job = message
                 self._check()
             elif kind == "find":
-                self._send("found", address=preflight.find_beacon(message["addresses"], *self._job["beacon"]))
+                self._send("found", route=preflight.find_beacon(message["addresses"], *self._job["beacon"]))
             elif kind == "file":
                 self._receive_file(Path(message["path"]), message["data"])
             elif kind == "start":
@@ -190,7 +191,7 @@ class Agent:
         self._streams = list(map(self._open_stream, order["streams"], order["terminals"]))
         if order["task"] is not None:  # output_dir may belong to a run that is training.
             self._task_logs = tempfile.mkdtemp(prefix="pipetune-job-")
-        elif self._job["index"] == 0 and (folder := order["settings"]["output_dir"]):
+        elif self._job["index"] == 0 and (folder := order["settings"]["values"]["output_dir"]):
             self._metrics = Path(folder).expanduser() / METRICS
         address = f"pipetune-{secrets.token_hex(16)}"
         listener = socket.socket(socket.AF_UNIX)
@@ -214,8 +215,8 @@ class Agent:
                 if self._beacon:  # Rank 0 takes the port over.
                     self._beacon.close()
             else:
-                # Without a hostfile any free port will do. Rank 0 inherits it open, so that no other job can take it.
-                listener = cleanup.enter_context(socket.create_server(("127.0.0.1", 0), backlog=messages.BACKLOG))
+                # On one host any free port will do. Rank 0 inherits it open, so that no other job can take it.
+                listener = cleanup.enter_context(socket.create_server((LOOPBACK, 0), backlog=messages.BACKLOG))
                 port = listener.getsockname()[1]
             shared = {
                 "WORLD_SIZE": sum(slots),

@@ -11,6 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from pipetune.general_util.config.loading import config_as_message
 from pipetune.general_util.config.rows import stored_files
 from pipetune.general_util.config.schema import Config
 from pipetune.general_util.errors import EXIT_FAILED, EXIT_STOPPED, EXIT_USER_ERROR, UserError
@@ -19,6 +20,7 @@ from pipetune.general_util.tracking.metrics_file import Row, parse_row
 from pipetune.launch.arguments import LaunchOptions
 from pipetune.launch.control.exit_status import INTERRUPTED, JobResult
 from pipetune.launch.control.messages import Message
+from pipetune.launch.control.network import LOOPBACK
 
 from . import preflight
 from .agent_client import AgentClient, forwarded_environment
@@ -59,7 +61,7 @@ class Attempt:
         job = {
             "folder": os.getcwd(),
             "environment": forwarded_environment(options.env),
-            "beacon": [options.master_port, secrets.token_hex(8)] if hosts else None,
+            "beacon": [options.master_port, secrets.token_hex(8)] if len(hosts) > 1 else None,
             "files": list(map(str, stored_files(self._config.model_dump()))),
             "device": self._config.device,
             "spot_notice": bool(hosts) and self._config.spot_notice,
@@ -81,24 +83,35 @@ class Attempt:
         pairs = list(zip(hosts, reports, strict=True))
         _refuse([problem for pair in pairs for problem in compare(*pair, *pairs[0], own_version)])
 
-        first, *others = self._agents
-        addresses = [options.master_addr] if options.master_addr else reports[0]["addresses"] or [first.name]
-        for agent in others:
-            agent.send("find", addresses=addresses)
-        self._masters = ["127.0.0.1", *(answer["address"] for answer in self._answers(others, "found"))]
-        _refuse(
-            [
-                f"{agent.name} cannot reach {first.name} on port {options.master_port} at {' or '.join(addresses)}. "
-                "Open all TCP ports between the hosts, or give the first host's address with --master-addr."
-                for agent, master in zip(self._agents, self._masters, strict=True)
-                if master is None
-            ]
-        )
+        addresses = [options.master_addr] if options.master_addr else reports[0]["addresses"] or [hosts[0].name]
+        self._masters = self._find_first_host(addresses) if len(hosts) > 1 else [LOOPBACK]
         for agent, report in zip(self._agents, reports, strict=True):
             for path in report["lacking"]:
                 agent.send_file(Path(path))
                 if problem := self._answers([agent], "stored")[0]["problem"]:
                     raise UserError(f"{agent.name} {problem}")
+
+    def _find_first_host(self, addresses: list[str]) -> list[str]:
+        """Each host's MASTER_ADDR. Rank 0 listens on one address, so this is the first that all hosts can reach."""
+        first, *others = self._agents
+        untried = addresses
+        while True:
+            for agent in others:
+                agent.send("find", addresses=untried)
+            routes = [answer["route"] for answer in self._answers(others, "found")]
+            _refuse(
+                [
+                    f"{agent.name} cannot reach {first.name} on port {self._options.master_port} at "
+                    f"{' or '.join(untried)}. Open all TCP ports between the hosts, or give the first host's address "
+                    "with --master-addr."
+                    for agent, route in zip(others, routes, strict=True)
+                    if route is None
+                ]
+            )
+            places = {untried.index(address) for address, _ in routes}
+            if len(places) == 1:
+                return [routes[0][1], *(address for address, _ in routes)]
+            untried = untried[max(places) :]
 
     def _answers(self, agents: list[AgentClient], kind: str) -> list[Message]:
         """Each agent's next message of this kind. Raises a UserError that names those which give none."""
@@ -123,7 +136,7 @@ class Attempt:
             agent.send(
                 "start",
                 module=module,
-                settings=self._config.model_dump(),
+                settings=config_as_message(self._config),
                 task=task,
                 slots=self._slots,
                 master=master,

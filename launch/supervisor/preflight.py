@@ -11,7 +11,7 @@ from importlib import metadata
 import psutil
 
 from pipetune.general_util.package import source_files
-from pipetune.launch.control.messages import in_background, listen_everywhere
+from pipetune.launch.control.messages import BACKLOG, in_background
 
 _PACKAGES = (
     "pipetune",
@@ -24,6 +24,7 @@ _PACKAGES = (
     "flash-attn-4",
 )
 _CONNECT_SECONDS = 10
+_ANSWER_CHARACTERS = 200
 
 
 def versions() -> dict[str, str]:
@@ -50,17 +51,23 @@ def own_addresses() -> list[str]:
 
 
 class Beacon:
-    """Holds the master port until the job starts, and answers with a token by which other hosts recognise this one."""
+    """Holds the master port until the job starts, and shows on which of this host's addresses the others reach it.
+
+    It listens on all of them, and reads nothing. Its answer is a token by which other hosts recognise this one, and the
+    address at which they arrived.
+    """
 
     def __init__(self, port: int, word: str) -> None:
-        self._listener = listen_everywhere(port)
-        self._thread = in_background(self._answer, word.encode())
+        dual = socket.has_dualstack_ipv6()
+        family = socket.AF_INET6 if dual else socket.AF_INET
+        self._listener = socket.create_server(("", port), family=family, dualstack_ipv6=dual, backlog=BACKLOG)
+        self._thread = in_background(self._answer, word)
 
-    def _answer(self, word: bytes) -> None:
+    def _answer(self, word: str) -> None:
         with contextlib.suppress(OSError):
             while True:
                 with self._listener.accept()[0] as connection, contextlib.suppress(OSError):
-                    connection.sendall(word)
+                    connection.sendall(f"{word} {connection.getsockname()[0].removeprefix('::ffff:')}\n".encode())
 
     def close(self) -> None:
         self._listener.shutdown(socket.SHUT_RDWR)
@@ -68,10 +75,12 @@ class Beacon:
         self._listener.close()
 
 
-def find_beacon(addresses: list[str], port: int, word: str) -> str | None:
-    """The first of the addresses at which the first host's Beacon answers, or None."""
+def find_beacon(addresses: list[str], port: int, word: str) -> tuple[str, str] | None:
+    """The first of the addresses at which the first host's Beacon answers, and that host's own address behind it."""
     for address in addresses:
         with contextlib.suppress(OSError), socket.create_connection((address, port), _CONNECT_SECONDS) as connection:
-            if connection.recv(len(word)) == word.encode():
-                return address
+            with connection.makefile(encoding="latin-1") as answer:
+                said, _, arrived_at = answer.readline(_ANSWER_CHARACTERS).strip().partition(" ")
+            if said == word:
+                return address, arrived_at
     return None

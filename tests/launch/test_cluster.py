@@ -243,3 +243,31 @@ def test_hosts_that_are_not_fit_are_named_before_anything_starts(cluster):
     assert "alpha" not in output and "Restart" not in output
     assert not (cluster.alpha.disk / "run").exists()
     cluster.wait_until_idle()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("launcher", ["pipetune", "by hand"])
+def test_ranks_listen_only_on_the_clusters_network_and_get_the_first_hosts_secret(launcher, cluster, provision):
+    """Each host has a second network. By hand, MASTER_ADDR is a name that the first host resolves to 127.0.1.1."""
+    hosts, secret = [cluster.alpha, cluster.beta], "open-sesame-4711"
+    for number, host in enumerate(hosts):
+        host.shell(f"ip link add name public type bridge; ip addr add 10.88.{number}.1/24 dev public")
+    words = ["-cd", ".", *run_settings(max_steps=1)]
+    words.append("callbacks=[{_target_:support.privacy.Teller,folder:.,key:${oc.env:MINE}}]")
+    if launcher == "pipetune":
+        jobs = [cluster.run(BIN / "pipetune", "train", "--hostfile", cluster.hostfile, *words, env={"MINE": secret})]
+    else:
+        words = ["-cn", "job", *words]
+        (cluster.alpha.disk / "job.yaml").write_text("seed: 1")
+        cluster.beta.shell(f"echo {ADDRESSES['alpha']} alpha >> /etc/hosts")
+        place = cluster.env | dict(WORLD_SIZE=2, LOCAL_RANK=0, MASTER_ADDR="alpha", MASTER_PORT=29500)
+        own = [dict(RANK=0, MINE=secret, GLOO_SOCKET_IFNAME="eth0"), dict(RANK=1)]
+        command = [sys.executable, "-m", "pipetune.trainer_pipe", *words]
+        jobs = [host.start(*command, env=place | variables) for host, variables in zip(hosts, own, strict=True)]
+    public = [job.ends_with(0) for job in jobs]
+    for rank, host in enumerate(hosts):
+        told = json.loads((host.disk / f"told-{rank}.json").read_text())
+        assert (told["key"], told["nccl"]) == (secret, "=eth0")
+        assert {address for address, _ in told["listening"]} == {ADDRESSES[host.name]}
+        public += [path.read_text(errors="replace") for path in (host.disk / "run").rglob("*") if path.is_file()]
+    assert not [text for text in public if secret in text]

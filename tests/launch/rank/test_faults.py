@@ -100,6 +100,11 @@ def test_the_metadata_is_left_alone_unless_asked_for(tmp_path):
         assert server.replies == []
 
 
+def test_spot_notices_that_could_never_be_heard_are_refused(tmp_path):
+    env = {"AWS_EC2_METADATA_DISABLED": "true"}
+    run(2, take_a_second, env=env, output_dir=tmp_path, spot_notice=True).refused("AWS_EC2_METADATA_DISABLED")
+
+
 def test_metadata_that_cannot_be_read_is_reported_and_the_job_goes_on(tmp_path):
     with metadata_server(tmp_path) as server:
         env = {name: f"{address}/wrong" for name, address in server.env.items()}

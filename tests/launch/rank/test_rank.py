@@ -62,6 +62,17 @@ def test_a_bad_setting_on_one_host_reaches_all(tmp_path):
     run(2, report, hosts=["a", "b"], output_dir=tmp_path, seed=PerRank([1, -1])).refused("seed", "rank 1 on b")
 
 
+def test_hosts_may_give_a_loss_other_paths_but_not_other_numbers(tmp_path):
+    losses = [
+        {"_target_": "m.f", "table": "/a", "smoothing": 0.1},
+        {"_target_": "m.f", "table": "/b", "smoothing": 0.1},
+    ]
+    train(2, report, hosts=["a", "b"], output_dir=tmp_path, pp_loss_fn=PerRank(losses))
+    losses[1]["smoothing"] = 0.2
+    result = run(2, report, hosts=["a", "b"], output_dir=tmp_path, pp_loss_fn=PerRank(losses))
+    result.refused("pp_loss_fn.smoothing is 0.1 for rank 0 on a, but 0.2 for rank 1 on b")
+
+
 def test_an_output_dir_that_cannot_be_made_is_refused(tmp_path):
     (tmp_path / "file").touch()
     run(2, report, output_dir=tmp_path / "file" / "run").refused("output_dir", "Not a directory")
