@@ -2,6 +2,7 @@
 
 import sys
 from contextlib import ExitStack
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pipetune.general_util.config.ds_cfg import read_ds_cfg
@@ -64,4 +65,6 @@ def train(config: Config, world: "World", console: Console) -> None:
 if __name__ == "__main__":
     from pipetune.launch.rank.main import run_rank
 
+    # Python puts a script's folder first on the path, where our `data` and `models` would hide the user's own.
+    sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != Path(__file__).resolve().parent]
     run_rank(train, sys.argv[1:])

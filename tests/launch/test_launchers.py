@@ -35,6 +35,19 @@ def test_another_launcher_starts_the_run(launcher, settings, tmp_path):
 
 
 @pytest.mark.slow
+def test_our_folders_hide_no_package_of_the_users(settings, tmp_path):
+    names = ["data", "models", "engine"]
+    for name in names:
+        (tmp_path / name).mkdir()  # Without an __init__.py, it loses to any package of that name on the path.
+        (tmp_path / name / "mine.py").write_text(f"class Mark:\n    def on_step(self, event): open('{name}.ran', 'w')")
+    callbacks = f"callbacks=[{','.join(f'{{_target_:{name}.mine.Mark}}' for name in names)}]"
+    with reserved_port() as port:
+        launcher = [BIN / "deepspeed", "--num_accelerators=1", f"--master_port={port}"]
+        Command(*launcher, TRAINER, *overrides(settings), callbacks, cwd=tmp_path).ends_with(0)
+    assert {path.stem for path in tmp_path.glob("*.ran")} == set(names)
+
+
+@pytest.mark.slow
 def test_a_bad_key_under_a_launcher_is_shown_once(tmp_path):
     with reserved_port() as port:
         command = Command(BIN / "deepspeed", "--num_accelerators=2", f"--master_port={port}", TRAINER, "sead=1")
