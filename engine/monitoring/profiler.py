@@ -9,12 +9,22 @@ from torch.profiler import ProfilerActivity, profile
 from pipetune.general_util.config.schema import Config
 from pipetune.general_util.console import Console
 from pipetune.general_util.distributed import World
+from pipetune.general_util.errors import UserError
+
+
+def check_profiled_steps(config: Config, total_steps: int) -> None:
+    if (last := max(_profiled_steps(config), default=0)) > total_steps:
+        raise UserError(f"profile names step {last}, but the run ends at step {total_steps}. Name an earlier one.")
+
+
+def _profiled_steps(config: Config) -> list[int]:
+    return [config.profile] if isinstance(config.profile, int) else config.profile or []
 
 
 @contextmanager
 def profiled(config: Config, step: int, world: World, console: Console) -> Iterator[None]:
     """Collective. Traces the block if `profile` names this step."""
-    if step not in (config.profile if isinstance(config.profile, list) else [config.profile]):
+    if step not in _profiled_steps(config):
         yield
         return
     activities = (

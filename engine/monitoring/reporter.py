@@ -23,6 +23,7 @@ from pipetune.general_util.tracking.sink import Sample, Sink
 from pipetune.general_util.tracking.tensorboard_sink import TensorBoardLog, check_tensorboard_is_installed
 from pipetune.general_util.tracking.wandb_sink import WandbRun
 
+from .profiler import check_profiled_steps
 from .progress_bar import ProgressDisplay, describe_evaluation, describe_samples
 
 MICROSECONDS = 6  # decimals of a second
@@ -48,6 +49,7 @@ class Reporter:
         self._display: ProgressDisplay | None = None
         self._start_mark: Row = {"resumed_from": state.step} if saved else {}
         self._sinks: list[Sink] = []
+        check_profiled_steps(config, total_steps)
         if self._active and config.tensorboard:
             check_tensorboard_is_installed()
         if self._active and config.wandb.project:

@@ -10,7 +10,7 @@ import pytest
 
 from pipetune.commands import main as cli
 from pipetune.data.batches.loader import deal_evenly
-from support import tiny
+from support import ranks, tiny
 from support.plugins import hook
 from support.ranks import train
 from support.report import Page
@@ -81,3 +81,7 @@ def test_replicas_get_each_row_once_and_like_work(seed):
 
 def test_dealing_beats_taking_turns():
     assert deal_evenly([9, 1, 9, 1], 2, 2) == [[0, 1], [2, 3]]
+
+
+def test_a_profile_of_a_step_that_never_comes_is_refused(settings):
+    ranks.run(1, profile=[2, 4], **settings).refused("profile names step 4, but the run ends at step 3")
