@@ -11,6 +11,7 @@ from pipetune.checkpoint.format.file_names import (
 from pipetune.general_util.config.loading import load_config
 from pipetune.general_util.config.schema import Config, Section
 from pipetune.general_util.errors import UserError
+from pipetune.general_util.redaction import redacted
 
 LONGEST_VALUE = 200  # characters
 UNRECORDED = {"resume", "output_dir"}  # they say where the checkpoint is, and nothing about the run
@@ -56,7 +57,7 @@ def _as_text(value: Any) -> str:
     text = value if isinstance(value, str) else json.dumps(value, sort_keys=True)
     items = value if isinstance(value, list) else [value]
     hooks = [str(item["_target_"]) for item in items if isinstance(item, dict) and "_target_" in item]
-    may_hold_secret = "_target_" in text or ("://" in text and ("?" in text or "@" in text))
+    may_hold_secret = "_target_" in text or ("://" in text and ("?" in text or "@" in text)) or redacted(text) != text
     if not may_hold_secret and len(text) <= LONGEST_VALUE and text.isprintable():
         return text
     return f"{', '.join(hooks) or 'a value'} (digest {hashlib.sha256(text.encode()).hexdigest()[:8]})"
