@@ -18,7 +18,7 @@ from pipetune.checkpoint.format.file_names import STATE, TRAINING_CONFIG, checkp
 from pipetune.checkpoint.format.lineage import History, newest
 from pipetune.checkpoint.format.manifest import MANIFEST, Manifest
 from pipetune.engine.resume.settings_record import record_settings
-from pipetune.general_util.config.loading import load_config
+from pipetune.general_util.config.loading import read_recorded_config
 from pipetune.general_util.errors import PipetuneError, UserError
 from pipetune.general_util.text import counted, encoding_of
 from pipetune.general_util.tracking.metrics_file import METRICS, SAMPLES, Row
@@ -180,7 +180,7 @@ def _read_settings(record: RunRecord) -> None:
     record.settings = record.state.get("settings") or {}
     if (file := record.folder / TRAINING_CONFIG).is_file():
         try:
-            record.settings = record_settings(load_config(file=str(file)))
+            record.settings = record_settings(read_recorded_config(file))
         except UserError as error:
             record.notes.append(f"{TRAINING_CONFIG} is left out. {error}")
     if record.best is not None:
