@@ -9,7 +9,7 @@ import dataclasses
 import functools
 import sys
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from enum import Enum
 from pathlib import Path
 from typing import Any
@@ -26,9 +26,9 @@ _TORCH_DTYPES = {str(value): value for value in vars(torch).values() if isinstan
 
 
 class _Tag(Enum):
-    TUPLE, SET, FROZENSET, COUNTER, RANGE, LONG_INTEGER, PATH = range(7)
-    ARRAY, NUMPY_SCALAR, TENSOR, DTYPE, DEVICE = range(7, 12)
-    CLASS, INSTANCE, REPEAT = range(12, 15)
+    TUPLE, SET, FROZENSET, COUNTER, DICT, RANGE, LONG_INTEGER, PATH = range(8)
+    ARRAY, NUMPY_SCALAR, TENSOR, DTYPE, DEVICE = range(8, 13)
+    CLASS, INSTANCE, REPEAT = range(13, 16)
 
 
 _EXTENSIONS = {tag: msgpack.ExtType(tag.value, b"") for tag in _Tag}
@@ -37,7 +37,8 @@ _EXTENSIONS = {tag: msgpack.ExtType(tag.value, b"") for tag in _Tag}
 def encode(value: Any) -> bytes:
     """Takes plain data, paths, arrays, tensors, and pipetune's own dataclasses, NamedTuples, enums and errors.
 
-    Tensors arrive on the CPU. Of a dataclass, only the fields travel. Any other type raises a TypeError.
+    Tensors arrive on the CPU, and mappings but Counters as dicts. Of a dataclass, only the fields travel. Any other
+    type raises a TypeError.
     """
     return msgpack.packb(value, default=_Writer().tagged, strict_types=True, unicode_errors=_TEXT_ERRORS)
 
@@ -65,8 +66,9 @@ class _Writer:
             return [_EXTENSIONS[_Tag.REPEAT], number]
         if isinstance(value, type) and _is_ours(value):
             return [_EXTENSIONS[_Tag.CLASS], self._number(value), value.__module__, value.__qualname__]
-        if _is_ours(type(value)):
-            return [_EXTENSIONS[_Tag.INSTANCE], self._number(value), type(value), *_parts(value)]
+        kind: type = type(value)
+        if _is_ours(kind):
+            return [_EXTENSIONS[_Tag.INSTANCE], self._number(value), kind, *_parts(value, kind)]
         tag, *parts = _library_parts(value)
         return [_EXTENSIONS[tag], *parts]
 
@@ -116,14 +118,13 @@ def _loaded_class(module: str, name: str) -> type:
     return found
 
 
-def _parts(value: Any) -> list[Any]:
+def _parts(value: Any, kind: Any) -> list[Any]:
     if isinstance(value, Enum):
         return [value.name]
     if isinstance(value, PipetuneError):
         return [str(value)]
     if isinstance(value, tuple):
         return list(value)
-    kind: type = type(value)
     return [getattr(value, name) for name in _field_names(kind)]
 
 
@@ -137,7 +138,7 @@ def _instance(kind: Any, parts: list[Any]) -> Any:
     if issubclass(kind, tuple):
         return tuple.__new__(kind, parts)
     instance: Any = object.__new__(kind)
-    for name, part in zip(_field_names(kind), parts, strict=True):
+    for name, part in zip(_field_names(instance.__class__), parts, strict=True):
         object.__setattr__(instance, name, part)  # It may be frozen.
     return instance
 
@@ -165,6 +166,8 @@ def _library_parts(value: Any) -> tuple[Any, ...]:
         return _Tag.PATH, str(value)
     if type(value) is Counter:
         return _Tag.COUNTER, dict(value)
+    if isinstance(value, Mapping):
+        return _Tag.DICT, dict(value)
     if type(value) is range:
         return _Tag.RANGE, value.start, value.stop, value.step
     if type(value) is int:  # MessagePack's have 64 bits.
@@ -192,6 +195,7 @@ _LIBRARY_BUILDERS: dict[_Tag, Callable[..., Any]] = {
     _Tag.SET: lambda *items: set(items),
     _Tag.FROZENSET: lambda *items: frozenset(items),
     _Tag.COUNTER: Counter,
+    _Tag.DICT: dict,
     _Tag.RANGE: range,
     _Tag.LONG_INTEGER: lambda data: int.from_bytes(data, signed=True),
     _Tag.PATH: Path,

@@ -59,6 +59,10 @@ def test_an_error_needs_no_constructor_and_an_array_can_be_written():
     assert type(error) is UnknownKey and str(error) == str(UnknownKey("sead")) and array.flags.writeable
 
 
+def test_a_mapping_arrives_as_a_dict():
+    assert repr(sent(OrderedDict(b=1, a=(2,)))) == "{'b': 1, 'a': (2,)}"
+
+
 def test_an_object_is_sent_once():
     first, second = sent([HISTORY, HISTORY])
     assert first == HISTORY and first is second
@@ -70,7 +74,7 @@ class Foreign:
     number: int
 
 
-@pytest.mark.parametrize("value", [Foreign(1), Foreign, print, np.array([None]), OrderedDict()])
+@pytest.mark.parametrize("value", [Foreign(1), Foreign, print, np.array([None])])
 def test_the_sender_hears_of_a_type_that_cannot_travel(value):
     with pytest.raises(TypeError, match="cannot hold"):
         wire.encode([value])
