@@ -10,7 +10,7 @@ import functools
 import sys
 from collections import Counter
 from collections.abc import Callable, Mapping
-from enum import Enum
+from enum import Enum, IntEnum
 from pathlib import Path
 from typing import Any
 
@@ -25,13 +25,14 @@ _NUMBER_KINDS = "biufc"  # of NumPy's dtypes. An array of objects would be an ar
 _TORCH_DTYPES = {str(value): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
 
 
-class _Tag(Enum):
+class _Tag(IntEnum):
     TUPLE, SET, FROZENSET, COUNTER, DICT, RANGE, LONG_INTEGER, PATH = range(8)
     ARRAY, NUMPY_SCALAR, TENSOR, DTYPE, DEVICE = range(8, 13)
     CLASS, INSTANCE, REPEAT = range(13, 16)
 
 
-_EXTENSIONS = {tag: msgpack.ExtType(tag.value, b"") for tag in _Tag}
+_TAGS = tuple(_Tag)
+_EXTENSIONS = tuple(msgpack.ExtType(tag.value, b"") for tag in _TAGS)
 
 
 def encode(value: Any) -> bytes:
@@ -47,7 +48,7 @@ def decode(message: bytes | bytearray | memoryview) -> Any:
     try:
         return msgpack.unpackb(
             message,
-            ext_hook=lambda code, data: _Tag(code),
+            ext_hook=lambda code, data: _TAGS[code],
             list_hook=_Reader().untagged,
             strict_map_key=False,
             unicode_errors=_TEXT_ERRORS,
@@ -86,13 +87,13 @@ class _Reader:
         if not items or type(items[0]) is not _Tag:
             return items
         tag, *parts = items
+        if build := _LIBRARY_BUILDERS.get(tag):
+            return build(*parts)
         if tag is _Tag.REPEAT:
             return self._numbered[parts[0]]
         if tag is _Tag.CLASS:
             return self._numbered.setdefault(parts[0], _loaded_class(*parts[1:]))
-        if tag is _Tag.INSTANCE:
-            return self._numbered.setdefault(parts[0], _instance(parts[1], parts[2:]))
-        return _LIBRARY_BUILDERS[tag](*parts)
+        return self._numbered.setdefault(parts[0], _instance(parts[1], parts[2:]))
 
 
 # pipetune's own classes.
@@ -150,7 +151,7 @@ _COLLECTIONS: dict[type, _Tag] = {tuple: _Tag.TUPLE, torch.Size: _Tag.TUPLE, set
 
 def _library_parts(value: Any) -> tuple[Any, ...]:
     """The value's tag, and the arguments of that tag's builder."""
-    if tag := _COLLECTIONS.get(type(value)):
+    if (tag := _COLLECTIONS.get(type(value))) is not None:
         return tag, *value
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in _NUMBER_KINDS:
         tag = _Tag.ARRAY if isinstance(value, np.ndarray) else _Tag.NUMPY_SCALAR
