@@ -152,7 +152,8 @@ def best_checkpoint(draft: Draft) -> None:
     if draft.take("load_best_model_at_end"):
         draft.put("save_best", True)
         draft.notes.changed.append(
-            "load_best_model_at_end: the best checkpoint is kept, and final/ is the last. Export the best."
+            "load_best_model_at_end: the best checkpoint is kept. Without early_stopping final/ is the last, so export "
+            "the best."
         )
     metric, greater = draft.take("metric_for_best_model"), draft.take("greater_is_better")
     if isinstance(draft.value("prediction_cfg"), dict):
