@@ -125,6 +125,14 @@ WRAPPERS = {
 }
 """The listed types that hold a text model beside a vision tower, and the types of that text model."""
 
+_CAPPING_WRAPPERS = ("gemma3n", "gemma4", "gemma4_unified", "mistral_large4", "paligemma")
+HEAD_SETTINGS = {
+    "final_logit_softcapping": (None, _CAPPING_WRAPPERS),
+    "logit_scale": (1.0, ("aya_vision", "cohere_compass")),
+    "logits_scaling": (1.0, ("granite4_vision", "granite_docling", "llava_next")),
+}
+"""What a text config says of the logits: the value that changes nothing, and the wrappers that apply it."""
+
 UNLISTED = Family("", splits=False)
 
 
@@ -141,6 +149,19 @@ def setting(config: Any, key: str) -> Any:
 def activation_of(config: Any) -> Literal["silu", "gelu", "gelu_tanh"] | None:
     """That of its gated MLPs, if our kernel has it."""
     return ACTIVATIONS.get(setting(config, "hidden_activation") or setting(config, "hidden_act"))
+
+
+def window_of(config: Any, index: int) -> int | None:
+    """The window of a block's mask."""
+    kinds = setting(config, "layer_types")
+    return (setting(config, "sliding_window") or None) if not kinds or kinds[index] == "sliding_attention" else None
+
+
+def take_head_of_wrapper(config: Any, wrapper: str) -> None:
+    """Takes out of a text config what the wrapper's own head ignores. The proof refuses a wrapper that is misjudged."""
+    for key, (neutral, wrappers) in HEAD_SETTINGS.items():
+        if setting(config, key) and wrapper not in wrappers:
+            setattr(config, key, neutral)
 
 
 def final_cap(config: Any) -> float | None:

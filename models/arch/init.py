@@ -8,8 +8,9 @@ import torch
 
 from pipetune.general_util.errors import UserError
 
+from .families import FAMILIES, setting
 from .outline import outline_of
-from .param_names import EMBEDDING, Shape
+from .param_names import EMBEDDING, HEAD, Shape
 
 SEED_BYTES = 8
 USUAL_DEVIATION = 0.02
@@ -23,20 +24,22 @@ def generator_for(name: str, seed: int) -> torch.Generator:
 
 def draw_parameter(model_config: Any, name: str, shape: Shape, dtype: torch.dtype, seed: int) -> torch.Tensor:
     """A parameter as transformers initialises it."""
-    if len(shape) == 1 or name.endswith(("bias", "norm.weight")):
+    # The listed families draw all matrices alike. Another type may have its own rule, as for a router.
+    is_unknown = model_config.model_type not in FAMILIES and len(shape) == 2 and name not in (EMBEDDING, HEAD)
+    if is_unknown or len(shape) == 1 or name.endswith(("bias", "norm.weight")):
         return _by_transformers(model_config, name, seed).to(dtype)
     tensor = torch.empty(shape, dtype=dtype)
-    tensor.normal_(
-        std=getattr(model_config, "initializer_range", None) or USUAL_DEVIATION, generator=generator_for(name, seed)
-    )
+    deviation = setting(model_config, "embedding_initializer_range") if name == EMBEDDING else None
+    deviation = deviation or getattr(model_config, "initializer_range", None) or USUAL_DEVIATION
+    tensor.normal_(std=deviation, generator=generator_for(name, seed))
     pad = model_config.pad_token_id
-    if name == EMBEDDING and pad is not None and pad < len(tensor):
+    if name == EMBEDDING and pad is not None and pad < len(tensor) and outline_of(model_config).has_padding_row:
         tensor[pad] = 0
     return tensor
 
 
 def _by_transformers(model_config: Any, name: str, seed: int) -> torch.Tensor:
-    """A norm's weight, a bias or another vector. Only the family's own code knows where each of those starts."""
+    """For a norm's weight, a bias and the like, of which only the family's own code knows where they start."""
     outline = outline_of(model_config)
     if name.startswith("model.norm."):
         holder, path = outline.norm, name.removeprefix("model.norm.")

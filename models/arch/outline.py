@@ -20,7 +20,7 @@ from torch import nn
 from pipetune.general_util.errors import UserError, one_line
 from pipetune.general_util.text import some_of
 
-from .families import family_of, setting
+from .families import family_of, setting, window_of
 from .hf_config import of_block
 
 Shape = tuple[int, ...]
@@ -110,6 +110,8 @@ class Outline:
         parts = {role: self.model.get_submodule(name) for role, name in parts_of(self.model).items()}
         self.norm: nn.Module = parts["norm"]
         self.rotary_class: type | None = type(parts["rotary_emb"]) if "rotary_emb" in parts else None
+        self.has_padding_row: bool = parts["embed_tokens"].padding_idx is not None
+        """Whether the pad token's row of the embedding starts at zero and gets no gradient from its look-ups."""
         self.blocks = [self._describe(index, block) for index, block in enumerate(parts["layers"])]
         rooted = config.hidden_size**0.5 if family_of(config).scales_embedding else None
         self.embedding_scale: float | None = (
@@ -154,7 +156,8 @@ class Outline:
                 "which pipetune does not."
             )
         modules = dict(block.named_modules())
-        linears = {path: module for path, module in modules.items() if isinstance(module, nn.Linear)}
+        # A subclass with a forward pass of its own, such as Phi-MoE's router, is no linear layer to LoRA or 4 bits.
+        linears = {path: module for path, module in modules.items() if type(module).forward is nn.Linear.forward}
         recurrent: list[Any] = list(filter(is_linear_attention, modules.values()))
         return BlockOutline(
             block,
@@ -173,13 +176,12 @@ class Outline:
 def _attention(config: Any, index: int, has_sinks: bool) -> AttentionShape:
     heads = config.num_attention_heads
     size = getattr(config, "qk_head_dim", None) or getattr(config, "head_dim", None) or config.hidden_size // heads
-    kinds = setting(config, "layer_types")
     return AttentionShape(
         heads,
         getattr(config, "num_key_value_heads", None) or heads,
         size,
         setting(config, "v_head_dim") or size,
-        (setting(config, "sliding_window") or None) if not kinds or kinds[index] == "sliding_attention" else None,
+        window_of(config, index),
         setting(config, "attn_logit_softcapping"),
         has_sinks,
         getattr(config, "attention_dropout", None) or 0.0,

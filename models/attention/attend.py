@@ -78,10 +78,13 @@ def _for_transformers(
     context: Group = ALONE,
     **others: Any,
 ) -> tuple[Tensor, None]:
-    """`masked_window` is the config's. It holds for the families that leave their window to the mask."""
+    """`masked_window` is that of transformers' mask, which decides what its eager attention and SDPA compute.
+
+    A module's own `sliding_window` is a hint for flash attention. Some give none, and some one that the mask lacks.
+    """
     if boundaries is None or kernel is None:
         raise UserError(f"The block does not tell its {type(module).__name__} where packed examples begin.")
-    window = others.pop("sliding_window", masked_window)
+    others.pop("sliding_window", None)
     _check_understood(module, others | {"attention_mask": attention_mask})
     query, key, value = (part.squeeze(0).transpose(0, 1) for part in (query, key, value))
     scale, size, value_size = scaling or query.shape[2] ** -0.5, max(query.shape[2], value.shape[2]), value.shape[2]
@@ -95,7 +98,7 @@ def _for_transformers(
         context=context,
         scale=scale,
         dropout=dropout,
-        options=ScoreOptions(window, softcap, s_aux),
+        options=ScoreOptions(masked_window, softcap, s_aux),
     )
     return (output if size == value_size else output[..., :value_size].contiguous()).unsqueeze(0), None
 

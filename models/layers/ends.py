@@ -28,10 +28,11 @@ class Embedding(nn.Module):
     def __init__(self, model_config: Any, tensor: Group = ALONE) -> None:
         super().__init__()
         self.vocabulary = SplitVocabulary(tensor, model_config.vocab_size)
-        rows, pad = self.vocabulary.own, model_config.pad_token_id
+        outline = outline_of(model_config)
+        rows, pad = self.vocabulary.own, model_config.pad_token_id if outline.has_padding_row else None
         pad_row = rows.index(token) if pad is not None and (token := pad % model_config.vocab_size) in rows else None
         self.embed_tokens = nn.Embedding(len(rows), model_config.hidden_size, pad_row)
-        self.scale = outline_of(model_config).embedding_scale
+        self.scale = outline.embedding_scale
 
     def stored_name(self, name: str) -> str:
         return f"model.{name}"
