@@ -13,7 +13,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from pipetune.general_util.errors import UserError
 
-from .families import FAMILIES, WRAPPERS, family_of, has_rope_by_layer_type, rope_of, setting
+from .families import FAMILIES, WRAPPERS, family_of, has_rope_by_layer_type, rope_of, setting, take_head_of_wrapper
 
 SIZES = [
     "vocab_size",
@@ -144,6 +144,7 @@ def parse_config(settings: dict[str, Any], where: str) -> PreTrainedConfig:
         config = whole.get_text_config()
         config.tie_word_embeddings = getattr(whole, "tie_word_embeddings", False)
         config.dtype = whole.dtype or config.dtype
+        take_head_of_wrapper(config, whole.model_type)
     text = text_settings(settings)
     if config.model_type == "mistral" and "layer_types" in text:
         raise UserError(
