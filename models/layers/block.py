@@ -7,7 +7,7 @@ them. Both need our own forward pass.
 """
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
@@ -34,6 +34,12 @@ from .transformers_block import run_module
 
 def rope_kind_of(model_config: Any, index: int) -> RopeKind:
     return (model_config.layer_types[index],) if has_rope_by_layer_type(model_config) else ()
+
+
+def kind_of_block(model_config: Any, index: int, outline: BlockOutline) -> Hashable:
+    """In a listed family, blocks of one kind differ only in their weights."""
+    rotates = getattr(getattr(outline.module, "self_attn", None), "use_rope", True)
+    return tuple(outline.shapes.items()), outline.attention, rope_kind_of(model_config, index), rotates
 
 
 def kernel_for(outline: BlockOutline, kernel: Kernel) -> Kernel:

@@ -23,7 +23,7 @@ from pipetune.models.ops.gradients import LayerGradients, WeightGradients
 
 from .backend import Backend
 from .batch import Batch, Batches
-from .block import kernel_for, rope_kind_of
+from .block import kernel_for, kind_of_block, rope_kind_of
 from .fused_block import FusedBlock, Ops, Pass, summed
 from .transformers_block import run_module
 
@@ -50,8 +50,7 @@ def block_problem(
     kinds: dict[Any, int] = {}
     for index, block in enumerate(blocks):
         if block.attention:  # Linear attention is transformers' own in both, and has its own trial.
-            rotates = getattr(block.module.get_submodule("self_attn"), "use_rope", True)
-            kinds.setdefault((tuple(block.shapes), block.attention, rope_kind_of(config, index), rotates), index)
+            kinds.setdefault(kind_of_block(config, index, block), index)
     positions = torch.cat([torch.arange(count, device="cpu") * max(1, length // count) for count in LENGTHS]).to(device)
     offsets = torch.tensor([0, *itertools.accumulate(LENGTHS)], dtype=torch.int32, device="cpu").to(device)
     batch = Batch(positions, Boundaries(list(LENGTHS), offsets), Batches(model_config, device))
