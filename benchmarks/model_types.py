@@ -20,7 +20,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from pipetune.general_util.errors import UserError, one_line
 from pipetune.models.arch.hf_config import text_settings, with_text_settings
-from pipetune.models.layers.proof import VOCABULARY, prove, random_model, save_text_model, small_settings
+from pipetune.models.layers.proof import VOCABULARY, prove, random_model, save_text_model, small_settings, with_depth
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from support import ranks, tiny
@@ -58,10 +58,7 @@ def usual_settings(kind: str) -> dict[str, Any]:
         raise UserError(f"transformers has no default config for it: {one_line(error)}") from error
     text = text_settings(settings) | STATED.get(kind, {})
     if isinstance(depth := text.get("num_hidden_layers"), int) and depth > BLOCKS:
-        lists = {key: value[:BLOCKS] for key, value in text.items() if isinstance(value, list) and len(value) == depth}
-        if by_block := text.get("per_layer_config"):
-            text["per_layer_config"] = {block: own for block, own in by_block.items() if int(block) < BLOCKS}
-        text |= lists | {"num_hidden_layers": BLOCKS}
+        text = with_depth(text, BLOCKS)
     return with_text_settings(settings, text)
 
 

@@ -1,9 +1,12 @@
-"""The trial by which a model of an unlisted type proves that it trains exactly, before any of its weights is fetched.
+"""The trial by which a model proves that it trains exactly, before any of its weights is fetched.
 
-A small random model is built from the user's own config. Only widths, the vocabulary and the number of experts shrink,
-and windows and chunks shrink so that they matter. transformers runs it on one example at a time. Our layers read it
-from the files that transformers would write, and run the examples packed. Each layer's output, the logits and all
-gradients must agree, and so must the outputs for a token that is generated from the cache.
+A small random model is built from the user's own config. Widths, the vocabulary and the number of experts shrink, and
+windows, chunks and caps shrink so that they matter. A listed type ends once it has had each of its kinds of block.
+transformers runs it on one example at a time. Our layers read it from the files that transformers would write, and run
+the examples packed. Each layer's output, the logits and all gradients must agree, and so must the outputs for a token
+that is generated from the cache.
+
+Our layers run transformers' blocks here. `trial.py` holds the fused block against those, on the run's own device.
 """
 
 import functools
@@ -24,6 +27,7 @@ from pipetune.general_util.config.loading import config_from
 from pipetune.general_util.errors import UserError, one_line
 from pipetune.models.arch.families import final_cap
 from pipetune.models.arch.hf_config import (
+    fixed_rope_length,
     is_listed,
     model_class_name,
     of_block,
@@ -41,9 +45,14 @@ from pipetune.models.io.files import LocalFiles
 from pipetune.models.io.weights import hugging_face_weights
 from pipetune.models.source import ModelSource
 
+from .block import kind_of_block
 from .builder import ModelLayers
 
 LENGTHS = (19, 2, 11)
+WIDEST_HEAD = 1024  # twice any real model's
+CAP = 1.5  # on scores and logits of about 1, where a real cap of 50 would change less than the tolerance
+UNUSED_TOKEN = 1  # for those that stand for an image or a sound
+SPECIAL_TOKENS = {"pad_token_id": 2, "bos_token_id": 3, "eos_token_id": 4}  # the examples have these
 VOCABULARY, HEADS, INNER, EXPERTS, WINDOW, POSITIONS = 96, 2, 32, 8, 4, 8
 TOLERANCE = 1e-3  # Rounding in fp32 stays far below it, and a missing operation far above.
 DRAWS = 3  # Rounding can tip a router's choice in one draw. A real difference shows in all.
@@ -52,31 +61,33 @@ CPU = torch.device("cpu")
 
 
 def prove(settings: dict[str, Any], where: str) -> None:
-    """Refuses a model of an unlisted type unless a small one like it trains exactly. `settings` are config.json's."""
-    config = parse_config(settings, where)
+    """Refuses a model unless a small one like it trains exactly. `settings` are config.json's."""
+    outline_of(parse_config(settings, where))
     if is_listed(settings):
-        return
-    outline_of(config)
-    _ = stored_names(settings, where).usual
+        fault = f"settings with which pipetune cannot train a {settings['model_type']} model exactly"
+    else:
+        fault = f"the type {settings['model_type']}, which pipetune does not list and cannot train exactly"
+        _ = stored_names(settings, where).usual
     if difference := _difference(json.dumps(settings)):
-        raise UserError(
-            f"{where} has the type {settings['model_type']}, which pipetune does not list and cannot train exactly. "
-            f"In a small random model with its settings, {difference}"
-        )
+        raise UserError(f"{where} has {fault}. In a small random model with its settings, {difference}")
 
 
 def small_settings(settings: dict[str, Any]) -> dict[str, Any]:
     """A config with the same blocks and arithmetic. A head keeps its size, on which RoPE's settings depend."""
     config = parse_config(settings, CONFIG)
-    first, block = outline_of(config).attentions[0], of_block(config, 0)
-    size = getattr(block, "head_dim", None) or config.hidden_size // first.heads
+    block = of_block(config, 0)
+    heads = block.num_attention_heads
+    size = min(getattr(block, "head_dim", None) or config.hidden_size // heads, WIDEST_HEAD)
     small = {
         "vocab_size": VOCABULARY,
         "hidden_size": HEADS * size,
         "num_attention_heads": HEADS,
-        "num_key_value_heads": HEADS if first.kv_heads == first.heads else 1,
+        "num_key_value_heads": HEADS if getattr(block, "num_key_value_heads", None) in (None, heads) else 1,
     }
-    own = config.to_dict()
+    # Not `config`, which has our own reading of the settings in it, and that is on trial too.
+    own = parse_whole(settings, CONFIG).get_text_config().to_dict()
+    if is_listed(settings):
+        own = with_depth(own, _depth_with_every_kind(config))
     changed = {config.attribute_map.get(key, key): value for key, value in small.items()}
     changed = {key: value for key, value in changed.items() if key in own}
     changed |= {key: _shrunk(key, value) for key, value in own.items() if key not in changed}
@@ -84,9 +95,30 @@ def small_settings(settings: dict[str, Any]) -> dict[str, Any]:
     return with_text_settings(without_quantization(settings) | {"dtype": "float32"}, without_quantization(text))
 
 
+def with_depth(text: dict[str, Any], depth: int) -> dict[str, Any]:
+    """A text model's settings, for only its first blocks."""
+    blocks = text["num_hidden_layers"]
+    cut: dict[str, Any] = {
+        key: value[:depth] for key, value in text.items() if isinstance(value, list) and len(value) == blocks
+    }
+    if by_block := text.get("per_layer_config"):
+        cut["per_layer_config"] = {block: own for block, own in by_block.items() if int(block) < depth}
+    return text | cut | {"num_hidden_layers": depth}
+
+
+def _depth_with_every_kind(config: Any) -> int:
+    firsts: dict[Any, int] = {}
+    stated = dict(enumerate(getattr(config, "layer_types", None) or ()))  # in case that the outline misreads them
+    for index, block in enumerate(outline_of(config).blocks):
+        firsts.setdefault((kind_of_block(config, index, block), stated.get(index)), index)
+    return max(firsts.values()) + 1
+
+
 def _shrunk(key: str, value: Any) -> Any:
     if key.endswith("_token_id"):
-        return None if value is None else 1
+        return None if value is None else SPECIAL_TOKENS.get(key, UNUSED_TOKEN)
+    if re.search("soft_?cap|clip_qkv|swiglu_limit", key) and type(value) in (int, float):
+        return min(float(value), CAP)
     if isinstance(value, list) and "intermediate" in key:
         return [_shrunk(key, item) for item in value]
     if key == "per_layer_config" and value:
@@ -101,6 +133,7 @@ def _shrunk(key: str, value: Any) -> Any:
         "(^|_)(num|n)_(local_|routed_)?experts$": EXPERTS,
         "experts_per_tok|top_?k$|top_k_experts|^moe_k$|^n_group$|^linear_num_.*heads": 2,
         "topk_group": 1,
+        "head_dim$": WIDEST_HEAD,
         "^max_window_layers": value,
         "window|attention_chunk": WINDOW,
         "floor_scale": POSITIONS,
@@ -137,8 +170,12 @@ def _undisturbed() -> Iterator[None]:
 
 def _compare(settings: dict[str, Any]) -> str | None:
     names, model = stored_names(settings, CONFIG), random_model(settings)
-    examples = [torch.randint(2, VOCABULARY, (length,)) for length in LENGTHS]
-    expected = _run_plainly(model, examples)
+    examples = _examples(fixed_rope_length(parse_config(settings, CONFIG)))
+    first = len(examples[0])
+    try:
+        expected = _run_plainly(model, examples)
+    except Exception as error:  # Settings that nothing has checked raise anything.
+        return f"transformers itself fails, with {type(error).__name__}: {one_line(error)}"
     direction = torch.randn_like(expected[-1])
     expected[-1].backward(direction)
 
@@ -147,11 +184,11 @@ def _compare(settings: dict[str, Any]) -> str | None:
         files = LocalFiles(Path(folder))
         files.where = "the model"
         source = ModelSource(files, hugging_face_weights(files))
-        layers = ModelLayers(source, config_from(activation_checkpointing=False))
+        layers = ModelLayers(source, config_from(activation_checkpointing=False, fused_blocks=False))
         run = functools.partial(_run_layers, [spec.build().eval() for spec in layers.specs], final_cap(source.config))
 
-    found = run(torch.cat(examples), torch.cat([torch.arange(length) for length in LENGTHS]), expected)
-    if difference := _first_difference(found, expected, slice(LENGTHS[0])):
+    found = run(torch.cat(examples), torch.cat([torch.arange(len(ids)) for ids in examples]), expected)
+    if difference := _first_difference(found, expected, slice(first)):
         return f"{difference}: its mask, or its work outside the blocks, is not what pipetune does."
     if difference := _first_difference(found, expected, slice(None)):
         return f"{difference} once examples are packed: it mixes tokens outside attention."
@@ -163,13 +200,21 @@ def _compare(settings: dict[str, Any]) -> str | None:
         if off := _off(*pair, floor=floor):
             return f"the gradient of {name} is {off} off transformers'."
 
-    cache, last = KeyValueCache(), LENGTHS[0] - 1
+    cache, last = KeyValueCache(), first - 1
     for start, end in ((0, last), (last, last + 1)):
         wanted = [each[start:end] for each in expected]
         with torch.no_grad(), cache.serving([TokenSpan(0, start, end)], CPU):
             found = run(examples[0][start:end], torch.arange(start, end), wanted)
     difference = _first_difference(found, wanted, slice(None))
     return difference and f"{difference} for a generated token."
+
+
+def _examples(longest: int | None) -> list[Tensor]:
+    """Beyond `longest` tokens RoPE would depend on the neighbours, and no run has such examples."""
+    special = torch.tensor(list(SPECIAL_TOKENS.values()))
+    examples = [torch.randint(int(special.max()) + 1, VOCABULARY, (length,)) for length in LENGTHS]
+    examples[0][1 : 1 + len(special)] = special
+    return [ids[:longest] for ids in examples]
 
 
 def _run_plainly(model: Any, examples: list[Tensor]) -> list[Tensor]:
