@@ -38,6 +38,15 @@ ROPES = {
         ),
         **GEMMA,
     ),
+    "olmo3": dict(
+        model_type="olmo3",
+        pad_token_id=None,
+        layer_types=["sliding_attention", "full_attention"],
+        rope_parameters=dict(
+            sliding_attention=dict(rope_type="default", rope_theta=50.0),
+            full_attention=dict(rope_type="yarn", rope_theta=50.0, factor=32.0, **ORIGINAL),
+        ),
+    ),
     "phi3": dict(
         model_type="phi3",
         pad_token_id=None,
