@@ -149,7 +149,7 @@ def _open(
         raise UserError(f"--base is for an adapter, and {src} is a whole model.")
     if isinstance(files.origin, LocalFiles):
         output.protect([files.origin.folder, *files.origin.folder.glob("*")])
-    check_type(files)
+    check_type(files, computes=False)
     quantize = quantization_in_training(adapter_files)
     if unquantized and not quantize:
         raise UserError(f"--unquantized is for an adapter that was trained with quantize, and {src} is none.")

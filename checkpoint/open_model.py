@@ -15,7 +15,7 @@ from pipetune.general_util.remote.hub import is_hub_id
 from pipetune.general_util.text import some_of
 from pipetune.models.arch import param_names
 from pipetune.models.arch.hf_config import check_rope_is_fixed, is_listed, parse_config, parse_whole, portable
-from pipetune.models.arch.overrides import with_overrides
+from pipetune.models.arch.overrides import complete_overrides, with_overrides
 from pipetune.models.arch.param_names import CONFIG, INDEX
 from pipetune.models.io.files import Header, LocalFiles, ModelFiles
 from pipetune.models.io.remote import HubFiles, S3Files
@@ -50,7 +50,7 @@ def open_model(
 def open_model_outline(config: Config, is_proven: bool = True) -> ModelSource:
     """The run's model without weights: its config, shapes and tokenizer. The folder need not hold any weights.
 
-    Without `is_proven`, an unlisted type is spared its trial.
+    Without `is_proven`, the model is spared its proof.
     """
     return _open(config, config.require("model_name_or_path"), config.lora, with_weights=False, is_proven=is_proven)
 
@@ -86,7 +86,8 @@ def _open(
 ) -> ModelSource:
     files, adapter_files = open_with_base(name, downloads or cache_root(config.cache_dir) / "models", lora.base)
     if is_proven:
-        check_type(files, {**stored_overrides(adapter_files), **(config.model_overrides or {})})
+        settings, stored = portable(files.json(CONFIG)), stored_overrides(adapter_files)
+        check_type(files, complete_overrides(settings, stored, config.model_overrides, files.describe(CONFIG)))
     source = ModelSource(
         files,
         find_weights(files, SCRATCH_HINT) if with_weights else None,
@@ -117,12 +118,13 @@ def quantization_in_training(adapter: ModelFiles | None) -> str | None:
     return "nf4" if found else None
 
 
-def check_type(files: ModelFiles, overrides: dict[str, Any] | None = None) -> None:
-    """Refuses a model that cannot be trained exactly, by its config alone."""
+def check_type(files: ModelFiles, overrides: dict[str, Any] | None = None, *, computes: bool = True) -> None:
+    """Refuses a model that cannot be trained exactly, by its config alone. A listed type can be copied unproven."""
     where = files.describe(CONFIG)
     settings = with_overrides(portable(files.json(CONFIG)), overrides or {}, where)
-    parse_whole(settings, where + (" with model_overrides" if overrides else ""))
-    if not is_listed(settings):
+    where += " with model_overrides" if overrides else ""
+    parse_whole(settings, where)
+    if computes or not is_listed(settings):
         from pipetune.models.layers.proof import prove  # It imports DeepSpeed, which takes seconds.
 
         prove(settings, where)

@@ -27,7 +27,7 @@ from pipetune.models.arch.hf_config import (
 )
 from pipetune.models.arch.init import draw_parameter
 from pipetune.models.arch.outline import Outline, outline_of
-from pipetune.models.arch.overrides import with_overrides
+from pipetune.models.arch.overrides import complete_overrides, with_overrides
 from pipetune.models.arch.param_names import CONFIG, EMBEDDING, GENERATION_CONFIG, HEAD, INDEX, OTHER_WEIGHTS, Shape
 from pipetune.models.arch.param_spec import ParamSpec, Slice, Split
 from pipetune.models.arch.rope_spelling import with_older_rope_keys
@@ -85,8 +85,9 @@ class ModelSource:
         self.weights = weights
         self._seed = seed
         self._checksums: dict[int, str] = {}
-        self.overrides = {**stored_overrides(adapter_files), **(overrides or {})}
-        self._settings = with_overrides(portable(files.json(CONFIG)), self.overrides, files.describe(CONFIG))
+        published, where = portable(files.json(CONFIG)), files.describe(CONFIG)
+        self.overrides = complete_overrides(published, stored_overrides(adapter_files), overrides, where)
+        self._settings = with_overrides(published, self.overrides, where)
         if weights is not None and is_wrapper(self._settings) and HEAD in weights.places:
             # Such a wrapper's files tell better than its class's default, and transformers goes by them too.
             self._settings = {"tie_word_embeddings": False} | self._settings
