@@ -71,7 +71,9 @@ def test_a_model_deep_enough_for_32_stages_passes_in_bf16(tmp_path):
 
 def let_examples_see_each_other():
     from pipetune.models.attention.packed import Boundaries
+    from pipetune.models.layers import proof
 
+    proof.prove = lambda settings, where: None  # It would find this first.
     Boundaries.from_positions = lambda positions: Boundaries([len(positions)], torch.tensor([0, len(positions)]))
 
 

@@ -28,7 +28,12 @@ def put_a_tensor_on_the_first_gpu():
     from pipetune.models.layers.block import Block
 
     forward = Block.forward
-    Block.forward = lambda self, inputs: forward(self, (inputs[0] + inputs[0].new_zeros(32, device=0), inputs[1]))
+
+    def misplacing(self, inputs):
+        hidden, positions = inputs[:2]  # The proof runs blocks on the CPU.
+        return forward(self, (hidden + hidden.new_zeros(32, device=0) if hidden.is_cuda else hidden, positions))
+
+    Block.forward = misplacing
 
 
 def give_the_kernel_int64_offsets():

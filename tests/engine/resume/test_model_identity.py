@@ -75,8 +75,9 @@ def _note_reads(folder):
     read = Weights.read
 
     def noting(self, name, *part):
-        with (folder / f"read-{os.environ['RANK']}").open("a") as file:
-            print(name, file=file)
+        if "pipetune-proof-" not in self.files.location:
+            with (folder / f"read-{os.environ['RANK']}").open("a") as file:
+                print(name, file=file)
         return read(self, name, *part)
 
     Weights.read = noting
