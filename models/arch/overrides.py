@@ -10,6 +10,7 @@ from pipetune.general_util.errors import UserError
 
 from .families import FAMILIES, family_of, has_rope_by_layer_type, window_of
 from .hf_config import TEXT, parse_config, parse_whole, text_settings, with_text_settings
+from .outline import outline_of
 from .rope_overrides import (
     LOCAL_BASE,
     MAPPINGS,
@@ -42,7 +43,7 @@ def with_overrides(settings: Settings, overrides: Mapping[str, Any], where: str)
     if not overrides:
         return settings
     config = parse_config(settings, where)
-    text = text_settings(settings) | overrides
+    text = {**text_settings(settings), **overrides}
     if changes := rope_changes({key: overrides[key] for key in _RECORDED_ROPE_KEYS if key in overrides}, config):
         ropes = ropes_of(config)
         changed = {kind: replaced_rope(ropes[kind], given, config) for kind, given in changes.items()}
@@ -179,8 +180,8 @@ def _is_read(key: str, config: Any) -> bool:
     if re.search(_READ_BY_SHARED_CODE, key):
         return True
     names = "|".join(map(re.escape, [key, *(alias for alias, own in config.attribute_map.items() if own == key)]))
-    files = Path(inspect.getfile(type(config))).parent.glob("modeling_*.py")
-    return any(re.search(rf"\b({names})\b", file.read_text(encoding="utf-8")) for file in files)
+    code = Path(inspect.getfile(type(outline_of(config).model))).read_text(encoding="utf-8")
+    return bool(re.search(rf"\b({names})\b", code))
 
 
 def _changes_other_keys(key: str, given: Settings, settings: Settings) -> bool:

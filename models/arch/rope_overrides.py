@@ -102,7 +102,7 @@ def replaced_rope(rope: Rope, given: Rope, config: Any) -> Rope:
 
 def merged_rope(rope: Rope, given: Rope, config: Any) -> Rope:
     """For the user's. Only another type drops keys, and only those of the old scaling. Null drops one too."""
-    kind = given.get("rope_type", rope["rope_type"])
+    kind = (rope | given)["rope_type"]
     _check_type(kind, rope, config)
     _check_keys(kind, rope, given, config)
     dropped = set() if kind == rope["rope_type"] else _SCALING_KEYS
@@ -141,6 +141,8 @@ def _check_type(kind: Any, rope: Rope, config: Any) -> None:
 def _check_keys(kind: str, rope: Rope, given: Rope, config: Any) -> None:
     of_model = {*rope, *config.ignore_keys_at_rope_validation} - {*_SCALING_KEYS, "type", "max_position_embeddings"}
     known = {*of_model, *_KEYS_OF_TYPE[kind], *_original_length(kind, rope, config)}
+    if config.model_type == "phimoe" and kind != "default":
+        known |= {"short_mscale", "long_mscale"}
     if has_rope_by_layer_type(config):  # transformers looks for it outside the layer types' mappings.
         known.discard("truncate")
     for key, value in given.items():

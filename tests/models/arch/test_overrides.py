@@ -258,3 +258,8 @@ def test_an_adapter_with_an_incomplete_record_keeps_the_rope_that_it_was_trained
     export(adapter, tmp_path / "merged")
     assert ("mscale" in AutoConfig.from_pretrained(tmp_path / "merged").rope_parameters) == has_mscale
     assert opened(adapter, {"rope_parameters": {"factor": 8}}).config.rope_parameters["factor"] == 8
+
+
+def test_a_type_that_runs_on_anothers_code_takes_that_ones_keys(tmp_path):
+    folder = tiny.save_model(tmp_path, model_type="internlm3", num_hidden_layers=1, pad_token_id=None)
+    assert opened(folder, {"rms_norm_eps": 0.5}).config.rms_norm_eps == 0.5
