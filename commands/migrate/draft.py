@@ -19,6 +19,11 @@ if TYPE_CHECKING:
     from pipetune.models.source import ModelSource
 
 _ASKED = "_asked_"
+ROUTER_OVERRIDES = {"output_router_logits", "router_aux_loss_coef"}  # router_loss takes their place
+
+
+def without_router_overrides(overrides: dict[str, Any] | None) -> dict[str, Any] | None:
+    return {key: value for key, value in (overrides or {}).items() if key not in ROUTER_OVERRIDES} or None
 
 
 @dataclass
@@ -91,7 +96,7 @@ class Draft:
             return None
         from pipetune.checkpoint.open_model import open_model_outline  # It imports torch.
 
-        overrides = self.current("model_overrides")
+        overrides = without_router_overrides(self.current("model_overrides"))
         try:
             config = config_from(model_name_or_path=name, model_overrides=overrides, chat_template=chat_template)
             return open_model_outline(config, is_proven=False)

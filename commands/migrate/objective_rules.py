@@ -1,6 +1,6 @@
 """Translating the objective: its loss, its reference, a pair's length and the router's loss."""
 
-from .draft import Draft, as_list
+from .draft import ROUTER_OVERRIDES, Draft, as_list, without_router_overrides
 from .refusals import OBJECTIVES, refusal
 from .tools import AXOLOTL, CPO_ALPHA, LLAMA_FACTORY, SCRIPT, TRL_CPO, TRL_DPO, TRL_ORPO, TRL_SFT
 
@@ -92,6 +92,8 @@ def pair_length(draft: Draft) -> None:
 def router_loss(draft: Draft) -> None:
     """Runs late. TRL's SFT and DPO always take the model's own coefficient, and the others if its config asks."""
     overrides = draft.ours.get("model_overrides") or {}
+    if overrides.keys() & ROUTER_OVERRIDES:
+        draft.replace("model_overrides", without_router_overrides(overrides))
     is_trl_dpo = draft.tool is AXOLOTL and draft.ours.get("dpo.loss") in ("sigmoid", "ipo")
     is_always_on = draft.tool in (TRL_SFT, TRL_DPO) or is_trl_dpo
     if draft.tool is LLAMA_FACTORY and draft.has_pairs:  # Its loss on pairs is made from the logits alone.
@@ -106,8 +108,11 @@ def router_loss(draft: Draft) -> None:
     from pipetune.models.arch.families import family_of  # It imports torch.
 
     config = draft.model.config
-    is_on = hasattr(config, "output_router_logits") and (is_always_on or config.output_router_logits)
-    if not is_on or not (weight := getattr(config, "router_aux_loss_coef", None)):
+    is_on = hasattr(config, "output_router_logits") and (
+        is_always_on or overrides.get("output_router_logits", config.output_router_logits)
+    )
+    weight = overrides.get("router_aux_loss_coef", getattr(config, "router_aux_loss_coef", None))
+    if not is_on or not weight:
         return
     if family_of(config).has_router_loss:
         draft.put("router_loss", weight)

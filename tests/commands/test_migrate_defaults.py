@@ -184,7 +184,8 @@ def test_targets_for_a_model_that_cannot_be_opened(theirs, written):
 )
 def test_the_router_loss_is_on_where_it_was(theirs, weight, tmp_path):
     families.save_case("mixtral", tmp_path / "model", router_aux_loss_coef=0.02)
-    assert migrated(theirs | dict(model_name_or_path="model"))[0].router_loss == weight
+    config = migrated(theirs | dict(model_name_or_path="model"))[0]
+    assert (config.router_loss, config.model_overrides) == (weight, None)
 
 
 @pytest.mark.parametrize("shape", ["constant", "constant_with_warmup", "linear", None])

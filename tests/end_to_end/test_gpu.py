@@ -238,13 +238,16 @@ def test_a_deterministic_run_does_without_cudnn(gpus, settings):
     assert "attention by" in output and "attention by cuDNN" not in output
 
 
-def forbid_reading_positions():
-    from pipetune.models.layers import batch
+class ForbidReadingPositions:
+    """From the second step on. The proof of the model has its own positions."""
 
-    batch.Boundaries = None
+    def on_step(self, event):
+        from pipetune.models.layers import batch
+
+        batch.Boundaries = None
 
 
 def test_zero_3_does_not_read_the_examples_boundaries_from_the_device(settings):
     """Its blocks would each wait for the GPU, and the last one would not be narrowed."""
-    result = train(2, prepare=forbid_reading_positions, zero_stage=3, **settings)
+    result = train(2, callbacks=[{"_target_": f"{__name__}.ForbidReadingPositions"}], zero_stage=3, **settings)
     assert_same_metrics(result.metrics, train_plainly(settings))

@@ -86,7 +86,7 @@ def test_a_gpu_that_torch_lists_but_has_no_kernels_for_is_refused(settings):
 
 def say_variables(config, world, console):
     console.say(
-        " ".join(f"{name}={value}" for name, value in sorted(os.environ.items()) if "NCCL" in name or "ALLOC" in name)
+        " ".join(f"{name}={value}" for name, value in sorted(os.environ.items()) if "P2P" in name or "ALLOC" in name)
     )
 
 

@@ -102,25 +102,24 @@ def spoiled(settings, part, value):
     return settings | dict(max_steps=1, callbacks=[{"_target_": f"{__name__}.SetWeight", "part": part, "value": value}])
 
 
-def assert_overflow_is_refused(launch, ranks, settings, tmp_path):
+def assert_overflow_is_kept(launch, ranks, settings, tmp_path):
     settings["model_name_or_path"] = tiny.save_model(tmp_path / "source", torch.float16)
-    result = launch(ranks, **spoiled(settings, NAME, 2.0**17))
-    result.refused("final/ was not written", NAME, "too large for torch.float16", "pipetune export")
-    assert "Done" not in result.output and not list(result.output_dir.glob("*final*"))
-    export(result.output_dir / "checkpoint-1", tmp_path / "wide", dtype="fp32")
-    assert stored.stored(tmp_path / "wide")[NAME][0, 0] == 2.0**17
+    final = launch(ranks, **spoiled(settings, NAME, 2.0**17)).succeeded().output_dir / "final"
+    assert stored.stored(final)[NAME][0, 0] == 2.0**17
+    with pytest.raises(UserError, match=r"too large for torch\.float16"):
+        export(final, tmp_path / "narrow", dtype="fp16")
 
 
 @pytest.mark.parametrize(
     ("ranks", "changes"), [(2, {}), pytest.param(4, dict(num_stages=2, precision="bf16"), marks=pytest.mark.slow)]
 )
-def test_a_final_model_that_overflows_its_dtype_is_refused(ranks, changes, settings, tmp_path):
-    assert_overflow_is_refused(run, ranks, settings | changes, tmp_path)
+def test_final_keeps_a_weight_that_the_sources_dtype_cannot_hold(ranks, changes, settings, tmp_path):
+    assert_overflow_is_kept(run, ranks, settings | changes, tmp_path)
 
 
 @pytest.mark.slow
-def test_a_final_model_that_overflows_on_a_gpu_is_refused(gpus, settings, tmp_path):
-    assert_overflow_is_refused(gpus.run, 2, settings | dict(precision="bf16"), tmp_path)
+def test_final_keeps_such_a_weight_on_a_gpu(gpus, settings, tmp_path):
+    assert_overflow_is_kept(gpus.run, 2, settings | dict(precision="bf16"), tmp_path)
 
 
 class PoisonAfterSave(SetWeight):
