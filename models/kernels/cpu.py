@@ -58,4 +58,6 @@ def _amd_with_onednn() -> bool:
 def _by_onednn(left: Tensor, right: Tensor) -> Tensor:
     # For a matrix with gaps between its rows, oneDNN takes a reference kernel that is hundreds of times as slow.
     right = right if right.T.is_contiguous() else right.contiguous()
+    if left.dim() == 2 and left.stride(0) == 1:  # It gets transposed, which torch does quickly only without gaps.
+        left = left.T.contiguous().T
     return torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], "")
