@@ -9,7 +9,6 @@ OPEN, CLOSE = "<think>", "</think>"
 # transformers copies the first three into each other. Cohere's templates read the last.
 FIELDS = ("reasoning_content", "thinking", "reasoning", "thought", "thoughts", "reasoning_text", "tool_plan")
 
-_INLINE = re.compile(r"\s*(?:<think>)?((?:(?!</?think>).)*+)</think>(.*)", re.DOTALL)
 _NAMES = "|".join(FIELDS)
 _READS_A_FIELD = re.compile(rf"""\w(?:\.(?:{_NAMES})\b|(?:\[|\.get\()["'](?:{_NAMES})["'])""")
 
@@ -29,14 +28,21 @@ def has_reasoning(message: dict[str, Any]) -> bool:
 
 def inline_reasoning(content: str) -> str:
     """The reasoning that a reply's text begins with."""
-    return inline[1].strip() if CLOSE in content and (inline := _INLINE.match(content)) else ""
+    return inline[0].strip() if (inline := _split(content)) else ""
+
+
+def _split(content: str) -> tuple[str, str] | None:
+    """The reasoning and the rest, if the text begins with reasoning. The prompt may have opened it."""
+    start, closed, rest = content.partition(CLOSE)
+    reasoning = start.lstrip().removeprefix(OPEN)
+    return (reasoning, rest) if closed and OPEN not in reasoning else None
 
 
 def in_fields(message: dict[str, Any]) -> dict[str, Any]:
     """The message with its reasoning under each name that a template may read."""
     reasoning, content = reasoning_of(message), message["content"]
-    if not reasoning and (inline := _INLINE.match(content)):
-        reasoning, content = inline[1].strip("\n"), inline[2].lstrip("\n")
+    if not reasoning and (inline := _split(content)):
+        reasoning, content = inline[0].strip("\n"), inline[1].lstrip("\n")
     return message | dict.fromkeys(FIELDS, reasoning) | {"content": content}
 
 
