@@ -9,7 +9,8 @@ from typing import Any
 from pipetune.data.formats.rows import MAX_NESTING, QUOTED_CHARACTERS, BadRow, Decimal
 
 MAX_PYTHON_CHARACTERS = 1 << 22  # Python's parser needs a hundred times the text's size in memory
-_STRING_OR_GAP = re.compile(r"""(["'])(?:(?!\1)[^\\]|\\.)*+\1?|\}(?=\s+\{)""")
+# Python before 3.11.5 mismatches a possessive quantifier around a lookahead.
+_STRING_OR_GAP = re.compile(r"""(["'])(?:(?!\1)[^\\]|\\.)*\1?|\}(?=\s+\{)""")
 
 
 def from_cell(value: Any, name: str) -> Any:
