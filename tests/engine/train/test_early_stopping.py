@@ -18,7 +18,9 @@ from pipetune.general_util.errors import UserError
 from pipetune.general_util.text import counted
 from support import tiny
 from support.commands import TESTS
+from support.gpus import simulated
 from support.plugins import hook
+from support.preferences import dpo_settings
 from support.ranks import PerRank, run, train
 from support.reference import assert_same_update, stored_tensors, train_plainly
 
@@ -123,6 +125,26 @@ def test_the_best_is_delivered_from_hosts_that_have_swapped_stages_and_share_no_
     run(2, hosts=["a", "b"], callbacks=[hook("StopAfter", step=2)], **settings | first).ended_with(75)
     train(2, hosts=["b", "a"], **settings | second).ended_with(0, "The model of step 1 is in")
     assert_same_update(tmp_path / "b/final", train_plainly(settings, stop=1))
+
+
+BESIDE = {
+    "zero 3": dict(zero_stage=3, precision="bf16"),
+    "tensor": dict(tensor_parallel=2),
+    "16-bit optimiser": dict(precision="bf16", optimizer="adamw", optimizer_precision="bf16", learning_rate=1e-3),
+    "split block": dict(partition=[3.25, 4.75], schedule="1f1b"),
+    "4 bits": dict(quantize="nf4", lora=dict(rank=2)),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [*BESIDE, "dpo", pytest.param("gpu", marks=pytest.mark.simulated_gpu)])
+def test_the_best_is_delivered_beside_other_features(name, settings, tied, tmp_path):
+    settings |= dict(learning_rate=0.05) | BESIDE.get(name, {})
+    settings = dpo_settings(tied, tmp_path) if name == "dpo" else settings
+    settings |= dict(eval_file=settings["train_file"], eval_steps=1, best_direction="max", early_stopping=9)
+    folder = (simulated().run if name == "gpu" else run)(2, **settings).ended_with(0, "of step 1 is in").output_dir
+    best = export(folder / "checkpoint-1", tmp_path / "best", adapter="lora" in settings)
+    torch.testing.assert_close(*map(stored_tensors, (folder / "final", best)), rtol=0, atol=0, check_dtype=False)
 
 
 def test_a_best_checkpoint_that_is_gone_is_an_error(settings):
